@@ -1,0 +1,1 @@
+"""The command line, `python -m jaxpack`. Nothing here is public."""

@@ -1,0 +1,1 @@
+"""jaxpack for PyTorch tensors."""
