@@ -1,0 +1,7 @@
+"""Run unmodified transformers models packed. Needs the `transformers` extra."""
+
+from torch_bridge.hf._check import check_packed
+from torch_bridge.hf._forward import packed_forward
+from torch_bridge.hf._responses import ResponseScores, response_log_probs
+
+__all__ = ["ResponseScores", "check_packed", "packed_forward", "response_log_probs"]

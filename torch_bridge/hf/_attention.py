@@ -1,0 +1,100 @@
+"""Route the attention of a packed call to segment attention, without touching the model.
+
+The boundaries travel with the call, as a keyword that transformers hands down to every attention
+layer. So they are still there when gradient checkpointing reruns a layer, and another thread
+can run the same model padded meanwhile. Neither holds if the model's config is switched instead.
+"""
+
+import functools
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from jaxpack._extras import require
+from torch_bridge._attention import Segments, attend
+
+KEYWORD = "jaxpack_row"
+_lock = threading.Lock()
+
+
+class Row:
+    """The sequences of one packed row, and how many layers have attended within them."""
+
+    def __init__(self, lengths: list[int], tokens: int | None = None) -> None:
+        self.lengths = lengths
+        self.tokens = tokens
+        self.layers = 0
+
+    @functools.cached_property
+    def segments(self) -> Segments:
+        return Segments.from_lengths(self.lengths, tokens=self.tokens)
+
+    def keywords(self, device: torch.device | None = None) -> dict[str, Any]:
+        """What a model needs besides its tokens and positions.
+
+        transformers passes a 4-D mask on as it is, and so builds no (tokens, tokens) one. This
+        one is empty: any attention but ours fails on it, where `None` would mix the sequences.
+        """
+        mask = torch.empty((1, 1, 0, 0), dtype=torch.bool, device=device)
+        return {"attention_mask": mask, KEYWORD: self}
+
+
+def install() -> None:
+    """Put `_route` in front of transformers' attention functions, once for the process."""
+    registry = require("transformers", "transformers").modeling_utils.ALL_ATTENTION_FUNCTIONS
+    with _lock:
+        _wrap_lookup(type(registry))
+
+
+@functools.cache
+def _wrap_lookup(interface: Any) -> None:
+    look_up = interface.get_interface
+
+    def get_interface(self: Any, *args: Any, **kwargs: Any) -> Callable[..., Any]:
+        return functools.partial(_route, look_up(self, *args, **kwargs))
+
+    interface.get_interface = get_interface
+
+
+def _route(usual: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    row = kwargs.pop(KEYWORD, None)
+    # A vision tower is handed the call's keywords too, but not its mask.
+    if row is None or len(args) < 5 or args[4] is None or args[4].numel():
+        return usual(*args, **kwargs)
+    return _attend_row(row, *args[:4], **kwargs), None
+
+
+@torch.compiler.disable
+def _attend_row(
+    row: Row,
+    module: torch.nn.Module,
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    *,
+    dropout: float = 0.0,
+    scaling: float | None = None,
+    sliding_window: int | None = None,
+    is_causal: bool | None = None,
+    **others: Any,
+) -> torch.Tensor:
+    """Attend on (1, heads, tokens, dim), and return (1, tokens, heads, dim)."""
+    for name in ("softcap", "s_aux", "position_bias"):
+        if others.get(name) is not None:
+            raise ValueError(
+                f"{type(module).__name__} passes {name} to its attention, which packed attention "
+                "does not apply. Run this model padded."
+            )
+    causal = bool(module.is_causal if is_causal is None else is_causal)
+    window = None
+    if sliding_window is not None:
+        window = (sliding_window - 1, 0 if causal else sliding_window - 1)
+    # Under autocast, rotary embeddings leave the query and key wider than the value.
+    q, k, v = (x.squeeze(0).transpose(0, 1).to(value.dtype) for x in (query, key, value))
+    row.layers += 1
+    output = attend(
+        q, k, v, row.segments, causal=causal, window=window, scale=scaling, dropout=dropout
+    )
+    return output.unsqueeze(0)

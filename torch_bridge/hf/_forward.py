@@ -1,0 +1,84 @@
+"""A padded batch in, the model's usual output out, and no work on padding in between."""
+
+from typing import Any
+
+import torch
+from torch import nn
+
+from torch_bridge.hf._attention import KEYWORD
+from torch_bridge.hf._batch import Batch, pack_batch
+from torch_bridge.hf._models import Head, Packable, packable
+from torch_bridge.hf._packed import around_base, call, pool_each, row_inputs, zero_empty
+
+
+@torch.compiler.disable(recursive=True)
+def packed_forward(
+    model: nn.Module, input_ids: torch.Tensor | None, attention_mask: torch.Tensor, **inputs: Any
+) -> Any:
+    """Run an unmodified transformers model packed, and return its usual output, padded again.
+
+    >>> import torch, transformers
+    >>> config = transformers.GPT2Config(n_layer=1, n_embd=8, n_head=2)
+    >>> model = transformers.GPT2LMHeadModel(config).eval()
+    >>> ids = torch.tensor([[0, 0, 5, 6], [1, 2, 3, 4]])
+    >>> logits = packed_forward(model, ids, ids != 0).logits
+    >>> torch.allclose(logits[:1, 2:], model(ids[:1, 2:]).logits, atol=1e-5)
+    True
+
+    `input_ids` and `attention_mask` are (batch, seq_len), padded on any side. `inputs` are the
+    model's own, such as `labels`, `token_type_ids` or `pixel_values`. On real tokens, results and
+    gradients are those of each sequence run alone; padding holds zeros, and its labels count for
+    nothing. A model or input that is not known to be exact raises a `ValueError`.
+    """
+    target = packable(model)
+    return_dict = inputs.pop("return_dict", None)
+    batch = pack_batch(target, attention_mask, {"input_ids": input_ids, **inputs})
+    packed = row_inputs(target, batch.row, batch.tokens)
+    if target.head is Head.SEQUENCE:
+        output = _classify(target, batch, packed)
+    else:
+        output = call(target, batch.row, {**batch.others, **packed})
+        pool_each(target.model, output, batch.row)
+    _pad_again(output, batch)
+    as_dict = target.model.config.return_dict if return_dict is None else return_dict
+    return output if as_dict else output.to_tuple()
+
+
+def _classify(target: Packable, batch: Batch, packed: dict[str, Any]) -> Any:
+    """Run the base model packed, and show its head the sequences padded on the right.
+
+    There, every head finds the first token, the last and the mean as it would in a sequence alone.
+    """
+    row = batch.row
+    if "labels" in batch.others and not all(row.lengths):
+        raise ValueError(
+            f"row {row.lengths.index(0)} of attention_mask is empty, so its label would be scored "
+            "against nothing. Remove that row."
+        )
+    mask, layout = batch.right_padded()
+    # A mean over an empty row would put NaN into the head's gradients.
+    mask[:, 0] = True
+    name = "input_ids" if "input_ids" in packed else "inputs_embeds"
+    fill = (target.text_config.pad_token_id or 0) if name == "input_ids" else 0
+    shown = {name: batch.unpack(packed[name], layout, fill), "attention_mask": mask, KEYWORD: row}
+
+    def pad_for_head(output: Any) -> None:
+        pool_each(target.model.base_model, output, row)
+        output["last_hidden_state"] = batch.unpack(output.last_hidden_state, layout)
+
+    with around_base(target, row, inputs=packed, after=pad_for_head):
+        output = call(target, row, {**batch.others, **shown})
+    output["logits"] = zero_empty(output.logits, row)
+    return output
+
+
+def _pad_again(output: Any, batch: Batch) -> None:
+    last = output.get("last_hidden_state")
+    if last is not None:
+        output["last_hidden_state"] = batch.unpack(last)
+    if output.get("logits") is not None and output.logits.ndim == 3:
+        output["logits"] = batch.unpack(output.logits)
+    if output.get("hidden_states") is not None:
+        output["hidden_states"] = tuple(
+            None if layer is None else batch.unpack(layer) for layer in output.hidden_states
+        )

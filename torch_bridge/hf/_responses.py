@@ -1,0 +1,128 @@
+"""Log-probabilities of response tokens, for reinforcement learning."""
+
+import functools
+import math
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+import torch_bridge
+from jaxpack._sizes import static_int
+from torch_bridge.hf._batch import Batch, pack_batch
+from torch_bridge.hf._models import Head, finish_logits, packable
+from torch_bridge.hf._packed import around_base, call, row_inputs
+
+
+class ResponseScores(NamedTuple):
+    """Each is (batch, seq_len), at least float32, and 0 outside the responses."""
+
+    log_probs: torch.Tensor
+    entropy: torch.Tensor | None
+
+
+@torch.compiler.disable(recursive=True)
+def response_log_probs(
+    model: nn.Module,
+    input_ids: torch.Tensor,
+    attention_mask: torch.Tensor,
+    response_mask: torch.Tensor,
+    *,
+    temperature: float = 1.0,
+    entropy: bool = False,
+    chunk_size: int = 128,
+    **inputs: Any,
+) -> ResponseScores:
+    """Score the response tokens of a padded batch of prompts plus responses, running packed.
+
+    >>> import torch, transformers
+    >>> config = transformers.GPT2Config(n_layer=1, n_embd=8, n_head=2)
+    >>> model = transformers.GPT2LMHeadModel(config).eval()
+    >>> ids = torch.tensor([[0, 5, 6, 7], [1, 2, 3, 0]])
+    >>> responses = torch.tensor([[0, 0, 1, 1], [0, 0, 1, 0]])
+    >>> response_log_probs(model, ids, ids != 0, responses).log_probs.sign()
+    tensor([[ 0.,  0., -1., -1.],
+            [ 0.,  0., -1.,  0.]], grad_fn=<SignBackward0>)
+
+    All three tensors are (batch, seq_len). Nothing is shifted: `log_probs[i, j]` scores
+    `input_ids[i, j]` given the tokens before it, and `entropy[i, j]`, if asked for, is that of the
+    distribution it was drawn from. Logits exist for `chunk_size` response tokens at a time, in
+    the backward pass too. `inputs` are as in `packed_forward`.
+    """
+    target = packable(model)
+    if target.head is not Head.NEXT_TOKEN:
+        raise ValueError(
+            f"model must predict the next token, got {type(target.model).__name__}. "
+            "Load it with AutoModelForCausalLM."
+        )
+    chunk_size = static_int("chunk_size", chunk_size, minimum=1)
+    if not 0 < temperature < math.inf:
+        raise ValueError(f"temperature must be above 0 and finite, got {temperature}.")
+    for name in ("labels", "shift_labels", "inputs_embeds", "output_hidden_states"):
+        if inputs.get(name) is not None:
+            raise ValueError(f"{name} has no use in response_log_probs. Leave it out.")
+    batch = pack_batch(target, attention_mask, {"input_ids": input_ids, **inputs})
+    slots = _response_slots(response_mask, attention_mask, batch)
+
+    outputs: list[Any] = []
+    packed = row_inputs(target, batch.row, batch.tokens)
+    with around_base(target, batch.row, after=outputs.append):
+        call(target, batch.row, {**batch.others, **packed, "logits_to_keep": 1})
+    hidden = outputs.pop().last_hidden_state.squeeze(0)
+    hidden = hidden.index_select(0, (slots - 1).to(hidden.device))
+    targets = batch.tokens["input_ids"][0].index_select(0, slots).long()
+
+    score: Any = functools.partial(_score, target.model, temperature, entropy)
+    if torch.is_grad_enabled():
+        score = functools.partial(checkpoint, score, use_reentrant=False)
+    chunks = zip(hidden.split(chunk_size), targets.split(chunk_size), strict=True)
+    scores = torch.cat([score(*chunk) for chunk in chunks]).to(slots.device)
+    every_slot = scores.new_zeros(batch.layout.capacity, scores.shape[1]).index_copy(
+        0, slots, scores
+    )
+    grids = [batch.unpack(column[None]) for column in every_slot.unbind(1)]
+    return ResponseScores(grids[0], grids[1] if entropy else None)
+
+
+def _response_slots(response_mask: Any, mask: torch.Tensor, batch: Batch) -> torch.Tensor:
+    """Where the response tokens lie in the packed row."""
+    if not isinstance(response_mask, torch.Tensor):
+        raise TypeError(
+            f"response_mask must be a tensor, got {type(response_mask).__name__}. Use torch.tensor."
+        )
+    if response_mask.shape != mask.shape:
+        raise ValueError(
+            f"response_mask has shape {tuple(response_mask.shape)}, but attention_mask has "
+            f"{tuple(mask.shape)}. Give it zeros for the prompt's columns."
+        )
+    if ((response_mask != 0) & (response_mask != 1)).any():
+        raise ValueError("response_mask holds values other than 0 and 1. Apply weights afterwards.")
+    chosen = torch_bridge.pack(response_mask.to(mask.device) != 0, batch.layout).cpu()
+    if (on_padding := int((response_mask != 0).sum()) - int(chosen.sum())) > 0:
+        raise ValueError(
+            f"response_mask marks {on_padding} columns that are padding. "
+            "Multiply it by attention_mask."
+        )
+    if (first := chosen & (batch.layout.positions.cpu() == 0)).any():
+        row = int(batch.layout.segment_ids.cpu()[first][0]) - 1
+        raise ValueError(
+            f"response_mask marks the first token of row {row}, which nothing predicts. "
+            "Give every response a prompt of at least one token."
+        )
+    return chosen.nonzero()[:, 0].to(mask.device)
+
+
+def _score(
+    model: Any, temperature: float, entropy: bool, hidden: torch.Tensor, targets: torch.Tensor
+) -> torch.Tensor:
+    """(tokens, 1) log-probabilities, with the entropy as a second column if asked for."""
+    head = model.lm_head if hasattr(model, "lm_head") else model.cls
+    logits = finish_logits(model.config, head(hidden))
+    logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
+    log_probs = (logits if temperature == 1 else logits / temperature).log_softmax(-1)
+    chosen = log_probs.gather(-1, targets.to(log_probs.device)[:, None])
+    if not entropy:
+        return chosen
+    finite = log_probs.clamp(min=torch.finfo(log_probs.dtype).min)
+    return torch.cat([chosen, -(log_probs.exp() * finite).sum(-1, keepdim=True)], dim=1)
