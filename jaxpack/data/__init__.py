@@ -1,0 +1,12 @@
+"""From a whole dataset to full, equal, static batches.
+
+All of it is NumPy on the host and starts no JAX backend, so it is safe in forked workers.
+"""
+
+from jaxpack.data._balance import balance
+from jaxpack.data._batches import PackedBatches
+from jaxpack.data._bin_pack import bin_pack
+from jaxpack.data._stream import pack_stream
+from jaxpack.data._units import Counts
+
+__all__ = ["Counts", "PackedBatches", "balance", "bin_pack", "pack_stream"]

@@ -1,0 +1,127 @@
+"""The arrays of one batch, from the segments of its rows."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from jaxpack._sizes import round_up
+from jaxpack.data._fields import Places, Segment, is_scalar, numbers, per_example, per_token, write
+from jaxpack.data._options import Options
+
+Batch = dict[str, np.ndarray]
+
+
+def assemble(
+    rows: list[list[Segment]],
+    capacity: int,
+    max_segments: int,
+    options: Options,
+    specimen: Callable[[str], Segment],
+) -> Batch:
+    """`specimen(field)` gives a segment that lends its shape to a field that is empty here."""
+    segments = [segment for row in rows for segment in row]
+    batch, spans = _layout(rows, capacity, max_segments, options)
+    # An empty list has neither a dtype nor trailing axes, so only segments with tokens count.
+    spoken = [segment for segment in segments if segment.length]
+    model = spoken[0] if spoken else specimen(options.tokens)
+    names = _field_names(model, segments, list(batch), options)
+    slots = [(at, slot) for at, row in enumerate(rows) for slot in range(len(row))]
+    for name in names:
+        if name in options.per_example or all(
+            is_scalar(s.record[name]) for s in segments or [model]
+        ):
+            arrays = per_example([segment.record[name] for segment in segments or [model]])
+            batch[name] = write(name, arrays, segments, slots, (len(rows), max_segments), options)
+        else:
+            arrays = [per_token(name, segment) for segment in segments]
+            arrays = [array for array in arrays if len(array)] or [per_token(name, model)]
+            batch[name] = write(name, arrays, spoken, spans, (len(rows), capacity), options)
+    for name in options.images:
+        batch |= _images(name, rows, options, specimen)
+    if "attention_mask" in names:
+        _refuse_padding(batch)
+    return batch if options.rows else {name: array[0, ...] for name, array in batch.items()}
+
+
+def _layout(
+    rows: list[list[Segment]], capacity: int, max_segments: int, options: Options
+) -> tuple[Batch, Places]:
+    segment_ids, positions = (np.zeros((len(rows), capacity), np.int32) for _ in range(2))
+    example_ids = np.full((len(rows), max_segments), -1, np.int64)
+    batch = {"segment_ids": segment_ids, "positions": positions, "example_ids": example_ids}
+    counting, spans = np.arange(capacity, dtype=np.int32), []
+    for at, row in enumerate(rows):
+        example_ids[at, : len(row)] = [segment.example for segment in row]
+        offset = 0
+        for number, segment in enumerate(row, start=1):
+            span = at, slice(offset, offset + segment.length)
+            segment_ids[span], positions[span] = number, counting[: segment.length]
+            if segment.length:
+                spans.append(span)
+            offset += round_up(segment.length, options.align)
+    if options.overlong == "split":
+        batch["example_offsets"] = np.zeros(example_ids.shape, np.int32)
+        batch["example_offsets"][example_ids >= 0] = [s.start for row in rows for s in row]
+    return batch, spans
+
+
+def _field_names(
+    model: Segment, segments: list[Segment], written: list[str], options: Options
+) -> list[str]:
+    """The fields other than images, which alone an example may leave out."""
+    keys, images = model.record.keys(), options.images.keys()
+    for segment in segments:
+        if segment.record.keys() != keys and (odd := (segment.record.keys() ^ keys) - images):
+            raise ValueError(
+                f"only one of examples {model.example} and {segment.example} has {sorted(odd)}. "
+                "Give every example the same fields."
+            )
+    written += [key for name in images for key in (f"num_{name}", f"{name}_segment_ids")]
+    if taken := keys & written:
+        raise ValueError(
+            f"example {model.example} has {sorted(taken)}, which packing writes. Rename or remove."
+        )
+    filled = options.fill if isinstance(options.fill, Mapping) else ()
+    for argument, named in (("per_example", options.per_example), ("fill", filled)):
+        if unknown := [name for name in named if name not in keys and name not in images]:
+            raise ValueError(f"{argument} names {unknown}, but the fields are {list(keys)}.")
+    return [name for name in keys if name not in images]
+
+
+def _images(
+    name: str, rows: list[list[Segment]], options: Options, specimen: Callable[[str], Segment]
+) -> Batch:
+    shape = len(rows), options.images[name]
+    owners, used = np.zeros(shape, np.int32), np.zeros(len(rows), np.int32)
+    holders, places = [], []
+    for at, row in enumerate(rows):
+        for number, segment in enumerate(row, start=1):
+            if (value := segment.record.get(name)) is not None and len(value):
+                holders.append(segment)
+                places.append((at, slice(used[at], used[at] + len(value))))
+                owners[places[-1]] = number
+                used[at] += len(value)
+    model = holders[0] if holders else specimen(name)
+    if not holders and not _shows_shape(model.record.get(name)):
+        raise ValueError(
+            f"images names {name!r}, but no example so far has any, so their shape is unknown. "
+            "Check the name, or give examples with none an array of shape (0, ...)."
+        )
+    arrays = [numbers(name, segment) for segment in holders or [model]]
+    packed = write(name, arrays, holders, places, shape, options)
+    return {name: packed, f"num_{name}": used, f"{name}_segment_ids": owners}
+
+
+def _shows_shape(images: Any) -> bool:
+    return images is not None and (len(images) > 0 or hasattr(images, "dtype"))
+
+
+def _refuse_padding(batch: Batch) -> None:
+    mask, segment_ids = batch["attention_mask"], batch["segment_ids"]
+    if mask.shape == segment_ids.shape and (padding := (mask == 0) & (segment_ids > 0)).any():
+        row, slot = np.argwhere(padding)[0]
+        raise ValueError(
+            f"example {batch['example_ids'][row, segment_ids[row, slot] - 1]} has zeros in its "
+            "attention_mask, so its padding would be packed as tokens. Tokenize without padding."
+        )

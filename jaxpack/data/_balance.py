@@ -1,0 +1,171 @@
+"""Sequences into a given number of parts with equal work."""
+
+import heapq
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from jaxpack._sizes import round_up, static_int
+from jaxpack.data._bin_pack import bin_pack
+from jaxpack.data._lengths import aligned_within, as_lengths
+
+_CLOSE_ENOUGH = 1e-5
+_MOST_GIVEN, _MOST_TAKEN = 128, 2048
+_SEARCH_STEPS = 1_000_000
+
+
+def balance(
+    lengths: ArrayLike,
+    *,
+    parts: int,
+    capacity: int | None = None,
+    costs: ArrayLike | None = None,
+    align: int = 1,
+) -> list[list[int]]:
+    """Share sequences among `parts` ranks so that the heaviest has as little work as can be found.
+
+    >>> balance([3, 3, 2, 2, 2], parts=2)
+    [[2, 3, 4], [0, 1]]
+    >>> lengths = np.array([4, 2, 2, 2, 2])
+    >>> balance(lengths, parts=2, costs=lengths**2)
+    [[0], [1, 2, 3, 4]]
+
+    The work of a sequence is its entry of `costs`, or else its length rounded up to `align`. No
+    part passes `capacity` slots: where that cannot be met, this raises a `ValueError`. Each part
+    lists its indices in order, and is empty only if there are fewer sequences than parts.
+    """
+    parts = static_int("parts", parts, minimum=1)
+    align = static_int("align", align, minimum=1)
+    lengths = as_lengths("lengths", lengths)
+    if capacity is None:
+        slots = round_up(lengths, align)
+        capacity = int(slots.sum())
+    else:
+        capacity = static_int("capacity", capacity, minimum=1)
+        slots = aligned_within(lengths, capacity, align)
+    work = slots.astype(np.float64) if costs is None else _as_costs(costs, len(slots))
+    owners = _heaviest_first(work, slots, parts, capacity)
+    if owners is None:
+        owners = _any_that_fits(slots, parts, capacity)
+    _exchange(owners, work, slots, parts, capacity)
+    order = np.argsort(owners, kind="stable")
+    ends = np.bincount(owners, minlength=parts).cumsum()
+    shares = [share.tolist() for share in np.split(order, ends[:-1])]
+    for share in shares:
+        if not share and len(longest := max(shares, key=len)) > 1:
+            share.append(longest.pop())
+    return shares
+
+
+def _as_costs(costs: ArrayLike, count: int) -> np.ndarray:
+    array = np.asarray(costs)
+    if array.dtype.kind not in "iuf":
+        raise TypeError(f"costs must hold numbers, such as lengths**2, got {costs!r:.60}.")
+    if array.shape != (count,):
+        raise ValueError(f"costs has shape {array.shape}. Give one for each of {count} lengths.")
+    if (bad := ~np.isfinite(array) | (array < 0)).any():
+        at = bad.argmax()
+        raise ValueError(f"costs[{at}] is {array[at]}, but must be finite and at least 0.")
+    return array.astype(np.float64)
+
+
+def _heaviest_first(
+    work: np.ndarray, slots: np.ndarray, parts: int, capacity: int
+) -> np.ndarray | None:
+    """Give each sequence to the lightest part that has room, or return None if none has."""
+    owners = np.zeros(len(work), np.int64)
+    heap = [(0.0, 0, part) for part in range(parts)]
+    order = np.argsort(-work, kind="stable")
+    for at, cost, size in zip(order, work[order].tolist(), slots[order].tolist(), strict=True):
+        full = []
+        while heap[0][1] + size > capacity:
+            full.append(heapq.heappop(heap))
+            if not heap:
+                return None
+        load, used, part = heap[0]
+        owners[at] = part
+        heapq.heapreplace(heap, (load + cost, used + size, part))
+        for entry in full:
+            heapq.heappush(heap, entry)
+    return owners
+
+
+def _exchange(
+    owners: np.ndarray, work: np.ndarray, slots: np.ndarray, parts: int, capacity: int
+) -> None:
+    """Lighten the heaviest part, in place, by the best swap or move, until there is none."""
+    count = len(owners)
+    # Each part gets a sequence of nothing, so that a move is a swap with that.
+    work, slots = np.append(work, np.zeros(parts)), np.append(slots, np.zeros(parts, np.int64))
+    floor = max(work.sum() / parts, work.max()) * (1 + _CLOSE_ENOUGH)
+    for _ in range(256 + 8 * parts):
+        holders = np.append(owners, np.arange(parts))
+        loads = np.bincount(holders, work)
+        room = capacity - np.bincount(holders, slots)
+        heavy = loads.argmax()
+        if loads[heavy] <= floor:
+            return
+        given = _thinned(np.flatnonzero(owners == heavy), _MOST_GIVEN)
+        taken = _thinned(np.flatnonzero(holders != heavy), _MOST_TAKEN)
+        shed, moved = work[given, None] - work[taken], slots[given, None] - slots[taken]
+        gain = np.minimum(shed, loads[heavy] - loads[holders[taken]] - shed)
+        gain[(moved > room[holders[taken]]) | (-moved > room[heavy])] = 0
+        give, take = np.unravel_index(gain.argmax(), gain.shape)
+        if gain[give, take] <= 0:
+            return
+        owners[given[give]] = holders[taken[take]]
+        if taken[take] < count:
+            owners[taken[take]] = heavy
+
+
+def _thinned(candidates: np.ndarray, most: int) -> np.ndarray:
+    return candidates[:: -(-len(candidates) // most)]
+
+
+def _any_that_fits(slots: np.ndarray, parts: int, capacity: int) -> np.ndarray:
+    """Owners that respect the capacity, whatever their work."""
+    total, bins = int(slots.sum()), bin_pack(slots, capacity=capacity)
+    even = balance(slots, parts=parts)
+    for shares in (even, bins):
+        if len(shares) <= parts and all(slots[share].sum() <= capacity for share in shares):
+            owners = np.zeros(len(slots), np.int64)
+            for part, share in enumerate(shares):
+                owners[share] = part
+            return owners
+    order = np.argsort(-slots, kind="stable")
+    found, certain = _search(slots[order].tolist(), parts, capacity)
+    if found is not None:
+        return np.array(found)[np.argsort(order)]
+    raise ValueError(
+        f"{len(slots)} sequences ({total} slots) "
+        f"{'cannot fit' if certain else 'could not be fitted, in a bounded search,'} "
+        f"in {parts} parts of capacity {capacity}. Raise capacity to "
+        f"{max(slots[share].sum() for share in even)}, or parts to {len(bins)}."
+    )
+
+
+def _search(sizes: list[int], parts: int, capacity: int) -> tuple[list[int] | None, bool]:
+    """Backtrack over descending `sizes`. Also says whether the search ran to its end."""
+    spare = parts * capacity - sum(sizes)
+    if spare < 0:
+        return None, True
+    smallest = min(size for size in sizes if size)
+    room, owners, start = [capacity] * parts, list[int](), 0
+    for _ in range(_SEARCH_STEPS // parts):
+        if len(owners) == len(sizes):
+            return owners, True
+        size = sizes[len(owners)]
+        hopeful = sum(left for left in room if left < smallest) <= spare
+        distinct = (p for p in range(start, parts) if room[p] >= size and room.index(room[p]) == p)
+        part = next(distinct, None) if hopeful else None
+        if part is not None:
+            room[part] -= size
+            owners.append(part)
+            start = 0
+        elif owners:
+            part = owners.pop()
+            room[part] += sizes[len(owners)]
+            start = part + 1
+        else:
+            return None, True
+    return None, False

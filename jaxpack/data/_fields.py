@@ -1,0 +1,98 @@
+"""One field of a batch: each example's value as an array, written into filler."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxpack._fills import IGNORED_LABEL, fill_for
+from jaxpack.data._examples import Record
+from jaxpack.data._options import Options
+
+# Where each value goes: its row, and an index or a slice within that row.
+Places = Sequence[tuple[int, int | slice]]
+_DEFAULT_FILL = {"labels": IGNORED_LABEL}
+
+
+class Segment(NamedTuple):
+    """`length` tokens from `start` of an example that has `total`."""
+
+    example: int
+    record: Record
+    start: int
+    length: int
+    total: int
+
+
+def is_scalar(value: Any) -> bool:
+    return np.isscalar(value) or value is None or getattr(value, "ndim", None) == 0
+
+
+def per_example(values: list[Any]) -> list[np.ndarray]:
+    """Numbers as arrays. If any value is something else, such as text, all stay objects."""
+    arrays = [array for value in values if (array := _as_numbers(value)) is not None]
+    if len(arrays) == len(values):
+        return arrays
+    boxed = np.fromiter(values, object)
+    return [boxed[at, ...] for at in range(len(values))]
+
+
+def per_token(name: str, segment: Segment) -> np.ndarray:
+    array = numbers(name, segment)
+    if array.shape[:1] != (segment.total,):
+        raise ValueError(
+            f"{name!r} of example {segment.example} has shape {array.shape}, but the example has "
+            f"{segment.total} tokens. Put the token axis first, or name the field in per_example= "
+            "or images=."
+        )
+    if segment.length == segment.total:
+        return array
+    return array[segment.start : segment.start + segment.length]
+
+
+def numbers(name: str, segment: Segment) -> np.ndarray:
+    array = _as_numbers(segment.record[name])
+    if array is None:
+        raise TypeError(
+            f"{name!r} of example {segment.example} must be numbers of one shape, got "
+            f"{segment.record[name]!r:.60}. Convert it, remove it, or name it in per_example=."
+        )
+    return array
+
+
+def _as_numbers(value: Any) -> np.ndarray | None:
+    try:
+        array = np.asarray(value)
+    except ValueError:
+        return None
+    return None if array.dtype.kind in "OUSMm" else array
+
+
+def write(
+    name: str,
+    arrays: list[np.ndarray],
+    segments: list[Segment],
+    places: Places,
+    shape: tuple[int, int],
+    options: Options,
+) -> np.ndarray:
+    """Each array in its place, and filler elsewhere. With no places, `arrays` holds a specimen."""
+    skip = 0 if name in options.per_example else 1
+    trailing, dtype = arrays[0].shape[skip:], np.result_type(*{array.dtype for array in arrays})
+    packed = np.full(shape + trailing, _filler(name, dtype, options.fill), dtype)
+    for array, segment, place in zip(arrays, segments, places, strict=False):
+        if array.shape[skip:] != trailing:
+            raise ValueError(
+                f"{name!r} has entries of shape {trailing} in example {segments[0].example}, but "
+                f"{array.shape[skip:]} in example {segment.example}. Resize or pad them to match."
+            )
+        packed[place] = array if array.ndim else array[()]
+    return packed
+
+
+def _filler(name: str, dtype: np.dtype, fill: Any) -> Any:
+    if dtype.kind == "O":
+        return None
+    fill = _DEFAULT_FILL if fill is None else fill
+    value = fill.get(name, 0) if isinstance(fill, Mapping) else fill
+    return fill_for(f"fill for {name!r}", value, dtype)

@@ -1,0 +1,176 @@
+"""Bin packing on a histogram: equal items go into runs of equal bins, a whole run at a time.
+
+The Python loop therefore grows with the number of distinct sizes, not with the number of items.
+Version 1 of the order of `PackedBatches` rests on every choice made here, ties included.
+"""
+
+import bisect
+import heapq
+import itertools
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from jaxpack.data._lengths import offsets_of, ranges
+
+# The first bin, the number of bins, the items in each, and each one's room under every limit.
+_Run = tuple[int, int, int, tuple[int, ...]]
+_SPREAD_ATTEMPTS = 4
+
+
+class Kind(NamedTuple):
+    """`repeats` equal items. Besides its size, each needs so much of every other limit."""
+
+    size: int
+    needs: tuple[int, ...]
+    repeats: int
+
+
+class Bins(NamedTuple):
+    """Bin `b` holds `items[offsets[b]:offsets[b + 1]]`."""
+
+    items: np.ndarray
+    offsets: np.ndarray
+
+    def sums(self, values: np.ndarray) -> np.ndarray:
+        """For each bin, the sum of `values` over its items."""
+        return np.diff(offsets_of(values[self.items])[self.offsets])
+
+
+def pack_kinds(
+    kinds: Sequence[Kind], items: np.ndarray, capacity: int, limits: tuple[int, ...]
+) -> Bins:
+    """Pack `items`, which are listed kind after kind. Each must fit an empty bin.
+
+    Best fit leaves the small items for last, where a limit on their number wastes whole bins.
+    So with limits, spreading the items over a fixed number of bins is tried too.
+    """
+    best = _place(kinds, capacity, limits, spread_over=0)
+    if limits and kinds:
+        totals = np.array([kind.repeats for kind in kinds]) @ [(k.size, *k.needs) for k in kinds]
+        fewest = int((-(-totals // (max(capacity, 1), *limits))).max())
+        for _ in range(_SPREAD_ATTEMPTS):
+            if (best.bins - fewest) * 1000 <= fewest:
+                break
+            spread = _place(kinds, capacity, limits, spread_over=fewest)
+            best = spread if spread.bins < best.bins else best
+            fewest = (fewest + best.bins + 1) // 2
+    return _gather(best, items)
+
+
+class _Placements(NamedTuple):
+    """Four ints a step: the first bin, how many bins, the items they had, the items each takes."""
+
+    steps: list[int]
+    bins: int
+
+
+class _OpenBins:
+    """Runs of bins by their free space. Those that another limit has closed wait apart."""
+
+    def __init__(self, limits: int) -> None:
+        self.spaces: list[int] = []
+        self.runs: dict[int, list[_Run]] = {}
+        self.waiting: list[list[tuple[int, int, _Run]]] = [[] for _ in range(limits)]
+
+    def add(self, space: int, run: _Run) -> None:
+        if space in self.runs:
+            self.runs[space].append(run)
+        else:
+            self.runs[space] = [run]
+            bisect.insort(self.spaces, space)
+
+    def reopen(self, needs: tuple[int, ...]) -> None:
+        for need, waiting in zip(needs, self.waiting, strict=True):
+            while waiting and -waiting[0][0] >= need:
+                self.add(*heapq.heappop(waiting)[1:])
+
+    def take(self, size: int, needs: tuple[int, ...], emptiest: bool) -> tuple[int, _Run] | None:
+        """Remove the fullest run, or the emptiest, that has room for an item."""
+        spaces = self.spaces
+        while spaces and spaces[-1] >= size:
+            at = -1 if emptiest else bisect.bisect_left(spaces, size)
+            space = spaces[at]
+            runs = self.runs[space]
+            run = runs.pop()
+            if not runs:
+                del spaces[at], self.runs[space]
+            for limit, room in enumerate(run[3]):
+                if room < needs[limit]:
+                    heapq.heappush(self.waiting[limit], (-room, space, run))
+                    break
+            else:
+                return space, run
+        return None
+
+
+def _place(
+    kinds: Sequence[Kind], capacity: int, limits: tuple[int, ...], *, spread_over: int
+) -> _Placements:
+    """Best fit, or worst fit into `spread_over` bins. Either opens more bins where it must."""
+    steps: list[int] = []
+    open_bins, opened = _OpenBins(len(limits)), spread_over
+    if spread_over:
+        open_bins.add(capacity, (0, spread_over, 0, limits))
+    for size, needs, left in kinds:
+        if limits:
+            open_bins.reopen(needs)
+        while left:
+            found = open_bins.take(size, needs, spread_over > 0)
+            space, (first, bins, held, room) = found or (capacity, (opened, left, 0, limits))
+            if spread_over and found:
+                each = 1
+            else:
+                each = min(space // size, left) if size else left
+                if limits:
+                    each = min([each, *(r // n for r, n in zip(room, needs, strict=True) if n)])
+            used = min(bins, left // each)
+            if not found:
+                opened += used
+            elif used < bins:
+                open_bins.add(space, (first + used, bins - used, held, room))
+            if limits:
+                room = tuple([r - each * n for r, n in zip(room, needs, strict=True)])
+            open_bins.add(space - each * size, (first, used, held + each, room))
+            steps += (first, used, held, each)
+            left -= used * each
+    return _Placements(steps, opened)
+
+
+def _gather(placements: _Placements, items: np.ndarray) -> Bins:
+    first, bins, held, each = np.array(placements.steps, np.int64).reshape(-1, 4).T
+    changes = np.zeros(placements.bins + 1, np.int64)
+    np.add.at(changes, first, each)
+    np.subtract.at(changes, first + bins, each)
+    offsets = offsets_of(changes.cumsum()[:-1])
+    starts = offsets[ranges(first, bins)]
+    starts += np.repeat(held, bins)
+    packed = np.empty_like(items)
+    packed[ranges(starts, np.repeat(each, bins))] = items
+    return Bins(packed, offsets)
+
+
+def sort_into_kinds(sizes: np.ndarray, needs: np.ndarray) -> tuple[list[Kind], np.ndarray]:
+    """The kinds, neediest and then largest first, and the items in that order.
+
+    `needs` is `(limits, items)`. Equal items keep their order.
+    """
+    if not len(sizes):
+        return [], np.zeros(0, np.int64)
+    keys = [_descending(key) for key in (sizes, *(n for n in needs[::-1] if n.min() < n.max()))]
+    items = np.lexsort(keys) if len(keys) > 1 else np.argsort(keys[0], kind="stable")
+    changed = np.zeros(len(items) - 1, bool)
+    for key in keys:
+        ordered = key[items]
+        changed |= ordered[1:] != ordered[:-1]
+    edges = np.concatenate([[0], np.flatnonzero(changed) + 1, [len(items)]])
+    heads = items[edges[:-1]]
+    columns = sizes[heads].tolist(), map(tuple, needs.T[heads].tolist()), np.diff(edges).tolist()
+    return list(itertools.starmap(Kind, zip(*columns, strict=True))), items
+
+
+def _descending(values: np.ndarray) -> np.ndarray:
+    """Sort keys in the narrowest type, since NumPy sorts up to 16 bits in linear time."""
+    top = values.max()
+    return np.subtract(top, values, dtype=np.min_scalar_type(top), casting="unsafe")

@@ -1,0 +1,77 @@
+"""Rows into steps: a whole number of them, shuffled alike on every platform.
+
+Version 1 of the order of `PackedBatches` rests on every choice made here, ties included.
+"""
+
+import hashlib
+
+import numpy as np
+
+from jaxpack.data._histogram import Bins
+from jaxpack.data._lengths import offsets_of
+from jaxpack.data._options import Options
+
+
+def permutation(count: int, *key: int | str) -> np.ndarray:
+    """Sort `range(count)` by SplitMix64, whose outputs never tie.
+
+    NumPy's own generators may change their streams from one release to the next.
+    """
+    state = hashlib.sha256(" ".join(map(str, key)).encode()).digest()[:8]
+    mixed = np.arange(1, count + 1, dtype=np.uint64) * np.uint64(0x9E3779B97F4A7C15)
+    mixed += np.uint64(int.from_bytes(state, "little"))
+    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1)):
+        mixed ^= mixed >> np.uint64(shift)
+        mixed *= np.uint64(factor)
+    return np.argsort(mixed)
+
+
+def whole_steps(rows: Bins, slots: np.ndarray, step_rows: int) -> Bins:
+    """Halve the emptiest rows until the last step has one for everybody.
+
+    A row is left empty only when every other row is down to one item.
+    """
+    held = np.diff(rows.offsets)
+    count, missing = len(held), -len(held) % step_rows
+    if not missing:
+        return rows
+    sizes, owners = slots[rows.items], np.repeat(np.arange(count), held)
+    emptiest = np.argsort(rows.sums(slots), kind="stable")[: step_rows - missing]
+    last = [np.arange(rows.offsets[row], rows.offsets[row + 1]) for row in emptiest]
+    loads = [sizes[row].sum() if len(row) > 1 else -1 for row in last]
+    held[emptiest] = 0
+    for new in range(count, count + missing):
+        if max(loads) >= 0:
+            at = loads.index(max(loads))
+            del loads[at]
+            halves = _halve(last.pop(at), sizes)
+            last += halves
+            loads += [sizes[row].sum() if len(row) > 1 else -1 for row in halves]
+            owners[halves[1]] = new
+        elif held[donor := held.argmax()] > 1:
+            held[donor] -= 1
+            owners[rows.offsets[donor] + held[donor]] = new
+    offsets = offsets_of(np.bincount(owners, minlength=count + missing))
+    return Bins(rows.items[np.argsort(owners, kind="stable")], offsets)
+
+
+def _halve(row: np.ndarray, sizes: np.ndarray) -> list[np.ndarray]:
+    halves: tuple[list[int], list[int]] = ([], [])
+    loads = [0, 0]
+    for at in row[np.argsort(-sizes[row], kind="stable")].tolist():
+        lighter = int((loads[1], len(halves[1])) < (loads[0], len(halves[0])))
+        halves[lighter].append(at)
+        loads[lighter] += sizes[at]
+    return [np.array(half) for half in halves]
+
+
+def buckets_for(slots: np.ndarray, options: Options) -> np.ndarray:
+    sizes = np.array(options.buckets.sizes, np.int64)
+    return sizes[np.searchsorted(sizes, slots)]
+
+
+def deal(buckets: np.ndarray, options: Options, epoch: int) -> np.ndarray:
+    """The rows of each step, `(steps, step_rows)`. Rows that need the same bucket go together."""
+    rows = permutation(len(buckets), "rows", options.seed, epoch)
+    steps = rows[np.argsort(buckets[rows], kind="stable")].reshape(-1, options.step_rows)
+    return steps[permutation(len(steps), "steps", options.seed, epoch)]

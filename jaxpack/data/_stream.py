@@ -1,0 +1,152 @@
+"""Packed batches from a stream of examples that need never end."""
+
+import itertools
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxpack._buckets import Buckets
+from jaxpack._sizes import static_int
+from jaxpack.data._assemble import Batch, assemble
+from jaxpack.data._bin_pack import as_lists
+from jaxpack.data._examples import Record, as_record, field_of, group_key, sizes_of
+from jaxpack.data._fields import Segment
+from jaxpack.data._histogram import pack_kinds, sort_into_kinds
+from jaxpack.data._options import Options, Overlong
+from jaxpack.data._steps import buckets_for, deal, whole_steps
+from jaxpack.data._units import Counts, cut_units
+
+
+def pack_stream(
+    examples: Iterable[Any],
+    *,
+    buckets: Buckets | Iterable[int] | int,
+    max_segments: int,
+    buffer_size: int = 4096,
+    rows: int | None = None,
+    rank: int = 0,
+    num_ranks: int = 1,
+    seed: int = 0,
+    groups: str | None = None,
+    align: int = 1,
+    overlong: Overlong = "error",
+    tokens: str = "input_ids",
+    per_example: Iterable[str] = (),
+    images: Mapping[str, int] | None = None,
+    fill: Any = None,
+    counts: Counts | None = None,
+) -> Iterator[Batch]:
+    """Generate the kind of batch that `PackedBatches` holds, from any iterable.
+
+    >>> import itertools
+    >>> stream = pack_stream(itertools.cycle([[1, 2, 3], [4]]), buckets=[4], max_segments=2)
+    >>> next(stream)["input_ids"]
+    array([1, 2, 3, 4])
+
+    At most `buffer_size` examples wait to be packed, plus the rest of a group and one more.
+    `example_ids` count from the start of the stream. A group is a run of examples with the same
+    value in the field `groups`. Every rank must be given the same stream, and keeps its own rows
+    of each step. `counts`, if given, is added to as the stream is read. The other arguments are
+    those of `PackedBatches`.
+    """
+    options = Options(
+        buckets=buckets,
+        rows=rows,
+        rank=rank,
+        num_ranks=num_ranks,
+        seed=seed,
+        align=align,
+        max_segments=static_int("max_segments", max_segments, minimum=1),
+        overlong=overlong,
+        tokens=tokens,
+        per_example=per_example,
+        images=images,
+        fill=fill,
+    )
+    buffer_size = static_int("buffer_size", buffer_size, minimum=options.step_rows)
+    if isinstance(examples, Mapping | str):
+        raise TypeError(f"examples must yield examples, got a {type(examples).__name__}.")
+    if not isinstance(groups, str | None):
+        raise TypeError(f"groups must be the name of a field, got {groups!r:.60}.")
+    records = (as_record(example, options) for example in examples)
+    return _Buffer(options, counts or Counts()).batches(_runs(records, groups), buffer_size)
+
+
+def _runs(records: Iterator[Record], groups: str | None) -> Iterator[list[Record]]:
+    if groups is None:
+        return ([record] for record in records)
+    runs = itertools.groupby(enumerate(records), lambda p: group_key(field_of(p[1], groups, p[0])))
+    return ([record for _, record in run] for _, run in runs)
+
+
+class _Unit(NamedTuple):
+    segments: list[Segment]
+    sizes: list[int]
+
+
+class _Buffer:
+    """The units that wait for a row, oldest first."""
+
+    def __init__(self, options: Options, counts: Counts) -> None:
+        self.options, self.counts = options, counts
+        self.units: list[_Unit] = []
+        self.specimens: dict[str, Segment] = {}
+        self.read = 0
+
+    def batches(self, runs: Iterator[list[Record]], size: int) -> Iterator[Batch]:
+        for turn in itertools.count():
+            carried, ended = len(self.units), False
+            while not ended and (room := size - sum(len(u.segments) for u in self.units)) > 0:
+                ended = self._admit(runs, room)
+            if self.units:
+                yield from self._drain(turn, carried, ended)
+            if ended:
+                return
+
+    def _admit(self, runs: Iterator[list[Record]], room: int) -> bool:
+        """Read about `room` examples, and say whether the stream ended first."""
+        options, records, groups = self.options, list[Record](), list[int]()
+        for number, run in enumerate(runs):
+            records += run
+            groups += [number] * len(run)
+            if len(records) >= room:
+                break
+        if not records:
+            return True
+        first, self.read = self.read, self.read + len(records)
+        sizes = np.array([sizes_of(r, at, options) for at, r in enumerate(records, first)]).T
+        units = cut_units(sizes, np.array(groups), options, self.counts, first)
+        totals = sizes[0].tolist()
+        for name, column in zip((options.tokens, *options.images), sizes, strict=True):
+            at = int(column.argmax())
+            if column[at] or name not in self.specimens:
+                self.specimens[name] = Segment(first + at, records[at], 0, totals[at], totals[at])
+        pieces = np.stack([units.examples, units.starts, units.lengths], 1).tolist()
+        segments = [Segment(first + at, records[at], *piece, totals[at]) for at, *piece in pieces]
+        members = [segments[a:b] for a, b in itertools.pairwise(units.offsets.tolist())]
+        self.units += map(_Unit, members, np.vstack([units.slots, units.needs]).T.tolist())
+        return len(records) < room
+
+    def _drain(self, turn: int, carried: int, ended: bool) -> Iterator[Batch]:
+        """Emit whole steps and keep the emptiest rows. Units kept last time go out first."""
+        options, units, step_rows = self.options, self.units, self.options.step_rows
+        sizes = np.array([unit.sizes for unit in units]).T
+        bins = pack_kinds(*sort_into_kinds(sizes[0], sizes[1:]), options.capacity, options.limits)
+        count = len(bins.offsets) - 1
+        if ended or count <= step_rows:
+            bins = whole_steps(bins, sizes[0], step_rows)
+            count = len(bins.offsets) - 1
+        else:
+            count = (count - 1) // step_rows * step_rows
+        members, loads = as_lists(bins), bins.sums(sizes[0])
+        order = np.lexsort((-loads, [min([carried, *row]) for row in members]))
+        self.units = [units[at] for at in sorted(at for r in order[count:] for at in members[r])]
+        rows = [[s for at in members[row] for s in units[at].segments] for row in order[:count]]
+        buckets = buckets_for(loads[order[:count]], options)
+        for step in deal(buckets, options, turn):
+            capacity = int(buckets[step[-1]])
+            self.counts.slots += capacity * step_rows
+            self.counts.tokens += sum(segment.length for row in step for segment in rows[row])
+            own = [rows[row] for row in step[options.own_rows]]
+            yield assemble(own, capacity, options.limits[-1], options, self.specimens.__getitem__)

@@ -1,0 +1,154 @@
+"""Examples as the units that rows are made of, and what happens to those that fit no row."""
+
+import bisect
+import dataclasses
+import logging
+from typing import NamedTuple
+
+import numpy as np
+
+from jaxpack._sizes import round_up
+from jaxpack.data._lengths import describe_slots, offsets_of, ranges
+from jaxpack.data._options import Options
+
+_log = logging.getLogger("jaxpack.data")
+
+
+@dataclasses.dataclass
+class Counts:
+    """What became of the examples, over all ranks.
+
+    >>> Counts(examples=3, tokens=6, slots=8).fill
+    0.75
+    """
+
+    examples: int = 0
+    """Examples given, including those dropped."""
+    tokens: int = 0
+    """Real tokens in the batches."""
+    slots: int = 0
+    """Tokens plus filler."""
+    truncated: int = 0
+    """Examples that lost their end."""
+    split: int = 0
+    """Examples that became several segments."""
+    dropped: int = 0
+    """Examples in no batch."""
+    tokens_lost: int = 0
+    """Tokens truncated or dropped."""
+
+    @property
+    def fill(self) -> float:
+        """The share of the slots that hold real tokens."""
+        return self.tokens / self.slots if self.slots else 0.0
+
+
+class Units(NamedTuple):
+    """A unit is the segments that must share a row: a group, an example, or a piece of one.
+
+    Segment `s` is `lengths[s]` tokens of `examples[s]` from `starts[s]`. Unit `u` has the
+    segments from `offsets[u]` to `offsets[u + 1]`, `slots[u]` slots, and `needs[:, u]` of
+    `Options.limits`.
+    """
+
+    examples: np.ndarray
+    starts: np.ndarray
+    lengths: np.ndarray
+    offsets: np.ndarray
+    slots: np.ndarray
+    needs: np.ndarray
+
+
+def cut_units(
+    sizes: np.ndarray, groups: np.ndarray | None, options: Options, counts: Counts, first: int = 0
+) -> Units:
+    """Apply `options.overlong`, and add to `counts`. Errors number the examples from `first`."""
+    total = sizes.shape[1]
+    if groups is None:
+        examples, offsets = np.arange(total), np.arange(total + 1)
+    else:
+        examples, offsets = np.argsort(groups, kind="stable"), offsets_of(np.bincount(groups))
+    units = _units(examples, np.zeros(total, np.int64), sizes[0, examples], offsets, sizes, options)
+    limits = np.array(options.limits, np.int64)[:, None]
+    too_big = (units.slots > options.capacity) | (units.needs > limits).any(0)
+    counts.examples += total
+    if not too_big.any():
+        return units
+    affected = np.repeat(too_big, np.diff(offsets))
+    starts, lengths, overlong = units.starts, units.lengths.copy(), options.overlong
+    if overlong != "drop":
+        for unit in np.flatnonzero(too_big):
+            _refuse_uncuttable(units, unit, options, first)
+    if overlong == "drop":
+        examples, starts, lengths = examples[~affected], starts[~affected], lengths[~affected]
+        offsets = offsets_of(np.diff(offsets)[~too_big])
+        counts.dropped += int(affected.sum())
+    elif overlong == "truncate":
+        for unit in np.flatnonzero(too_big):
+            _truncate(lengths[offsets[unit] : offsets[unit + 1]], options)
+        counts.truncated += int((lengths < units.lengths).sum())
+    else:
+        pieces = np.where(affected, -(-lengths // options.capacity), 1)
+        examples, starts = np.repeat(examples, pieces), ranges(starts, pieces) * options.capacity
+        lengths = np.minimum(sizes[0, examples] - starts, options.capacity)
+        offsets = np.union1d(offsets_of(pieces)[offsets], np.flatnonzero(starts))
+        counts.split += int(affected.sum())
+    counts.tokens_lost += int(units.lengths.sum() - lengths.sum())
+    _log.warning(
+        "Of %d examples, %d were truncated, %d split and %d dropped. %d tokens were lost.",
+        *(counts.examples, counts.truncated, counts.split, counts.dropped, counts.tokens_lost),
+    )
+    return _units(examples, starts, lengths, offsets, sizes, options)
+
+
+def _units(
+    examples: np.ndarray,
+    starts: np.ndarray,
+    lengths: np.ndarray,
+    offsets: np.ndarray,
+    sizes: np.ndarray,
+    options: Options,
+) -> Units:
+    by_segment = [round_up(lengths, options.align), *sizes[1:, examples]]
+    by_unit = [np.diff(offsets_of(values)[offsets]) for values in by_segment]
+    needs = np.stack([*by_unit[1:], np.diff(offsets)])[: len(options.limits)]
+    return Units(examples, starts, lengths, offsets, by_unit[0], needs)
+
+
+def _truncate(lengths: np.ndarray, options: Options) -> None:
+    """Cut the longest members of a unit, in place, to the greatest common length that fits."""
+
+    def slots(longest: int) -> int:
+        return round_up(np.minimum(lengths, longest), options.align).sum()
+
+    longest = options.capacity
+    if len(lengths) > 1:
+        longest = bisect.bisect_right(range(longest + 1), options.capacity, key=slots) - 1
+    np.minimum(lengths, longest, out=lengths)
+
+
+def _refuse_uncuttable(units: Units, unit: int, options: Options, first: int) -> None:
+    members = slice(units.offsets[unit], units.offsets[unit + 1])
+    ids = (units.examples[members] + first).tolist()
+    who = f"example {ids[0]}" if len(ids) == 1 else f"the group of examples {ids!s:.200}"
+    names = [*(f"images[{name!r}]" for name in options.images), "max_segments"]
+    for name, need, limit in zip(names, units.needs[:, unit], options.limits, strict=False):
+        if need > limit:
+            raise ValueError(
+                f"{who} needs {need}, but {name} is {limit}. Raise that, or pass overlong='drop'."
+            )
+    if options.overlong == "error":
+        fix = "or pass overlong='truncate', 'split' or 'drop'"
+    elif units.needs[: len(options.images), unit].any():
+        fix = "or pass overlong='drop': a cut could part images from their placeholders"
+    elif options.overlong == "split" and len(ids) > 1:
+        fix = "or pass overlong='truncate' or 'drop': a group cannot be split"
+    elif len(ids) * options.align > options.capacity:
+        fix = "or pass overlong='drop': a cut would leave no tokens"
+    else:
+        return
+    needed = describe_slots(units.lengths[members].sum(), units.slots[unit], options.align)
+    raise ValueError(
+        f"{who} needs {needed}, but the largest bucket is {options.buckets.sizes[-1]}. "
+        f"Add a larger bucket, {fix}."
+    )

@@ -1,0 +1,84 @@
+import itertools
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from jaxpack.data import balance
+
+
+def least_capacity(lengths, parts):
+    ways = np.array(list(itertools.product(range(parts), repeat=len(lengths))))
+    return np.max([(ways == part) @ lengths for part in range(parts)], axis=0).min()
+
+
+@settings(max_examples=200)
+@given(st.lists(st.integers(0, 30), min_size=1, max_size=8), st.integers(1, 3), st.booleans())
+def test_the_tightest_cap_is_met_and_one_less_is_refused(lengths, parts, quadratic):
+    lengths = np.array(lengths)
+    capacity, costs = max(least_capacity(lengths, parts), 1), lengths**2 if quadratic else None
+    shares = balance(lengths, parts=parts, capacity=capacity, costs=costs)
+    assert len(shares) == parts
+    assert sorted(at for share in shares for at in share) == list(range(len(lengths)))
+    assert all(lengths[share].sum() <= capacity and share == sorted(share) for share in shares)
+    assert sum(map(bool, shares)) == min(parts, len(lengths))
+    if capacity > max(lengths.max(), 1):
+        with pytest.raises(ValueError, match=f"cannot fit in {parts} parts"):
+            balance(lengths, parts=parts, capacity=capacity - 1, costs=costs)
+
+
+def test_a_cap_that_no_greedy_rule_meets():
+    lengths = np.array([5, 5, 4, 4, 3, 3, 3, 3]) * 7 + [0, 1, 0, 0, 0, 0, 1, 0]
+    shares = balance(lengths, parts=2, capacity=106)
+    assert [lengths[share].sum() for share in shares] == [106, 106]
+
+
+@pytest.mark.parametrize("count", [512, 20_000])
+@pytest.mark.parametrize("power", [1, 2])
+def test_work_is_even(count, power):
+    lengths = np.random.default_rng(1).lognormal(5.5, 0.8, count).astype(int).clip(1, 2048)
+    costs = lengths**power
+    capacity = int(lengths.sum() / 8 * 1.05)
+    shares = balance(lengths, parts=8, costs=costs, capacity=capacity)
+    assert max(costs[share].sum() for share in shares) <= 1.005 * costs.sum() / 8
+    assert max(lengths[share].sum() for share in shares) <= capacity
+
+
+def test_the_cap_wins_over_the_cost():
+    lengths, costs = [1, 4, 4], [100, 1, 1]
+    assert balance(lengths, parts=2, costs=costs) == [[0], [1, 2]]
+    assert [1, 2] not in balance(lengths, parts=2, costs=costs, capacity=5)
+
+
+def test_alignment_counts_against_the_cap():
+    assert len(balance([1, 1, 1], parts=2, capacity=4)) == 2
+    with pytest.raises(ValueError, match=r"12 slots.*Raise capacity to 8, or parts to 3"):
+        balance([1, 1, 1], parts=2, capacity=4, align=4)
+
+
+def test_a_search_that_gives_up_claims_no_proof():
+    lengths = 2 * np.random.default_rng(0).integers(500, 1000, 60)
+    lengths[0] += (2 - lengths.sum()) % 4
+    with pytest.raises(ValueError, match="bounded search"):
+        balance(lengths, parts=2, capacity=lengths.sum() // 2)
+
+
+def test_no_sequences():
+    assert balance([], parts=2) == [[], []]
+
+
+@pytest.mark.parametrize(
+    ("options", "error", "message"),
+    [
+        ({"parts": 0}, ValueError, "parts must be at least 1"),
+        ({"capacity": 2}, ValueError, "sequence 1 needs 3 slots"),
+        ({"costs": [1]}, ValueError, r"costs has shape \(1,\)"),
+        ({"costs": [1, np.nan]}, ValueError, r"costs\[1\] is nan"),
+        ({"costs": [-1, 1]}, ValueError, r"costs\[0\] is -1"),
+        ({"costs": np.square}, TypeError, "costs must hold numbers"),
+    ],
+)
+def test_bad_input(options, error, message):
+    with pytest.raises(error, match=message):
+        balance([2, 3], **{"parts": 2, **options})
