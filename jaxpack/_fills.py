@@ -1,0 +1,56 @@
+"""The value that filler and padding hold, for each leaf of a tree."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+Scalar = bool | int | float
+Fill = Scalar | Mapping[Any, Scalar]
+
+IGNORED_LABEL = -100
+
+
+def fills_by_leaf(fill: Fill, paths: Sequence[Sequence[Any]]) -> list[Any]:
+    """One value for each leaf. In a dict of fills, the innermost key on a leaf's path wins."""
+    if not isinstance(fill, Mapping):
+        return [fill] * len(paths)
+    keys = [[step.key for step in path if hasattr(step, "key")] for path in paths]
+    known = {key for path in keys for key in path}
+    for key in fill:
+        if key not in known:
+            raise ValueError(
+                f"fill has the key {key!r}, but the tree's keys are {sorted(known, key=str)}."
+            )
+    return [next((fill[key] for key in reversed(path) if key in fill), 0) for path in keys]
+
+
+def checked_fill(name: str, value: Any, dtype: Any, whole: bool, low: Any, high: Any) -> Scalar:
+    """`value` as a Python number, if a dtype that runs from `low` to `high` can hold it."""
+    if not isinstance(value, bool | int | float):
+        if isinstance(value, jax.core.Tracer) or getattr(value, "shape", None) != ():
+            raise TypeError(
+                f"{name} must be a number, got {value!r:.60}. Under jit, make it a static argument."
+            )
+        value = value.item()
+    finite = not isinstance(value, float) or math.isfinite(value)
+    if (finite and not low <= value <= high) or (whole and not (finite and value == int(value))):
+        raise ValueError(
+            f"{name} is {value}, which {dtype} cannot hold. Choose another value or dtype."
+        )
+    return int(value) if whole else value
+
+
+def fill_for(name: str, value: Any, dtype: Any) -> np.ndarray:
+    """`value` as a scalar of a JAX dtype."""
+    whole = not jnp.issubdtype(dtype, jnp.inexact)
+    if dtype == np.bool_:
+        low, high = 0.0, 1.0
+    elif whole:
+        low, high = jnp.iinfo(dtype).min, jnp.iinfo(dtype).max
+    else:
+        low, high = float(jnp.finfo(dtype).min), float(jnp.finfo(dtype).max)
+    return np.asarray(checked_fill(name, value, dtype, whole, low, high), dtype)

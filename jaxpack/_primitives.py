@@ -1,0 +1,93 @@
+"""The few array operations that NumPy and JAX spell differently.
+
+The index arithmetic is written on these, so that the same code runs under `jit` and, where a
+dispatch would cost more than the work or JAX cannot run (a forked worker), on NumPy arrays.
+"""
+
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+
+def on_host(array: Any) -> bool:
+    return isinstance(array, np.ndarray | np.generic)
+
+
+def namespace(*arrays: Any) -> Any:
+    return np if all(map(on_host, arrays)) else jnp
+
+
+def offsets_of(lengths: Any) -> Any:
+    """Running totals, with a leading zero."""
+    if on_host(lengths):
+        offsets = np.zeros(len(lengths) + 1, np.int32)
+        np.add.accumulate(lengths, out=offsets[1:])
+        return offsets
+    return jnp.pad(jnp.cumsum(lengths, dtype=jnp.int32), (1, 0))
+
+
+def lookup(table: Any, indices: Any) -> Any:
+    """`table[indices]`, with indices past the end reading the last entry."""
+    if on_host(indices):
+        return table.take(indices, mode="clip")
+    return jnp.asarray(table).at[indices].get(mode="clip", wrap_negative_indices=False)
+
+
+def running_max(values: Any) -> Any:
+    if on_host(values):
+        return np.maximum.accumulate(values, axis=-1)
+    return lax.cummax(values, axis=values.ndim - 1)
+
+
+def true_indices(flags: Any, size: int) -> Any:
+    """The flat indices of the first `size` true flags, then `flags.size` for each one missing."""
+    if on_host(flags):
+        found = flags.ravel().nonzero()[0][:size]
+        missing = size - len(found)
+        return np.append(found, np.full(missing, flags.size)) if missing else found
+    flags = flags.ravel()
+    slots = jnp.where(flags, jnp.cumsum(flags, dtype=jnp.int32) - 1, size)
+    indices = jnp.arange(flags.size, dtype=jnp.int32)
+    return jnp.full(size, flags.size, jnp.int32).at[slots].set(indices, mode="drop")
+
+
+def owners(offsets: Any, size: int, longest: int) -> Any:
+    """For each of `size` slots, the `i` with `offsets[i] <= slot < offsets[i + 1]`.
+
+    Slots from the last offset on get `len(offsets) - 1`. No span is longer than `longest`.
+    """
+    spans = len(offsets) - 1
+    if on_host(offsets):
+        ends = np.append(np.minimum(offsets, size), size)
+        return np.arange(spans + 1, dtype=np.int32).repeat(ends[1:] - ends[:-1])
+
+    def by_stamping() -> Any:
+        # XLA's cumulative sum is ten times slower on a CPU than overwriting span after span.
+        def stamp(i: Any, slots: Any) -> Any:
+            run = jnp.full(longest, i, jnp.int32)
+            return lax.dynamic_update_slice(slots, run, (offsets[i],))
+
+        blank = jnp.zeros_like(offsets, shape=size + longest)
+        stamped = lax.fori_loop(0, spans, stamp, blank)[:size]
+        return jnp.where(jnp.arange(size, dtype=jnp.int32) < offsets[-1], stamped, spans)
+
+    return lax.platform_dependent(cpu=by_stamping, default=lambda: count_passed(offsets[1:], size))
+
+
+def count_passed(marks: Any, size: int) -> Any:
+    """For each of `size` slots, how many of the sorted `marks` are at or before it."""
+    if on_host(marks):
+        return np.bincount(marks, minlength=size)[:size].cumsum(dtype=np.int32)
+    return jnp.zeros(size, jnp.int32).at[marks].add(1, mode="drop").cumsum(dtype=jnp.int32)
+
+
+def extreme_by_id(values: Any, ids: Any, size: int, *, largest: bool, empty: int) -> Any:
+    """The largest or smallest of `values` for each id below `size`, starting from `empty`."""
+    if on_host(ids):
+        found = np.full(size, empty, values.dtype)
+        (np.maximum if largest else np.minimum).at(found, ids, values)
+        return found
+    at = jnp.full(size, empty, values.dtype).at[ids]
+    return (at.max if largest else at.min)(values, mode="drop")

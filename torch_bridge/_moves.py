@@ -1,0 +1,64 @@
+"""Moving rows by a plan, on the tensor's own device, with operators that an NPU runs well."""
+
+import torch
+from torch import Tensor
+
+from jaxpack._fills import Scalar
+
+# Below this many elements, taking the wide views costs more than they save.
+_WIDE_FROM = 1 << 16
+
+
+def take_rows(
+    rows: Tensor, sources: Tensor, blank: Tensor | None = None, fill: Scalar = 0
+) -> Tensor:
+    """`rows[sources]`, with `fill` in the slots that `blank` lists."""
+    if not rows.shape[0]:
+        return torch.cat([rows, rows.new_full((sources.shape[0], *rows.shape[1:]), fill)])
+    taken = rows.index_select(0, _beside(sources, rows))
+    return taken if blank is None else taken.index_fill_(0, _beside(blank, rows), fill)
+
+
+def take_tokens(
+    grid: Tensor, sources: Tensor, blank: Tensor | None = None, fill: Scalar = 0
+) -> Tensor:
+    return take_rows(grid.flatten(0, 1), sources, blank, fill)
+
+
+def spread_rows(rows: Tensor, targets: Tensor, shape: tuple[int, ...], fill: Scalar = 0) -> Tensor:
+    """Rows of `fill` in this leading shape, with `rows` at the flat `targets`.
+
+    A target one past the end, the filler index, lands in a spare row that is left out.
+    """
+    features = rows.shape[1:]
+    size = shape[0] * shape[1] if len(shape) == 2 else shape[0]
+    spread = rows.new_full((size + 1, *features), fill)
+    write_rows(spread, targets, rows)
+    return spread[:size].view(*shape, *features)
+
+
+def write_rows(destination: Tensor, targets: Tensor, rows: Tensor) -> None:
+    """`destination[targets] = rows`."""
+    if not torch.compiler.is_compiling() and _can_widen(rows) and _can_widen(destination):
+        # On a CPU index_copy_ moves one element at a time, so 16-byte elements nearly double it.
+        destination, rows = destination.view(torch.complex128), rows.view(torch.complex128)
+    destination.index_copy_(0, _beside(targets, destination), rows)
+
+
+def _can_widen(rows: Tensor) -> bool:
+    return (
+        rows.numel() >= _WIDE_FROM
+        and type(rows) is Tensor
+        and rows.is_cpu
+        and rows.ndim > 1
+        and rows.is_contiguous()
+        and not (rows.requires_grad or rows.is_conj() or rows.is_neg())
+        and not torch._C._are_functorch_transforms_active()
+        and torch.autograd.forward_ad.unpack_dual(rows).tangent is None
+        and rows.shape[-1] * rows.itemsize % 16 == 0
+        and rows.data_ptr() % 16 == rows.storage_offset() * rows.itemsize % 16 == 0
+    )
+
+
+def _beside(indices: Tensor, rows: Tensor) -> Tensor:
+    return indices if indices.is_cpu and rows.is_cpu else indices.to(rows.device)

@@ -1,0 +1,94 @@
+"""Drop-ins for MindSpeed-RL's packing."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from jaxpack._faults import raise_first
+from jaxpack._fills import Scalar
+from jaxpack._masks import check_same_shape
+from jaxpack._sizes import static_int
+from jaxpack._spans import check_span_shapes, kept_spans, span_faults, warn_of_long_prompts
+from torch_bridge._exchange import to_host
+from torch_bridge._moves import take_tokens
+from torch_bridge._opaque import opaque
+from torch_bridge._planning import planned, split_filler
+from torch_bridge._tensors import fill_for, integers, tensor
+
+
+def preprocess_packed_seqs(
+    input_ids: Tensor,
+    labels: Tensor | None,
+    attention_mask_1d: Tensor,
+    tp_size: int,
+    *,
+    label_pad_value: Scalar = 0,
+) -> tuple[Tensor, Tensor, Tensor | None, Tensor, Tensor]:
+    """As `jaxpack.preprocess_packed_seqs`, at the exact packed length.
+
+    >>> ids = torch.tensor([[0, 0, 5], [6, 7, 8]])
+    >>> preprocess_packed_seqs(ids, None, ids != 0, 2)[0]
+    tensor([[5, 0, 6, 7, 8, 0]])
+    """
+    align = static_int("tp_size", tp_size, minimum=1)
+    ids, mask = tensor("input_ids", input_ids), tensor("attention_mask_1d", attention_mask_1d)
+    check_same_shape("input_ids", ids.shape, "attention_mask_1d", mask.shape)
+    if labels is not None:
+        labels = tensor("labels", labels)
+        check_same_shape("labels", labels.shape, "input_ids", ids.shape)
+        label_pad_value = fill_for("label_pad_value", label_pad_value, labels.dtype)
+    fields = "indices aligned_positions seqlens cu_seqlens_padded"
+    indices, *rest = planned("attention_mask_1d", mask, fields, align)
+    positions, seqlens, offsets = [part.to(ids.device) for part in rest]
+    sources, blank = split_filler(indices, mask.numel())
+    if labels is not None:
+        labels = take_tokens(labels, sources, blank, label_pad_value)[None]
+    return take_tokens(ids, sources, blank)[None], positions[None], labels, seqlens, offsets
+
+
+def postprocess_packed_seqs(
+    output: Tensor,
+    seqlens_in_batch: Tensor,
+    cu_seqlens_padded: Tensor,
+    seq_len: int,
+    prompt_length: Tensor | Sequence[int] | int | None = None,
+) -> Tensor:
+    """As `jaxpack.postprocess_packed_seqs`.
+
+    >>> output = torch.tensor([[5, 0, 6, 7, 8, 0]])
+    >>> postprocess_packed_seqs(output, [1, 3], [0, 2, 6], 2, prompt_length=1)
+    tensor([[0, 0],
+            [6, 7]])
+    """
+    output, seq_len = tensor("output", output), static_int("seq_len", seq_len)
+    lengths = integers("seqlens_in_batch", seqlens_in_batch)
+    offsets = integers("cu_seqlens_padded", cu_seqlens_padded)
+    prompts = None if prompt_length is None else integers("prompt_length", prompt_length)
+    check_span_shapes(
+        output.shape, lengths.shape, offsets.shape, () if prompts is None else prompts.shape
+    )
+    shape = (lengths.shape[0], seq_len, *output.shape[2:])
+    sizes = _piece_sizes(lengths, offsets, prompts, output.shape[1], seq_len)[0].tolist()
+    # One concatenation of views writes each byte once, and its gradient is one split.
+    packed = output[0]
+    kept = packed.split_with_sizes(sizes)[1::2]
+    zeros = packed.new_zeros(shape[1:])
+    pieces = [piece for row in kept for piece in (row, zeros[row.shape[0] :])]
+    return torch.cat(pieces or [packed[:0]]).view(shape)
+
+
+@opaque(lambda lengths, *_: [torch.empty(2 * lengths.shape[0] + 1, dtype=torch.int64)])
+def _piece_sizes(
+    lengths: Tensor, offsets: Tensor, prompts: Tensor | None, slots: int, seq_len: int
+) -> list[Tensor]:
+    """Cut the output into pieces, of which every second is a row to keep."""
+    spans = [to_host(x).astype(np.int64) for x in (lengths, offsets, prompts) if x is not None]
+    raise_first(span_faults(slots, seq_len, *spans))
+    if prompts is not None:
+        warn_of_long_prompts(spans[0], spans[2])
+    starts, kept = kept_spans(*spans)
+    cuts = np.zeros(2 * len(kept) + 2, np.int64)
+    cuts[1:-1:2], cuts[2:-1:2], cuts[-1] = starts, starts + kept, slots
+    return [torch.from_numpy(cuts[1:] - cuts[:-1])]

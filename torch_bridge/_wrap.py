@@ -1,0 +1,190 @@
+"""`wrap`: a JAX function as a differentiable torch function."""
+
+import contextlib
+import functools
+import uuid
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import torch
+from torch import Tensor
+
+from jaxpack._forks import refuse_after_fork
+from torch_bridge._exchange import WIDE_DTYPES, jax_cpu, reachable, share
+
+_PROGRAMS: "weakref.WeakValueDictionary[str, _Program]" = weakref.WeakValueDictionary()
+_TENSOR = object()
+
+
+def wrap(jax_fn: Callable[..., Any], *, allow_host_copy: bool = False) -> Callable[..., Any]:
+    """A torch function that runs `jax_fn`, jitted, on the tensors' own memory, with autograd.
+
+    Tensors may sit anywhere in the arguments. Every other leaf is static: it must be hashable, and
+    a new value or shape compiles again. If any tensor is 64-bit, `jax_fn` runs with 64-bit types
+    on. The backward pass runs `jax_fn` again, so nothing but the inputs is kept. A tensor on a
+    device that JAX lacks is an error, unless `allow_host_copy` is set.
+
+    >>> x = torch.tensor([1.0, 2.0], requires_grad=True)
+    >>> wrap(lambda x: jnp.sum(x**2))(x).backward()
+    >>> x.grad
+    tensor([2., 4.])
+    """
+    programs: dict[Any, _Program] = {}
+
+    def run(args: Any, kwargs: Any, compiling: bool) -> Any:
+        leaves, structure = jax.tree_util.tree_flatten((args, kwargs))
+        tensors, key = [], [structure]
+        for leaf in leaves:
+            if isinstance(leaf, np.ndarray | jax.Array):
+                raise TypeError("a wrapped function takes tensors. Convert arrays with to_torch.")
+            if isinstance(leaf, Tensor):
+                tensors.append(leaf)
+                key.append(_TENSOR)
+            else:
+                key.append((type(leaf), leaf))
+        program = programs.get(signature := tuple(key))
+        if program is None:
+            bound = functools.partial(_call_with, jax_fn, structure, signature[1:])
+            program = programs.setdefault(signature, _Program(bound, allow_host_copy))
+        return program(tensors, compiling)
+
+    @torch.compiler.allow_in_graph
+    def in_graph(args: Any, kwargs: Any) -> Any:
+        return run(args, kwargs, True)
+
+    @functools.wraps(jax_fn, updated=())
+    def wrapped(*args: Any, **kwargs: Any) -> Any:
+        return in_graph(args, kwargs) if torch.compiler.is_compiling() else run(args, kwargs, False)
+
+    return wrapped
+
+
+def _call_with(jax_fn: Any, structure: Any, leaves: Any, *arrays: jax.Array) -> Any:
+    given = iter(arrays)
+    args, kwargs = structure.unflatten(next(given) if x is _TENSOR else x[1] for x in leaves)
+    return jax_fn(*args, **kwargs)
+
+
+class _Program:
+    """A jitted function of positional arrays. Its gradient is another one, so any order works."""
+
+    def __init__(self, function: Callable[..., Any], allow_host_copy: bool) -> None:
+        self.jitted, self.allow_host_copy = jax.jit(function), allow_host_copy
+        self._pullbacks: dict[tuple[int, ...], _Program] = {}
+        # torch caches compiled graphs on disk, so a name must never come to mean another function.
+        self.name = uuid.uuid4().hex
+        _PROGRAMS[self.name] = self
+
+    def __call__(self, tensors: list[Tensor], as_operator: bool) -> Any:
+        if as_operator or (torch.is_grad_enabled() and any(x.requires_grad for x in tensors)):
+            structure = jax.tree.structure(self.shapes(tensors))
+            return structure.unflatten(_operator(self.name, tensors))
+        outputs, structure = self.run(tensors)
+        return structure.unflatten(outputs)
+
+    def run(self, tensors: list[Tensor]) -> tuple[list[Tensor], Any]:
+        refuse_after_fork()
+        home = next((x.device for x in tensors if not x.is_cpu), None)
+        inputs = tensors if home is None else [reachable(x, self.allow_host_copy) for x in tensors]
+        with _precision(inputs):
+            if home is None and _only_cpu():
+                result = self.jitted(*map(_view, inputs))
+            else:
+                device = next((x.device for x in inputs if not x.is_cpu), "cpu")
+                with jax.default_device(jax_cpu() if device == "cpu" else None):
+                    result = self.jitted(*(share(x.to(device)) for x in inputs))
+        arrays, structure = jax.tree_util.tree_flatten(result)
+        # jit hands back an unchanged input, or one result twice, without copying it.
+        taken = {x.data_ptr() for x in inputs}
+        outputs = []
+        for array in arrays:
+            output = torch.from_dlpack(array.block_until_ready())
+            if (address := output.data_ptr()) in taken:
+                output = output.clone()
+            taken.add(address)
+            outputs.append(output if home is None else output.to(home))
+        return outputs, structure
+
+    def shapes(self, tensors: Sequence[Tensor]) -> Any:
+        refuse_after_fork()
+        with _precision(tensors):
+            given = [
+                jax.ShapeDtypeStruct(tuple(map(int, x.shape)), str(x.dtype).removeprefix("torch."))
+                for x in tensors
+            ]
+            return self.jitted.eval_shape(*given)
+
+    def pullback(self, count: int, wanted: tuple[int, ...]) -> "_Program":
+        """From `count` inputs and the float outputs' gradients to those of the `wanted` inputs."""
+        forward = self.jitted
+
+        def backward(*arrays: jax.Array) -> list[jax.Array]:
+            def floats(*chosen: jax.Array) -> list[jax.Array]:
+                inputs = dict(enumerate(arrays[:count])) | dict(zip(wanted, chosen, strict=True))
+                outputs = jax.tree.leaves(forward(*inputs.values()))
+                return [x for x in outputs if jnp.issubdtype(x.dtype, jnp.inexact)]
+
+            _, pull = jax.vjp(floats, *(arrays[i] for i in wanted))
+            # torch's complex gradients are the conjugates of JAX's.
+            return [x.conj() for x in pull([x.conj() for x in arrays[count:]])]
+
+        if wanted not in self._pullbacks:
+            self._pullbacks.setdefault(wanted, _Program(backward, self.allow_host_copy))
+        return self._pullbacks[wanted]
+
+
+def _precision(tensors: Sequence[Tensor]) -> Any:
+    for tensor in tensors:
+        if tensor.dtype in WIDE_DTYPES:
+            return jax.enable_x64(True)
+    return contextlib.nullcontext()
+
+
+@functools.cache
+def _only_cpu() -> bool:
+    return jax.default_backend() == "cpu"
+
+
+def _view(tensor: Tensor) -> Any:
+    """jit takes a NumPy view of a CPU tensor several times faster than it imports one."""
+    try:
+        return tensor.numpy()
+    except (TypeError, RuntimeError):
+        return share(tensor)
+
+
+@torch.library.custom_op("jaxpack::wrapped", mutates_args=())
+def _operator(name: str, tensors: list[Tensor]) -> list[Tensor]:
+    return _PROGRAMS[name].run(tensors)[0]
+
+
+@_operator.register_fake
+def _operator_shapes(name: str, tensors: list[Tensor]) -> list[Tensor]:
+    device = next((x.device for x in tensors if not x.is_cpu), "cpu")
+    return [
+        torch.empty(x.shape, dtype=getattr(torch, x.dtype.name), device=device)
+        for x in jax.tree.leaves(_PROGRAMS[name].shapes(tensors))
+    ]
+
+
+def _save(ctx: Any, inputs: Any, output: list[Tensor]) -> None:
+    name, tensors = inputs
+    ctx.program = _PROGRAMS[name]
+    ctx.wanted = tuple(i for i, x in enumerate(tensors) if x.requires_grad)
+    ctx.floats = [i for i, x in enumerate(output) if x.is_floating_point() or x.is_complex()]
+    ctx.save_for_backward(*tensors)
+
+
+def _backward(ctx: Any, gradients: list[Tensor]) -> tuple[None, list[Tensor | None]]:
+    inputs = list(ctx.saved_tensors)
+    pullback = ctx.program.pullback(len(inputs), ctx.wanted)
+    found = _operator(pullback.name, inputs + [gradients[i] for i in ctx.floats])
+    by_input = {i: x.to(inputs[i].device) for i, x in zip(ctx.wanted, found, strict=True)}
+    return None, [by_input.get(i) for i in range(len(inputs))]
+
+
+_operator.register_autograd(_backward, setup_context=_save)

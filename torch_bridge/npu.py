@@ -1,0 +1,44 @@
+"""Ascend NPUs. Importing this does not import `torch_npu`."""
+
+from typing import Any
+
+from torch import Tensor
+
+from jaxpack._boundaries import read_window
+from jaxpack._layout import Layout
+from torch_bridge import _fusion
+from torch_bridge._packing import check_tensor_layout
+
+__all__ = ["fusion_attention_args"]
+
+
+def fusion_attention_args(
+    layout: Layout[Tensor], *, causal: bool = False, window: tuple[int, int] | None = None
+) -> dict[str, Any]:
+    """The keywords of `torch_npu.npu_fusion_attention(q, k, v, heads, scale=..., **this)`.
+
+    The kernel's own `scale` defaults to 1, so pass one. It must be given exactly the layout's
+    `capacity` tokens, so a tail of filler is one more sequence. Its output on filler is not zero.
+    A layout past the kernel's limits is an error; `segment_attention` splits those.
+
+    >>> from torch_bridge import plan
+    >>> fusion_attention_args(plan([[1, 0, 0], [1, 1, 1]]))["actual_seq_qlen"]
+    [1, 4]
+    """
+    check_tensor_layout(layout)
+    reach = read_window(window, causal)
+    offsets = layout.cu_seqlens_padded.tolist()
+    if reach[1] != 0 and offsets != layout.cu_seqlens.tolist():
+        raise ValueError(
+            "this layout has alignment filler, which the kernel would attend to when "
+            "causal=False. Plan with align=1, or use torch_bridge.segment_attention."
+        )
+    ends = [*offsets[1:], layout.capacity]
+    lengths = [end - start for start, end in zip(offsets, ends, strict=True) if end > start]
+    if not 1 <= len(lengths) <= _fusion.MAX_SEQUENCES or layout.capacity > _fusion.MAX_TOKENS:
+        raise ValueError(
+            f"npu_fusion_attention takes 1 to {_fusion.MAX_SEQUENCES} sequences and at most "
+            f"{_fusion.MAX_TOKENS} tokens, but the layout has {len(lengths)} and "
+            f"{layout.capacity}. Use torch_bridge.segment_attention, which splits the batch."
+        )
+    return _fusion.arguments(lengths, reach, layout.indices.device)
