@@ -13,19 +13,21 @@ from typing import Any
 import torch
 
 from jaxpack._extras import require
-from torch_bridge._attention import Segments, attend
+from jaxpack._groups import Segments
+from torch_bridge._attention import attend
 
 KEYWORD = "jaxpack_row"
 _lock = threading.Lock()
 
 
 class Row:
-    """The sequences of one packed row, and how many layers have attended within them."""
+    """The sequences of one packed row, and what has attended within them: layers, and dtype."""
 
     def __init__(self, lengths: list[int], tokens: int | None = None) -> None:
         self.lengths = lengths
         self.tokens = tokens
         self.layers = 0
+        self.dtype = torch.float32
 
     @functools.cached_property
     def segments(self) -> Segments:
@@ -43,9 +45,9 @@ class Row:
 
 def install() -> None:
     """Put `_route` in front of transformers' attention functions, once for the process."""
-    registry = require("transformers", "transformers").modeling_utils.ALL_ATTENTION_FUNCTIONS
+    interface = require("transformers", "transformers").AttentionInterface
     with _lock:
-        _wrap_lookup(type(registry))
+        _wrap_lookup(interface)
 
 
 @functools.cache
@@ -91,9 +93,9 @@ def _attend_row(
     window = None
     if sliding_window is not None:
         window = (sliding_window - 1, 0 if causal else sliding_window - 1)
-    # Under autocast, rotary embeddings leave the query and key wider than the value.
-    q, k, v = (x.squeeze(0).transpose(0, 1).to(value.dtype) for x in (query, key, value))
+    q, k, v = (x.squeeze(0).transpose(0, 1) for x in (query, key, value))
     row.layers += 1
+    row.dtype = value.dtype
     output = attend(
         q, k, v, row.segments, causal=causal, window=window, scale=scaling, dropout=dropout
     )

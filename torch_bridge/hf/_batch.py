@@ -6,7 +6,8 @@ from typing import Any
 
 import torch
 
-import torch_bridge
+from jaxpack._layout import Layout
+from torch_bridge._packing import pack, plan, unpack
 from torch_bridge.hf._attention import Row
 from torch_bridge.hf._models import DECODERS, Head, Packable
 
@@ -34,38 +35,38 @@ _ONLY_OFF = {
 class Batch:
     """`tokens` holds the inputs with a value for each token, packed to (1, tokens, ...)."""
 
-    layout: Any
+    layout: Layout[torch.Tensor]
     row: Row
     tokens: dict[str, torch.Tensor]
     others: dict[str, Any]
 
-    def unpack(self, packed: torch.Tensor, layout: Any = None, fill: int = 0) -> torch.Tensor:
+    def unpack(
+        self, packed: torch.Tensor, layout: Layout[torch.Tensor] | None = None, fill: int = 0
+    ) -> torch.Tensor:
         """Spread (1, tokens, ...) over the batch's own grid, or over that of another layout."""
         layout = self.layout if layout is None else layout
-        if layout.indices.device != packed.device:
-            layout = dataclasses.replace(layout, indices=layout.indices.to(packed.device))
-        return torch_bridge.unpack(packed.squeeze(0), layout, fill=fill)
+        return unpack(packed.squeeze(0), layout, fill=fill)
 
-    def right_padded(self) -> tuple[torch.Tensor, Any]:
+    def right_padded(self) -> tuple[torch.Tensor, Layout[torch.Tensor]]:
         """The mask and layout of the same sequences, each starting in column 0."""
         lengths = self.layout.seqlens
         mask = torch.arange(max(self.row.lengths), device=lengths.device) < lengths[:, None]
-        return mask, torch_bridge.plan(mask)
+        return mask, plan(mask)
 
 
 def pack_batch(target: Packable, attention_mask: Any, inputs: Mapping[str, Any]) -> Batch:
     """Pack the inputs that have a value for each token, and refuse any that is not understood."""
     if not isinstance(attention_mask, torch.Tensor):
         raise TypeError(
-            f"attention_mask must be a (batch, seq_len) tensor, got {type(attention_mask).__name__}. "
+            f"attention_mask must be a 2-D tensor, got {type(attention_mask).__name__}. "
             "Pass the tokenizer's, made with return_tensors='pt'."
         )
-    layout = torch_bridge.plan(attention_mask)
+    layout = plan(attention_mask)
     tokens, others = _sort_inputs(target, inputs)
     grids = {name: _on_grid(name, value, attention_mask) for name, value in tokens.items()}
     if not layout.capacity:
         raise ValueError("attention_mask marks no token as real. Skip this batch.")
-    packed = {name: value[None] for name, value in torch_bridge.pack(grids, layout).items()}
+    packed = {name: value[None] for name, value in pack(grids, layout).items()}
     if target.head is Head.NEXT_TOKEN and "labels" in packed:
         # The model shifts labels by one: a sequence's first would go to the sequence before it.
         packed["labels"] = packed["labels"].masked_fill(layout.positions == 0, IGNORED)

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import nn
 
-import torch_bridge
+from torch_bridge._packing import pack
 from torch_bridge.hf._batch import IGNORED, pack_batch
-from torch_bridge.hf._forward import packed_forward
+from torch_bridge.hf._forward import run_batch
 from torch_bridge.hf._models import packable
 
 _COMPARED = ("loss", "logits", "last_hidden_state", "pooler_output")
@@ -44,7 +44,7 @@ def check_packed(
     fills = {"input_ids": pad, "labels": IGNORED, "shift_labels": IGNORED}
     padded = {k: batch.unpack(v, layout, fills.get(k, 0)) for k, v in batch.tokens.items()}
     with torch.no_grad(), _evaluating(model):
-        got = packed_forward(model, input_ids, attention_mask, return_dict=True, **inputs)
+        got = run_batch(target, batch)
         expected = model(
             **padded, **batch.others, attention_mask=mask.long(), use_cache=False, return_dict=True
         )
@@ -52,7 +52,7 @@ def check_packed(
     for name in (name for name in _COMPARED if expected.get(name) is not None):
         ours, theirs = got[name].to(mask.device), expected[name].to(mask.device)
         if theirs.ndim == 3:
-            ours, theirs = torch_bridge.pack(ours, batch.layout), torch_bridge.pack(theirs, layout)
+            ours, theirs = pack(ours, batch.layout), pack(theirs, layout)
         elif theirs.ndim == 2 and len(theirs) == len(mask):
             real = mask[:, :1]
             ours, theirs = ours.where(real, 0), theirs.where(real, 0)
@@ -60,7 +60,7 @@ def check_packed(
             scale = theirs.float().abs().max().clamp(min=1)
             differences[name] = float((ours.float() - theirs.float()).abs().max() / scale)
     if tolerance is None:
-        tolerance = max(1e-4, 8 * torch.finfo(_compute_dtype(target.model)).eps)
+        tolerance = max(1e-4, 8 * torch.finfo(batch.row.dtype).eps)
     if wrong := [f"{k} by {v:.2g}" for k, v in differences.items() if not v <= tolerance]:
         raise ValueError(
             f"packed and padded differ past the tolerance of {tolerance:.2g}: {', '.join(wrong)}. "
@@ -68,11 +68,6 @@ def check_packed(
             "Run it padded."
         )
     return differences
-
-
-def _compute_dtype(model: Any) -> torch.dtype:
-    device = model.device.type
-    return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else model.dtype
 
 
 @contextlib.contextmanager

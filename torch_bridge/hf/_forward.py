@@ -11,7 +11,7 @@ from torch_bridge.hf._models import Head, Packable, packable
 from torch_bridge.hf._packed import around_base, call, pool_each, row_inputs, zero_empty
 
 
-@torch.compiler.disable(recursive=True)
+@torch.compiler.disable
 def packed_forward(
     model: nn.Module, input_ids: torch.Tensor | None, attention_mask: torch.Tensor, **inputs: Any
 ) -> Any:
@@ -33,6 +33,12 @@ def packed_forward(
     target = packable(model)
     return_dict = inputs.pop("return_dict", None)
     batch = pack_batch(target, attention_mask, {"input_ids": input_ids, **inputs})
+    output = run_batch(target, batch)
+    as_dict = target.model.config.return_dict if return_dict is None else return_dict
+    return output if as_dict else output.to_tuple()
+
+
+def run_batch(target: Packable, batch: Batch) -> Any:
     packed = row_inputs(target, batch.row, batch.tokens)
     if target.head is Head.SEQUENCE:
         output = _classify(target, batch, packed)
@@ -40,8 +46,7 @@ def packed_forward(
         output = call(target, batch.row, {**batch.others, **packed})
         pool_each(target.model, output, batch.row)
     _pad_again(output, batch)
-    as_dict = target.model.config.return_dict if return_dict is None else return_dict
-    return output if as_dict else output.to_tuple()
+    return output
 
 
 def _classify(target: Packable, batch: Batch, packed: dict[str, Any]) -> Any:
@@ -73,9 +78,8 @@ def _classify(target: Packable, batch: Batch, packed: dict[str, Any]) -> Any:
 
 
 def _pad_again(output: Any, batch: Batch) -> None:
-    last = output.get("last_hidden_state")
-    if last is not None:
-        output["last_hidden_state"] = batch.unpack(last)
+    if output.get("last_hidden_state") is not None:
+        output["last_hidden_state"] = batch.unpack(output.last_hidden_state)
     if output.get("logits") is not None and output.logits.ndim == 3:
         output["logits"] = batch.unpack(output.logits)
     if output.get("hidden_states") is not None:

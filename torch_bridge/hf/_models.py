@@ -1,4 +1,4 @@
-"""Which models run packed exactly. The tests run every entry of these tables; the rest is refused."""
+"""Which models run packed exactly. The tests run each entry of these tables."""
 
 import dataclasses
 import enum
@@ -67,6 +67,11 @@ class Packable:
     @property
     def text_config(self) -> Any:
         return self.model.config.get_text_config()
+
+    @property
+    def is_language_model(self) -> bool:
+        """Whether this is a decoder, with or without images, whose `lm_head` gives the logits."""
+        return self.head is Head.NEXT_TOKEN and self.text_config.model_type in DECODERS
 
     def accepts(self, name: str) -> bool:
         return name in inspect.signature(type(self.model).forward).parameters

@@ -8,10 +8,10 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-import torch_bridge
 from jaxpack._sizes import static_int
+from torch_bridge._packing import pack
 from torch_bridge.hf._batch import Batch, pack_batch
-from torch_bridge.hf._models import Head, finish_logits, packable
+from torch_bridge.hf._models import finish_logits, packable
 from torch_bridge.hf._packed import around_base, call, row_inputs
 
 
@@ -22,7 +22,7 @@ class ResponseScores(NamedTuple):
     entropy: torch.Tensor | None
 
 
-@torch.compiler.disable(recursive=True)
+@torch.compiler.disable
 def response_log_probs(
     model: nn.Module,
     input_ids: torch.Tensor,
@@ -51,10 +51,10 @@ def response_log_probs(
     the backward pass too. `inputs` are as in `packed_forward`.
     """
     target = packable(model)
-    if target.head is not Head.NEXT_TOKEN:
+    if not target.is_language_model:
         raise ValueError(
-            f"model must predict the next token, got {type(target.model).__name__}. "
-            "Load it with AutoModelForCausalLM."
+            "model must be a decoder that predicts the next token, got "
+            f"{type(target.model).__name__}. Load it with AutoModelForCausalLM."
         )
     chunk_size = static_int("chunk_size", chunk_size, minimum=1)
     if not 0 < temperature < math.inf:
@@ -98,7 +98,7 @@ def _response_slots(response_mask: Any, mask: torch.Tensor, batch: Batch) -> tor
         )
     if ((response_mask != 0) & (response_mask != 1)).any():
         raise ValueError("response_mask holds values other than 0 and 1. Apply weights afterwards.")
-    chosen = torch_bridge.pack(response_mask.to(mask.device) != 0, batch.layout).cpu()
+    chosen = pack(response_mask.to(mask.device) != 0, batch.layout).cpu()
     if (on_padding := int((response_mask != 0).sum()) - int(chosen.sum())) > 0:
         raise ValueError(
             f"response_mask marks {on_padding} columns that are padding. "
@@ -117,12 +117,12 @@ def _score(
     model: Any, temperature: float, entropy: bool, hidden: torch.Tensor, targets: torch.Tensor
 ) -> torch.Tensor:
     """(tokens, 1) log-probabilities, with the entropy as a second column if asked for."""
-    head = model.lm_head if hasattr(model, "lm_head") else model.cls
-    logits = finish_logits(model.config, head(hidden))
+    logits = finish_logits(model.config, model.lm_head(hidden))
     logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
     log_probs = (logits if temperature == 1 else logits / temperature).log_softmax(-1)
     chosen = log_probs.gather(-1, targets.to(log_probs.device)[:, None])
     if not entropy:
         return chosen
-    finite = log_probs.clamp(min=torch.finfo(log_probs.dtype).min)
+    # A banned token has probability 0 and a logarithm of -inf, whose product is NaN.
+    finite = log_probs.clamp(min=-1e3)
     return torch.cat([chosen, -(log_probs.exp() * finite).sum(-1, keepdim=True)], dim=1)

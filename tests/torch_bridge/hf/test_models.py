@@ -1,0 +1,200 @@
+"""What is refused, and the one-call check."""
+
+import subprocess
+import sys
+
+import pytest
+
+from tests.torch_bridge.hf import tiny
+from tests.torch_bridge.hf.tiny import torch, transformers
+from torch_bridge.hf import check_packed, packed_forward
+
+LONGROPE = {
+    "rope_type": "longrope",
+    "short_factor": [1.0, 1.0],
+    "long_factor": [2.0, 4.0],
+    "factor": 2.0,
+    "original_max_position_embeddings": 8,
+}
+
+
+@pytest.mark.parametrize(
+    ("kind", "head", "options", "reason"),
+    [
+        ("mamba", "CausalLM", {}, "mixes tokens outside attention"),
+        ("convbert", "", {"embedding_size": 16}, "convolutions"),
+        ("t5", "", {"d_ff": 8}, "cross-attention"),
+        ("mpnet", "", {}, "'mpnet' is not known to be exact"),
+        ("gemma2", "CausalLM", {}, "'gemma2' is not known to be exact"),
+        ("bert", "QuestionAnswering", {}, "its head is not known"),
+        ("bert", "MultipleChoice", {}, "its head is not known"),
+        ("bert", "CausalLM", {}, "attention is not causal"),
+        ("bert", "", {"is_causal": True}, "is_causal=True"),
+        ("bert", "", {"chunk_size_feed_forward": 2}, "chunk_size_feed_forward=2"),
+        ("gpt2", "", {"add_cross_attention": True}, "cross-attention"),
+        ("gpt2", "", {"reorder_and_upcast_attn": True, "attention": "eager"}, "reorder_and_upcast"),
+        ("gemma3_text", "", {"attn_logit_softcapping": 5.0}, "cap its scores"),
+        ("gemma3_text", "", {"use_bidirectional_attention": True}, "use_bidirectional_attention"),
+        ("mistral", "", {"is_causal": False}, "is_causal=False"),
+        ("mixtral", "CausalLM", {"output_router_logits": True}, "auxiliary loss"),
+        ("llama", "", {"output_attentions": True, "attention": "eager"}, "attention weights"),
+        ("llama", "", {"rope_parameters": LONGROPE}, "takes 12 positions. Past 8"),
+        (
+            "llama",
+            "",
+            {
+                "rope_parameters": {"rope_type": "dynamic", "factor": 2.0},
+                "max_position_embeddings": 8,
+            },
+            "depends on the longest sequence",
+        ),
+    ],
+)
+def test_inexact_models_are_refused(kind, head, options, reason):
+    model = tiny.model(kind, head, **options)
+    with pytest.raises(ValueError, match=reason):
+        packed_forward(model, *tiny.batch())
+
+
+def test_images_do_not_hide_an_inexact_language_model():
+    model = tiny.model("llava", text_config=tiny.config("mamba"))
+    with pytest.raises(ValueError, match="'mamba' is not known"):
+        packed_forward(model, *tiny.batch())
+
+
+def test_an_added_convolution_is_refused():
+    model = tiny.model("llama")
+    model.layers[0].mlp.smooth = torch.nn.Conv1d(16, 16, 3)
+    with pytest.raises(ValueError, match=r"layers.0.mlp.smooth \(Conv1d\) mixes tokens"):
+        packed_forward(model, *tiny.batch())
+
+
+def test_an_attention_argument_that_would_be_ignored_is_refused():
+    model = tiny.model("llama")
+    model.layers[1].self_attn.register_forward_pre_hook(
+        lambda _, args, keywords: (args, {**keywords, "s_aux": torch.ones(4)}), with_kwargs=True
+    )
+    with pytest.raises(ValueError, match="passes s_aux to its attention"):
+        packed_forward(model, *tiny.batch())
+
+
+def test_replaced_attention_is_refused():
+    model = tiny.model("llama")
+    model.layers[1].self_attn.forward = lambda hidden_states, **_: (hidden_states.cumsum(1), None)
+    with pytest.raises(ValueError, match="only 1 of its 2 layers"):
+        packed_forward(model, *tiny.batch())
+
+
+def test_a_subclass_is_refused_only_if_it_has_its_own_forward():
+    class Renamed(transformers.LlamaForCausalLM):
+        pass
+
+    class Changed(transformers.LlamaForCausalLM):
+        def forward(self, **inputs):
+            return super().forward(**inputs)
+
+    assert (
+        check_packed(Renamed(tiny.config("llama")).to(tiny.DEVICE), *tiny.batch())["logits"] < 1e-5
+    )
+    with pytest.raises(ValueError, match="not transformers' own"):
+        packed_forward(Changed(tiny.config("llama")), *tiny.batch())
+
+
+def test_an_unknown_wrapper_is_refused():
+    with pytest.raises(TypeError, match="got DataParallel"):
+        packed_forward(torch.nn.DataParallel(tiny.model("llama")), *tiny.batch())
+
+
+@pytest.mark.parametrize(
+    ("change", "error", "message"),
+    [
+        ({"use_cache": True}, ValueError, "use_cache cannot be used packed"),
+        ({"output_attentions": True}, ValueError, "output_attentions cannot"),
+        ({"logits_to_keep": 1}, ValueError, "logits_to_keep cannot"),
+        ({"past_key_values": transformers.DynamicCache()}, ValueError, "past_key_values is not"),
+        ({"encoder_hidden_states": torch.ones(5, 2, 16)}, ValueError, "encoder_hidden_states is"),
+        ({"pixel_values": torch.ones(1)}, ValueError, "pixel_values is not an input"),
+        ({"lables": 1}, ValueError, "lables is not an input"),
+        ({"labels": torch.ones(5, 12)}, ValueError, r"labels has shape \(5, 12\)"),
+        ({"labels": [[1]]}, TypeError, "labels must be a tensor"),
+        ({"input_ids": None}, ValueError, "one of input_ids and inputs_embeds"),
+        ({"attention_mask": None}, TypeError, "attention_mask must be"),
+        ({"attention_mask": torch.zeros(5, 13)}, ValueError, "no token as real"),
+        ({"attention_mask": torch.full((5, 13), 2)}, ValueError, "mask"),
+        ({"attention_mask": torch.ones(5, 1, 13, 13)}, ValueError, "mask"),
+    ],
+)
+def test_bad_inputs(change, error, message):
+    ids, mask = tiny.batch()
+    with pytest.raises(error, match=message):
+        inputs = {"input_ids": ids, "attention_mask": mask, **change}
+        packed_forward(tiny.model("llama", "CausalLM"), **inputs)
+
+
+def test_inputs_that_change_nothing_are_accepted():
+    model = tiny.model("llama", "CausalLM")
+    ids, mask = tiny.batch()
+    idle = {"use_cache": False, "logits_to_keep": 0, "past_key_values": None, "token_type_ids": ids}
+    output = packed_forward(model, ids, mask, **idle)
+    assert list(output) == ["logits"]
+    assert torch.equal(output.logits, packed_forward(model, ids, mask).logits)
+
+
+def test_bad_inputs_for_a_pooled_head():
+    model = tiny.model("llama", "SequenceClassification")
+    ids, mask = tiny.batch("right", (3, 0))
+    with pytest.raises(ValueError, match="row 1 of attention_mask is empty"):
+        packed_forward(model, ids, mask, labels=ids[:, 0] % 3)
+    with pytest.raises(ValueError, match="cannot take inputs_embeds"):
+        packed_forward(model, None, mask, inputs_embeds=model.get_input_embeddings()(ids))
+
+
+def test_missing_transformers_names_the_extra():
+    code = (
+        "import sys; sys.modules['transformers'] = None\n"
+        "import torch_bridge.collate, torch_bridge.hf\n"
+        "torch_bridge.hf.packed_forward(None, None, None)"
+    )
+    result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert "[transformers]" in result.stderr.splitlines()[-1]
+
+
+@pytest.mark.parametrize("side", ["left", "holes"])
+@pytest.mark.parametrize(
+    ("kind", "head", "outputs"),
+    [
+        ("gpt2", "CausalLM", {"loss", "logits"}),
+        ("roberta", "", {"last_hidden_state", "pooler_output"}),
+        ("qwen2", "SequenceClassification", {"logits"}),
+    ],
+)
+def test_check_passes_on_a_model_in_training(kind, head, outputs, side):
+    model = tiny.model(kind, head, attention_dropout=0.5, attn_pdrop=0.5).train()
+    model.get_input_embeddings().eval()
+    modes = [module.training for module in model.modules()]
+    ids, mask = tiny.batch(side, (4, 0, 9, 1))
+    differences = check_packed(model, ids, mask, labels=ids if "loss" in outputs else None)
+    assert set(differences) == outputs
+    assert max(differences.values()) < 1e-5
+    assert [module.training for module in model.modules()] == modes
+
+
+def test_check_allows_for_autocast_inside_the_model():
+    model = tiny.model("llama", "CausalLM")
+    model.forward = torch.autocast(tiny.DEVICE, torch.bfloat16)(model.forward)
+    assert check_packed(model, *tiny.batch())["logits"] < 0.06
+
+
+def test_check_allows_for_the_dtype():
+    model = tiny.model("llava", "ImageTextToText").bfloat16()
+    ids, mask, pixels, _ = tiny.image_batch("llava", "left")
+    assert check_packed(model, ids, mask, pixel_values=pixels.bfloat16())["logits"] < 0.06
+
+
+@pytest.mark.parametrize("spoil", [lambda x: x + x.roll(1, 1), lambda x: x * torch.nan])
+def test_check_catches_what_no_inspection_can(spoil):
+    model = tiny.model("llama", "CausalLM").train()
+    model.model.layers[0].mlp.register_forward_hook(lambda _, args, output: spoil(output))
+    with pytest.raises(ValueError, match=r"differ past the tolerance of 0\.0001: logits by"):
+        check_packed(model, *tiny.batch())
+    assert model.training
