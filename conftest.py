@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+import torch
 
 import jaxpack
 
@@ -22,4 +23,4 @@ hypothesis.settings.load_profile("seeded")
 
 @pytest.fixture(autouse=True)
 def _names_for_examples(doctest_namespace):
-    doctest_namespace.update(jax=jax, jnp=jnp, np=np, jaxpack=jaxpack)
+    doctest_namespace.update(jax=jax, jnp=jnp, np=np, torch=torch, jaxpack=jaxpack)

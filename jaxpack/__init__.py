@@ -1,7 +1,22 @@
-"""Pack, unpad and merge token batches under `jit`."""
+"""Pack, unpad and merge token batches under `jit`. Importing this starts no JAX backend."""
 
+import importlib
+from types import ModuleType
+
+from jaxpack._attention.api import segment_attention
 from jaxpack._buckets import Buckets
+from jaxpack._columns import (
+    chunked_padded_forward,
+    column_merging_disabled,
+    embed_columns,
+    embed_columns_packed,
+    embed_columns_padded,
+    merge_feature_batches,
+)
+from jaxpack._context import zigzag_join, zigzag_split
 from jaxpack._layout import Layout
+from jaxpack._log_probs import token_log_probs
+from jaxpack._losses import loss_sum_and_count, mean_loss
 from jaxpack._multimodal import flatten_bn, merge_multimodal_embeddings
 from jaxpack._packed_seqs import postprocess_packed_seqs, preprocess_packed_seqs
 from jaxpack._packing import pack, unpack
@@ -15,3 +30,48 @@ from jaxpack._segments import (
     segment_positions,
 )
 from jaxpack._unpadding import pad_input, unpad_input
+
+__all__ = [  # noqa: RUF022
+    # Plan once, move anything.
+    "Buckets",
+    "Layout",
+    "plan",
+    "pack",
+    "unpack",
+    # Compute on segments.
+    "segment_attention",
+    "segment_pool",
+    "segment_positions",
+    "segment_mask",
+    "segment_ids_from_cu_seqlens",
+    "segment_ids_from_positions",
+    "next_token_labels",
+    # Losses.
+    "token_log_probs",
+    "mean_loss",
+    "loss_sum_and_count",
+    # Context parallelism.
+    "zigzag_split",
+    "zigzag_join",
+    # Familiar functions.
+    "preprocess_packed_seqs",
+    "postprocess_packed_seqs",
+    "unpad_input",
+    "pad_input",
+    "flatten_bn",
+    "merge_multimodal_embeddings",
+    # Columns.
+    "merge_feature_batches",
+    "chunked_padded_forward",
+    "embed_columns",
+    "embed_columns_padded",
+    "embed_columns_packed",
+    "column_merging_disabled",
+]
+
+
+def __getattr__(name: str) -> ModuleType:
+    """Import a submodule on first use, since Flax and matplotlib are slow to load."""
+    if name in ("data", "nn", "plot"):
+        return importlib.import_module(f"{__name__}.{name}")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -80,3 +80,13 @@ def integers(name: str, value: Any) -> Any:
     if not jnp.issubdtype(array.dtype, jnp.integer):
         raise TypeError(f"{name} must hold integers, got dtype {array.dtype}.")
     return array
+
+
+def vary_together(*arrays: jax.Array) -> list[jax.Array]:
+    """Under `shard_map`, let all vary over the same mesh axes, as loops and `custom_vjp` need."""
+    varying = [jax.typeof(array).manual_axis_type.varying for array in arrays]
+    axes = frozenset().union(*varying)
+    return [
+        array if own == axes else jax.lax.pcast(array, tuple(axes - own), to="varying")
+        for array, own in zip(arrays, varying, strict=True)
+    ]

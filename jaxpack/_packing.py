@@ -26,7 +26,7 @@ def pack(tree: PyTree, layout: Layout[jax.Array], *, fill: Fill = 0) -> PyTree:
     """
     check_layout(layout)
     grid = (layout.batch, layout.seq_len)
-    return _map(
+    return map_leaves(
         lambda leaf, fill: gather_grid(leaf, layout.indices, fill),
         tree,
         fill,
@@ -44,7 +44,7 @@ def unpack(tree: PyTree, layout: Layout[jax.Array], *, fill: Fill = 0) -> PyTree
     """
     check_layout(layout)
     grid = (layout.batch, layout.seq_len)
-    return _map(
+    return map_leaves(
         lambda leaf, fill: scatter_grid(leaf, layout.indices, fill, grid),
         tree,
         fill,
@@ -53,7 +53,9 @@ def unpack(tree: PyTree, layout: Layout[jax.Array], *, fill: Fill = 0) -> PyTree
     )
 
 
-def _map(move: Callable[..., Array], tree: Any, fill: Fill, leading: Any, meaning: str) -> Any:
+def map_leaves(
+    move: Callable[..., Array], tree: Any, fill: Fill, leading: Any, meaning: str
+) -> Any:
     found, structure = jax.tree.flatten_with_path(tree, is_leaf=is_number_list)
     fills = fills_by_leaf(fill, [path for path, _ in found])
     ready = []

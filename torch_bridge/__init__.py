@@ -1,6 +1,9 @@
 """jaxpack for PyTorch tensors, on any device. The index logic is jaxpack's own."""
 
+# ruff: noqa: E402
+import importlib
 import os
+from types import ModuleType
 
 from jaxpack._extras import require
 
@@ -9,6 +12,15 @@ require("torch", "torch")
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
 from torch_bridge._attention import segment_attention
+from torch_bridge._columns import (
+    chunked_padded_forward,
+    column_merging_disabled,
+    embed_columns,
+    embed_columns_packed,
+    embed_columns_padded,
+    merge_feature_batches,
+)
+from torch_bridge._context import zigzag_join, zigzag_split
 from torch_bridge._exchange import to_jax, to_torch
 from torch_bridge._multimodal import flatten_bn, merge_multimodal_embeddings
 from torch_bridge._packed_seqs import postprocess_packed_seqs, preprocess_packed_seqs
@@ -23,3 +35,46 @@ from torch_bridge._segments import (
 )
 from torch_bridge._unpadding import pad_input, unpad_input
 from torch_bridge._wrap import wrap
+
+__all__ = [  # noqa: RUF022
+    # Tensors cross to JAX.
+    "to_jax",
+    "to_torch",
+    "wrap",
+    # Plan once, move anything.
+    "plan",
+    "pack",
+    "unpack",
+    # Compute on segments.
+    "segment_attention",
+    "segment_pool",
+    "segment_positions",
+    "segment_mask",
+    "segment_ids_from_cu_seqlens",
+    "segment_ids_from_positions",
+    "next_token_labels",
+    # Context parallelism.
+    "zigzag_split",
+    "zigzag_join",
+    # Drop-ins.
+    "preprocess_packed_seqs",
+    "postprocess_packed_seqs",
+    "unpad_input",
+    "pad_input",
+    "flatten_bn",
+    "merge_multimodal_embeddings",
+    # Columns.
+    "merge_feature_batches",
+    "chunked_padded_forward",
+    "embed_columns",
+    "embed_columns_padded",
+    "embed_columns_packed",
+    "column_merging_disabled",
+]
+
+
+def __getattr__(name: str) -> ModuleType:
+    """Import a submodule on first use, since transformers is optional."""
+    if name in ("collate", "hf", "npu"):
+        return importlib.import_module(f"{__name__}.{name}")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -71,7 +71,7 @@ def pack(tree: Any, layout: Layout[Tensor], *, fill: Fill = 0) -> Any:
         sources, blank = layout.sources, layout.blank
     else:
         sources, blank = split_filler(layout.indices, layout.batch * layout.seq_len)
-    return _map(
+    return map_leaves(
         lambda leaf, fill: take_tokens(leaf, sources, blank, fill),
         tree,
         fill,
@@ -89,7 +89,7 @@ def unpack(tree: Any, layout: Layout[Tensor], *, fill: Fill = 0) -> Any:
     """
     check_tensor_layout(layout)
     targets, grid = layout.indices.long(), (layout.batch, layout.seq_len)
-    return _map(
+    return map_leaves(
         lambda leaf, fill: spread_rows(leaf, targets, grid, fill),
         tree,
         fill,
@@ -104,7 +104,9 @@ def check_tensor_layout(layout: Any) -> None:
         raise TypeError("layout holds JAX arrays. Use torch_bridge.plan, or to_torch(layout).")
 
 
-def _map(move: Callable[..., Tensor], tree: Any, fill: Fill, leading: Any, meaning: str) -> Any:
+def map_leaves(
+    move: Callable[..., Tensor], tree: Any, fill: Fill, leading: Any, meaning: str
+) -> Any:
     found, structure = pytree.tree_flatten_with_path(tree, is_leaf=is_number_list)
     fills = fills_by_leaf(fill, [path for path, _ in found])
     moved = []

@@ -1,0 +1,99 @@
+"""Running a one-row kernel over leading axes, `vmap` and sharded arrays, with no collective.
+
+Each row loops for as long as its own segments need. Batching such a loop would run every row to
+the longest bound, and sharding it would have the devices agree on that bound at every step.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.custom_batching import custom_vmap
+from jax.experimental.custom_partitioning import custom_partitioning
+from jax.sharding import NamedSharding, PartitionSpec
+from jaxtyping import Array
+
+Function = Callable[..., tuple[Array, ...]]
+
+
+def over_rows(function: Function, *arrays: Array) -> tuple[Array, ...]:
+    """Map over `rows`, given ids `(*rows, tokens)` and then `(*rows, tokens, key_heads, ...)`s."""
+
+    @custom_vmap
+    def mapped(*arrays: Array) -> tuple[Array, ...]:
+        if any(jax.typeof(arrays[1]).sharding.spec):
+            return _on_explicit_shards(function, arrays)
+        return _on_automatic_shards(function, arrays)
+
+    @mapped.def_vmap
+    def one_more_axis(size: int, batched: Any, *arrays: Array) -> Any:
+        stacked = (
+            x if is_batched else jnp.broadcast_to(x, (size, *x.shape))
+            for x, is_batched in zip(arrays, batched, strict=True)
+        )
+        results = over_rows(function, *stacked)
+        return results, (True,) * len(results)
+
+    return mapped(*arrays)
+
+
+def _in_turn(function: Function, arrays: Any) -> tuple[Array, ...]:
+    rows = arrays[0].shape[:-1]
+    flat = [x.reshape(math.prod(rows), *x.shape[len(rows) :]) for x in arrays]
+    if math.prod(rows) == 1:
+        results = tuple(x[None] for x in function(*(x[0] for x in flat)))
+    else:
+        results = lax.map(lambda row: function(*row), flat)
+    return tuple(x.reshape(*rows, *x.shape[1:]) for x in results)
+
+
+def _specs(q_spec: Any, depth: int) -> tuple[PartitionSpec, PartitionSpec]:
+    """How to shard the ids, and all else: as q shards its rows and key heads, and no further."""
+    axes = (*q_spec, *[None] * (depth + 2))
+    return PartitionSpec(*axes[:depth]), PartitionSpec(*axes[:depth], None, axes[depth + 1])
+
+
+def _on_explicit_shards(function: Function, arrays: Any) -> tuple[Array, ...]:
+    sharding = jax.typeof(arrays[1]).sharding
+    ids_spec, spec = _specs(sharding.spec, arrays[0].ndim - 1)
+    specs = (ids_spec, *[spec] * (len(arrays) - 1))
+    placed = jax.sharding.reshard(arrays, tuple(NamedSharding(sharding.mesh, s) for s in specs))
+    return jax.shard_map(
+        lambda *arrays: _on_automatic_shards(function, arrays),
+        mesh=sharding.mesh,
+        in_specs=specs,
+        out_specs=spec,
+        axis_names=set(sharding.mesh.explicit_axes),
+        check_vma=False,
+    )(*placed)
+
+
+def _on_automatic_shards(function: Function, arrays: Any) -> tuple[Array, ...]:
+    def local(*arrays: Array) -> tuple[Array, ...]:
+        return _in_turn(function, arrays)
+
+    # The compiler places a single row well itself, and cannot call back into a manual region.
+    is_manual = jax.sharding.get_abstract_mesh().manual_axes
+    if jax.device_count() == 1 or is_manual or arrays[0].size == arrays[0].shape[-1]:
+        return local(*arrays)
+    depth = arrays[0].ndim - 1
+
+    def partition(mesh: Any, inputs: Any, outputs: Any) -> Any:
+        q_spec = getattr(inputs[1].sharding, "spec", ())
+        for_ids, other = (NamedSharding(mesh, spec) for spec in _specs(q_spec, depth))
+        return mesh, local, (other,) * len(outputs), (for_ids, *[other] * (len(inputs) - 1))
+
+    def sharding_rule(mesh: Any, inputs: Any, outputs: Any) -> str:
+        def axes(array: int, rank: int) -> str:
+            shared = [*(f"row{i}" for i in range(depth)), f"tokens{array}", "heads"]
+            return " ".join((shared + [f"axis{array}_{i}" for i in range(rank)])[:rank])
+
+        terms = [axes(i, len(x.shape)) for i, x in enumerate([*inputs, *outputs])]
+        return f"{', '.join(terms[: len(inputs)])} -> {', '.join(terms[len(inputs) :])}"
+
+    partitioned = custom_partitioning(local)
+    partitioned.def_partition(partition, sharding_rule=sharding_rule)
+    return partitioned(*arrays)

@@ -1,0 +1,139 @@
+"""Flax's own multi-head attention, run packed."""
+
+import dataclasses
+from typing import Any, NoReturn, TypeVar
+
+import jax
+from flax import linen, nnx
+from flax.linen.dtypes import promote_dtype
+from jaxtyping import Array, ArrayLike, Int
+
+from jaxpack._attention.api import attention_with_precision
+from jaxpack._attention.choice import Implementation
+
+ModuleT = TypeVar("ModuleT", bound=nnx.Module)
+
+
+class _NotAnArrayError(TypeError, AttributeError):
+    """An `AttributeError` too, so that `hasattr` on a mask still answers."""
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False)
+class SegmentMask:
+    """Pass this as `mask=` to run a layer packed. Its fields are those of `segment_attention`.
+
+    >>> layer = enable_packing(nnx.MultiHeadAttention(2, 8, decode=False, rngs=nnx.Rngs(0)))
+    >>> layer(jnp.ones((4, 8)), mask=SegmentMask(jnp.array([1, 1, 2, 0]), causal=True)).shape
+    (4, 8)
+    """
+
+    segment_ids: Int[ArrayLike, "*rows tokens"]
+    _: dataclasses.KW_ONLY
+    causal: bool = dataclasses.field(default=False, metadata={"static": True})
+    window: tuple[int, int] | None = dataclasses.field(default=None, metadata={"static": True})
+    implementation: Implementation | None = dataclasses.field(
+        default=None, metadata={"static": True}
+    )
+
+    def __getattr__(self, name: str) -> NoReturn:
+        if name not in ("ndim", "shape", "dtype", "astype"):
+            raise AttributeError(name)
+        raise _NotAnArrayError(
+            "a SegmentMask was used as an array. The layer must have "
+            "attention_fn=jaxpack.nn.attention (see enable_packing) and decode=False: a packed "
+            "batch cannot be decoded, nor its mask combined with another."
+        )
+
+
+def attention(
+    query: Array,
+    key: Array,
+    value: Array,
+    bias: Array | None = None,
+    mask: SegmentMask | Array | None = None,
+    *,
+    broadcast_dropout: bool = True,
+    dropout_rng: Array | None = None,
+    dropout_rate: float = 0.0,
+    deterministic: bool = False,
+    dtype: Any = None,
+    precision: Any = None,
+    module: Any = None,
+    is_causal: bool = False,
+    force_fp32_for_softmax: bool | None = None,
+    qk_attn_weights_einsum: Any = None,
+    attn_weights_value_einsum: Any = None,
+) -> Array:
+    """An `attention_fn` for NNX and Linen: packed under a `SegmentMask`, else Flax's own.
+
+    Packed, it refuses a bias, active attention dropout, `sow_weights` and custom einsums.
+
+    >>> layer = linen.MultiHeadAttention(num_heads=2, attention_fn=attention)
+    >>> x, mask = jnp.ones((4, 8)), SegmentMask(jnp.array([1, 1, 2, 0]))
+    >>> layer.init_with_output(jax.random.key(0), x, mask=mask)[0].shape
+    (4, 8)
+    """
+    if not isinstance(mask, SegmentMask):
+        common = (broadcast_dropout, dropout_rng, dropout_rate, deterministic, dtype, precision)
+        arguments: Any = (query, key, value, bias, mask, *common, module)
+        # Only Linen passes force_fp32_for_softmax, and only NNX passes is_causal.
+        if force_fp32_for_softmax is None:
+            return nnx.dot_product_attention(*arguments, is_causal=is_causal)
+        return linen.dot_product_attention(
+            *arguments,
+            force_fp32_for_softmax=force_fp32_for_softmax,
+            qk_attn_weights_einsum=qk_attn_weights_einsum,
+            attn_weights_value_einsum=attn_weights_value_einsum,
+        )
+    refused = {
+        "a bias": bias is not None,
+        "attention dropout (set dropout_rate=0)": dropout_rate > 0 and not deterministic,
+        "sow_weights": module is not None,
+        "a custom einsum": qk_attn_weights_einsum or attn_weights_value_einsum,
+    }
+    for feature, is_asked in refused.items():
+        if is_asked:
+            raise ValueError(
+                f"packed attention never builds the attention weights, so it cannot honour "
+                f"{feature}. Drop it, or pass the dense mask=jaxpack.segment_mask(segment_ids)."
+            )
+    query, key, value = promote_dtype(query, key, value, dtype=dtype)
+    causal = mask.causal or is_causal
+    return attention_with_precision(
+        query,
+        key,
+        value,
+        mask.segment_ids,
+        causal,
+        mask.window,
+        None,
+        mask.implementation,
+        precision,
+    )
+
+
+def enable_packing(model: ModuleT) -> ModuleT:
+    """Let every `nnx.MultiHeadAttention` in `model` take a `SegmentMask`. Returns `model`.
+
+    Its parameters, and its results under any other mask, do not change.
+
+    >>> layer = nnx.MultiHeadAttention(2, 8, rngs=nnx.Rngs(0))
+    >>> enable_packing(layer).attention_fn is attention
+    True
+    """
+    layers = [(p, m) for p, m in nnx.iter_modules(model) if isinstance(m, nnx.MultiHeadAttention)]
+    if not layers:
+        raise ValueError(
+            f"{type(model).__name__} holds no nnx.MultiHeadAttention. "
+            "Call jaxpack.segment_attention in your own attention layer."
+        )
+    for path, layer in layers:
+        if layer.attention_fn not in (nnx.dot_product_attention, attention):
+            raise ValueError(
+                f"the layer at {path} has its own attention_fn, which would be lost. "
+                "Have that function call jaxpack.nn.attention."
+            )
+    for _, layer in layers:
+        layer.attention_fn = attention
+    return model

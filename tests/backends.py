@@ -1,0 +1,193 @@
+"""One way to run a program, `program(lib, *arrays)`, on every backend: NumPy in, NumPy out."""
+
+import contextlib
+import functools
+import os
+from unittest import mock
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import torch
+
+import jaxpack
+import torch_bridge
+from tests import reference
+
+STAND_IN = "JAXPACK_NPU_STAND_IN" in os.environ
+
+
+def _each(function, tree, kind):
+    return jax.tree.map(lambda x: function(x) if isinstance(x, kind) else x, tree)
+
+
+class Backend:
+    is_traced = False
+
+    def __init__(self, name):
+        self.name = name
+
+    def sized(self, capacity):
+        """The keyword that a traced mask needs, and that the torch drop-ins do not take."""
+        return {"capacity": int(capacity)} if self.is_traced else {}
+
+    def call(self, function, *args, **kwargs):
+        """Run one function. NumPy arrays among the arguments become the backend's arrays."""
+        leaves, structure = jax.tree.flatten((args, kwargs))
+        arrays = {i: leaf for i, leaf in enumerate(leaves) if isinstance(leaf, np.ndarray)}
+
+        def program(lib, arrays):
+            args, kwargs = structure.unflatten(arrays.get(i, x) for i, x in enumerate(leaves))
+            return getattr(lib, function)(*args, **kwargs)
+
+        return self.run(program, arrays)
+
+    def raises(self, match):
+        at_run_time = (jax.errors.JaxRuntimeError,) if self.is_traced else ()
+        return pytest.raises((ValueError, TypeError, *at_run_time), match=match)
+
+
+class Reference(Backend):
+    def run(self, program, *arrays):
+        return program(reference, *arrays)
+
+    def gradients(self, program, floats, others, d_out):
+        """Central differences in float64."""
+        floats = [x.astype(np.float64) for x in floats]
+        found = [np.zeros(x.shape, np.float32) for x in floats]
+        for x, gradient in zip(floats, found, strict=True):
+            for at in np.ndindex(x.shape):
+                middle, sides = x[at], []
+                for step in (1e-6, -1e-6):
+                    x[at] = middle + step
+                    sides.append((self.run(program, *floats, *others) * d_out).sum())
+                x[at], gradient[at] = middle, (sides[0] - sides[1]) / 2e-6
+        return found
+
+
+class Jax(Backend):
+    def __init__(self, name, is_traced):
+        self.name, self.is_traced = name, is_traced
+
+    def _apply(self, function, *arrays):
+        result = (jax.jit(function) if self.is_traced else function)(
+            *_each(jnp.asarray, arrays, np.ndarray)
+        )
+        return _each(np.asarray, result, jax.Array)
+
+    def run(self, program, *arrays):
+        return self._apply(functools.partial(program, jaxpack), *arrays)
+
+    def gradients(self, program, floats, others, d_out):
+        def pull(floats, others, d_out):
+            return jax.vjp(lambda x: program(jaxpack, *x, *others), floats)[1](d_out)[0]
+
+        return self._apply(pull, list(floats), others, d_out)
+
+
+class Torch(Backend):
+    def __init__(self, name, device="cpu", patches=()):
+        self.name, self.device, self.patches = name, device, patches
+
+    def _tensors(self, tree):
+        return _each(lambda x: torch.tensor(x).to(self.device), tree, np.ndarray)
+
+    def _apply(self, program, *tensors):
+        with contextlib.ExitStack() as stack:
+            for target, value in self.patches:
+                stack.enter_context(mock.patch(f"torch_bridge.{target}", value))
+            return program(torch_bridge, *tensors)
+
+    def _arrays(self, tree):
+        def to_numpy(x):
+            assert x.device.type == self.device
+            return x.detach().cpu().numpy()
+
+        return _each(to_numpy, tree, torch.Tensor)
+
+    def run(self, program, *arrays):
+        return self._arrays(self._apply(program, *self._tensors(arrays)))
+
+    def gradients(self, program, floats, others, d_out):
+        floats = [x.requires_grad_() for x in self._tensors(floats)]
+        out = self._apply(program, *(x.clone() for x in floats), *self._tensors(others))
+        return self._arrays(list(torch.autograd.grad(out, floats, self._tensors(d_out))))
+
+
+class Wrapped(Torch):
+    is_traced = True
+
+    def _apply(self, program, *tensors):
+        return torch_bridge.wrap(functools.partial(program, jaxpack))(*tensors)
+
+
+class StandIn(Torch):
+    """Fails if a float tensor leaves the device. The stand-in itself refuses slow operators."""
+
+    def _apply(self, program, *tensors):
+        from tests.torch_bridge import npu_stand_in
+
+        with npu_stand_in.activations_stay():
+            return super()._apply(program, *tensors)
+
+
+def _accelerators():
+    if torch.cuda.is_available():
+        yield Torch("torch-cuda", "cuda")
+    if hasattr(torch, "npu") and torch.npu.is_available():
+        yield Torch("torch-npu", "npu")
+
+
+REFERENCE = Reference("reference")
+if STAND_IN:
+    from tests.torch_bridge import npu_stand_in
+
+    npu_stand_in.install()
+    PRODUCT = [
+        StandIn("torch-npu", "npu"),
+        StandIn("torch-npu-jit", "npu", [("_planning.JIT_FROM", 1)]),
+    ]
+else:
+    _AS_ON_CUDA = [
+        (f"{module}.stays_on_device", lambda tensor: True)
+        for module in ("_planning", "_multimodal", "_segments")
+    ]
+    PRODUCT = [
+        Jax("eager", is_traced=False),
+        Jax("jit", is_traced=True),
+        Torch("torch"),
+        Torch("torch-jit", patches=[("_planning.JIT_FROM", 1)]),
+        Torch("torch-on-device", patches=_AS_ON_CUDA),
+        Wrapped("wrap"),
+        *_accelerators(),
+    ]
+
+
+def _over(backends):
+    return pytest.mark.parametrize("backend", backends, ids=lambda backend: backend.name)
+
+
+every_backend = _over([REFERENCE, *PRODUCT])
+product_backends = _over(PRODUCT)
+
+
+def ints(values):
+    return np.array(values, np.int32)
+
+
+def floats(values):
+    return np.array(values, np.float32)
+
+
+def normal(seed, *shape):
+    return np.random.default_rng(seed).normal(size=shape).astype(np.float32)
+
+
+def assert_gradients_match(backend, program, floats, *others):
+    d_out = normal(9, *REFERENCE.run(program, *floats, *others).shape)
+    expected = REFERENCE.gradients(program, floats, others, d_out)
+    for got, wanted in zip(
+        backend.gradients(program, floats, others, d_out), expected, strict=True
+    ):
+        np.testing.assert_allclose(got, wanted, atol=1e-5)

@@ -1,0 +1,155 @@
+import chex
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from tests.backends import (
+    REFERENCE,
+    assert_gradients_match,
+    every_backend,
+    floats,
+    ints,
+    normal,
+    product_backends,
+)
+from tests.parity.strategies import masks
+
+IDS = ints([[1, 9, 9], [9, 2, 3]])
+
+
+def column(*values):
+    return floats(values)[:, None]
+
+
+def merge(backend, ids, *args, **options):
+    """Merge into text embeddings of 5, with a hidden size of 1."""
+    text = np.full((*ids.shape, 1), 5, np.float32)
+    merged = backend.call("merge_multimodal_embeddings", ids, text, *args, **options)
+    assert merged.dtype == np.float32
+    return merged[..., 0].tolist()
+
+
+@every_backend
+@pytest.mark.parametrize(
+    "embeddings",
+    [
+        column(10, 11, 12),
+        column(10, 11, 12)[None],
+        [column(10), (column(11)[None], [floats([12])])],
+        column(10, 11, 12).astype(np.float16),
+    ],
+)
+def test_row_major_order_from_any_nesting_or_dtype(backend, embeddings):
+    assert merge(backend, IDS, embeddings, 9) == [[5, 10, 11], [12, 5, 5]]
+
+
+@every_backend
+@pytest.mark.parametrize("token_ids", [[1, 3], (1, 3), {1, 3}, ints([1, 3])])
+def test_a_collection_of_ids_means_any_of_them(backend, token_ids):
+    assert merge(backend, IDS, column(10, 11), token_ids) == [[10, 5, 5], [5, 5, 11]]
+
+
+@every_backend
+@pytest.mark.parametrize("nothing", [[], column()])
+def test_no_embeddings_and_no_placeholder(backend, nothing):
+    assert merge(backend, IDS, nothing, 7) == [[5] * 3] * 2
+
+
+@every_backend
+def test_an_id_too_large_for_the_dtype_matches_nothing(backend):
+    assert merge(backend, IDS.astype(np.uint8), [], 256 + 9) == [[5] * 3] * 2
+
+
+@every_backend
+@pytest.mark.parametrize("token_id", [9, None])
+def test_an_explicit_mask_spares_a_typed_placeholder(backend, token_id):
+    ids, mask = ints([1, 9, 9, 2, 9]), ints([0, 1, 1, 0, 0])
+    assert merge(backend, ids, column(10, 11), token_id, mask=mask) == [5, 10, 11, 5, 5]
+
+
+@every_backend
+def test_two_modalities_interleaved(backend):
+    ids = ints([8, 9, 8, 9, 1])
+    assert merge(backend, ids, {8: column(10, 11), 9: column(20, 21)}) == [10, 20, 11, 21, 5]
+    bucketed = {8: column(10, 11, np.nan), 9: column(19, 20, 21)}
+    options = {"num_embeddings": {8: ints(2)}, "offset": {9: ints(1)}}
+    assert merge(backend, ids, bucketed, **options) == [10, 20, 11, 21, 5]
+
+
+@product_backends
+@settings(max_examples=5)
+@given(mask=masks(shapes=[(1, 12)]), spare=st.sampled_from([12, 20]))
+def test_a_prompt_in_chunks_with_bucketed_embeddings(backend, mask, spare):
+    ids, count = ints(9 * mask[0]), mask.sum()
+    embeddings = normal(0, spare, 1)
+    embeddings[count:] = np.nan
+    chunks = []
+    for start in (0, 4, 8):
+        options = {"num_embeddings": ints(count), "offset": ints(mask[0, :start].sum())}
+        chunks += merge(backend, ids[start : start + 4], embeddings, 9, **options)
+    assert chunks == merge(REFERENCE, ids, embeddings[:count], 9)
+
+
+@product_backends
+@pytest.mark.parametrize("offset", [None, 1])
+def test_gradients(backend, offset):
+    def program(lib, text, image, ids):
+        options = {"num_embeddings": 3 + (offset or 0), "offset": offset}
+        return lib.merge_multimodal_embeddings(ids, text, image, 9, **options)
+
+    assert_gradients_match(backend, program, [normal(0, 2, 3, 2), normal(1, 5, 2)], IDS)
+
+
+@product_backends
+def test_right_counts_for_each_row_pass(backend):
+    merged = merge(backend, IDS, column(10, 11, 12), 9, counts_per_row=[2, 1])
+    assert merged == [[5, 10, 11], [12, 5, 5]]
+
+
+@product_backends
+@pytest.mark.parametrize(
+    ("embeddings", "options", "match"),
+    [
+        (
+            [column(1, 2, 3)[None], column(4)],
+            {},
+            r"Attempted to assign 1 x 3 \+ 1 = 4 multimodal tokens to 3 placeholders(\n|$)",
+        ),
+        ([], {}, "assign 0 = 0 multimodal tokens to 3 placeholders"),
+        (column(1, 2, 3, 4), {"num_embeddings": ints(2)}, "= 2 multimodal tokens to 3 place"),
+        (column(1, 2), {"num_embeddings": ints(3)}, "num_embeddings is 3, but .* has 2 rows"),
+        (column(1, 2, 3, 4), {"offset": ints(2)}, "3 placeholders after an offset of 2"),
+        (column(1, 2, 3, 4), {"offset": ints(-1)}, "offset must be at least 0"),
+        (column(1, 2, 3), {"counts_per_row": ints([1, 2])}, "row 0 has 2 .* expects 1"),
+        (column(1, 2, 3), {"counts_per_row": ints([3])}, "one count for each row"),
+        (column(1, 2, 3), {"mask": IDS}, "mask must hold only 0 and 1"),
+        (column(1, 2, 3), {"mask": IDS[0] == 9}, r"mask has shape \(3,\)"),
+        (normal(0, 3, 2), {}, "hidden size of inputs_embeds is 1"),
+        ({9: column(1, 2, 3)}, {}, "Leave placeholder_token_id out"),
+    ],
+)
+def test_bad_input(backend, embeddings, options, match):
+    with backend.raises(match):
+        merge(backend, IDS, embeddings, 9, **options)
+
+
+@product_backends
+def test_a_hidden_size_of_one_is_not_broadcast(backend):
+    with backend.raises("hidden size of inputs_embeds is 4"):
+        backend.call("merge_multimodal_embeddings", IDS, normal(0, 2, 3, 4), column(1, 2, 3), 9)
+
+
+@product_backends
+def test_nothing_says_which_tokens(backend):
+    with backend.raises("pass placeholder_token_id or mask"):
+        merge(backend, IDS, column(1))
+
+
+@every_backend
+def test_flatten_bn(backend):
+    x = ints(np.arange(12).reshape(2, 3, 2))
+    rows, ragged = x.reshape(6, 2), [x[0], x[1, :1]]
+    chex.assert_trees_all_equal(backend.call("flatten_bn", x), rows)
+    chex.assert_trees_all_equal(backend.call("flatten_bn", ragged), list(rows[:4]))
+    chex.assert_trees_all_equal(backend.call("flatten_bn", ragged, concat=True), rows[:4])

@@ -1,0 +1,142 @@
+import chex
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from tests.backends import (
+    REFERENCE,
+    assert_gradients_match,
+    every_backend,
+    floats,
+    ints,
+    normal,
+    product_backends,
+)
+from tests.parity.strategies import masks
+
+IDS = ints([[1, 2, 3], [0, 0, 0], [4, 0, 0]])
+OUTPUT, SEQLENS, OFFSETS = floats([[1, 2, 3, 9, 4, 5, 9, 9]]), ints([3, 0, 2]), ints([0, 4, 4, 6])
+
+
+def preprocess(backend, ids, labels, mask, tp_size, total, **options):
+    options |= backend.sized(total)
+    return backend.call("preprocess_packed_seqs", ids, labels, mask, tp_size, **options)
+
+
+@every_backend
+def test_values_shapes_and_dtypes(backend):
+    got = preprocess(backend, IDS, floats(IDS / 2), IDS != 0, 2, 6)
+    expected = (
+        ints([[1, 2, 3, 0, 4, 0]]),
+        ints([[0, 1, 2, 3, 0, 1]]),
+        floats([[0.5, 1, 1.5, 0, 2, 0]]),
+        ints([3, 0, 1]),
+        ints([0, 4, 4, 6]),
+    )
+    chex.assert_trees_all_equal(got, expected, strict=True)
+
+
+@every_backend
+def test_label_pad_value(backend):
+    labels = preprocess(backend, IDS, IDS, IDS != 0, 2, 6, label_pad_value=-100)[2]
+    assert labels.tolist() == [[1, 2, 3, -100, 4, -100]]
+
+
+@every_backend
+def test_left_padding_without_labels(backend):
+    ids = ints([[0, 0, 7, 8]])
+    packed, _, labels, _, _ = preprocess(backend, ids, None, ids != 0, 1, 2)
+    assert (packed.tolist(), labels) == ([[7, 8]], None)
+
+
+@every_backend
+def test_a_batch_of_zero(backend):
+    ids = np.zeros((0, 4), np.int32)
+    packed, positions, labels, seqlens, offsets = preprocess(backend, ids, ids, ids, 2, 0)
+    assert packed.shape == positions.shape == labels.shape == (1, 0)
+    assert offsets.tolist() == [0]
+    assert backend.call("postprocess_packed_seqs", packed, seqlens, offsets, 4).shape == (0, 4)
+
+
+@product_backends
+@settings(max_examples=6)
+@given(mask=masks(shapes=[(3, 5)]), tp_size=st.sampled_from([1, 4]), prompt=st.integers(1, 6))
+@pytest.mark.filterwarnings("ignore:prompt_length is past")
+def test_any_mask_matches_the_reference(backend, mask, tp_size, prompt):
+    mask[0, 2] = True
+    arguments = ints(np.arange(15).reshape(3, 5)), normal(0, 3, 5), mask, tp_size
+    expected = REFERENCE.call("preprocess_packed_seqs", *arguments)
+    got = preprocess(backend, *arguments, expected[0].size)
+    chex.assert_trees_all_equal(got, expected, strict=True)
+    restoring = "postprocess_packed_seqs", *expected[2:], 5, ints([prompt, 1, 2])
+    chex.assert_trees_all_equal(backend.call(*restoring), REFERENCE.call(*restoring), strict=True)
+
+
+@product_backends
+@pytest.mark.parametrize(
+    ("labels", "mask", "tp_size", "match"),
+    [
+        (IDS, IDS, 1, "attention_mask_1d must hold only 0 and 1.* segment ids"),
+        (IDS, floats(-1e9 * (IDS == 0)), 1, "additive"),
+        (IDS[:, :2], IDS != 0, 1, r"labels has shape \(3, 2\)"),
+        (IDS, IDS[:, :2] != 0, 1, r"input_ids has shape \(3, 3\)"),
+        (IDS, IDS != 0, 0, "tp_size must be at least 1, got 0"),
+        (IDS, IDS != 0, -2, "tp_size must be at least 1, got -2"),
+    ],
+)
+def test_bad_input_to_preprocess(backend, labels, mask, tp_size, match):
+    with backend.raises(match):
+        preprocess(backend, IDS, labels, mask, tp_size, 9)
+
+
+@every_backend
+@pytest.mark.parametrize(
+    ("seq_len", "prompt_length", "expected"),
+    [
+        (4, None, [[1, 2, 3, 0], [0, 0, 0, 0], [4, 5, 0, 0]]),
+        (2, 1, [[1, 2], [0, 0], [4, 0]]),
+        (1, [2, 0, 2], [[2], [0], [0]]),
+        (1, ints([3, 5, 1]), [[0], [0], [4]]),
+    ],
+)
+def test_postprocess(backend, seq_len, prompt_length, expected):
+    got = backend.call("postprocess_packed_seqs", OUTPUT, SEQLENS, OFFSETS, seq_len, prompt_length)
+    assert got.tolist() == expected
+
+
+@product_backends
+def test_a_prompt_past_its_row_leaves_it_whole_and_warns(backend, recwarn):
+    got = backend.call("postprocess_packed_seqs", OUTPUT, SEQLENS, OFFSETS, 3, ints([4, 1, 1]))
+    assert got.tolist() == [[1, 2, 3], [0, 0, 0], [4, 0, 0]]
+    warned = any("past the length of rows [0]" in str(found.message) for found in recwarn)
+    assert warned == (not backend.is_traced)
+
+
+@product_backends
+@pytest.mark.parametrize(
+    ("arguments", "match"),
+    [
+        ((OUTPUT, SEQLENS, OFFSETS, 3, ints([1, 1, 0])), "at least 1, but is not for row 2"),
+        ((OUTPUT[:, :5], SEQLENS, OFFSETS, 3), "has 5 slots, but cu_seqlens_padded ends at 6"),
+        ((OUTPUT, SEQLENS, OFFSETS, 2), "seq_len is 2, but row 0 needs 3"),
+        ((OUTPUT, ints([5, 0, 2]), OFFSETS, 5), "row 0 has 5 tokens"),
+        ((OUTPUT[0], SEQLENS, OFFSETS, 3), r"shape \(1, packed length"),
+        ((OUTPUT, SEQLENS, OFFSETS[1:], 3), r"got \(3,\) and \(3,\)"),
+        ((OUTPUT, SEQLENS, OFFSETS, 3, [1, 1]), "prompt_length must be one int or have shape"),
+        ((OUTPUT, SEQLENS, OFFSETS, 3, 1.5), "prompt_length must hold integers"),
+    ],
+)
+def test_bad_input_to_postprocess(backend, arguments, match):
+    with backend.raises(match):
+        backend.call("postprocess_packed_seqs", *arguments)
+
+
+@product_backends
+def test_gradients(backend):
+    def program(lib, labels, mask):
+        sized = backend.sized(6) if lib.__name__ == "jaxpack" else {}
+        _, _, packed, seqlens, offsets = lib.preprocess_packed_seqs(mask, labels, mask, 2, **sized)
+        return lib.postprocess_packed_seqs(packed**2, seqlens, offsets, 3, 1)
+
+    assert_gradients_match(backend, program, [normal(0, 3, 3)], IDS != 0)
