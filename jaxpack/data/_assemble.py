@@ -49,7 +49,7 @@ def _layout(
 ) -> tuple[Batch, Places]:
     segment_ids, positions = (np.zeros((len(rows), capacity), np.int32) for _ in range(2))
     example_ids = np.full((len(rows), max_segments), -1, np.int64)
-    batch = {"segment_ids": segment_ids, "positions": positions, "example_ids": example_ids}
+    batch: Batch = {"segment_ids": segment_ids, "positions": positions, "example_ids": example_ids}
     counting, spans = np.arange(capacity, dtype=np.int32), []
     for at, row in enumerate(rows):
         example_ids[at, : len(row)] = [segment.example for segment in row]

@@ -10,7 +10,7 @@ from jaxpack.data._bin_pack import bin_pack
 from jaxpack.data._lengths import aligned_within, as_lengths
 
 _CLOSE_ENOUGH = 1e-5
-_MOST_GIVEN, _MOST_TAKEN = 128, 2048
+_MOST_GIVEN, _MOST_TAKEN = 128, 1024
 _SEARCH_STEPS = 1_000_000
 
 
@@ -93,33 +93,46 @@ def _heaviest_first(
 def _exchange(
     owners: np.ndarray, work: np.ndarray, slots: np.ndarray, parts: int, capacity: int
 ) -> None:
-    """Lighten the heaviest part, in place, by the best swap or move, until there is none."""
-    count = len(owners)
-    # Each part gets a sequence of nothing, so that a move is a swap with that.
-    work, slots = np.append(work, np.zeros(parts)), np.append(slots, np.zeros(parts, np.int64))
-    floor = max(work.sum() / parts, work.max()) * (1 + _CLOSE_ENOUGH)
+    """Lighten the heaviest part, in place, by the best trade of one sequence, until there is none.
+
+    It takes back a run of up to three of like length: under a tight cap, only a trade of one
+    long sequence for several short ones moves work without moving tokens.
+    """
+    floor = max(work.sum() / parts, work.max(initial=0)) * (1 + _CLOSE_ENOUGH)
+    by_length = np.argsort(slots, kind="stable")
     for _ in range(256 + 8 * parts):
-        holders = np.append(owners, np.arange(parts))
-        loads = np.bincount(holders, work)
-        room = capacity - np.bincount(holders, slots)
+        loads = np.bincount(owners, work, parts)
+        room = capacity - np.bincount(owners, slots, parts)
         heavy = loads.argmax()
         if loads[heavy] <= floor:
             return
-        given = _thinned(np.flatnonzero(owners == heavy), _MOST_GIVEN)
-        taken = _thinned(np.flatnonzero(holders != heavy), _MOST_TAKEN)
-        shed, moved = work[given, None] - work[taken], slots[given, None] - slots[taken]
-        gain = np.minimum(shed, loads[heavy] - loads[holders[taken]] - shed)
-        gain[(moved > room[holders[taken]]) | (-moved > room[heavy])] = 0
+        order = by_length[np.argsort(owners[by_length], kind="stable")]
+        given = _thinned(order[owners[order] == heavy], _MOST_GIVEN)
+        partners, starts, stops = _runs(owners[order], parts)
+        sums = (np.append(0, values[order].cumsum()) for values in (work, slots))
+        work_back, slots_back = (running[stops] - running[starts] for running in sums)
+        shed, moved = work[given, None] - work_back, slots[given, None] - slots_back
+        gain = np.minimum(shed, loads[heavy] - loads[partners] - shed)
+        gain[(moved > room[partners]) | (-moved > room[heavy])] = 0
         give, take = np.unravel_index(gain.argmax(), gain.shape)
         if gain[give, take] <= 0:
             return
-        owners[given[give]] = holders[taken[take]]
-        if taken[take] < count:
-            owners[taken[take]] = heavy
+        owners[order[starts[take] : stops[take]]] = heavy
+        owners[given[give]] = partners[take]
+
+
+def _runs(owners: np.ndarray, parts: int) -> np.ndarray:
+    """The owner, start and stop of short runs within sorted `owners`, an empty one for each too."""
+    runs = [np.stack([np.arange(parts), *np.zeros((2, parts), np.int64)])]
+    for length in (1, 2, 3):
+        lasts = owners[length - 1 :]
+        starts = _thinned(np.flatnonzero(owners[: len(lasts)] == lasts), _MOST_TAKEN)
+        runs.append(np.stack([owners[starts], starts, starts + length]))
+    return np.concatenate(runs, axis=1)
 
 
 def _thinned(candidates: np.ndarray, most: int) -> np.ndarray:
-    return candidates[:: -(-len(candidates) // most)]
+    return candidates[:: len(candidates) // most + 1]
 
 
 def _any_that_fits(slots: np.ndarray, parts: int, capacity: int) -> np.ndarray:

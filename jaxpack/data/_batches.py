@@ -230,5 +230,5 @@ class PackedBatches(Sequence[Batch]):
 def _digest(*arrays: np.ndarray) -> str:
     digest = hashlib.sha256()
     for array in arrays:
-        digest.update(np.ascontiguousarray(array, "<i8"))
+        digest.update(np.ascontiguousarray(array, "<i8").data)
     return digest.hexdigest()[:16]

@@ -17,6 +17,7 @@ from jaxpack.data._lengths import offsets_of, ranges
 # The first bin, the number of bins, the items in each, and each one's room under every limit.
 _Run = tuple[int, int, int, tuple[int, ...]]
 _SPREAD_ATTEMPTS = 4
+_CACHEFUL = 2**18
 
 
 class Kind(NamedTuple):
@@ -158,19 +159,27 @@ def sort_into_kinds(sizes: np.ndarray, needs: np.ndarray) -> tuple[list[Kind], n
     """
     if not len(sizes):
         return [], np.zeros(0, np.int64)
-    keys = [_descending(key) for key in (sizes, *(n for n in needs[::-1] if n.min() < n.max()))]
-    items = np.lexsort(keys) if len(keys) > 1 else np.argsort(keys[0], kind="stable")
-    changed = np.zeros(len(items) - 1, bool)
-    for key in keys:
-        ordered = key[items]
-        changed |= ordered[1:] != ordered[:-1]
-    edges = np.concatenate([[0], np.flatnonzero(changed) + 1, [len(items)]])
+    varied = [need for need in needs[::-1] if need.min() < need.max()]
+    if not varied and sizes.max() < min(len(sizes), 2**16):
+        items, edges = _counting_sort(sizes)
+    else:
+        keys = [-key for key in (sizes, *varied)]
+        items = np.lexsort(keys)
+        changed = np.any([np.diff(key[items]) for key in keys], axis=0)
+        edges = np.concatenate([[0], np.flatnonzero(changed) + 1, [len(items)]])
     heads = items[edges[:-1]]
     columns = sizes[heads].tolist(), map(tuple, needs.T[heads].tolist()), np.diff(edges).tolist()
     return list(itertools.starmap(Kind, zip(*columns, strict=True))), items
 
 
-def _descending(values: np.ndarray) -> np.ndarray:
-    """Sort keys in the narrowest type, since NumPy sorts up to 16 bits in linear time."""
-    top = values.max()
-    return np.subtract(top, values, dtype=np.min_scalar_type(top), casting="unsafe")
+def _counting_sort(sizes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The items from largest to smallest, and the edges between sizes, a cacheful at a time."""
+    repeats = np.bincount(sizes)
+    free = len(sizes) - repeats.cumsum()
+    items = np.empty(len(sizes), np.int64)
+    for start in range(0, len(sizes), _CACHEFUL):
+        chunk = sizes[start : start + _CACHEFUL]
+        counts = np.bincount(chunk, minlength=len(repeats))
+        items[ranges(free, counts)] = np.argsort(chunk.astype(np.uint16), kind="stable") + start
+        free += counts
+    return items, offsets_of(repeats[repeats > 0][::-1])

@@ -38,7 +38,7 @@ def whole_steps(rows: Bins, slots: np.ndarray, step_rows: int) -> Bins:
     sizes, owners = slots[rows.items], np.repeat(np.arange(count), held)
     emptiest = np.argsort(rows.sums(slots), kind="stable")[: step_rows - missing]
     last = [np.arange(rows.offsets[row], rows.offsets[row + 1]) for row in emptiest]
-    loads = [sizes[row].sum() if len(row) > 1 else -1 for row in last]
+    loads = [_divisible_load(row, sizes) for row in last]
     held[emptiest] = 0
     for new in range(count, count + missing):
         if max(loads) >= 0:
@@ -46,13 +46,17 @@ def whole_steps(rows: Bins, slots: np.ndarray, step_rows: int) -> Bins:
             del loads[at]
             halves = _halve(last.pop(at), sizes)
             last += halves
-            loads += [sizes[row].sum() if len(row) > 1 else -1 for row in halves]
+            loads += [_divisible_load(row, sizes) for row in halves]
             owners[halves[1]] = new
         elif held[donor := held.argmax()] > 1:
             held[donor] -= 1
             owners[rows.offsets[donor] + held[donor]] = new
     offsets = offsets_of(np.bincount(owners, minlength=count + missing))
     return Bins(rows.items[np.argsort(owners, kind="stable")], offsets)
+
+
+def _divisible_load(row: np.ndarray, sizes: np.ndarray) -> int:
+    return int(sizes[row].sum()) if len(row) > 1 else -1
 
 
 def _halve(row: np.ndarray, sizes: np.ndarray) -> list[np.ndarray]:

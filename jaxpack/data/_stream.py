@@ -123,7 +123,7 @@ class _Buffer:
             if column[at] or name not in self.specimens:
                 self.specimens[name] = Segment(first + at, records[at], 0, totals[at], totals[at])
         pieces = np.stack([units.examples, units.starts, units.lengths], 1).tolist()
-        segments = [Segment(first + at, records[at], *piece, totals[at]) for at, *piece in pieces]
+        segments = [Segment(first + i, records[i], start, n, totals[i]) for i, start, n in pieces]
         members = [segments[a:b] for a, b in itertools.pairwise(units.offsets.tolist())]
         self.units += map(_Unit, members, np.vstack([units.slots, units.needs]).T.tolist())
         return len(records) < room
@@ -140,7 +140,7 @@ class _Buffer:
         else:
             count = (count - 1) // step_rows * step_rows
         members, loads = as_lists(bins), bins.sums(sizes[0])
-        order = np.lexsort((-loads, [min([carried, *row]) for row in members]))
+        order = np.lexsort((-loads, np.array([min([carried, *row]) for row in members])))
         self.units = [units[at] for at in sorted(at for r in order[count:] for at in members[r])]
         rows = [[s for at in members[row] for s in units[at].segments] for row in order[:count]]
         buckets = buckets_for(loads[order[:count]], options)

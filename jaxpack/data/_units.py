@@ -77,14 +77,14 @@ def cut_units(
     affected = np.repeat(too_big, np.diff(offsets))
     starts, lengths, overlong = units.starts, units.lengths.copy(), options.overlong
     if overlong != "drop":
-        for unit in np.flatnonzero(too_big):
+        for unit in np.flatnonzero(too_big).tolist():
             _refuse_uncuttable(units, unit, options, first)
     if overlong == "drop":
         examples, starts, lengths = examples[~affected], starts[~affected], lengths[~affected]
         offsets = offsets_of(np.diff(offsets)[~too_big])
         counts.dropped += int(affected.sum())
     elif overlong == "truncate":
-        for unit in np.flatnonzero(too_big):
+        for unit in np.flatnonzero(too_big).tolist():
             _truncate(lengths[offsets[unit] : offsets[unit + 1]], options)
         counts.truncated += int((lengths < units.lengths).sum())
     else:

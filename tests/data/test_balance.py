@@ -45,6 +45,15 @@ def test_work_is_even(count, power):
     assert max(lengths[share].sum() for share in shares) <= capacity
 
 
+@pytest.mark.parametrize("seed", range(5))
+def test_attention_cost_is_even_under_a_tight_cap(seed):
+    lengths = np.random.default_rng(seed).lognormal(5.5, 1, 512).astype(int).clip(1, 4096)
+    costs, capacity = lengths**2, int(lengths.sum() / 8 * 1.002)
+    shares = balance(lengths, parts=8, costs=costs, capacity=capacity)
+    assert max(costs[share].sum() for share in shares) <= 1.005 * costs.sum() / 8
+    assert max(lengths[share].sum() for share in shares) <= capacity
+
+
 def test_the_cap_wins_over_the_cost():
     lengths, costs = [1, 4, 4], [100, 1, 1]
     assert balance(lengths, parts=2, costs=costs) == [[0], [1, 2]]

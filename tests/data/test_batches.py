@@ -111,6 +111,10 @@ def test_with_lengths_only_the_examples_of_the_batch_are_read():
     assert ids_of(batches[2]) == examples.reads
 
 
+def test_no_examples_give_no_batches():
+    assert list(PackedBatches([], buckets=8, rows=2)) == []
+
+
 def test_the_callers_lengths_may_change_afterwards():
     lengths = np.array(LENGTHS)
     batches = PackedBatches(EXAMPLES, buckets=128, lengths=lengths)

@@ -44,6 +44,15 @@ def test_loads_are_those_of_best_fit_decreasing(scale):
     assert sorted(lengths[b].sum() for b in bins) == sorted(map(sum, expected))
 
 
+def test_both_sorts_agree_on_many_lengths():
+    lengths = np.random.default_rng(0).integers(1, 50, 600_000)
+    bins = bin_pack(lengths, capacity=512)
+    assert bins == bin_pack(lengths * 2**16, capacity=512 * 2**16)
+    flat = np.concatenate(bins)
+    assert (np.bincount(flat) == np.ones(len(lengths))).all()
+    assert max(lengths[b].sum() for b in bins) == 512
+
+
 def test_a_segment_limit_mixes_long_with_short():
     lengths = [50] * 20 + [5] * 60
     assert len(best_fit_decreasing(lengths, 100, 4)) == 25

@@ -47,9 +47,6 @@ def test_grain_data_loader_refuses_the_checkpoint_of_another_order():
 
 
 def test_grain_worker_processes():
-    from absl import flags
-
-    flags.FLAGS.mark_as_parsed()
     source = grain.MapDataset.source(packed()).to_iter_dataset()
     workers = source.mp_prefetch(grain.MultiprocessingOptions(num_workers=2))
     assert_same_batches(workers, packed())
