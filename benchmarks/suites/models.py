@@ -62,7 +62,12 @@ def pad(batch: list[list[int]], device: Any) -> tuple[torch.Tensor, torch.Tensor
 
 
 def log_probabilities(texts: list[str], model: Any, tokenizer: Any) -> Iterator[Figure]:
-    batch = draw(tokenizer(texts).input_ids, rows=8, width=192, fill=0.4)
+    sequences = tokenizer(texts).input_ids
+    for rows, width, rounds in ((8, 192, 5), (16, 256, 3)):
+        yield from score_batch(model, draw(sequences, rows, width, fill=0.4), rounds)
+
+
+def score_batch(model: Any, batch: list[list[int]], rounds: int) -> Iterator[Figure]:
     ids, mask = pad(batch, model.device)
     scored = mask * (mask.cumsum(1) > 1)
 
@@ -83,11 +88,18 @@ def log_probabilities(texts: list[str], model: Any, tokenizer: Any) -> Iterator[
         "packed_forward": lambda: from_logits(packed_forward(model, ids, mask).logits),
         "response_log_probs": lambda: response_log_probs(model, ids, mask, scored)[0][scored == 1],
     }
-    work = f"SmolLM2-135M-Instruct log-probabilities, 8 x 192, {mask.float().mean():.0%} real"
+    shape = f"{ids.shape[0]} x {ids.shape[1]}, {mask.float().mean():.0%} real"
+    work = f"SmolLM2-135M-Instruct log-probabilities, {shape}"
+    results: list[torch.Tensor] = []
+
+    def keep(result: torch.Tensor) -> torch.Tensor:
+        results.append(result)
+        return result
+
     with torch.no_grad():
-        timed = race(work, contenders, tolerance=1e-4, min_rounds=5)
-        gap = (contenders["response_log_probs"]() - contenders["the padded batch"]()).abs().max()
-    yield Figure(work, "largest difference from the padded batch", float(gap), "", at_most=1e-4)
+        timed = race(work, contenders, view=keep, tolerance=1e-4, min_rounds=rounds)
+    gap = max(float((ours - results[0]).abs().max()) for ours in results[2:])
+    yield Figure(work, "largest difference from the padded batch", gap, "", at_most=1e-4)
     yield timed.speedup("response_log_probs", "the padded batch", at_least=2.2)
     yield timed.speedup("packed_forward", "the padded batch", at_least=2.2)
     yield timed.speedup("response_log_probs", "one sequence at a time")

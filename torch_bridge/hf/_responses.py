@@ -14,6 +14,9 @@ from torch_bridge.hf._batch import Batch, pack_batch
 from torch_bridge.hf._models import finish_logits, packable
 from torch_bridge.hf._packed import around_base, call, row_inputs
 
+# The output layer is fastest on many rows, and a softmax on as few as stay in the cache.
+_CPU_SOFTMAX_ROWS = 16
+
 
 class ResponseScores(NamedTuple):
     """Each is (batch, seq_len), at least float32, and 0 outside the responses."""
@@ -31,7 +34,7 @@ def response_log_probs(
     *,
     temperature: float = 1.0,
     entropy: bool = False,
-    chunk_size: int = 128,
+    chunk_size: int = 512,
     **inputs: Any,
 ) -> ResponseScores:
     """Score the response tokens of a padded batch of prompts plus responses, running packed.
@@ -47,8 +50,8 @@ def response_log_probs(
 
     All three tensors are (batch, seq_len). Nothing is shifted: `log_probs[i, j]` scores
     `input_ids[i, j]` given the tokens before it, and `entropy[i, j]`, if asked for, is that of the
-    distribution it was drawn from. Logits exist for `chunk_size` response tokens at a time, in
-    the backward pass too. `inputs` are as in `packed_forward`.
+    distribution it was drawn from. Logits exist for at most `chunk_size` response tokens at a time,
+    in the backward pass too. `inputs` are as in `packed_forward`.
     """
     target = packable(model)
     if not target.is_language_model:
@@ -76,7 +79,8 @@ def response_log_probs(
     score: Any = functools.partial(_score, target.model, temperature, entropy)
     if torch.is_grad_enabled():
         score = functools.partial(checkpoint, score, use_reentrant=False)
-    chunks = zip(hidden.split(chunk_size), targets.split(chunk_size), strict=True)
+    count = max(1, math.ceil(len(slots) / chunk_size))
+    chunks = zip(hidden.tensor_split(count), targets.tensor_split(count), strict=True)
     scores = torch.cat([score(*chunk) for chunk in chunks]).to(slots.device)
     every_slot = scores.new_zeros(batch.layout.capacity, scores.shape[1]).index_copy(
         0, slots, scores
@@ -118,6 +122,14 @@ def _score(
 ) -> torch.Tensor:
     """(tokens, 1) log-probabilities, with the entropy as a second column if asked for."""
     logits = finish_logits(model.config, model.lm_head(hidden))
+    rows = _CPU_SOFTMAX_ROWS if logits.is_cpu else max(1, len(logits))
+    blocks = zip(logits.split(rows), targets.split(rows), strict=True)
+    return torch.cat([_from_logits(*block, temperature, entropy) for block in blocks])
+
+
+def _from_logits(
+    logits: torch.Tensor, targets: torch.Tensor, temperature: float, entropy: bool
+) -> torch.Tensor:
     logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
     log_probs = (logits if temperature == 1 else logits / temperature).log_softmax(-1)
     chosen = log_probs.gather(-1, targets.to(log_probs.device)[:, None])

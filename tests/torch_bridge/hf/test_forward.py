@@ -153,6 +153,20 @@ def test_pooled_head_with_token_types_and_embeddings():
     assert_close(packed_forward(model, None, mask, **inputs).logits, expected)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16])
+def test_gradients_flow_through_the_padded_logits(dtype):
+    model = tiny.model("llama", "CausalLM", vocab_size=4096, initializer_range=0.1).to(dtype)
+    ids, mask = tiny.batch("left")
+    logits = packed_forward(model, ids, mask).logits
+    expected = tiny.joined(tiny.alone(model, mask, input_ids=ids), "logits")
+    assert logits.dtype == dtype
+    with torch.no_grad():
+        assert torch.equal(packed_forward(model, ids, mask).logits, logits)
+    if dtype != torch.bfloat16:
+        losses = [x.square().sum() / 1000 for x in (logits.div_(2), expected / 2)]
+        tiny.assert_same_training(model, *losses)
+
+
 def test_loss_options():
     model = tiny.model("llama", "CausalLM")
     ids, mask = tiny.batch()

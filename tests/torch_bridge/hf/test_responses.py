@@ -51,8 +51,8 @@ def test_logits_exist_for_one_chunk_of_response_tokens_at_a_time():
     with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x) or x, lambda x: x):
         response_log_probs(model, ids, mask, responses(mask), entropy=True, chunk_size=8)
     assert int(responses(mask).sum()) == 19
-    assert rows == [1, 8, 8, 3]
-    assert not [x for x in saved if x.shape[-1:] == (tiny.VOCAB,) and x.shape[0] in (8, 3, 19)]
+    assert rows == [1, 7, 6, 6]
+    assert not [x for x in saved if x.shape[-1:] == (tiny.VOCAB,) and x.shape[0] in (6, 7, 19)]
 
 
 def test_no_response_gives_zeros_that_backpropagate():
