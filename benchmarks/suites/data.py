@@ -203,7 +203,7 @@ def _batches() -> Iterator[Figure]:
     makers = {f"Grain, {bins} bins": functools.partial(first_fit, bins) for bins in (16, 128, 1024)}
     makers = {"jaxpack": lambda: PackedBatches(examples, buckets=CAPACITY), **makers}
     contenders = {name: functools.partial(checksum, name, make) for name, make in makers.items()}
-    timed = race(work, contenders, min_rounds=3)
+    timed = race(work, contenders, min_rounds=5)
     fills = {name: 100 * lengths.sum() / (count * CAPACITY) for name, count in rows.items()}
     for name in list(makers)[1:]:
         yield timed.speedup("jaxpack", name, at_least=3)
