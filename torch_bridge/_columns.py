@@ -3,6 +3,7 @@
 import contextlib
 import sys
 from collections.abc import Iterable, Iterator, Sequence
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -157,15 +158,24 @@ class _Torch:
         return array.bool()
 
     def join(self, arrays: Sequence[Tensor], width: int | None = None, fill: int = 0) -> Tensor:
-        if width is not None:
-            rest = (0, 0) * (arrays[0].ndim - 2)
-            arrays = [
-                torch.constant_pad_nd(array, (*rest, 0, missing), fill)
-                if (missing := width - array.shape[1])
-                else array
-                for array in arrays
-            ]
-        return torch.cat(list(arrays))
+        if width is None:
+            return torch.cat(list(arrays))
+        first, shapes, rows = arrays[0], [], 0
+        dtype, features = first.dtype, tuple(first.shape)[2:]
+        for array in arrays:
+            shapes.append(shape := tuple(array.shape))
+            rows += shape[0]
+            # Autograd would copy the whole gradient once for each write into a shared buffer.
+            if array.requires_grad or array.dtype is not dtype or shape[2:] != features:
+                return torch.cat([_widen(array, width, fill) for array in arrays])
+        if min(shapes, key=itemgetter(1))[1] == width:
+            return torch.cat(list(arrays))
+        joined = first.new_full((rows, width, *features), fill)
+        strides, start = joined.stride(), 0
+        for array, shape in zip(arrays, shapes, strict=True):
+            joined.as_strided(shape, strides, start).copy_(array)
+            start += shape[0] * strides[0]
+        return joined
 
     def split(self, array: Tensor, rows: list[int]) -> list[Tensor]:
         return list(array.split_with_sizes(rows))
@@ -179,6 +189,12 @@ class _Torch:
     def merging_disabled(self, columns: Sequence[Features]) -> bool:
         theirs = getattr(sys.modules.get(_THEIR_MODULE), "_MERGING_DISABLED", None)
         return _switch.merging_disabled() or (theirs is not None and theirs.get())
+
+
+def _widen(array: Tensor, width: int, fill: int) -> Tensor:
+    if not (missing := width - array.shape[1]):
+        return array
+    return torch.constant_pad_nd(array, (0, 0) * (array.ndim - 2) + (0, missing), fill)
 
 
 TORCH = _Torch()

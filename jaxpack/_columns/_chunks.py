@@ -12,10 +12,12 @@ from jaxpack._columns._features import (
     PROMPT_LENGTH,
     Backend,
     Features,
+    Role,
     count_rows,
     has_leading_axes,
     log_once,
     mask_width,
+    role,
     spans_token_pairs,
     token_axis,
 )
@@ -85,7 +87,7 @@ def _cut_padded(
             pieces[key] = [
                 value[a:b, :w] if has_tokens and w != width else value[a:b] for a, b, w in spans
             ]
-        elif shape[0] != 1:
+        elif shape[0] != 1 and key != PROMPT_LENGTH:
             raise _Whole(f"it is not known which rows of {key!r} belong to which sample")
         elif has_tokens:
             pieces[key] = [value[:, :w] for w in widths]
@@ -105,7 +107,7 @@ def _used_widths(
     by_row = used.reshape(-1, width)[: cuts[-1]]
     for mask in masks:
         by_row |= backend.to_host(backend.to_bool(mask))
-    widths = (width - used.any(axis=1)[:, ::-1].argmax(axis=1)).tolist()
+    widths = (width - np.flip(used.any(axis=1), axis=1).argmax(axis=1)).tolist()
     if buckets is None or width > buckets.sizes[-1]:
         return widths
     return [min(buckets.size_for(needed), width) for needed in widths]
@@ -139,14 +141,16 @@ def _cut_flattened(
             "Give the offsets of this batch."
         )
     for key, value, shape in _uncut_arrays(backend, features, pieces):
-        per_token = key != PROMPT_LENGTH
+        per_token = key != PROMPT_LENGTH and role(key) is not Role.MEDIA
+        if spans_token_pairs(key, shape, width):
+            raise _Whole(f"{key!r} has two token axes")
         if per_token and shape[0] == 1 and token_axis(features, key, shape, width) == 1:
             pieces[key] = [value[:, a:b] for a, b in pairwise(starts)]
-        elif per_token and shape[-1] == width and (len(shape) == 1 or shape[-2] == 1):
+        elif per_token and shape[-1] == width:
             pieces[key] = [value[..., a:b] for a, b in pairwise(starts)]
         elif shape[0] == cuts[-1]:
             pieces[key] = [value[a:b] for a, b in pairwise(cuts)]
-        elif shape[0] != 1 or spans_token_pairs(key, shape, width):
+        elif shape[0] != 1:
             raise _Whole(f"it is not known which part of {key!r} belongs to which sample")
     for key in ("seq_idx", "segment_ids"):
         if key in pieces:
@@ -167,6 +171,8 @@ def _cut_media(backend: Backend, features: Features, cuts: list[int]) -> dict[st
                 padded = pixels == "pixel_values" and any(k in features for k in _IMAGES_BY_SAMPLE)
                 if padded or counts.sum() != length:
                     continue
+            if not has_grid and counts.sum() < length:
+                raise _Whole(f"{pixels!r} has more rows than {per_sample!r} counts, and no grid")
             if counts.shape != (cuts[-1],) or counts.sum() != items or counts.min() < 0:
                 raise ValueError(
                     f"{per_sample!r} is {counts.tolist()}, but there are {cuts[-1]} samples and "

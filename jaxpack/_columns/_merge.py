@@ -43,7 +43,10 @@ def merge(
         rows = None if OFFSETS in first else _padded_rows(backend, first)
         if rows is None:
             return None
-        return {key: _merge_entry(backend, columns, key, rows, pad_token_id) for key in keys}
+        widths = [mask_width(backend, column) for column in columns]
+        return {
+            key: _merge_entry(backend, columns, key, rows, widths, pad_token_id) for key in keys
+        }
     except _Apart as reason:
         log_once(
             f"Each column gets a forward pass of its own, because {reason}. The results are the "
@@ -98,7 +101,12 @@ def _padded_rows(backend: Backend, features: Features) -> int | None:
 
 
 def _merge_entry(
-    backend: Backend, columns: Sequence[Features], key: str, rows: int, pad_token_id: int
+    backend: Backend,
+    columns: Sequence[Features],
+    key: str,
+    rows: int,
+    widths: list[int | None],
+    pad_token_id: int,
 ) -> Any:
     values = [column[key] for column in columns]
     first = values[0]
@@ -117,19 +125,18 @@ def _merge_entry(
     if shapes.count(shape) == len(shapes):
         return backend.join(values)
 
-    rank, tail, width = len(shape), shape[2:], 0
+    rank, tail = len(shape), tuple(shape)[2:]
     for other in shapes:
-        if rank < 2 or len(other) != rank or other[0] != rows or (rank > 2 and other[2:] != tail):
+        if rank < 2 or len(other) != rank or other[0] != rows or (tail and other[2:] != tail):
             raise _Apart(f"they differ in the rows or the trailing axes of {key!r}")
-        width = max(width, other[1])
     fill = _fill(backend, key, values, pad_token_id)
-    for column, other in zip(columns, shapes, strict=True):
-        masked = mask_width(backend, column)
-        if masked is None:
-            raise _Apart(f"they differ in width, and no {MASK!r} would hide the padding")
-        if token_axis(column, key, other, masked) != 1 and role(key) is not Role.LABELS:
-            raise _Apart(f"they differ in the width of {key!r}, which {MASK!r} does not cover")
-    return backend.join(values, width, fill)
+    if None in widths:
+        raise _Apart(f"they differ in width, and no {MASK!r} would hide the padding")
+    own = [other[1] for other in shapes]
+    is_masked = own == widths and token_axis(columns[0], key, shape, widths[0]) == 1
+    if not is_masked and role(key) is not Role.LABELS:
+        raise _Apart(f"they differ in the width of {key!r}, which {MASK!r} does not cover")
+    return backend.join(values, max(own), fill)
 
 
 def _shared(backend: Backend, key: str, values: list[Any]) -> Any:

@@ -58,6 +58,12 @@ def test_every_chunk_has_the_prompt_length(backend, model, length, expected):
     assert model.seen("prompt_length") == expected
 
 
+def test_merged_columns_with_a_prompt_length_for_each_row_still_chunk(backend, model):
+    backend.api.embed_columns_padded(model, [backend.text(IDS, prompt_length=[2, 2, 2])] * 2, 4)
+    assert model.shapes() == [(4, 3), (2, 3)]
+    assert model.seen("prompt_length") == [[2, 2, 2]] * 2
+
+
 def test_query_expansion_slots_survive(backend, model):
     expansion = [[False, True, True, False], [False, False, False, False]]
     features = backend.text([[1, 0, 0, 0], [2, 3, 0, 0]], query_expansion_positions=expansion)
@@ -142,8 +148,9 @@ def test_flattened_chunks_are_rebased(backend, model):
     ]
 
 
-def test_flattened_chunks_leave_out_the_filler_and_cut_position_axes(backend, model):
-    positions = np.arange(18).reshape(3, 1, 6)
+@pytest.mark.parametrize("shape", [(3, 1, 6), (3, 6)])
+def test_flattened_chunks_leave_out_the_filler_and_cut_position_axes(backend, model, shape):
+    positions = np.arange(18).reshape(shape)
     offsets = {"cu_seq_lens_q": [0, 2, 3, 4], "cu_seq_lens_k": [0, 2, 3, 4]}
     run(backend, model, flattened(backend, position_ids=positions, **offsets), 2)
     assert model.seen("input_ids") == [[[1, 2, 3]], [[4]]]
@@ -224,6 +231,7 @@ def test_counts_that_do_not_add_up_are_an_error(backend, model, media, message):
     ("extra", "named"),
     [
         ({"pixel_values": PATCHES[:6], "image_grid_thw": GRID[:2]}, "num_images_per_sample"),
+        ({"pixel_values": PATCHES, "num_images_per_sample": [1, 1, 1]}, "more rows"),
         ({"regions": PATCHES}, "regions"),
     ],
 )

@@ -3,6 +3,7 @@
 import inspect
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -19,6 +20,7 @@ from sentence_transformers.sentence_transformer.losses import (
 
 import torch_bridge
 from tests.columns.backends import Recorder, backend_named, plain
+from tests.columns.on_device import assert_matches_cpu, embed_all
 from tests.columns.sentence_models import (
     COLUMNS,
     assert_close,
@@ -89,16 +91,14 @@ def test_the_arguments_are_theirs(name):
     assert all(p.default in (p.empty, ours[key].default) for key, p in wanted.items())
 
 
-def test_the_functions_run_without_sentence_transformers():
-    program = """
-import sys, torch, torch_bridge
-column = {"input_ids": torch.tensor([[1]]), "attention_mask": torch.tensor([[1]])}
-with torch_bridge.column_merging_disabled():
-    torch_bridge.embed_columns(lambda features: features["input_ids"], [column] * 3)
-torch_bridge.embed_columns_packed(lambda packed: packed["seqlens"], [column] * 3)
-assert not {"sentence_transformers", "transformers"} & set(sys.modules)
-"""
-    subprocess.run([sys.executable, "-c", program], check=True)
+def test_activations_stay_on_an_npu_and_sentence_transformers_is_not_needed():
+    root = Path(__file__).parents[2]
+    subprocess.run([sys.executable, "-m", "tests.columns.on_device"], check=True, cwd=root)
+
+
+@pytest.mark.skipif(not torch.accelerator.is_available(), reason="there is no accelerator")
+def test_a_real_accelerator_gives_the_results_of_the_cpu():
+    assert_matches_cpu(torch.accelerator.current_accelerator())
 
 
 def test_64_bit_ids_and_odd_strides_stay_exact():
@@ -107,25 +107,6 @@ def test_64_bit_ids_and_odd_strides_stay_exact():
     wide = {"input_ids": strided, "attention_mask": torch.ones(1, 1, dtype=torch.long).expand(2, 2)}
     merged = torch_bridge.merge_feature_batches([TORCH.text([[1], [2]]), wide], pad_token_id=big)
     assert merged["input_ids"].tolist() == [[1, big], [2, big], [7, big], [big, 8]]
-
-
-def embed_all(table):
-    """The outputs of each entry point, for a model that looks its tokens up in `table`."""
-
-    def model(features):
-        tokens = torch.nn.functional.embedding(features["input_ids"], table)
-        if "segment_ids" in features:
-            count = len(features["seqlens"])
-            return torch_bridge.segment_pool(tokens, features["segment_ids"], num_segments=count)
-        return {**features, "token_embeddings": tokens, "sentence_embedding": tokens[:, 0]}
-
-    columns = [TORCH.text([[1, 0], [2, 3]]), TORCH.text([[3, 2, 1], [1, 0, 0]])]
-    columns = [{key: value.to(table.device) for key, value in each.items()} for each in columns]
-    return (
-        *torch_bridge.embed_columns(model, columns, False),
-        *torch_bridge.embed_columns_padded(model, columns, 1)[0],
-        *torch_bridge.embed_columns_packed(model, columns),
-    )
 
 
 def test_gradients_are_right():

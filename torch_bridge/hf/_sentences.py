@@ -7,6 +7,7 @@ takes its token embeddings from a packed pass. Other threads pass by.
 
 import contextlib
 import functools
+import sys
 import threading
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
@@ -18,7 +19,6 @@ from torch import Tensor, nn
 
 from jaxpack._columns._features import MASK, OFFSETS, Features
 from jaxpack._columns._packed import check_packable
-from jaxpack._extras import require
 from torch_bridge._columns import TORCH
 from torch_bridge._packing import pack, plan, unpack
 from torch_bridge.hf._models import packable
@@ -27,7 +27,7 @@ from torch_bridge.hf._packed import run_packed
 Outputs = dict[str, Any]
 
 # A larger pass no longer fits a CPU's cache, and gains nothing in its matrix products.
-_CPU_TOKENS = 1024
+_CPU_TOKENS = 2048
 
 _PER_TOKEN = ("input_ids", "token_type_ids", "position_ids")
 _NOT_FOR_THE_BACKBONE = {
@@ -105,7 +105,7 @@ def embed_packed(model: Any, columns: Sequence[Features]) -> list[Tensor]:
 
 def unwrap(model: Any) -> Any:
     """The sentence-transformers model that `model` is or wraps, or None if there is none."""
-    base = require("sentence_transformers.base.model", "sentence-transformers").BaseModel
+    base: Any = getattr(sys.modules.get("sentence_transformers.base.model"), "BaseModel", ())
     inner = model
     while isinstance(inner, nn.Module) and not isinstance(inner, base):
         if isinstance(inner, nn.DataParallel) and unwrap(inner.module) is not None:
@@ -116,11 +116,11 @@ def unwrap(model: Any) -> Any:
 
 def _packable_transformer(model: Any) -> Any:
     """The first module of `model`, once every module is known to give the same numbers packed."""
-    library = require("sentence_transformers", "sentence-transformers")
-    if not isinstance(model, library.SentenceTransformer):
+    library: Any = sys.modules.get("sentence_transformers")
+    if unwrap(model) is None or not isinstance(model, library.SentenceTransformer):
         raise TypeError(
-            f"model must be a SentenceTransformer, got {type(model).__name__}. "
-            "Use its own encode, embed_columns or embed_columns_padded."
+            f"model must be a SentenceTransformer, got {type(model).__name__}. Load it with "
+            "sentence-transformers 6.3 or later, or use its own encode or embed_columns_padded."
         )
     modules = library.sentence_transformer.modules
     transformer, *rest = model.children()
@@ -155,10 +155,10 @@ def _check_column(transformer: Any, column: Features) -> None:
     # Packed, every sequence counts its positions from 0. Padded, it counts them from column 0.
     real = TORCH.to_host(column[MASK].bool())
     late_starts = (real[:, 1:] > real[:, :-1]).sum(axis=1)
-    if late_starts.any() and "position_ids" not in column:
+    if late_starts.any():
         if (late_starts + real[:, 0] > 1).any():
             _refuse(f"{MASK!r} has holes, and closing them would move the positions")
-        if not getattr(transformer.config, "rope_parameters", None):
+        if not ("position_ids" in column or getattr(transformer.config, "rope_parameters", None)):
             _refuse("with absolute positions, its results on left padding depend on the batch")
 
 

@@ -12,6 +12,7 @@ from sentence_transformers import (
     SentenceTransformerTrainingArguments,
 )
 from sentence_transformers.sentence_transformer import losses, modules
+from transformers import DataCollatorWithFlattening
 
 from jaxpack.demo.corpus import docstrings
 from tests.columns.sentence_models import (
@@ -114,6 +115,16 @@ def test_a_large_batch_takes_several_passes_on_a_cpu(monkeypatch, limit):
     shapes = assert_encodes_alike(model)
     assert len(shapes) > 2
     assert sum(tokens for _, tokens in shapes) == tokens_in(model, TEXTS)
+
+
+def test_a_model_that_already_flattens_its_batches_is_left_to_it():
+    model = sentence_model()
+    model[0].can_flatten_inputs = True
+    model[0]._flatten_position_offset = 0
+    model[0].data_collator = DataCollatorWithFlattening(return_flash_attn_kwargs=True)
+    assert_encodes_alike(model, batch_size=1)
+    with pytest.raises(ValueError, match="unpad_inputs = False"):
+        embed_columns_packed(model, [model.preprocess(TEXTS)])
 
 
 def test_threads_may_share_a_model_packed_and_padded():
