@@ -41,7 +41,7 @@ def zigzag_join(tree: PyTree, layout: Layout[Array], *, parts: int, check: bool 
     order = jnp.arange(slots.size, dtype=jnp.int32)
     sources = order.at[slots.ravel()].set(order)
     return map_leaves(
-        lambda leaf, _: jnp.reshape(leaf, (slots.size, *leaf.shape[2:]))[sources],
+        lambda leaf, _: jnp.asarray(leaf).reshape(slots.size, *leaf.shape[2:])[sources],
         tree,
         0,
         slots.shape,

@@ -27,6 +27,11 @@ def round_up(size: Any, multiple: int) -> Any:
     return size if multiple == 1 else (size + (multiple - 1)) // multiple * multiple
 
 
+def power_of_two(size: int) -> int:
+    """The smallest power of two that is at least `size`."""
+    return 1 << max(size - 1, 0).bit_length()
+
+
 def refuse_past_int32(what: str, slots: int) -> None:
     """Offsets are int32, and one value past the last slot marks filler."""
     if slots >= INT32_MAX:

@@ -24,7 +24,7 @@ from jaxpack._masks import (
 )
 from jaxpack._planner import Planner
 from jaxpack._primitives import true_indices
-from jaxpack._sizes import INT32_MAX, round_up
+from jaxpack._sizes import INT32_MAX, power_of_two, round_up
 from torch_bridge._exchange import adopt, from_host, jax_cpu, jax_shares, share, to_host
 from torch_bridge._opaque import opaque, unknown_size
 
@@ -127,10 +127,6 @@ def stays_on_device(tensor: Tensor) -> bool:
 
 def _may_jit() -> bool:
     return not is_stranded() and get_worker_info() is None
-
-
-def power_of_two(size: int) -> int:
-    return 1 << max(size - 1, 0).bit_length()
 
 
 def _bucket(shape: Any, align: int, size: int) -> tuple[int, int] | None:

@@ -13,11 +13,11 @@ from jaxpack._faults import raise_first
 from jaxpack._fills import IGNORED_LABEL, Scalar
 from jaxpack._masks import check_leading, check_same_shape, fixed_capacity
 from jaxpack._segments import PoolMode
-from jaxpack._sizes import static_int
+from jaxpack._sizes import power_of_two, static_int
 from torch_bridge._exchange import adopt, from_host, share, to_host
 from torch_bridge._moves import take_rows
 from torch_bridge._opaque import opaque
-from torch_bridge._planning import power_of_two, stays_on_device
+from torch_bridge._planning import stays_on_device
 from torch_bridge._tensors import fill_for, integers, tensor
 
 

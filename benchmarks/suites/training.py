@@ -1,0 +1,79 @@
+"""A full training step in Flax: 2 layers, width 256, AdamW, planning included"""
+
+from collections.abc import Iterator
+from functools import partial
+
+import jax
+import numpy as np
+from flax import nnx
+
+import jaxpack
+from benchmarks.batches import FILLS, padded_batch
+from benchmarks.harness import Figure, race
+from jaxpack._sizes import round_up
+from jaxpack.demo.model import LanguageModel, pack_batch, packed_loss, padded_loss, training_step
+
+ROWS, WIDTH = 16, 512
+PACKED, PADDED = "packed", "the padded step"
+
+
+def run(device: str) -> Iterator[Figure]:
+    model = LanguageModel(256, WIDTH, 256, rngs=nnx.Rngs(0))
+    padded, packed = (partial(*training_step(model, loss)) for loss in (padded_loss, packed_loss))
+    for fill in FILLS:
+        yield from _one_batch(padded, packed, fill)
+    yield _against_sorted(padded, packed)
+
+
+def _one_batch(padded, packed, fill: float) -> Iterator[Figure]:
+    ids, mask = (x.astype(np.int32) for x in padded_batch(ROWS, WIDTH, fill))
+    capacity = round_up(int(mask.sum()), 64)
+    contenders = {
+        PADDED: lambda: padded(ids, mask),
+        PACKED: lambda: packed(*pack_batch(ids, mask, capacity)),
+    }
+    raced = race("training step, 16 x 512", contenders, view=lambda r: r[1], tolerance=1e-4)
+    target = {0.3: 1.4 * mask.size / mask.sum(), 1.0: 1}.get(fill)
+    yield raced.speedup(PACKED, PADDED, fill=fill, at_least=target)
+    if fill == 0.3:
+        yield _cost_of_checks(mask, capacity, float(np.median(raced.rounds[PACKED])))
+
+
+def _cost_of_checks(mask: np.ndarray, capacity: int, step_seconds: float) -> Figure:
+    """Timed alone, since the difference between two whole steps is lost in their noise."""
+    plans = {
+        name: partial(jax.jit(partial(jaxpack.plan, capacity=capacity, check=check)), mask)
+        for name, check in (("checked", True), ("unchecked", False))
+    }
+    rounds = race("plan", plans).rounds
+    share = 100 * np.median(rounds["checked"] - rounds["unchecked"]) / step_seconds
+    work = "training step, 16 x 512, 30% real"
+    return Figure(work, "checks under jit: share of the step", float(share), "%", at_most=2)
+
+
+def _against_sorted(padded, packed) -> Figure:
+    """One pass over 256 sequences, in 16 steps either way."""
+    ids, mask = (x.astype(np.int32) for x in padded_batch(16 * ROWS, WIDTH, 0.3))
+    lengths = mask.sum(1)
+    examples = [{"input_ids": row[:length]} for row, length in zip(ids, lengths, strict=True)]
+    batches = jaxpack.data.PackedBatches(examples, buckets=round_up(lengths.sum() // 16 + 8, 8))
+
+    def by_length():
+        for rows in np.argsort(lengths).reshape(-1, ROWS):
+            width = round_up(lengths[rows].max(), 64)
+            yield padded(ids[rows, :width], mask[rows, :width])[1], (lengths[rows] - 1).sum()
+
+    def by_packing():
+        for batch in batches:
+            arrays = batch["input_ids"], batch["segment_ids"], batch["positions"]
+            yield packed(*arrays)[1], np.count_nonzero(batch["positions"])
+
+    theirs = "length-sorted padding, widths rounded to 64"
+    raced = race(
+        "16 training steps, 30% real before sorting",
+        {theirs: lambda: list(by_length()), PACKED: lambda: list(by_packing())},
+        view=lambda steps: np.average(np.array(steps)[:, 0], weights=np.array(steps)[:, 1]),
+        tolerance=1e-4,
+        min_rounds=3,
+    )
+    return raced.speedup(PACKED, theirs, at_least=1.25)

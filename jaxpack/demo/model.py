@@ -1,0 +1,80 @@
+"""A small language model of stock Flax layers, and its loss on a padded and on a packed batch."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+from flax import nnx
+
+import jaxpack
+from jaxpack.nn import SegmentMask, enable_packing
+
+
+class Block(nnx.Module):
+    def __init__(self, width: int, heads: int, rngs: nnx.Rngs) -> None:
+        self.attention_norm = nnx.LayerNorm(width, rngs=rngs)
+        self.attention = nnx.MultiHeadAttention(heads, width, decode=False, rngs=rngs)
+        self.mlp_norm = nnx.LayerNorm(width, rngs=rngs)
+        self.up = nnx.Linear(width, 4 * width, rngs=rngs)
+        self.down = nnx.Linear(4 * width, width, rngs=rngs)
+
+    def __call__(self, x: jax.Array, mask: Any) -> jax.Array:
+        x += self.attention(self.attention_norm(x), mask=mask)
+        return x + self.down(nnx.gelu(self.up(self.mlp_norm(x))))
+
+
+class LanguageModel(nnx.Module):
+    def __init__(self, vocabulary: int, max_length: int, width: int, *, rngs: nnx.Rngs) -> None:
+        self.tokens = nnx.Embed(vocabulary, width, rngs=rngs)
+        self.positions = nnx.Embed(max_length, width, rngs=rngs)
+        self.blocks = nnx.List([Block(width, 4, rngs) for _ in range(2)])
+        self.norm = nnx.LayerNorm(width, rngs=rngs)
+        self.head = nnx.Linear(width, vocabulary, rngs=rngs)
+        enable_packing(self)
+
+    def __call__(self, ids: jax.Array, positions: jax.Array, mask: Any) -> jax.Array:
+        x = self.tokens(ids) + self.positions(positions)
+        for block in self.blocks:
+            x = block(x, mask)
+        return self.head(self.norm(x))
+
+
+def padded_loss(model: LanguageModel, ids: jax.Array, mask: jax.Array) -> jax.Array:
+    """For right padding, which a causal mask already hides from the real tokens."""
+    logits = model(ids, jnp.arange(ids.shape[1])[None], nnx.make_causal_mask(ids[:1], dtype=bool))
+    losses = optax.softmax_cross_entropy_with_integer_labels(logits, jnp.roll(ids, -1, axis=1))
+    return (losses[:, :-1] * mask[:, 1:]).sum() / jnp.maximum(mask[:, 1:].sum(), 1)
+
+
+def packed_loss(
+    model: LanguageModel, ids: jax.Array, segment_ids: jax.Array, positions: jax.Array
+) -> jax.Array:
+    logits = model(ids, positions, SegmentMask(segment_ids, causal=True))
+    labels = jaxpack.next_token_labels(ids, segment_ids)
+    losses = optax.softmax_cross_entropy_with_integer_labels(logits, jnp.maximum(labels, 0))
+    return jaxpack.mean_loss(losses, segment_ids, weights=labels != -100)
+
+
+def pack_batch(ids: Any, mask: Any, capacity: Any) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """The arguments of `packed_loss`."""
+    layout = jaxpack.plan(mask, capacity=capacity)
+    return jaxpack.pack(ids, layout), layout.segment_ids, layout.positions
+
+
+def training_step(model: LanguageModel, loss: Callable[..., jax.Array]) -> tuple[Any, Any]:
+    """A jitted AdamW step, `(state, *batch) -> (state, loss)`, and its first state."""
+    structure, parameters = nnx.split(model)
+    optimizer = optax.adamw(1e-3)
+
+    @jax.jit
+    def step(state: Any, *batch: jax.Array) -> Any:
+        parameters, moments = state
+        value, gradients = jax.value_and_grad(lambda p: loss(nnx.merge(structure, p), *batch))(
+            parameters
+        )
+        updates, moments = optimizer.update(gradients, moments, parameters)
+        return (optax.apply_updates(parameters, updates), moments), value
+
+    return step, (parameters, optimizer.init(parameters))

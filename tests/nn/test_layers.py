@@ -1,0 +1,97 @@
+import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from flax import linen, nnx
+
+import jaxpack
+from jaxpack.nn import MultimodalEmbed, SegmentMask, attention, enable_packing
+from tests.backends import ints, normal
+
+IDS, X = ints([[1, 1, 1, 2, 2, 0]]), normal(0, 1, 6, 8)
+
+
+def layer(**options):
+    return nnx.MultiHeadAttention(4, 8, **{"decode": False} | options, rngs=nnx.Rngs(0))
+
+
+def test_nnx_keeps_its_parameters_and_its_dense_results():
+    options = {"num_kv_heads": 2, "normalize_qk": True, "dropout_rate": 0.5, "deterministic": True}
+    stock, packed = layer(**options), enable_packing(layer(**options))
+    dense = jaxpack.segment_mask(IDS, window=(1, 1))
+    expected = stock(X, mask=dense, is_causal=True)
+    chex.assert_trees_all_equal(packed(X, mask=dense, is_causal=True), expected)
+    got = nnx.jit(lambda m, mask: m(X, mask=mask, is_causal=True))(
+        packed, SegmentMask(IDS, window=(1, 1))
+    )
+    np.testing.assert_allclose(got[:, :5], expected[:, :5], atol=1e-5)
+
+
+def test_linen_runs_packed_with_stock_parameters():
+    stock, packed = linen.MultiHeadAttention(2), linen.MultiHeadAttention(2, attention_fn=attention)
+    parameters, dense = stock.init(jax.random.key(0), X), jaxpack.segment_mask(IDS, causal=True)
+
+    def run(module, mask):
+        return jax.value_and_grad(lambda p: jnp.sin(module.apply(p, X, mask=mask)[:, :5]).sum())(
+            parameters
+        )
+
+    chex.assert_trees_all_equal(run(packed, dense), run(stock, dense))
+    chex.assert_trees_all_close(
+        run(packed, SegmentMask(IDS, causal=True)), run(stock, dense), atol=1e-5
+    )
+
+
+def decode(mask):
+    decoder = enable_packing(layer(decode=True))
+    decoder.init_cache((1, 6, 8))
+    return decoder(X[:, :1], mask=mask)
+
+
+def test_decoding_still_works_without_a_segment_mask():
+    np.testing.assert_allclose(decode(None), layer()(X[:, :1]), atol=1e-5)
+
+
+def linen_call(mask, **options):
+    module = linen.MultiHeadAttention(2, attention_fn=attention, **options)
+    variables = module.init(jax.random.key(0), X, mask=mask)
+    return module.apply(variables, X[:, :1], mask=mask, mutable=True)
+
+
+@pytest.mark.parametrize(
+    ("call", "match"),
+    [
+        (
+            lambda m: enable_packing(layer(dropout_rate=0.1))(X, mask=m, deterministic=False),
+            "dropout",
+        ),
+        (lambda m: enable_packing(layer())(X, mask=m, sow_weights=True), "sow_weights"),
+        (lambda m: enable_packing(layer())(X, X[:, :3], mask=m), "k has shape"),
+        (lambda m: attention(*[X[..., None]] * 3, bias=X, mask=m), "a bias"),
+        (decode, "cannot be decoded"),
+        (lambda m: layer()(X, mask=m), "enable_packing"),
+        (lambda m: linen.MultiHeadAttention(2).init(jax.random.key(0), X, mask=m), "SegmentMask"),
+        (lambda m: linen_call(m, decode=True), "cannot be decoded"),
+        (lambda m: linen_call(m, dropout_rate=0.1, deterministic=False), "dropout"),
+        (lambda m: linen_call(m, qk_attn_weights_einsum_cls=lambda: jnp.einsum), "custom einsum"),
+        (lambda m: enable_packing(layer(attention_fn=print)), "its own attention_fn"),
+        (lambda m: enable_packing(nnx.Linear(1, 1, rngs=nnx.Rngs(0))), "holds no"),
+    ],
+)
+def test_what_the_packed_path_cannot_honour_is_refused(call, match):
+    with pytest.raises((TypeError, ValueError), match=match):
+        call(SegmentMask(IDS))
+
+
+def test_embedding_two_modalities():
+    embed = MultimodalEmbed(5, 1, placeholder_token_id=(-200, 4), rngs=nnx.Rngs(0))
+    got = embed(ints([4, 2, -200]), {4: [[7.0]], -200: [[8.0]]})
+    assert got.ravel().tolist() == [7, embed.embedding[2, 0], 8]
+    for embeddings, match in [
+        ((), "to 2 placeholders"),
+        ({4: [[7.0]]}, "to 1 placeh"),
+        ({3: []}, "keys"),
+    ]:
+        with pytest.raises(ValueError, match=match):
+            embed(ints([4, 2, -200]), embeddings)

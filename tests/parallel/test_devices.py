@@ -1,0 +1,129 @@
+"""Eight virtual CPU devices, in a process of their own."""
+
+import contextlib
+import functools
+import re
+
+import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.sharding import AxisType, NamedSharding
+
+import jaxpack
+from tests.backends import normal
+from tests.parallel import job
+from tests.processes import output_of
+
+HAS_EIGHT = jax.config.jax_num_cpu_devices == 8
+on_eight = pytest.mark.skipif(not HAS_EIGHT, reason="runs in the process with eight devices")
+axis_types = pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
+COLLECTIVE = re.compile(r"all-reduce|all-gather|all-to-all|collective-permute|reduce-scatter")
+
+
+@pytest.mark.skipif(HAS_EIGHT, reason="this is that process")
+def test_on_eight_devices():
+    options = {"JAX_NUM_CPU_DEVICES": "8", "JAX_PLATFORMS": "cpu"}
+    assert " passed" in output_of("-m", "pytest", "-q", "-x", __file__, **options)
+
+
+def sharded(kind, *arrays):
+    mesh = jax.make_mesh((8,), ("rows",), axis_types=(kind,))
+    return mesh, jax.device_put(arrays, NamedSharding(mesh, jax.P("rows")))
+
+
+def within(mesh):
+    return jax.set_mesh(mesh) if mesh.explicit_axes else contextlib.nullcontext()
+
+
+@on_eight
+@axis_types
+@pytest.mark.parametrize("mapped", [False, True], ids=["jit", "shard_map"])
+def test_uneven_rows_give_one_devices_loss_and_gradients(kind, mapped):
+    expected, (too_many, lost) = job.on_one_device(), job.overflowing()
+    mesh, (ids, masks, too_many) = sharded(kind, job.IDS, job.MASKS, too_many)
+    step = job.step(job.mapped_loss(mesh) if mapped else job.loss)
+    with within(mesh):
+        parameters = jax.device_put(job.PARAMETERS, NamedSharding(mesh, jax.P()))
+        chex.assert_trees_all_close(step(parameters, ids, masks), expected, atol=1e-5)
+        assert step(parameters, ids, too_many)[0][1] == lost
+
+
+@on_eight
+@axis_types
+@pytest.mark.parametrize("style", ["leading axis", "vmap", "shard_map"])
+def test_packing_and_attention_add_no_collective(kind, style):
+    def program(x, masks):
+        def forward(x):
+            layouts = jax.vmap(functools.partial(jaxpack.plan, capacity=96, check=False))(masks)
+            packed, ids = jax.vmap(jaxpack.pack)(x, layouts), layouts.segment_ids
+            attend = (
+                jax.vmap(jaxpack.segment_attention)
+                if style == "vmap"
+                else jaxpack.segment_attention
+            )
+            out = attend(packed, packed, packed, ids)
+            out *= jaxpack.segment_positions(ids)[..., None, None]
+            pooled = jaxpack.segment_pool(out, ids, num_segments=3, check=False)
+            return jax.vmap(jaxpack.unpack)(out, layouts) + pooled[:, :, None]
+
+        out, pull = jax.vjp(forward, x)
+        return out, pull(jnp.sin(out))[0]
+
+    arrays = normal(0, 8, 3, 40, 2, 4) / 40, job.MASKS
+    expected = jax.jit(program)(*arrays)
+    mesh, arrays = sharded(kind, *arrays)
+    if style == "shard_map":
+        program = jax.shard_map(program, mesh=mesh, in_specs=jax.P("rows"), out_specs=jax.P("rows"))
+    with within(mesh):
+        compiled = jax.jit(program).lower(*arrays).compile()
+        assert not COLLECTIVE.search(compiled.as_text())
+        assert COLLECTIVE.search(jax.jit(jnp.sum).lower(arrays[0]).compile().as_text())
+        chex.assert_trees_all_close(compiled(*arrays), expected, atol=1e-4)
+
+
+@on_eight
+@axis_types
+def test_rows_and_heads_on_two_mesh_axes(kind):
+    def gradient(q, k, ids):
+        out, pull = jax.vjp(lambda q, k: jaxpack.segment_attention(q, k, k, ids), q, k)
+        return pull(out)
+
+    arrays = (
+        normal(0, 4, 70, 4, 3),
+        normal(1, 4, 70, 2, 3),
+        np.sort(job.IDS.reshape(4, -1)[:, :70] % 3),
+    )
+    mesh = jax.make_mesh((4, 2), ("rows", "heads"), axis_types=(kind, kind))
+    specs = jax.P("rows", None, "heads"), jax.P("rows", None, "heads"), jax.P("rows")
+    placed = jax.device_put(arrays, tuple(NamedSharding(mesh, spec) for spec in specs))
+    expected = gradient(*arrays)
+    with within(mesh):
+        compiled = jax.jit(gradient).lower(*placed).compile()
+        assert not COLLECTIVE.search(compiled.as_text())
+        chex.assert_trees_all_close(compiled(*placed), expected, atol=1e-4)
+
+
+@on_eight
+@pytest.mark.parametrize("style", ["sharded arrays", "in_shardings", "shard_map"])
+def test_a_check_that_could_hang_is_refused_before_the_run(style):
+    arrays = job.IDS, job.overflowing()[0]
+    mesh, placed = sharded(AxisType.Auto, *arrays)
+    checked = functools.partial(job.loss, check=True)
+    shardings = None, *(x.sharding for x in placed)
+    step, arrays = {
+        "sharded arrays": (jax.jit(checked), placed),
+        "in_shardings": (jax.jit(checked, in_shardings=shardings), arrays),
+        "shard_map": (jax.jit(job.mapped_loss(mesh, check=True)), placed),
+    }[style]
+    with pytest.raises(ValueError, match="check=True cannot run in a program on 8 devices"):
+        step(job.PARAMETERS, *arrays)
+
+
+@on_eight
+def test_a_concrete_sharded_mask_is_checked_on_the_host():
+    _, (mask,) = sharded(AxisType.Auto, job.MASKS[:, 0])
+    assert jaxpack.plan(mask).seqlens.tolist() == job.LENGTHS[:, 0].tolist()
+    with pytest.raises(ValueError, match="capacity is 8"):
+        jaxpack.plan(mask, capacity=8)

@@ -1,0 +1,116 @@
+"""The Ascend route: on a real NPU if there is one, else on a stand-in in a process of its own."""
+
+import sys
+
+import pytest
+import torch
+
+import torch_bridge as bridge
+from tests.backends import PRODUCT, STAND_IN, normal
+from tests.processes import output_of
+from torch_bridge.npu import fusion_attention_args
+
+HAS_NPU = any(backend.name == "torch-npu" for backend in PRODUCT)
+on_npu = pytest.mark.skipif(not HAS_NPU, reason="runs in the stand-in's process")
+on_stand_in = pytest.mark.skipif(not STAND_IN, reason="runs in the stand-in's process")
+MASK = torch.arange(5) < torch.tensor([[3], [0], [5]])
+
+
+@pytest.mark.skipif(HAS_NPU, reason="this process has the device already")
+def test_the_parity_suite_on_the_stand_in():
+    arguments = "-m", "pytest", "-q", "-x", "tests/parity", __file__, "-k", "npu"
+    assert " passed" in output_of(*arguments, JAXPACK_NPU_STAND_IN="1")
+
+
+@pytest.mark.skipif(HAS_NPU, reason="the device's module is loaded")
+def test_torch_npu_is_not_imported_for_other_tensors():
+    fusion_attention_args(bridge.plan(MASK), causal=True)
+    bridge.segment_attention(*[torch.ones(3, 5, 1, 2)] * 3, MASK.int())
+    assert "torch_npu" not in sys.modules
+
+
+def test_arguments():
+    layout = bridge.plan(MASK, align=2, capacity=12)
+    found = fusion_attention_args(layout, causal=True)
+    hidden = found.pop("atten_mask")
+    ends = {"actual_seq_qlen": [4, 10, 12], "actual_seq_kvlen": [4, 10, 12]}
+    assert found == {"input_layout": "TND", "sparse_mode": 3, **ends}
+    assert hidden.shape == (2048, 2048) and hidden[:2, :2].tolist() == [[0, 1], [0, 0]]
+    band = fusion_attention_args(layout, causal=True, window=(2, 1))
+    assert (band["sparse_mode"], band["pre_tockens"], band["next_tockens"]) == (4, 2, 0)
+
+
+@pytest.mark.parametrize(
+    ("layout", "match"),
+    [
+        (lambda: bridge.plan(MASK, align=2), "alignment filler"),
+        (lambda: bridge.plan(torch.ones(1001, 1)), "has 1001 and 1001"),
+        (lambda: bridge.plan(MASK, capacity=1_000_001), "has 3 and 1000001"),
+        (lambda: bridge.plan(torch.zeros(2, 2)), "has 0 and 0"),
+    ],
+)
+def test_a_layout_that_the_kernel_cannot_take(layout, match):
+    with pytest.raises(ValueError, match=match):
+        fusion_attention_args(layout())
+
+
+@on_npu
+@pytest.mark.parametrize("options", [{}, {"causal": True}, {"window": (1, 2)}])
+def test_the_arguments_give_segment_attention(options):
+    import torch_npu
+
+    layout, x = bridge.plan(MASK.to("npu"), capacity=10), torch.tensor(normal(0, 10, 2, 16))
+    arguments = fusion_attention_args(layout, **options)
+    got = torch_npu.npu_fusion_attention(*[x.to("npu")] * 3, 2, scale=0.25, **arguments)[0]
+    expected = bridge.segment_attention(x, x, x, layout.segment_ids.cpu(), **options)
+    torch.testing.assert_close(got.cpu()[:8], expected[:8], atol=1e-4, rtol=0)
+
+
+@on_stand_in
+@pytest.mark.parametrize(
+    ("limit", "value", "calls"),
+    [("MAX_SEQUENCES", 2, [[3, 4], [2]]), ("MAX_TOKENS", 3, [[3], [1, 3]]), ("MAX_TOKENS", 2, [])],
+)
+def test_attention_splits_at_the_kernels_limits(monkeypatch, limit, value, calls):
+    from tests.torch_bridge.npu_stand_in import fused_calls
+
+    monkeypatch.setattr(f"torch_bridge._fusion.{limit}", value)
+    x, ids = torch.tensor(normal(0, 7, 2, 4)), torch.tensor([1, 1, 1, 0, 2, 3, 3])
+    fused_calls.clear()
+    got = bridge.segment_attention(*[x.to("npu")] * 3, ids.to("npu"), causal=True)
+    torch.testing.assert_close(got.cpu(), bridge.segment_attention(x, x, x, ids, causal=True))
+    assert fused_calls == calls
+
+
+@on_stand_in
+def test_only_the_mask_leaves_the_device():
+    from tests.torch_bridge import npu_stand_in
+
+    x, mask = torch.tensor(normal(0, 3, 5, 4)).to("npu").requires_grad_(), MASK.to("npu")
+    with npu_stand_in.activations_stay():
+        layout = bridge.plan(mask, align=2)
+        bridge.unpack(bridge.pack(x, layout), layout).sum().backward()
+        bridge.merge_multimodal_embeddings(mask.long(), x.detach(), x.new_ones(8, 4), 1)
+    assert [(left.dtype, left.shape) for left in npu_stand_in.departures] == [
+        (torch.bool, (3, 5))
+    ] * 2
+
+
+@on_stand_in
+def test_the_stand_in_catches_what_it_should():
+    from tests.torch_bridge import npu_stand_in
+
+    x = torch.tensor([0.5, 2.0]).to("npu")
+    for fault in (x.cpu, x.tolist, x[0].item, x.nonzero, x.double, lambda: x[x > 1]):
+        with pytest.raises(AssertionError), npu_stand_in.activations_stay():
+            fault()
+
+
+@on_npu
+def test_wrap_copies_to_the_host_only_when_allowed():
+    x = torch.tensor([1.0, 2.0]).to("npu").requires_grad_()
+    with pytest.raises(ValueError, match="no backend for a tensor on npu"):
+        bridge.wrap(lambda x: x**2)(x)
+    y = bridge.wrap(lambda x: x**2, allow_host_copy=True)(x)
+    y.sum().backward()
+    assert (y.device.type, y.tolist(), x.grad.tolist()) == ("npu", [1, 4], [2, 4])
