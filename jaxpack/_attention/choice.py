@@ -1,15 +1,23 @@
 """Choosing the code that runs an attention call."""
 
-from typing import Literal, get_args
+import functools
+import importlib
+from typing import Any, Literal, get_args
 
+import jax
+from jax.lax import Precision
 from jaxtyping import Array
 
 from jaxpack._attention import kernel
 from jaxpack._attention.dense import dense
+from jaxpack._attention.lowering import Target, chosen_when_lowered
 from jaxpack._attention.tiled import TILED
 from jaxpack._boundaries import check_choice
 
-Implementation = Literal["xla", "dense"]
+Implementation = Literal["xla", "dense", "splash", "pallas"]
+
+PLATFORMS = {"splash": "tpu", "pallas": "cuda"}
+"""Where each fused kernel runs. The module of its name has a `KERNEL` and an `obstacle`."""
 
 
 def attend(name: Implementation | None, options: kernel.Options, *arrays: Array) -> Array:
@@ -17,4 +25,47 @@ def attend(name: Implementation | None, options: kernel.Options, *arrays: Array)
     check_choice("implementation", name, (None, *get_args(Implementation)))
     if name == "dense":
         return dense(options, *arrays)
-    return kernel.run(TILED, options, *arrays)
+    if name == "xla":
+        return kernel.run(TILED, options, *arrays)
+    if options.precision is None:
+        # A `default_matmul_precision` block may have ended by the time the kernel is traced.
+        precision = jax.config.jax_default_matmul_precision or Precision.DEFAULT
+        options = options._replace(precision=precision)
+    return kernel.run(_kernel_for(name), options, *arrays)
+
+
+@functools.cache
+def _kernel_for(name: str | None) -> kernel.Kernel:
+    return chosen_when_lowered(_fastest if name is None else functools.partial(_by_name, name))
+
+
+def _fastest(target: Target, q: Any, v: Any) -> kernel.Kernel:
+    for name in PLATFORMS:
+        # jax.export refuses Triton code unless its caller waives a check.
+        if not (name == "pallas" and target.is_exported) and not _obstacle(name, target, q, v):
+            return _module(name).KERNEL
+    return TILED
+
+
+def _by_name(name: str, target: Target, q: Any, v: Any) -> kernel.Kernel:
+    if obstacle := _obstacle(name, target, q, v):
+        raise ValueError(
+            f'implementation="{name}" {obstacle}. Leave implementation out to fall back to "xla".'
+        )
+    return _module(name).KERNEL
+
+
+def _obstacle(name: str, target: Target, q: Any, v: Any) -> str | None:
+    if target.platform != PLATFORMS[name]:
+        return f"runs on {PLATFORMS[name]}, but this program is for {target.platform}"
+    if target.is_partitioned:
+        return (
+            "cannot be split between devices by the compiler: "
+            "call it in a jax.shard_map over every mesh axis"
+        )
+    return _module(name).obstacle(q, v)
+
+
+def _module(name: str) -> Any:
+    """Imported on first use, since Pallas is slow to load."""
+    return importlib.import_module(f"jaxpack._attention.{name}")
