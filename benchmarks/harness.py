@@ -1,6 +1,7 @@
 """Time contenders against each other. A suite is a module with `run(device) -> Iterator[Figure]`."""
 
 import dataclasses
+import math
 import random
 import time
 from collections.abc import Callable, Mapping
@@ -82,7 +83,7 @@ def race(
     `tolerance`. `limits` are timed too, but do other work (a plain copy), so are not compared.
     """
     everyone = {**contenders, **(limits or {})}
-    first, repeats, expected = {}, {}, None
+    first, steady, expected = {}, {}, None
     for name, call in everyone.items():
         start = time.perf_counter()
         result = wait(call())
@@ -94,8 +95,7 @@ def race(
                 np.testing.assert_allclose(
                     ours, theirs, rtol=0, atol=tolerance, err_msg=f"{work}: {name} disagrees"
                 )
-        # A call of microseconds is repeated within its sample, to rise above the clock's noise.
-        repeats[name] = 1 if first[name] > 2 else max(1, int(0.004 / _sample(call, 1)))
+        steady[name] = first[name] if first[name] > 2 else _sample(call, 1)
     samples: dict[str, list[float]] = {name: [] for name in everyone}
     order, shuffler, rounds = list(everyone), random.Random(0), 0
     deadline = time.perf_counter() + seconds
@@ -104,7 +104,10 @@ def race(
         for name in order:
             # torch's threads spin for a while after their work, and would slow the next contender.
             time.sleep(0.005)
-            samples[name].append(_sample(everyone[name], repeats[name]))
+            # A short call is warmed up and repeated, to rise above the cost of waking threads.
+            if steady[name] < 0.05:
+                wait(everyone[name]())
+            samples[name].append(_sample(everyone[name], math.ceil(0.004 / steady[name])))
         rounds += 1
     return Race(work, first, {name: np.array(times) for name, times in samples.items()})
 

@@ -1,17 +1,17 @@
 """Splitting a packed buffer for context parallelism, and joining it again."""
 
 import functools
-from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jaxtyping import Array, PyTree
 
 from jaxpack._faults import verify
 from jaxpack._layout import Layout, check_layout
 from jaxpack._packing import map_leaves
 from jaxpack._zigzag import alignment_faults, check_parts, shard_slots
+
+_shard_slots = jax.jit(shard_slots, static_argnums=(1, 2))
 
 
 def zigzag_split(tree: PyTree, layout: Layout[Array], *, parts: int, check: bool = True) -> PyTree:
@@ -52,10 +52,6 @@ def zigzag_join(tree: PyTree, layout: Layout[Array], *, parts: int, check: bool 
 def _slots(layout: Layout[Array], parts: int, check: bool) -> Array:
     check_layout(layout)
     parts, offsets = check_parts(parts, layout.capacity), layout.cu_seqlens_padded
-    passed = verify(functools.partial(alignment_faults, parts), offsets) if check else np.int32(0)
-    return _shard_slots(offsets, passed, parts, layout.capacity)
-
-
-@jax.jit(static_argnums=(2, 3))
-def _shard_slots(offsets: Array, passed: Any, parts: int, capacity: int) -> Array:
-    return shard_slots(offsets + passed, parts, capacity)
+    if check:
+        verify(functools.partial(alignment_faults, parts), offsets)
+    return _shard_slots(offsets, parts, layout.capacity)

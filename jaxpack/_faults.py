@@ -27,34 +27,22 @@ def raise_first(faults: Faults) -> None:
             raise ValueError(message())
 
 
-def verify(check: Check, *arrays: Any) -> Any:
-    """Raise the first fault of `check(*arrays)`: now if they are concrete, else at run time.
+def verify(check: Check, *arrays: Any) -> None:
+    """Raise the first fault of `check(*arrays)`: now if they are concrete, else at run time."""
 
-    Returns an int32 zero. Add it to something that the result depends on: that keeps the check in
-    the compiled program, and runs it before anything is written.
-    """
+    def on_host(*arrays: Any) -> None:
+        raise_first(check(*map(np.asarray, arrays)))
+
     if not is_traced(*arrays):
-        return _on_host(check, *arrays)
-    arrays = tuple(lax.stop_gradient(jnp.asarray(array)) for array in arrays)
-    flags = (is_faulty for is_faulty, _ in check(*arrays))
-    return _stop_p.bind(functools.reduce(jnp.logical_or, flags), *arrays, check=check)
+        return on_host(*arrays)
+    evidence = [lax.stop_gradient(jnp.asarray(array)) for array in arrays]
+    any_fault = functools.reduce(jnp.logical_or, (is_faulty for is_faulty, _ in check(*evidence)))
+    any_fault, *evidence = _suspect_p.bind(any_fault, *evidence)
+    # A pure callback would dispatch faster, but jit may drop it, and reports it as another error.
+    lax.cond(any_fault, lambda: jax.debug.callback(on_host, *evidence), lambda: None)
 
 
-def _on_host(check: Check, *arrays: Any) -> np.int32:
-    raise_first(check(*map(np.asarray, arrays)))
-    return np.int32(0)
-
-
-def _stop(is_faulty: jax.Array, *arrays: jax.Array, check: Check) -> jax.Array:
-    # A pure callback keeps jit's fast dispatch, which a callback with effects would lose.
-    def report() -> jax.Array:
-        zero = jax.ShapeDtypeStruct((), jnp.int32)
-        return jax.pure_callback(functools.partial(_on_host, check), zero, *arrays)
-
-    return lax.cond(is_faulty, report, lambda: jnp.int32(0))
-
-
-def _lower(ctx: Any, *operands: Any, check: Check) -> Any:
+def _lower(ctx: Any, *operands: Any) -> Any:
     # Only here is the number of devices known, whichever way the program was sharded.
     context = ctx.module_context.axis_context
     devices = context.mesh.size if hasattr(context, "mesh") else getattr(context, "num_devices", 1)
@@ -64,24 +52,23 @@ def _lower(ctx: Any, *operands: Any, check: Check) -> Any:
             "the others waiting for it. Check before the step, on concrete arrays, and pass "
             "check=False inside it; an unchecked plan counts lost tokens in layout.overflow."
         )
-    lowering = mlir.lower_fun(functools.partial(_stop, check=check), multiple_results=False)
-    return lowering(ctx, *operands)
+    return operands
 
 
-def _batch(operands: Any, axes: Any, *, check: Check) -> tuple[jax.Array, None]:
+def _batch(operands: Any, axes: Any) -> Any:
     """Pass on the first faulty lane alone: a batched `cond` would run its callback every time."""
     lane = 0 if axes[0] is None else jnp.argmax(operands[0])
     chosen = [
         operand if axis is None else lax.dynamic_index_in_dim(operand, lane, axis, keepdims=False)
         for operand, axis in zip(operands, axes, strict=True)
     ]
-    return _stop_p.bind(*chosen, check=check), None
+    return _suspect_p.bind(*chosen), [None] * len(chosen)
 
 
-_stop_p = Primitive("jaxpack_check")
-_stop_p.def_impl(lambda _, *arrays, check: jnp.asarray(_on_host(check, *arrays)))
-_stop_p.def_abstract_eval(
-    lambda is_faulty, *_, check: is_faulty.update(dtype=np.dtype(np.int32), weak_type=False)
-)
-mlir.register_lowering(_stop_p, _lower)
-batching.primitive_batchers[_stop_p] = _batch
+# The identity on a fault's flag and its evidence, but for the two rules above.
+_suspect_p = Primitive("jaxpack_check")
+_suspect_p.multiple_results = True
+_suspect_p.def_impl(lambda *operands: operands)
+_suspect_p.def_abstract_eval(lambda *operands: operands)
+mlir.register_lowering(_suspect_p, _lower)
+batching.primitive_batchers[_suspect_p] = _batch

@@ -48,9 +48,9 @@ def token_log_probs(
     ignored = static_int("ignore_index", ignore_index, minimum=None)
     size = min(static_int("chunk_size", chunk_size, minimum=1), vocabulary)
     targets = targets.astype(np.int32) if targets.dtype.itemsize < 4 else targets
-    faults = functools.partial(_label_faults, vocabulary, ignored)
-    passed = verify(faults, targets) if check else np.int32(0)
-    return _log_probs(states, matrix, shift, targets, passed, ignored, size)
+    if check:
+        verify(functools.partial(_label_faults, vocabulary, ignored), targets)
+    return _log_probs(states, matrix, shift, targets, ignored, size)
 
 
 def _label_faults(vocabulary: int, ignored: int, labels: Any) -> Faults:
@@ -64,14 +64,14 @@ def _label_faults(vocabulary: int, ignored: int, labels: Any) -> Faults:
     )
 
 
-@jax.jit(static_argnums=(5, 6))
+@jax.jit(static_argnums=(4, 5))
 def _log_probs(
-    hidden: Array, kernel: Array, bias: Array, labels: Array, passed: Array, ignored: int, size: int
+    hidden: Array, kernel: Array, bias: Array, labels: Array, ignored: int, size: int
 ) -> Array:
     counts = labels != np.int32(ignored)
     dtype = jnp.result_type(hidden, kernel)
     hidden = jnp.where(counts[..., None], hidden.astype(dtype), 0)
-    labels = jnp.where(counts, labels, 0).astype(jnp.int32) + passed
+    labels = jnp.where(counts, labels, 0).astype(jnp.int32)
     found = _chunked(size, *vary_together(hidden, kernel.astype(dtype), bias, labels))
     return jnp.where(counts, found, 0)
 
@@ -117,6 +117,8 @@ def _forward(size: int, hidden: Array, kernel: Array, bias: Array, labels: Array
 def _backward(size: int, saved: Any, d_out: Array) -> Any:
     hidden, kernel, bias, labels, top, total = saved
     tokens = tuple(range(labels.ndim))
+    sharding = jax.typeof(kernel).sharding
+    placement = sharding if sharding.mesh.explicit_axes else None
 
     def add(gradient: Array, update: Array, start: Array) -> Array:
         axis = gradient.ndim - 1
@@ -135,7 +137,7 @@ def _backward(size: int, saved: Any, d_out: Array) -> Any:
         dot = functools.partial(jnp.einsum, preferred_element_type=logits.dtype)
         return (
             d_hidden + dot("...v,wv->...w", narrow, part),
-            add(d_kernel, dot("...w,...v->wv", hidden, narrow), start),
+            add(d_kernel, dot("...w,...v->wv", hidden, narrow, out_sharding=placement), start),
             add(d_bias, d_logits.sum(tokens), start),
         ), None
 

@@ -89,15 +89,17 @@ def choose_capacity(lengths: np.ndarray, align: int, capacity: Capacity, check: 
     return capacity
 
 
-def fixed_capacity(capacity: Any, minimum: int = 0) -> int:
-    capacity = static_int("capacity", capacity, minimum=minimum)
+def fixed_capacity(capacity: Any) -> int:
+    capacity = static_int("capacity", capacity)
     refuse_past_int32("capacity", capacity)
     return capacity
 
 
 def measure(real: Any) -> Rows:
     if on_host(real):
-        return Rows(np.add.reduce(real, axis=1, dtype=np.int32))
+        # Counting packed bits is several times faster than summing booleans, once there are many.
+        counts = np.bitwise_count(np.packbits(real, axis=1)) if real.size > 4096 else real
+        return Rows(np.add.reduce(counts, axis=1, dtype=np.int32))
     width = np.int32(real.shape[1])
     columns = lax.broadcasted_iota(jnp.int32, real.shape, 1)
     lengths, first, end = lax.reduce(

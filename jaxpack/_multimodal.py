@@ -85,10 +85,9 @@ def merge_multimodal_embeddings(
         if modality.counts_per_row is not None:
             check_counts_shape(modality.counts_per_row, embeds)
         is_placeholder = _placeholders(ids, modality.token_ids, chosen)
-        passed = _verify(is_placeholder, chosen, modality) if check else np.int32(0)
-        writes.append(
-            (is_placeholder, modality.parts, modality.num_embeddings, modality.offset, passed)
-        )
+        if check:
+            _verify(is_placeholder, chosen, modality)
+        writes.append((is_placeholder, modality.parts, modality.num_embeddings, modality.offset))
     for write in writes:
         embeds = _overwrite(embeds, *write)
     return jnp.asarray(embeds)
@@ -121,7 +120,7 @@ def _placeholders(ids: Any, token_ids: Any, mask: Any) -> Any:
     return found if mask is None else found & xp.asarray(mask).astype(bool)
 
 
-def _verify(is_placeholder: Any, mask: Any, modality: Modality) -> Any:
+def _verify(is_placeholder: Any, mask: Any, modality: Modality) -> None:
     shapes = [part.shape for part in modality.parts]
     found = is_placeholder.sum(axis=-1, dtype=np.int32)
     given = (mask, found, modality.num_embeddings, modality.offset, modality.counts_per_row)
@@ -133,12 +132,12 @@ def _verify(is_placeholder: Any, mask: Any, modality: Modality) -> Any:
             yield from mask_faults("mask", mask)
         yield from count_faults(shapes, *counts)
 
-    return verify(faults, *arrays)
+    verify(faults, *arrays)
 
 
 @jax.jit
 def _overwrite(
-    embeds: Array, is_placeholder: Array, parts: list[Array], valid: Any, offset: Any, passed: Array
+    embeds: Array, is_placeholder: Array, parts: list[Array], valid: Any, offset: Any
 ) -> Array:
     tokens, hidden = is_placeholder.size, embeds.shape[-1]
     pieces = [
@@ -147,8 +146,7 @@ def _overwrite(
         if part.size
     ]
     if not pieces:
-        # One row that is never written keeps the check in the program.
-        pieces, valid = [jnp.zeros((1, hidden), embeds.dtype)], 0
+        return embeds
     rows = jnp.concatenate(pieces)
     valid = len(rows) if valid is None else valid
     order = jnp.arange(min(len(rows), tokens), dtype=jnp.int32)
@@ -159,7 +157,7 @@ def _overwrite(
         rows = take_rows(rows, sources, jnp.zeros((), rows.dtype))
     targets = true_indices(is_placeholder, len(order))
     # Dropped rows get distinct indices past the end: unique indices make the gradient a gather.
-    targets = jnp.where((sources < valid) & (targets < tokens), targets, tokens + order) + passed
+    targets = jnp.where((sources < valid) & (targets < tokens), targets, tokens + order)
     flat = embeds.reshape(tokens, hidden).at[targets]
     written = flat.set(rows, mode="drop", unique_indices=True, wrap_negative_indices=False)
     return written.reshape(embeds.shape)

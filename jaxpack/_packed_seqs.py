@@ -95,20 +95,17 @@ def postprocess_packed_seqs(
         packed.shape, spans[0].shape, spans[1].shape, () if prompts is None else prompts.shape
     )
     refuse_past_int32("the padded output", len(spans[0]) * seq_len)
-    passed = np.int32(0)
     if check:
-        passed = verify(functools.partial(span_faults, packed.shape[1], seq_len), *spans)
+        verify(functools.partial(span_faults, packed.shape[1], seq_len), *spans)
         if prompts is not None and not is_traced(spans[0], prompts):
             warn_of_long_prompts(np.asarray(spans[0]), np.asarray(prompts))
-    return _postprocess(packed, spans, passed, seq_len)
+    return _postprocess(packed, spans, seq_len)
 
 
-@jax.jit(static_argnums=3)
-def _postprocess(output: Array, spans: list[Array], passed: Array, seq_len: int) -> Array:
+@jax.jit(static_argnums=2)
+def _postprocess(output: Array, spans: list[Array], seq_len: int) -> Array:
     starts, kept = kept_spans(*spans)
     columns = jnp.arange(seq_len, dtype=jnp.int32)[None]
-    sources = jnp.where(
-        columns < kept[:, None] + passed, starts[:, None] + columns, output.shape[1]
-    )
+    sources = jnp.where(columns < kept[:, None], starts[:, None] + columns, output.shape[1])
     rows = take_rows(output[0], sources.ravel(), jnp.zeros((), output.dtype))
     return rows.reshape(*sources.shape, *output.shape[2:])

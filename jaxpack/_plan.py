@@ -73,7 +73,7 @@ def read_mask(
                 f"capacity={capacity} is worked out from the values of {name}, which is traced. "
                 "Pass an int as a static argument, or plan outside jit."
             )
-        return mask, Request(name, align, fixed_capacity(capacity, min(mask.size, 1)), check)
+        return mask, Request(name, align, fixed_capacity(capacity), check)
     if not check and not sized_by_values:
         return mask, Request(name, align, fixed_capacity(capacity), False)
     values = np.asarray(mask)
@@ -95,7 +95,7 @@ def plan_traced(mask: jax.Array, request: Request) -> tuple[Layout[jax.Array], P
             yield from mask_faults(name, mask)
             yield from capacity_faults(lengths, align, capacity)
 
-        lengths += verify(faults, mask, lengths)
+        verify(faults, mask, lengths)
     room = capacity - offsets_of(round_up(lengths, align))[:-1]
     kept = jnp.clip(room, 0, lengths)
     planner = Planner(real, rows._replace(lengths=kept), align, capacity)

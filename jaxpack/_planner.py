@@ -29,14 +29,44 @@ class Planner:
 
     @property
     def cu_seqlens_padded(self) -> Any:
-        return namespace(self._real).minimum(self._starts, self._capacity)
+        return namespace(self.seqlens).minimum(self._starts, self._capacity)
 
     @property
     def indices(self) -> Any:
         """The flat index in the grid of each slot's token; `batch * seq_len` on filler."""
+        if on_host(self._real) and self._align == 1:
+            return true_indices(self._real, self._capacity)
+        return self._slots(self._is_token, self._found, self._batch * self._seq_len)
+
+    @property
+    def sources(self) -> Any:
+        """As `indices`, but 0 on filler, for a gather that must stay inside the grid."""
+        return self._slots(self._is_token, self._found, 0)
+
+    @property
+    def blank(self) -> Any:
+        """The slots of filler. Their number depends on the lengths, so those must be on the host."""
+        size = self._capacity - int(self.cu_seqlens[-1])
+        # The n-th slot of filler follows n others, and the tokens of the rows up to its own.
+        row = owners(self._starts - self.cu_seqlens, size, self._align)
+        return namespace(row).arange(size) + lookup(self.cu_seqlens, row + 1)
+
+    @property
+    def segment_ids(self) -> Any:
+        return self._slots(self._is_token, self._row + 1, 0)
+
+    @property
+    def positions(self) -> Any:
+        return self._slots(self._is_token, self._rank, 0)
+
+    @property
+    def aligned_positions(self) -> Any:
+        """Positions that keep counting through each row's alignment filler."""
+        return self._slots(self._row < len(self.seqlens), self._rank, 0)
+
+    @cached_property
+    def _found(self) -> Any:
         real = self._real
-        if on_host(real) and self._align == 1:
-            return true_indices(real, self._capacity)
         row, rank, cu_seqlens, width = self._row, self._rank, self.cu_seqlens, real.shape[1]
 
         def by_search() -> Any:
@@ -54,23 +84,8 @@ class Planner:
 
         # On an accelerator the search is cheap, and a branch would wait for the host.
         if on_host(real) or not real.size:
-            found = by_search()
-        else:
-            found = lax.platform_dependent(cpu=on_cpu, default=by_search)
-        return self._slots(self._is_token, found, self._batch * self._seq_len)
-
-    @property
-    def segment_ids(self) -> Any:
-        return self._slots(self._is_token, self._row + 1, 0)
-
-    @property
-    def positions(self) -> Any:
-        return self._slots(self._is_token, self._rank, 0)
-
-    @property
-    def aligned_positions(self) -> Any:
-        """Positions that keep counting through each row's alignment filler."""
-        return self._slots(self._row < len(self.seqlens), self._rank, 0)
+            return by_search()
+        return lax.platform_dependent(cpu=on_cpu, default=by_search)
 
     @cached_property
     def _starts(self) -> Any:
@@ -84,15 +99,15 @@ class Planner:
 
     @cached_property
     def _rank(self) -> Any:
-        slots = namespace(self._real).arange(len(self._row) * self._align, dtype="int32")
+        slots = namespace(self.seqlens).arange(len(self._row) * self._align, dtype="int32")
         return slots.reshape(-1, self._align) - lookup(self._starts, self._row)
 
     @cached_property
     def _is_token(self) -> Any:
         if self._align == 1:
             return self._row < len(self.seqlens)
-        xp = namespace(self._real)
+        xp = namespace(self.seqlens)
         return self._rank < lookup(xp.append(self.seqlens, xp.int32(0)), self._row)
 
     def _slots(self, keep: Any, values: Any, otherwise: Any) -> Any:
-        return namespace(self._real).where(keep, values, otherwise).ravel()[: self._capacity]
+        return namespace(self.seqlens).where(keep, values, otherwise).ravel()[: self._capacity]

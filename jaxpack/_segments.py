@@ -5,7 +5,6 @@ from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Int, Shaped
 
 from jaxpack import _boundaries as boundaries
@@ -20,6 +19,7 @@ PoolMode = Literal["sum", "mean", "max", "first", "last"]
 
 _ranks = jax.jit(boundaries.ranks)
 _ids_from_positions = jax.jit(boundaries.ids_from_positions)
+_ids_from_offsets = jax.jit(boundaries.ids_from_offsets, static_argnums=1)
 
 
 def read_ids(value: Any, name: str = "segment_ids") -> Any:
@@ -81,13 +81,9 @@ def segment_ids_from_cu_seqlens(
     """
     offsets, capacity = integers("cu_seqlens", cu_seqlens), fixed_capacity(capacity)
     boundaries.check_offsets_shape(offsets.shape)
-    faults = functools.partial(boundaries.offset_faults, capacity)
-    return _ids_from_offsets(offsets, verify(faults, offsets) if check else np.int32(0), capacity)
-
-
-@jax.jit(static_argnums=2)
-def _ids_from_offsets(offsets: Array, passed: Array, capacity: int) -> Array:
-    return boundaries.ids_from_offsets(offsets.astype(jnp.int32) + passed, capacity)
+    if check:
+        verify(functools.partial(boundaries.offset_faults, capacity), offsets)
+    return _ids_from_offsets(offsets.astype(jnp.int32), capacity)
 
 
 def segment_mask(
@@ -131,15 +127,16 @@ def segment_pool(
     num_segments = static_int("num_segments", num_segments, minimum=min(ids.size, 1))
     boundaries.check_choice("mode", mode, boundaries.POOL_MODES)
     check_leading("x", values.shape, ids.shape, "the shape of segment_ids")
-    faults = functools.partial(boundaries.segment_count_faults, num_segments)
-    return _pool(values, ids, verify(faults, ids) if check else np.int32(0), num_segments, mode)
+    if check:
+        verify(functools.partial(boundaries.segment_count_faults, num_segments), ids)
+    return _pool(values, ids, num_segments, mode)
 
 
-@jax.jit(static_argnums=(3, 4))
-def _pool(x: Array, segment_ids: Array, passed: Array, size: int, mode: PoolMode) -> Array:
+@jax.jit(static_argnums=(2, 3))
+def _pool(x: Array, segment_ids: Array, size: int, mode: PoolMode) -> Array:
     if segment_ids.ndim > 1:
-        return jax.vmap(lambda x, ids: _pool(x, ids, passed, size, mode))(x, segment_ids)
-    targets = boundaries.pool_targets(segment_ids, size) + passed
+        return jax.vmap(lambda x, ids: _pool(x, ids, size, mode))(x, segment_ids)
+    targets = boundaries.pool_targets(segment_ids, size)
     zero = jnp.zeros((), x.dtype)
     if mode in ("first", "last"):
         return take_rows(x, boundaries.end_tokens(targets, size, last=mode == "last"), zero)

@@ -89,8 +89,7 @@ def pad_input(
     grid = check_pad_shapes(values, slots, batch, seqlen, targets)
     fill = None if targets is None else fill_for("ignore_index", ignore_index, targets.dtype)
     if check:
-        passed = verify(functools.partial(index_faults, grid[0] * grid[1]), slots)
-        slots = slots + passed if is_traced(passed) else slots
+        verify(functools.partial(index_faults, grid[0] * grid[1]), slots)
     padded = scatter_grid(values, slots, np.zeros((), values.dtype), grid)
     return padded, None if targets is None else scatter_grid(targets, slots, fill, grid)
 

@@ -53,8 +53,14 @@ def test_a_fault_under_shard_map_on_one_device():
 
 
 def test_a_fault_under_vmap_without_jit():
-    with pytest.raises(ValueError, match="holds 3, but num_segments is 2"):
+    with pytest.raises(jax.errors.JaxRuntimeError, match="holds 3, but num_segments is 2"):
         jax.vmap(lambda ids: jaxpack.segment_pool(ids, ids, num_segments=2))(ints([[1], [3]]))
+
+
+def test_a_fault_stops_the_run_even_if_the_result_ignores_it():
+    with pytest.raises(jax.errors.JaxRuntimeError, match="capacity is 0"):
+        jax.jit(lambda mask: jaxpack.plan(mask, capacity=0).indices)(FITS[0])
+        jax.effects_barrier()
 
 
 def test_a_callback_only_for_traced_values_that_are_checked():
@@ -101,7 +107,7 @@ def test_one_compilation_for_each_bucket():
     with compilations() as seen:
         for total in (3, 4, 5, 8):
             layout = jaxpack.plan(np.arange(13)[None] < total, capacity=jaxpack.Buckets((4, 8)))
-            assert step(x, layout) == total
+            assert float(step(x, layout)) == total
     assert len(seen) == 2 + 2, "two plans and two steps"
 
 

@@ -67,22 +67,29 @@ def share(tensor: Tensor) -> jax.Array:
     return jax.dlpack.from_dlpack(tensor)
 
 
-def reachable(tensor: Tensor, allow_host_copy: bool) -> Tensor:
-    """The tensor, on a device that JAX has."""
-    if tensor.is_cpu or jax_shares(tensor.device.type):
-        return tensor
-    if not allow_host_copy:
+def check_reachable(tensor: Tensor, allow_host_copy: bool) -> None:
+    if not (tensor.is_cpu or allow_host_copy or jax_shares(tensor.device.type)):
         raise ValueError(
             f"JAX has no backend for a tensor on {tensor.device}. Use plan, pack and unpack, which "
             "leave it there, or pass allow_host_copy=True."
         )
-    return tensor.cpu()
+
+
+def reachable(tensor: Tensor, allow_host_copy: bool) -> Tensor:
+    """The tensor, on a device that JAX has."""
+    check_reachable(tensor, allow_host_copy)
+    return tensor if jax_shares(tensor.device.type) else tensor.cpu()
 
 
 @functools.cache
 def jax_shares(device_type: str) -> bool:
     """Whether JAX can work on the memory of this kind of accelerator."""
     return device_type == "cuda" and jax.default_backend() == "gpu"
+
+
+@functools.cache
+def only_cpu() -> bool:
+    return jax.default_backend() == "cpu"
 
 
 @functools.cache

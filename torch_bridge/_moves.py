@@ -1,5 +1,8 @@
 """Moving rows by a plan, on the tensor's own device, with operators that an NPU runs well."""
 
+import math
+
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -7,6 +10,8 @@ from jaxpack._fills import Scalar
 
 # Below this many elements, taking the wide views costs more than they save.
 _WIDE_FROM = 1 << 16
+# From this many bytes NumPy's zeros come untouched from the system, so padding costs nothing.
+_LAZY_FROM = 1 << 26
 
 
 def take_rows(
@@ -32,9 +37,23 @@ def spread_rows(rows: Tensor, targets: Tensor, shape: tuple[int, ...], fill: Sca
     """
     features = rows.shape[1:]
     size = shape[0] * shape[1] if len(shape) == 2 else shape[0]
-    spread = rows.new_full((size + 1, *features), fill)
+    spread = _filled(rows, (size + 1, *features), fill)
     write_rows(spread, targets, rows)
     return spread[:size].view(*shape, *features)
+
+
+def _filled(like: Tensor, shape: tuple[int, ...], fill: Scalar) -> Tensor:
+    if not torch.compiler.is_compiling() and type(fill) is int and not fill:
+        size = math.prod(shape) * like.itemsize
+        if size >= _LAZY_FROM and _is_plain(like):
+            return torch.from_numpy(np.zeros(size, np.uint8)).view(like.dtype).view(shape)
+    return like.new_full(shape, fill)
+
+
+def _is_plain(tensor: Tensor) -> bool:
+    return (
+        type(tensor) is Tensor and tensor.is_cpu and not torch._C._are_functorch_transforms_active()
+    )
 
 
 def write_rows(destination: Tensor, targets: Tensor, rows: Tensor) -> None:
@@ -48,12 +67,10 @@ def write_rows(destination: Tensor, targets: Tensor, rows: Tensor) -> None:
 def _can_widen(rows: Tensor) -> bool:
     return (
         rows.numel() >= _WIDE_FROM
-        and type(rows) is Tensor
-        and rows.is_cpu
+        and _is_plain(rows)
         and rows.ndim > 1
         and rows.is_contiguous()
         and not (rows.requires_grad or rows.is_conj() or rows.is_neg())
-        and not torch._C._are_functorch_transforms_active()
         and torch.autograd.forward_ad.unpack_dual(rows).tangent is None
         and rows.shape[-1] * rows.itemsize % 16 == 0
         and rows.data_ptr() % 16 == rows.storage_offset() * rows.itemsize % 16 == 0

@@ -14,7 +14,7 @@ from jaxpack._spans import check_span_shapes, kept_spans, span_faults, warn_of_l
 from torch_bridge._exchange import to_host
 from torch_bridge._moves import take_tokens
 from torch_bridge._opaque import opaque
-from torch_bridge._planning import planned, split_filler
+from torch_bridge._planning import planned
 from torch_bridge._tensors import fill_for, integers, tensor
 
 
@@ -39,10 +39,9 @@ def preprocess_packed_seqs(
         labels = tensor("labels", labels)
         check_same_shape("labels", labels.shape, "input_ids", ids.shape)
         label_pad_value = fill_for("label_pad_value", label_pad_value, labels.dtype)
-    fields = "indices aligned_positions seqlens cu_seqlens_padded"
-    indices, *rest = planned("attention_mask_1d", mask, fields, align)
+    fields = "sources blank aligned_positions seqlens cu_seqlens_padded"
+    sources, blank, *rest = planned("attention_mask_1d", mask, fields, align)
     positions, seqlens, offsets = [part.to(ids.device) for part in rest]
-    sources, blank = split_filler(indices, mask.numel())
     if labels is not None:
         labels = take_tokens(labels, sources, blank, label_pad_value)[None]
     return take_tokens(ids, sources, blank)[None], positions[None], labels, seqlens, offsets

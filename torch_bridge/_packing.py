@@ -16,7 +16,7 @@ from jaxpack._layout import Layout, check_layout
 from jaxpack._masks import check_leading
 from jaxpack._sizes import static_int
 from torch_bridge._moves import spread_rows, take_tokens
-from torch_bridge._planning import planned, split_filler
+from torch_bridge._planning import planned
 from torch_bridge._tensors import fill_for, tensor
 
 _PLANNED = "indices segment_ids positions seqlens cu_seqlens cu_seqlens_padded"
@@ -51,12 +51,15 @@ def plan(
     tensor([1, 3, 4, 5])
     """
     mask, align = tensor("mask", mask), static_int("align", align, minimum=1)
-    fields: Any = planned("mask", mask, _PLANNED, align, capacity)
-    indices = fields[0]
-    has_filler = capacity is not None or align > 1
-    sources, blank = split_filler(indices, mask.numel()) if has_filler else (indices, None)
-    overflow = indices.new_zeros((), dtype=torch.int32)
-    return _ReadyLayout(*[*fields, overflow, *mask.shape, indices.shape[0], sources, blank])
+    if capacity is None and align == 1:
+        fields: Any = planned("mask", mask, _PLANNED)
+        sources, blank = fields[0], None
+    else:
+        *fields, sources, blank = planned(
+            "mask", mask, f"{_PLANNED} sources blank", align, capacity
+        )
+    overflow = sources.new_zeros((), dtype=torch.int32)
+    return _ReadyLayout(*[*fields, overflow, *mask.shape, sources.shape[0], sources, blank])
 
 
 def pack(tree: Any, layout: Layout[Tensor], *, fill: Fill = 0) -> Any:
@@ -70,7 +73,9 @@ def pack(tree: Any, layout: Layout[Tensor], *, fill: Fill = 0) -> Any:
     if isinstance(layout, _ReadyLayout):
         sources, blank = layout.sources, layout.blank
     else:
-        sources, blank = split_filler(layout.indices, layout.batch * layout.seq_len)
+        is_filler = layout.segment_ids == 0
+        sources = layout.indices.masked_fill(is_filler, 0)
+        (blank,) = planned("layout", is_filler[None], "indices")
     return map_leaves(
         lambda leaf, fill: take_tokens(leaf, sources, blank, fill),
         tree,

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from jaxpack._forks import refuse_after_fork
-from torch_bridge._exchange import WIDE_DTYPES, jax_cpu, reachable, share
+from torch_bridge._exchange import WIDE_DTYPES, check_reachable, jax_cpu, only_cpu, reachable, share
 
 _PROGRAMS: "weakref.WeakValueDictionary[str, _Program]" = weakref.WeakValueDictionary()
 _TENSOR = object()
@@ -81,6 +81,8 @@ class _Program:
 
     def __call__(self, tensors: list[Tensor], as_operator: bool) -> Any:
         if as_operator or (torch.is_grad_enabled() and any(x.requires_grad for x in tensors)):
+            for tensor in tensors:
+                check_reachable(tensor, self.allow_host_copy)
             structure = jax.tree.structure(self.shapes(tensors))
             return structure.unflatten(_operator(self.name, tensors))
         outputs, structure = self.run(tensors)
@@ -91,7 +93,7 @@ class _Program:
         home = next((x.device for x in tensors if not x.is_cpu), None)
         inputs = tensors if home is None else [reachable(x, self.allow_host_copy) for x in tensors]
         with _precision(inputs):
-            if home is None and _only_cpu():
+            if home is None and only_cpu():
                 result = self.jitted(*map(_view, inputs))
             else:
                 device = next((x.device for x in inputs if not x.is_cpu), "cpu")
@@ -142,11 +144,6 @@ def _precision(tensors: Sequence[Tensor]) -> Any:
         if tensor.dtype in WIDE_DTYPES:
             return jax.enable_x64(True)
     return contextlib.nullcontext()
-
-
-@functools.cache
-def _only_cpu() -> bool:
-    return jax.default_backend() == "cpu"
 
 
 def _view(tensor: Tensor) -> Any:

@@ -36,15 +36,21 @@ def _one_batch(padded, packed, fill: float) -> Iterator[Figure]:
     target = {0.3: 1.4 * mask.size / mask.sum(), 1.0: 1}.get(fill)
     yield raced.speedup(PACKED, PADDED, fill=fill, at_least=target)
     if fill == 0.3:
-        yield _cost_of_checks(mask, capacity, float(np.median(raced.rounds[PACKED])))
+        yield _cost_of_checks(
+            packed.args[0], mask, capacity, float(np.median(raced.rounds[PACKED]))
+        )
 
 
-def _cost_of_checks(mask: np.ndarray, capacity: int, step_seconds: float) -> Figure:
-    """Timed alone, since the difference between two whole steps is lost in their noise."""
-    plans = {
-        name: partial(jax.jit(partial(jaxpack.plan, capacity=capacity, check=check)), mask)
-        for name, check in (("checked", True), ("unchecked", False))
-    }
+def _cost_of_checks(state, mask: np.ndarray, capacity: int, step_seconds: float) -> Figure:
+    """Timed with the step's arguments but not its work, whose noise would hide the difference."""
+
+    def planning(check):
+        def plan(state, mask):
+            return jaxpack.plan(mask, capacity=capacity, check=check)
+
+        return partial(jax.jit(plan, keep_unused=True), state, mask)
+
+    plans = {"checked": planning(True), "unchecked": planning(False)}
     rounds = race("plan", plans).rounds
     share = 100 * np.median(rounds["checked"] - rounds["unchecked"]) / step_seconds
     work = "training step, 16 x 512, 30% real"

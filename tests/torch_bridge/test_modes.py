@@ -12,7 +12,6 @@ import torch_bridge as bridge
 from tests.compilations import compilations
 
 MASK = torch.tensor([[0, 1, 1, 1], [1, 0, 0, 0], [1, 0, 1, 0]])
-LEFT_ALIGNED = MASK.sort(descending=True).values
 X = torch.randn(3, 4, 2, generator=torch.Generator().manual_seed(0))
 DOUBLE = bridge.wrap(lambda x: x + x)
 
@@ -154,7 +153,8 @@ def test_writing_to_one_result_changes_no_other(jit_from, monkeypatch):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_large_rows_are_moved_bit_for_bit(dtype):
+def test_large_rows_are_moved_bit_for_bit(dtype, monkeypatch):
+    monkeypatch.setattr("torch_bridge._moves._LAZY_FROM", 1)
     x = torch.randint(256, (3, 4, 1 << 16), dtype=torch.uint8).view(dtype)
     expected = torch.where(MASK[..., None] > 0, x.view(torch.uint8), 0)
     assert torch.equal(through_unpad(x, MASK).view(torch.uint8), expected)

@@ -18,7 +18,7 @@ MASK = torch.arange(5) < torch.tensor([[3], [0], [5]])
 
 @pytest.mark.skipif(HAS_NPU, reason="this process has the device already")
 def test_the_parity_suite_on_the_stand_in():
-    arguments = "-m", "pytest", "-q", "-x", "tests/parity", __file__, "-k", "npu"
+    arguments = "-m", "pytest", "-q", "-x", "tests/parity", __file__, "-k", "torch-npu or test_npu"
     assert " passed" in output_of(*arguments, JAXPACK_NPU_STAND_IN="1")
 
 

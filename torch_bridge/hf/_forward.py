@@ -2,11 +2,9 @@
 
 from typing import Any
 
-import numpy as np
 import torch
 from torch import nn
 
-from torch_bridge._moves import write_rows
 from torch_bridge.hf._attention import KEYWORD
 from torch_bridge.hf._batch import Batch, pack_batch
 from torch_bridge.hf._models import Head, Packable, packable
@@ -83,20 +81,8 @@ def _pad_again(output: Any, batch: Batch) -> None:
     if output.get("last_hidden_state") is not None:
         output["last_hidden_state"] = batch.unpack(output.last_hidden_state)
     if output.get("logits") is not None and output.logits.ndim == 3:
-        output["logits"] = _unpack_logits(output.logits, batch)
+        output["logits"] = batch.unpack(output.logits)
     if output.get("hidden_states") is not None:
         output["hidden_states"] = tuple(
             None if layer is None else batch.unpack(layer) for layer in output.hidden_states
         )
-
-
-def _unpack_logits(logits: torch.Tensor, batch: Batch) -> torch.Tensor:
-    """On the host, NumPy's zeros cost nothing until they are written, and padding never is."""
-    if not logits.is_cpu or type(logits) is not torch.Tensor:
-        return batch.unpack(logits)
-    layout = batch.layout
-    row_bytes = logits.shape[-1] * logits.itemsize
-    zeros = np.zeros((layout.batch * layout.seq_len, row_bytes), np.uint8)
-    grid = torch.from_numpy(zeros).view(logits.dtype)
-    write_rows(grid, layout.indices, logits.squeeze(0))
-    return grid.unflatten(0, (layout.batch, layout.seq_len))
