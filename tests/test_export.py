@@ -10,7 +10,7 @@ from flax import nnx
 
 import jaxpack
 from tests.attention.interpreter import assert_close, inputs, with_gradients
-from tests.attention.test_choice import kernels_in
+from tests.attention.test_choice import kernels_in, mesh_for
 
 X = jax.ShapeDtypeStruct((2, 8, 4), jnp.float32)
 TOKENS = jax.ShapeDtypeStruct((2, 8), jnp.int32)
@@ -142,7 +142,8 @@ def test_a_checked_function_does_not_export():
 def test_the_gpu_kernel_exports_by_name_once_its_check_is_waived():
     waived = [jax.export.DisabledSafetyCheck.custom_call(call) for call in TRITON_CALLS]
     arguments = (TOKENS, *inputs(TOKENS.shape))
-    program = exported(with_gradients("pallas"), ["cuda"], *arguments, disabled_checks=waived)
+    with jax.sharding.use_abstract_mesh(mesh_for("cuda")):
+        program = exported(with_gradients("pallas"), ["cuda"], *arguments, disabled_checks=waived)
     assert kernels_in(program.mlir_module()) == ["pallas"] * 3
 
 

@@ -29,7 +29,7 @@ def attend(name: Implementation | None, options: kernel.Options, *arrays: Array)
         return kernel.run(TILED, options, *arrays)
     if options.precision is None:
         # A `default_matmul_precision` block may have ended by the time the kernel is traced.
-        precision = jax.config.jax_default_matmul_precision or Precision.DEFAULT
+        precision = jax.default_matmul_precision.value or Precision.DEFAULT
         options = options._replace(precision=precision)
     return kernel.run(_kernel_for(name), options, *arrays)
 
@@ -63,7 +63,11 @@ def _obstacle(name: str, target: Target, q: Any, v: Any) -> str | None:
             "cannot be split between devices by the compiler: "
             "call it in a jax.shard_map over every mesh axis"
         )
-    return _module(name).obstacle(q, v)
+    try:
+        module = _module(name)
+    except ImportError as error:
+        return f"needs a part of Pallas that JAX {jax.__version__} lacks ({error})"
+    return module.obstacle(q, v)
 
 
 def _module(name: str) -> Any:

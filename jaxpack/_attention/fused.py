@@ -1,9 +1,12 @@
 """What the fused kernels share. They read whole, aligned tiles, and compare int32 ids."""
 
+import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax._src.config import _check_vma
 from jax.lax import Precision
 from jaxtyping import Array, Int
 
@@ -12,8 +15,15 @@ from jaxpack._attention.ranges import key_ranges
 _FAST = (None, Precision.DEFAULT, "default", "fastest", "bfloat16")
 
 
+@contextlib.contextmanager
+def plain_types() -> Iterator[None]:
+    """Kernels index in 32 bits, and do not tell `shard_map` which mesh axes they vary over."""
+    with jax.enable_x64(False), _check_vma(False):
+        yield
+
+
 def local_devices(platform: str) -> list[Any]:
-    """None where the program is lowered for another machine."""
+    """Empty where the program is lowered for another machine."""
     try:
         return jax.local_devices(backend=platform)
     except RuntimeError:

@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 from jax.extend.core import Primitive
 from jax.interpreters import ad, mlir
-from jax.sharding import PartitionSpec
+from jax.sharding import ManualAxisType, PartitionSpec
 from jaxtyping import Array
 
 from jaxpack._attention.kernel import Kernel, Options
@@ -62,11 +62,9 @@ def _lower(ctx: Any, *operands: Any, choose: Choose, half: str, options: Options
     target = Target(platform, _is_partitioned(module.axis_context), is_exported)
     _, q, _, v, *_ = ctx.avals_in
     function = functools.partial(getattr(choose(target, q, v), half), options)
-    if jax.sharding.get_abstract_mesh().manual_axes and not target.is_partitioned:
-        # Pallas kernels do not say which mesh axes their results vary over.
-        whole = PartitionSpec()
-        function = jax.shard_map(function, in_specs=whole, out_specs=whole, check_vma=False)
-    return mlir.lower_fun(function)(ctx, *operands)
+    # A kernel runs no collective, so it need not know which mesh axes its inputs vary over.
+    local = [x.update(manual_axis_type=ManualAxisType()) for x in ctx.avals_in]
+    return mlir.lower_fun(function)(ctx.replace(avals_in=local), *operands)
 
 
 def _run_now(*arrays: Array, **params: Any) -> Any:

@@ -67,7 +67,7 @@ class _Row:
             compiler_params=triton.CompilerParams(num_warps=4, num_stages=2),
             name=f"segment_attention{kernel.__name__}",
         )
-        with jax.enable_x64(False):
+        with fused.plain_types():
             return call(ranges, self.ids, *inputs)
 
     def slots(self, tile: Array) -> Any:

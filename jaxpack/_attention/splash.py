@@ -26,6 +26,8 @@ MAX_DIM = 256
 MAX_TOKENS = 256 * LARGEST_TILE
 """The widest table has `tiles ** 2` entries, and must fit in scalar memory."""
 
+_TILE_NAMES = ("q", "kv", "q_dq", "kv_dq", "q_dkv", "kv_dkv")
+
 
 def obstacle(q: Any, v: Any) -> str | None:
     if q.dtype not in (jnp.bfloat16, jnp.float32):
@@ -58,9 +60,10 @@ class _Row:
         self.has_reach = options.left is not None or options.right is not None
         reach = functools.partial(within_reach, left=options.left, right=options.right)
         self.precision = fused.matmul_precision(options.precision, q.dtype)
+        tiles: dict[str, Any] = {f"block_{name}": self.tile for name in _TILE_NAMES}
         self.settings: dict[str, Any] = {
             "is_mqa": False,
-            "block_sizes": splash.BlockSizes(*[self.tile] * 8),
+            "block_sizes": splash.BlockSizes(**tiles),
             "mask_value": splash.DEFAULT_MASK_VALUE,
             "mask_function": reach if self.has_reach else None,
             "attn_logits_soft_cap": None,
@@ -81,12 +84,13 @@ class _Row:
         """`(1, tiles, width)`. A skipped entry names the tile before it, so nothing is fetched."""
         steps, first, count = jnp.arange(width, dtype=jnp.int32), first[:, None], count[:, None]
         visited = first + jnp.minimum(steps, jnp.maximum(count - 1, 0))
+        slots: Any = jnp.arange(len(self.ids), dtype=jnp.int32)
         return MaskInfo(
             data_next=visited.astype(jnp.int16)[None],
             mask_next=None,
             block_mask=(steps < count).astype(jnp.int8)[None],
             partial_mask_blocks=None,
-            q_sequence=jnp.arange(len(self.ids), dtype=jnp.int32) if self.has_reach else None,
+            q_sequence=slots if self.has_reach else None,
         )
 
     def run(self, function: Callable[..., Any], *reaches: tuple[int | None, int | None]) -> Any:
@@ -99,7 +103,7 @@ class _Row:
             return function(*(self.table(first, count, width) for first, count in ranges))
 
         too_narrow = (jnp.array(widths, jnp.int32) < needed).sum(dtype=jnp.int32)
-        with jax.default_matmul_precision(self.precision), jax.enable_x64(False):
+        with jax.default_matmul_precision(self.precision), fused.plain_types():
             return lax.switch(too_narrow, [functools.partial(at_width, w) for w in widths])
 
 
@@ -123,11 +127,8 @@ def _backward(options: Options, segment_ids: Array, *arrays: Array) -> Any:
     row = _Row(options, segment_ids, q, k, v)
     out, log_totals, d_out = map(row.heads_first, (out, log_totals[..., None], d_out))
 
-    def pull(by_query: MaskInfo, by_key: MaskInfo) -> Any:
-        by_key = by_key._replace(
-            data_next=jnp.matrix_transpose(by_key.data_next),
-            block_mask=jnp.matrix_transpose(by_key.block_mask),
-        )
+    def pull(by_query: MaskInfo, by_key: Any) -> Any:
+        by_key = by_key._replace(data_next=by_key.data_next.mT, block_mask=by_key.block_mask.mT)
         saved: Any = (*row.inputs, None, out, log_totals[..., 0], by_query, by_key)
         # The public route, jax.vjp, would run the forward kernel a second time.
         gradients = splash._splash_attention_bwd(

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from jax.sharding import AbstractMesh, AxisType, NamedSharding, PartitionSpec
+from jax.sharding import AbstractDevice, AbstractMesh, AxisType, NamedSharding, PartitionSpec
 
 import jaxpack
 from jaxpack._attention import choice, fused
@@ -34,8 +34,15 @@ def shapes(tokens=(256,), dim=64, dtype=jnp.bfloat16, sharding=None):
     return q, q, q, jax.ShapeDtypeStruct(tokens, jnp.int32, sharding=sharding)
 
 
-def lowered(function, platform, arguments):
-    return jax.jit(function).trace(*arguments).lower(lowering_platforms=(platform,)).as_text()
+def mesh_for(platform, sizes=(), names=(), types=()):
+    """Newer JAX lowers Triton code without a GPU only when it is told which card to assume."""
+    device = AbstractDevice("NVIDIA H100", None, "gpu") if platform == "cuda" else None
+    return AbstractMesh(sizes, names, types, abstract_device=device)
+
+
+def lowered(function, platform, arguments, mesh=None):
+    with jax.sharding.use_abstract_mesh(mesh or mesh_for(platform)):
+        return jax.jit(function).trace(*arguments).lower(lowering_platforms=(platform,)).as_text()
 
 
 @pytest.mark.parametrize(
@@ -91,6 +98,15 @@ def test_old_hardware_falls_back_and_is_refused_by_name(name, platform):
 
 
 @each_kernel
+def test_a_jax_without_the_kernel_falls_back_and_is_refused_by_name(name, platform):
+    arguments = shapes(tokens=(78,))
+    with mock.patch.dict(sys.modules, {f"jaxpack._attention.{name}": None}):
+        assert kernels_in(lowered(attend(), platform, arguments)) == []
+        with pytest.raises(ValueError, match="needs a part of Pallas"):
+            lowered(attend(name), platform, arguments)
+
+
+@each_kernel
 def test_a_kernel_is_refused_on_another_platform(name, platform):
     arrays = jax.device_put((*inputs((4,))[:3], np.ones(4, np.int32)), jax.devices("cpu")[0])
     with pytest.raises(ValueError, match=f"runs on {platform}, but this program is for cpu"):
@@ -106,31 +122,31 @@ def test_a_kernel_lowers_with_64_bit_types_on(name, platform):
     assert kernels_in(text) == [name] * 3
 
 
-def sharded(axis_type, tokens, spec):
-    mesh = AbstractMesh((2,), ("rows",), (axis_type,))
+def sharded(platform, axis_type, tokens, spec):
+    mesh = mesh_for(platform, (2,), ("rows",), (axis_type,))
     return mesh, shapes(tokens, sharding=NamedSharding(mesh, spec))
 
 
 @each_kernel
 def test_each_shard_of_a_shard_map_gets_the_kernel(name, platform):
     rows = PartitionSpec("rows")
-    mesh, (q, k, v, ids) = sharded(AxisType.Auto, (2, 256), rows)
+    mesh, (q, k, v, ids) = sharded(platform, AxisType.Auto, (2, 256), rows)
     run = jax.shard_map(with_gradients(None), mesh=mesh, in_specs=rows, out_specs=rows)
-    assert kernels_in(lowered(run, platform, (ids, q, k, v, q))) == [name] * 3
+    assert kernels_in(lowered(run, platform, (ids, q, k, v, q), mesh)) == [name] * 3
 
 
 @each_kernel
 def test_explicitly_sharded_rows_get_the_kernel(name, platform):
-    _, arguments = sharded(AxisType.Explicit, (2, 256), PartitionSpec("rows"))
-    assert kernels_in(lowered(attend(), platform, arguments)) == [name]
+    mesh, arguments = sharded(platform, AxisType.Explicit, (2, 256), PartitionSpec("rows"))
+    assert kernels_in(lowered(attend(), platform, arguments, mesh)) == [name]
 
 
 @each_kernel
 def test_a_row_left_to_the_partitioner_falls_back_and_is_refused_by_name(name, platform):
-    _, arguments = sharded(AxisType.Auto, (256,), PartitionSpec())
-    assert kernels_in(lowered(attend(), platform, arguments)) == []
+    mesh, arguments = sharded(platform, AxisType.Auto, (256,), PartitionSpec())
+    assert kernels_in(lowered(attend(), platform, arguments, mesh)) == []
     with pytest.raises(ValueError, match=r"call it in a jax\.shard_map"):
-        lowered(attend(name), platform, arguments)
+        lowered(attend(name), platform, arguments, mesh)
 
 
 @pytest.mark.parametrize(
