@@ -15,7 +15,7 @@ Capacity = int | Buckets | None
 
 
 class Rows(NamedTuple):
-    """What one pass over a mask finds. Only a JAX plan has a use for the last two."""
+    """What one pass over a mask finds. On the host, `find_runs` adds the last two if needed."""
 
     lengths: Any
     first: Any = None
@@ -47,8 +47,7 @@ def mask_faults(name: str, mask: Any) -> Faults:
     if mask.dtype == bool or not mask.size:
         yield False, str
     elif on_host(mask) and mask.dtype.kind in "iu":
-        # Read as unsigned, a negative value is large, so one pass finds both faults.
-        yield mask.view(f"u{mask.itemsize}").max() > 1, lambda: _not_binary(name, mask)
+        yield not 0 <= np.bitwise_or.reduce(mask, None) <= 1, lambda: _not_binary(name, mask)
     else:
         yield ((mask != 0) & (mask != 1)).any(), lambda: _not_binary(name, mask)
 
@@ -95,12 +94,22 @@ def fixed_capacity(capacity: Any) -> int:
     return capacity
 
 
+def find_runs(real: Any, rows: Rows) -> tuple[Any, Any]:
+    """The column of each row's first token, and whether no row has a hole."""
+    if rows.first is not None:
+        return rows.first, rows.all_unbroken
+    if not real.size:
+        return rows.lengths, True
+    first = real.argmax(axis=1).astype(np.int32)
+    return first, np.count_nonzero(real[:, 1:] > real[:, :-1]) == np.count_nonzero(first)
+
+
 def measure(real: Any) -> Rows:
     if on_host(real):
         # Counting packed bits is several times faster than summing booleans, once there are many.
         counts = np.bitwise_count(np.packbits(real, axis=1)) if real.size > 4096 else real
         return Rows(np.add.reduce(counts, axis=1, dtype=np.int32))
-    width = np.int32(real.shape[1])
+    real, width = real.astype(bool), np.int32(real.shape[1])
     columns = lax.broadcasted_iota(jnp.int32, real.shape, 1)
     lengths, first, end = lax.reduce(
         (real.astype(jnp.int32), jnp.where(real, columns, width), jnp.where(real, columns + 1, 0)),

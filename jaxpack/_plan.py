@@ -86,8 +86,7 @@ def read_mask(
 
 def plan_traced(mask: jax.Array, request: Request) -> tuple[Layout[jax.Array], Planner]:
     name, align, capacity, check = request
-    real = mask.astype(bool)
-    rows = measure(real)
+    rows = measure(mask)
     lengths = rows.lengths
     if check:
 
@@ -98,7 +97,7 @@ def plan_traced(mask: jax.Array, request: Request) -> tuple[Layout[jax.Array], P
         verify(faults, mask, lengths)
     room = capacity - offsets_of(round_up(lengths, align))[:-1]
     kept = jnp.clip(room, 0, lengths)
-    planner = Planner(real, rows._replace(lengths=kept), align, capacity)
+    planner = Planner(mask, rows._replace(lengths=kept), align, capacity)
     layout = Layout(
         indices=planner.indices,
         segment_ids=planner.segment_ids,

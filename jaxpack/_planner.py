@@ -3,111 +3,127 @@
 from functools import cached_property
 from typing import Any
 
+import numpy as np
 from jax import lax
 
-from jaxpack._masks import Rows
+from jaxpack._masks import Rows, find_runs
 from jaxpack._primitives import lookup, namespace, offsets_of, on_host, owners, true_indices
 from jaxpack._sizes import round_up
 
 
 class Planner:
-    """The parts of a plan, each worked out when first read. `rows.lengths` must fit `capacity`.
+    """The parts of a plan, each worked out when read. `rows.lengths` must fit `capacity`.
 
-    The buffer is handled as `(units, align)`, so that rows are looked up once a unit and not once
-    a slot. `grid` is the true `(batch, seq_len)` of a mask that was widened to a bucket.
+    It runs on JAX or NumPy arrays, which differ only in the last four methods. `grid` is the true
+    `(batch, seq_len)` of a mask that was widened to a bucket.
     """
 
-    def __init__(self, real: Any, rows: Rows, align: int, capacity: int, grid: Any = None) -> None:
-        self._real, self._rows, self._align, self._capacity = real, rows, align, capacity
-        self._widened = grid is not None
-        self._batch, self._seq_len = real.shape if grid is None else (grid[0], grid[1])
+    def __init__(self, mask: Any, rows: Rows, align: int, capacity: int, grid: Any = None) -> None:
+        self._mask, self._rows, self._align, self._capacity = mask, rows, align, capacity
+        self._grid, self._on_host, self._xp = grid, on_host(rows.lengths), namespace(rows.lengths)
+        self._batch, self._seq_len = mask.shape if grid is None else (grid[0], grid[1])
         self.seqlens = rows.lengths
+        self._starts = offsets_of(round_up(self.seqlens, align))
 
-    @cached_property
+    @property
     def cu_seqlens(self) -> Any:
-        return offsets_of(self.seqlens)
+        return self._starts if self._align == 1 else offsets_of(self.seqlens)
 
     @property
     def cu_seqlens_padded(self) -> Any:
-        return namespace(self.seqlens).minimum(self._starts, self._capacity)
+        return self._xp.minimum(self._starts, self._capacity)
 
     @property
     def indices(self) -> Any:
         """The flat index in the grid of each slot's token; `batch * seq_len` on filler."""
-        if on_host(self._real) and self._align == 1:
-            return true_indices(self._real, self._capacity)
-        return self._slots(self._is_token, self._found, self._batch * self._seq_len)
+        if self._on_host and self._align == 1:
+            return true_indices(self._mask, self._capacity)
+        return self._on_tokens(self._locate(), self._batch * self._seq_len)
 
     @property
     def sources(self) -> Any:
         """As `indices`, but 0 on filler, for a gather that must stay inside the grid."""
-        return self._slots(self._is_token, self._found, 0)
-
-    @property
-    def blank(self) -> Any:
-        """The slots of filler. Their number depends on the lengths, so those must be on the host."""
-        size = self._capacity - int(self.cu_seqlens[-1])
-        # The n-th slot of filler follows n others, and the tokens of the rows up to its own.
-        row = owners(self._starts - self.cu_seqlens, size, self._align)
-        return namespace(row).arange(size) + lookup(self.cu_seqlens, row + 1)
+        return self._on_tokens(self._locate(), 0)
 
     @property
     def segment_ids(self) -> Any:
-        return self._slots(self._is_token, self._row + 1, 0)
+        numbers = self._xp.arange(1, len(self.seqlens) + 1, dtype="int32")
+        return self._on_tokens(self._for_each_slot(numbers), 0)
 
     @property
     def positions(self) -> Any:
-        return self._slots(self._is_token, self._rank, 0)
+        return self._on_tokens(self._rank.copy(), 0)
 
     @property
     def aligned_positions(self) -> Any:
-        """Positions that keep counting through each row's alignment filler."""
-        return self._slots(self._row < len(self.seqlens), self._rank, 0)
+        """Positions that keep counting through each row's alignment filler; 0 in the tail."""
+        if self._on_host and self._starts[-1] == self._capacity:
+            return self._rank
+        is_inside = self._slots < self._starts[-1]
+        return self._xp.where(is_inside, self._rank, 0).ravel()[: self._capacity]
 
     @cached_property
-    def _found(self) -> Any:
-        real = self._real
-        row, rank, cu_seqlens, width = self._row, self._rank, self.cu_seqlens, real.shape[1]
-
-        def by_search() -> Any:
-            found = true_indices(real, self._capacity + 1)
-            if self._widened:
-                found -= found // max(width, 1) * (width - self._seq_len)
-            return lookup(found, lookup(cu_seqlens, row) + rank)
-
-        def from_first_token() -> Any:
-            row_starts = lax.iota("int32", real.shape[0]) * self._seq_len + self._rows.first
-            return lookup(row_starts, row) + rank
-
-        def on_cpu() -> Any:
-            return lax.cond(self._rows.all_unbroken, from_first_token, by_search)
-
-        # On an accelerator the search is cheap, and a branch would wait for the host.
-        if on_host(real) or not real.size:
-            return by_search()
-        return lax.platform_dependent(cpu=on_cpu, default=by_search)
-
-    @cached_property
-    def _starts(self) -> Any:
-        return offsets_of(round_up(self.seqlens, self._align))
-
-    @cached_property
-    def _row(self) -> Any:
-        units = -(-self._capacity // self._align)
-        longest = min(-(-self._real.shape[1] // self._align), units)
-        return owners(self._starts // self._align, units, longest)[:, None]
+    def blank(self) -> np.ndarray:
+        """The slots of filler. Their number depends on the lengths, so those must be on the host."""
+        gaps = (self._starts[:-1] + self.seqlens)[:, None] + np.arange(self._align - 1)
+        gaps = gaps[gaps < self._starts[1:, None]]
+        end = int(self._starts[-1])
+        return gaps if end == self._capacity else np.append(gaps, np.arange(end, self._capacity))
 
     @cached_property
     def _rank(self) -> Any:
-        slots = namespace(self.seqlens).arange(len(self._row) * self._align, dtype="int32")
-        return slots.reshape(-1, self._align) - lookup(self._starts, self._row)
+        return self._slots - self._for_each_slot(self._starts[:-1])
+
+    def _locate(self) -> Any:
+        """The flat index of the token in each slot. On filler it is arbitrary."""
+        rank, width = self._rank, self._mask.shape[1]
+        first, all_unbroken = find_runs(self._mask, self._rows)
+
+        def from_first_token() -> Any:
+            rows = self._xp.arange(len(first), dtype="int32")
+            return self._for_each_slot(rows * self._seq_len + first) + rank
+
+        def by_search() -> Any:
+            found = true_indices(self._mask, self._capacity + 1)
+            if self._grid is not None:
+                found -= found // width * (width - self._seq_len)
+            return lookup(found, self._for_each_slot(self.cu_seqlens[:-1]) + rank)
+
+        if self._on_host:
+            return from_first_token() if all_unbroken else by_search()
+        # On an accelerator the search is cheap, and a branch would wait for the host.
+        return lax.platform_dependent(
+            cpu=lambda: lax.cond(all_unbroken, from_first_token, by_search), default=by_search
+        )
 
     @cached_property
-    def _is_token(self) -> Any:
-        if self._align == 1:
-            return self._row < len(self.seqlens)
-        xp = namespace(self.seqlens)
-        return self._rank < lookup(xp.append(self.seqlens, xp.int32(0)), self._row)
+    def _units(self) -> Any:
+        """On the host, the slots of each row. In JAX, the row of each `align` slots."""
+        if self._on_host:
+            sizes = self._starts[1:] - self._starts[:-1]
+            if len(sizes):
+                sizes[-1] += self._capacity - self._starts[-1]
+            return sizes
+        units = -(-self._capacity // self._align)
+        longest = min(-(-self._mask.shape[1] // self._align), units)
+        return owners(self._starts // self._align, units, longest)[:, None]
 
-    def _slots(self, keep: Any, values: Any, otherwise: Any) -> Any:
-        return namespace(self.seqlens).where(keep, values, otherwise).ravel()[: self._capacity]
+    @property
+    def _slots(self) -> Any:
+        if self._on_host:
+            return np.arange(self._capacity, dtype=np.int32)
+        return lax.iota("int32", len(self._units) * self._align).reshape(-1, self._align)
+
+    def _for_each_slot(self, values: Any) -> Any:
+        """The value of each slot's row. The tail counts as part of the last row."""
+        if not len(values):
+            return self._xp.zeros_like(self._slots)
+        return values.repeat(self._units) if self._on_host else lookup(values, self._units)
+
+    def _on_tokens(self, values: Any, filler: Any) -> Any:
+        """`values`, which this may overwrite, with `filler` on filler."""
+        if self._on_host:
+            values[self.blank] = filler
+            return values
+        is_token = self._rank < self._for_each_slot(self.seqlens)
+        return self._xp.where(is_token, values, filler).ravel()[: self._capacity]

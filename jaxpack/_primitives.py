@@ -10,13 +10,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+_NUMPY = (np.ndarray, np.generic)
+
 
 def on_host(array: Any) -> bool:
-    return isinstance(array, np.ndarray | np.generic)
+    return isinstance(array, _NUMPY)
 
 
-def namespace(*arrays: Any) -> Any:
-    return np if all(map(on_host, arrays)) else jnp
+def namespace(array: Any) -> Any:
+    return np if isinstance(array, _NUMPY) else jnp
 
 
 def offsets_of(lengths: Any) -> Any:
@@ -47,7 +49,7 @@ def true_indices(flags: Any, size: int) -> Any:
         found = flags.ravel().nonzero()[0][:size]
         missing = size - len(found)
         return np.append(found, np.full(missing, flags.size)) if missing else found
-    flags = flags.ravel()
+    flags = flags.astype(bool).ravel()
     slots = jnp.where(flags, jnp.cumsum(flags, dtype=jnp.int32) - 1, size)
     indices = jnp.arange(flags.size, dtype=jnp.int32)
     return jnp.full(size, flags.size, jnp.int32).at[slots].set(indices, mode="drop")
@@ -56,12 +58,8 @@ def true_indices(flags: Any, size: int) -> Any:
 def owners(offsets: Any, size: int, longest: int) -> Any:
     """For each of `size` slots, the `i` with `offsets[i] <= slot < offsets[i + 1]`.
 
-    Slots from the last offset on get `len(offsets) - 1`. No span is longer than `longest`.
+    No span is longer than `longest`. Slots from the last offset on get at least the last `i`.
     """
-    spans = len(offsets) - 1
-    if on_host(offsets):
-        ends = np.append(np.minimum(offsets, size), size)
-        return np.arange(spans + 1, dtype=np.int32).repeat(ends[1:] - ends[:-1])
 
     def by_stamping() -> Any:
         # XLA's cumulative sum is ten times slower on a CPU than overwriting span after span.
@@ -69,9 +67,8 @@ def owners(offsets: Any, size: int, longest: int) -> Any:
             run = jnp.full(longest, i, jnp.int32)
             return lax.dynamic_update_slice(slots, run, (offsets[i],))
 
-        blank = jnp.zeros_like(offsets, shape=size + longest)
-        stamped = lax.fori_loop(0, spans, stamp, blank)[:size]
-        return jnp.where(jnp.arange(size, dtype=jnp.int32) < offsets[-1], stamped, spans)
+        blank = jnp.full_like(offsets, len(offsets), shape=size + longest)
+        return lax.fori_loop(0, len(offsets) - 1, stamp, blank)[:size]
 
     return lax.platform_dependent(cpu=by_stamping, default=lambda: count_passed(offsets[1:], size))
 

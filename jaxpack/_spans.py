@@ -3,8 +3,9 @@
 import warnings
 from typing import Any
 
+import numpy as np
+
 from jaxpack._faults import Faults
-from jaxpack._primitives import namespace
 
 
 def check_span_shapes(output: Any, lengths: Any, offsets: Any, prompts: Any) -> None:
@@ -29,9 +30,18 @@ def kept_spans(lengths: Any, offsets: Any, prompts: Any = None) -> tuple[Any, An
     if prompts is None:
         return offsets[:-1], lengths
     is_cut = (prompts >= 1) & (prompts <= lengths)
-    xp = namespace(lengths, prompts)
-    skipped, dropped = xp.where(is_cut, prompts - 1, 0), xp.where(is_cut, prompts, 0)
-    return offsets[:-1] + skipped, lengths - dropped
+    return offsets[:-1] + is_cut * (prompts - 1), lengths - is_cut * prompts
+
+
+def span_targets(starts: np.ndarray, kept: np.ndarray, slots: int, seq_len: int) -> np.ndarray:
+    """For each slot, its flat index in the padded output; `batch * seq_len` if it is not kept."""
+    filler = len(kept) * seq_len
+    cuts, shifts = np.zeros(2 * len(kept) + 2, np.int64), np.full(2 * len(kept) + 1, filler)
+    cuts[1:-1:2], cuts[2:-1:2], cuts[-1] = starts, starts + kept, slots
+    shifts[1::2] = np.arange(len(kept)) * seq_len - starts
+    targets = shifts.repeat(cuts[1:] - cuts[:-1])
+    targets += np.arange(slots)
+    return np.minimum(targets, filler, out=targets)
 
 
 def span_faults(

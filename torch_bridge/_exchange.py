@@ -52,6 +52,12 @@ def to_torch(tree: Any) -> Any:
 def adopt(array: jax.Array) -> Tensor:
     if isinstance(array, jax.core.Tracer):
         raise TypeError("a traced array has no memory to share. Call to_torch outside jit.")
+    if only_cpu():
+        # NumPy's view waits for the array too, and exports it in a fifth of the time.
+        try:
+            return torch.from_dlpack(np.asarray(array).__dlpack__(max_version=(1, 0)))
+        except BufferError:
+            pass
     array.block_until_ready()
     if len(array.sharding.device_set) > 1:
         array = jax.device_put(array, array.addressable_shards[0].device)
@@ -100,12 +106,10 @@ def jax_cpu() -> Any:
 def to_host(tensor: Tensor) -> np.ndarray:
     """A mask or other small tensor as a NumPy array; a view, for a tensor on the CPU."""
     try:
-        return tensor.numpy()
-    except (TypeError, RuntimeError):
+        return np.from_dlpack((tensor if tensor.is_cpu else tensor.cpu()).resolve_neg())
+    except (BufferError, RuntimeError):
         tensor = tensor.detach().cpu()
-        if tensor.dtype == torch.bfloat16:
-            tensor = tensor.float()
-        return tensor.numpy(force=True)
+        return (tensor.float() if tensor.dtype == torch.bfloat16 else tensor).numpy(force=True)
 
 
 def from_host(array: np.ndarray, like: Tensor) -> Tensor:

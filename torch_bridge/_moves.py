@@ -20,8 +20,8 @@ def take_rows(
     """`rows[sources]`, with `fill` in the slots that `blank` lists."""
     if not rows.shape[0]:
         return torch.cat([rows, rows.new_full((sources.shape[0], *rows.shape[1:]), fill)])
-    taken = rows.index_select(0, _beside(sources, rows))
-    return taken if blank is None else taken.index_fill_(0, _beside(blank, rows), fill)
+    taken = rows.index_select(0, beside(sources, rows))
+    return taken if blank is None else taken.index_fill_(0, beside(blank, rows), fill)
 
 
 def take_tokens(
@@ -35,15 +35,14 @@ def spread_rows(rows: Tensor, targets: Tensor, shape: tuple[int, ...], fill: Sca
 
     A target one past the end, the filler index, lands in a spare row that is left out.
     """
-    features = rows.shape[1:]
-    size = shape[0] * shape[1] if len(shape) == 2 else shape[0]
+    features, size = rows.shape[1:], math.prod(shape)
     spread = _filled(rows, (size + 1, *features), fill)
     write_rows(spread, targets, rows)
     return spread[:size].view(*shape, *features)
 
 
 def _filled(like: Tensor, shape: tuple[int, ...], fill: Scalar) -> Tensor:
-    if not torch.compiler.is_compiling() and type(fill) is int and not fill:
+    if len(shape) > 1 and not torch.compiler.is_compiling() and type(fill) is int and not fill:
         size = math.prod(shape) * like.itemsize
         if size >= _LAZY_FROM and _is_plain(like):
             return torch.from_numpy(np.zeros(size, np.uint8)).view(like.dtype).view(shape)
@@ -58,17 +57,21 @@ def _is_plain(tensor: Tensor) -> bool:
 
 def write_rows(destination: Tensor, targets: Tensor, rows: Tensor) -> None:
     """`destination[targets] = rows`."""
-    if not torch.compiler.is_compiling() and _can_widen(rows) and _can_widen(destination):
+    if (
+        rows.ndim > 1
+        and not torch.compiler.is_compiling()
+        and _can_widen(rows)
+        and _can_widen(destination)
+    ):
         # On a CPU index_copy_ moves one element at a time, so 16-byte elements nearly double it.
         destination, rows = destination.view(torch.complex128), rows.view(torch.complex128)
-    destination.index_copy_(0, _beside(targets, destination), rows)
+    destination.index_copy_(0, beside(targets, destination), rows)
 
 
 def _can_widen(rows: Tensor) -> bool:
     return (
         rows.numel() >= _WIDE_FROM
         and _is_plain(rows)
-        and rows.ndim > 1
         and rows.is_contiguous()
         and not (rows.requires_grad or rows.is_conj() or rows.is_neg())
         and torch.autograd.forward_ad.unpack_dual(rows).tangent is None
@@ -77,5 +80,5 @@ def _can_widen(rows: Tensor) -> bool:
     )
 
 
-def _beside(indices: Tensor, rows: Tensor) -> Tensor:
+def beside(indices: Tensor, rows: Tensor) -> Tensor:
     return indices if indices.is_cpu and rows.is_cpu else indices.to(rows.device)

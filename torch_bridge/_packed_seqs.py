@@ -10,10 +10,16 @@ from jaxpack._faults import raise_first
 from jaxpack._fills import Scalar
 from jaxpack._masks import check_same_shape
 from jaxpack._sizes import static_int
-from jaxpack._spans import check_span_shapes, kept_spans, span_faults, warn_of_long_prompts
+from jaxpack._spans import (
+    check_span_shapes,
+    kept_spans,
+    span_faults,
+    span_targets,
+    warn_of_long_prompts,
+)
 from torch_bridge._exchange import to_host
-from torch_bridge._moves import take_tokens
-from torch_bridge._opaque import opaque
+from torch_bridge._moves import beside, spread_rows, take_rows, take_tokens
+from torch_bridge._opaque import opaque, unknown_size
 from torch_bridge._planning import planned
 from torch_bridge._tensors import fill_for, integers, tensor
 
@@ -41,7 +47,7 @@ def preprocess_packed_seqs(
         label_pad_value = fill_for("label_pad_value", label_pad_value, labels.dtype)
     fields = "sources blank aligned_positions seqlens cu_seqlens_padded"
     sources, blank, *rest = planned("attention_mask_1d", mask, fields, align)
-    positions, seqlens, offsets = [part.to(ids.device) for part in rest]
+    positions, seqlens, offsets = [beside(part, ids) for part in rest]
     if labels is not None:
         labels = take_tokens(labels, sources, blank, label_pad_value)[None]
     return take_tokens(ids, sources, blank)[None], positions[None], labels, seqlens, offsets
@@ -68,26 +74,25 @@ def postprocess_packed_seqs(
     check_span_shapes(
         output.shape, lengths.shape, offsets.shape, () if prompts is None else prompts.shape
     )
-    shape = (lengths.shape[0], seq_len, *output.shape[2:])
-    sizes = _piece_sizes(lengths, offsets, prompts, output.shape[1], seq_len)[0].tolist()
-    # One concatenation of views writes each byte once, and its gradient is one split.
-    packed = output[0]
-    kept = packed.split_with_sizes(sizes)[1::2]
-    zeros = packed.new_zeros(shape[1:])
-    pieces = [piece for row in kept for piece in (row, zeros[row.shape[0] :])]
-    return torch.cat(pieces or [packed[:0]]).view(shape)
+    sources, targets = _destinations(lengths, offsets, prompts, output.shape[1], seq_len)
+    rows = output[0]
+    if torch.compiler.is_compiling() or targets.shape[0] < rows.shape[0]:
+        rows = take_rows(rows, sources)
+    return spread_rows(rows, targets, (lengths.shape[0], seq_len))
 
 
-@opaque(lambda lengths, *_: [torch.empty(2 * lengths.shape[0] + 1, dtype=torch.int64)])
-def _piece_sizes(
+@opaque(lambda *_: list(map(torch.clone, torch.empty(2, unknown_size(), dtype=torch.int64))))
+def _destinations(
     lengths: Tensor, offsets: Tensor, prompts: Tensor | None, slots: int, seq_len: int
 ) -> list[Tensor]:
-    """Cut the output into pieces, of which every second is a row to keep."""
+    """The slots to read, and where each goes. Unless most are dropped, that is all of them."""
     spans = [to_host(x).astype(np.int64) for x in (lengths, offsets, prompts) if x is not None]
     raise_first(span_faults(slots, seq_len, *spans))
     if prompts is not None:
         warn_of_long_prompts(spans[0], spans[2])
     starts, kept = kept_spans(*spans)
-    cuts = np.zeros(2 * len(kept) + 2, np.int64)
-    cuts[1:-1:2], cuts[2:-1:2], cuts[-1] = starts, starts + kept, slots
-    return [torch.from_numpy(cuts[1:] - cuts[:-1])]
+    targets = span_targets(starts, kept, slots, seq_len)
+    if 2 * np.add.reduce(kept) >= slots:
+        return [torch.arange(slots, device="cpu"), torch.from_numpy(targets)]
+    sources = np.flatnonzero(targets < len(kept) * seq_len)
+    return [torch.from_numpy(sources), torch.from_numpy(targets[sources])]

@@ -26,8 +26,8 @@ from jaxpack._sizes import INT32_MAX, power_of_two, round_up
 from torch_bridge._exchange import adopt, jax_cpu, jax_shares, only_cpu, share, to_host
 from torch_bridge._opaque import opaque, unknown_size
 
-# On the host, a smaller mask is planned by the same code on NumPy before jit has dispatched.
-JIT_FROM = 1 << 14
+# On the host, the same planner gets through a smaller mask sooner on NumPy than under jit.
+JIT_FROM = 1 << 21
 
 _PER_ROW = {"seqlens": 0, "cu_seqlens": 1, "cu_seqlens_padded": 1}
 _PER_SLOT = ("indices", "sources", "segment_ids", "positions", "aligned_positions")
@@ -76,7 +76,8 @@ def _plan(
             values = getattr(planner, field)
             values = values.astype(np.int64 if field in _INT64 else np.int32, copy=False)
             parts[field] = torch.from_numpy(values)
-    return [parts[field] if mask.is_cpu else parts[field].to(mask.device) for field in names]
+    found = [parts[field] for field in names]
+    return found if mask.is_cpu and not on_device else [part.to(mask.device) for part in found]
 
 
 def _read_on_host(name: str, mask: Tensor) -> tuple[Any, Rows]:

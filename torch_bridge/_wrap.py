@@ -1,7 +1,7 @@
 """`wrap`: a JAX function as a differentiable torch function."""
 
-import contextlib
 import functools
+import operator
 import uuid
 import weakref
 from collections.abc import Callable, Sequence
@@ -14,10 +14,19 @@ import torch
 from torch import Tensor
 
 from jaxpack._forks import refuse_after_fork
-from torch_bridge._exchange import WIDE_DTYPES, check_reachable, jax_cpu, only_cpu, reachable, share
+from torch_bridge._exchange import (
+    WIDE_DTYPES,
+    adopt,
+    check_reachable,
+    jax_cpu,
+    only_cpu,
+    reachable,
+    share,
+)
 
 _PROGRAMS: "weakref.WeakValueDictionary[str, _Program]" = weakref.WeakValueDictionary()
 _TENSOR = object()
+_needs_gradient = operator.attrgetter("requires_grad")
 
 
 def wrap(jax_fn: Callable[..., Any], *, allow_host_copy: bool = False) -> Callable[..., Any]:
@@ -34,16 +43,19 @@ def wrap(jax_fn: Callable[..., Any], *, allow_host_copy: bool = False) -> Callab
     tensor([2., 4.])
     """
     programs: dict[Any, _Program] = {}
+    positional = _Program(jax_fn, allow_host_copy)
 
     def run(args: Any, kwargs: Any, compiling: bool) -> Any:
+        if not kwargs and set(map(type, args)) == {Tensor}:
+            return positional(list(args), compiling)
         leaves, structure = jax.tree_util.tree_flatten((args, kwargs))
         tensors, key = [], [structure]
         for leaf in leaves:
-            if isinstance(leaf, np.ndarray | jax.Array):
-                raise TypeError("a wrapped function takes tensors. Convert arrays with to_torch.")
             if isinstance(leaf, Tensor):
                 tensors.append(leaf)
                 key.append(_TENSOR)
+            elif isinstance(leaf, np.ndarray | jax.Array):
+                raise TypeError("a wrapped function takes tensors. Convert arrays with to_torch.")
             else:
                 key.append((type(leaf), leaf))
         program = programs.get(signature := tuple(key))
@@ -80,7 +92,7 @@ class _Program:
         _PROGRAMS[self.name] = self
 
     def __call__(self, tensors: list[Tensor], as_operator: bool) -> Any:
-        if as_operator or (torch.is_grad_enabled() and any(x.requires_grad for x in tensors)):
+        if as_operator or (torch.is_grad_enabled() and any(map(_needs_gradient, tensors))):
             for tensor in tensors:
                 check_reachable(tensor, self.allow_host_copy)
             structure = jax.tree.structure(self.shapes(tensors))
@@ -90,21 +102,27 @@ class _Program:
 
     def run(self, tensors: list[Tensor]) -> tuple[list[Tensor], Any]:
         refuse_after_fork()
-        home = next((x.device for x in tensors if not x.is_cpu), None)
-        inputs = tensors if home is None else [reachable(x, self.allow_host_copy) for x in tensors]
-        with _precision(inputs):
-            if home is None and only_cpu():
-                result = self.jitted(*map(_view, inputs))
-            else:
-                device = next((x.device for x in inputs if not x.is_cpu), "cpu")
-                with jax.default_device(jax_cpu() if device == "cpu" else None):
-                    result = self.jitted(*(share(x.to(device)) for x in inputs))
+        home, is_wide = None, False
+        for tensor in tensors:
+            home = home if tensor.is_cpu else tensor.device
+            is_wide |= tensor.dtype in WIDE_DTYPES
+        if is_wide and not jax.config.jax_enable_x64:
+            with jax.enable_x64(True):
+                return self.run(tensors)
+        if home is None and only_cpu():
+            inputs, result = tensors, self.jitted(*map(_view, tensors))
+        else:
+            inputs = [
+                reachable(x if home is None else x.to(home), self.allow_host_copy) for x in tensors
+            ]
+            with jax.default_device(jax_cpu() if all(x.is_cpu for x in inputs) else None):
+                result = self.jitted(*map(share, inputs))
         arrays, structure = jax.tree_util.tree_flatten(result)
         # jit hands back an unchanged input, or one result twice, without copying it.
-        taken = {x.data_ptr() for x in inputs}
+        taken = set(map(Tensor.data_ptr, inputs))
         outputs = []
         for array in arrays:
-            output = torch.from_dlpack(array.block_until_ready())
+            output = adopt(array)
             if (address := output.data_ptr()) in taken:
                 output = output.clone()
             taken.add(address)
@@ -113,7 +131,8 @@ class _Program:
 
     def shapes(self, tensors: Sequence[Tensor]) -> Any:
         refuse_after_fork()
-        with _precision(tensors):
+        is_wide = any(x.dtype in WIDE_DTYPES for x in tensors)
+        with jax.enable_x64(is_wide or jax.config.jax_enable_x64):
             given = [
                 jax.ShapeDtypeStruct(tuple(map(int, x.shape)), str(x.dtype).removeprefix("torch."))
                 for x in tensors
@@ -137,13 +156,6 @@ class _Program:
         if wanted not in self._pullbacks:
             self._pullbacks.setdefault(wanted, _Program(backward, self.allow_host_copy))
         return self._pullbacks[wanted]
-
-
-def _precision(tensors: Sequence[Tensor]) -> Any:
-    for tensor in tensors:
-        if tensor.dtype in WIDE_DTYPES:
-            return jax.enable_x64(True)
-    return contextlib.nullcontext()
 
 
 def _view(tensor: Tensor) -> Any:

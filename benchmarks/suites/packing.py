@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from functools import partial
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -21,7 +22,9 @@ LOOP, UNCHECKED, CHECKED, BRIDGE = "per-row loop", "jit, unchecked", "jit", "bri
 
 
 def run(device: str) -> Iterator[Figure]:
-    yield _compilations(device)
+    yield _compilations(device, "compilations")
+    with mock.patch("torch_bridge._planning.JIT_FROM", 1):
+        yield _compilations(device, "compilations, if every mask is sent to jit")
     for rows, width in ((8, 128), (8, 512), (64, 1024), (256, 2048)):
         contenders = _contenders(device, rows, width, THIRD, with_peers=True)
         raced = race(f"preprocess_packed_seqs, {rows} x {width}", contenders, seconds=2)
@@ -69,7 +72,7 @@ def _contenders(device: str, rows: int, width: int, fill: float, with_peers: boo
     }
 
 
-def _compilations(device: str) -> Figure:
+def _compilations(device: str, measure: str) -> Figure:
     random = np.random.default_rng(0)
     with compilations() as seen:
         for width in random.permutation(np.arange(200, 1001))[:300]:
@@ -77,7 +80,7 @@ def _compilations(device: str) -> Figure:
             ids, mask = (torch.tensor(x, device=device) for x in batch)
             torch_bridge.preprocess_packed_seqs(ids, ids, mask, ALIGN)
     work = "300 bridge calls, 32 rows, each of a new width from 200 to 1000"
-    return Figure(work, "compilations", len(seen), unit="", at_most=16)
+    return Figure(work, measure, len(seen), unit="", at_most=16)
 
 
 def _scaling(device: str) -> Iterator[Figure]:

@@ -129,7 +129,8 @@ def test_inside_a_compiled_model(program, fullgraph):
         torch.testing.assert_close(*results)
 
 
-def test_a_new_width_at_each_call_compiles_little():
+def test_a_new_width_at_each_call_compiles_little(monkeypatch):
+    monkeypatch.setattr("torch_bridge._planning.JIT_FROM", 1)
     random = torch.Generator().manual_seed(0)
     with compilations() as seen:
         for width in torch.randperm(801, generator=random)[:300].add(200).tolist():
@@ -178,7 +179,7 @@ def test_the_merge_refuses_an_expanded_destination():
 
 
 def in_worker(_):
-    mask = torch.ones(64, 1024, dtype=torch.int64)
+    mask = torch.ones(2048, 1024, dtype=torch.int64)
     errors = []
     for call in (lambda: DOUBLE(X), lambda: jaxpack.plan([[1, 1, 0]])):
         with pytest.raises(RuntimeError, match="forked") as caught:
@@ -194,4 +195,4 @@ def test_a_forked_worker_packs_and_never_hangs():
         [0], collate_fn=in_worker, num_workers=1, multiprocessing_context="fork", timeout=120
     )
     ((total, errors),) = loader
-    assert (total, len(errors)) == (64 * 1024, 2)
+    assert (total, len(errors)) == (2048 * 1024, 2)
