@@ -20,6 +20,14 @@ lint: .venv/.dev
 bench: .venv/.dev
 	$(BIN)/python -m benchmarks $(ARGS)
 
+api: .venv/.dev
+	$(BIN)/pdoc --docformat google --output-directory $(or $(OUT),docs/api) \
+		jaxpack jaxpack.data jaxpack.nn jaxpack.plot \
+		torch_bridge torch_bridge.hf torch_bridge.collate torch_bridge.npu
+
+notebooks: .venv/.dev
+	$(BIN)/jupyter execute --inplace --NbClientApp.log_level=WARN notebooks/*.ipynb
+
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
 

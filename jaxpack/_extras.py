@@ -9,10 +9,11 @@ def require(module: str, extra: str) -> ModuleType:
     try:
         return importlib.import_module(module)
     except ModuleNotFoundError as error:
-        if error.name != module.partition(".")[0]:
+        package = module.partition(".")[0]
+        if (error.name or "").partition(".")[0] != package:
             raise
         raise ModuleNotFoundError(
-            f"This needs {error.name}, which is not installed. "
+            f"This needs {package}, which is not installed. "
             f'In the jaxpack checkout, run: pip install ".[{extra}]"',
-            name=error.name,
+            name=package,
         ) from None

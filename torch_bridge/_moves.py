@@ -18,7 +18,7 @@ def take_rows(
     rows: Tensor, sources: Tensor, blank: Tensor | None = None, fill: Scalar = 0
 ) -> Tensor:
     """`rows[sources]`, with `fill` in the slots that `blank` lists."""
-    if not rows.shape[0]:
+    if not torch.compiler.is_compiling() and not rows.shape[0]:
         return torch.cat([rows, rows.new_full((sources.shape[0], *rows.shape[1:]), fill)])
     taken = rows.index_select(0, beside(sources, rows))
     return taken if blank is None else taken.index_fill_(0, beside(blank, rows), fill)

@@ -2,24 +2,13 @@
 
 import argparse
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 
-from jaxpack._buckets import Buckets
 from jaxpack._sizes import round_up, static_int
+from jaxpack._waste import sample_batches, waste_curve
 from jaxpack.data import bin_pack
 from jaxpack.demo.corpus import read_sequences
-
-_SAMPLED_BATCHES = 8192
-
-
-class _Choice(NamedTuple):
-    """`buckets` leave `waste` of their slots as filler, and compile a step `compilations` times."""
-
-    compilations: int
-    waste: float
-    buckets: Buckets
 
 
 def main(argv: list[str]) -> None:
@@ -32,7 +21,7 @@ def main(argv: list[str]) -> None:
         raise ValueError(f"--save would overwrite {args.file}. Give another path.")
     lengths = np.array([len(sequence) for sequence in read_sequences(args.file)])
     batch_size = min(args.batch_size, len(lengths))
-    curve = _waste_curve(lengths, batch_size, align=args.align, most=args.max_compilations)
+    curve = waste_curve(lengths, batch_size, align=args.align, most=args.max_compilations)
     best = next((choice for choice in curve if choice.waste <= args.max_waste), curve[-1])
     if args.save:
         try:
@@ -40,7 +29,7 @@ def main(argv: list[str]) -> None:
         except OSError as error:
             raise ValueError(f"cannot write {args.save}: {error.strerror}.") from None
 
-    batches = _sample_batches(lengths, batch_size, seed=1)
+    batches = sample_batches(lengths, batch_size, seed=1)
     padding = 1 - batches.sum() / (batches.max(1).sum() * batch_size)
     print(
         f"{len(lengths):,} sequences, {lengths.sum():,} tokens: "
@@ -66,34 +55,6 @@ def main(argv: list[str]) -> None:
         "\nIf the number of sequences in a batch may vary, jaxpack.data.PackedBatches with\n"
         f"buckets=[{capacity}] compiles once and wastes {1 - lengths.sum() / slots:.1%}."
     )
-
-
-def _waste_curve(
-    lengths: np.ndarray, batch_size: int, *, align: int = 1, most: int = 8
-) -> list[_Choice]:
-    """The best 1 to `most` buckets for shuffled batches, each judged on other shuffles.
-
-    A last size is added where the worst possible batch would not fit.
-    """
-    fitted, judged = (_sample_batches(lengths, batch_size, seed) for seed in (0, 1))
-    totals, needed = (round_up(batches, align).sum(1) for batches in (fitted, judged))
-    multiple = int(np.lcm(8, align))
-    worst = round_up(int(round_up(np.sort(lengths)[-batch_size:], align).sum()), multiple)
-    curve = []
-    for count in range(1, most + 1):
-        common = Buckets.fit([*totals, needed.max()], count=count, multiple=multiple).sizes
-        if len(common) < count:
-            break
-        slots = np.array(common)[np.searchsorted(common, needed)].sum()
-        curve.append(_Choice(count, float(1 - judged.sum() / slots), Buckets([*common, worst])))
-    return curve
-
-
-def _sample_batches(lengths: np.ndarray, batch_size: int, seed: int) -> np.ndarray:
-    rng, size = np.random.default_rng(seed), min(batch_size, len(lengths))
-    steps = min(len(lengths) // size, _SAMPLED_BATCHES)
-    epochs = [rng.permutation(lengths)[: steps * size] for _ in range(_SAMPLED_BATCHES // steps)]
-    return np.reshape(epochs, (-1, size))
 
 
 def _parser() -> argparse.ArgumentParser:

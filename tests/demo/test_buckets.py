@@ -5,7 +5,8 @@ import numpy as np
 import pytest
 
 from jaxpack import Buckets
-from jaxpack.demo.buckets import _waste_curve, main
+from jaxpack._waste import waste_curve
+from jaxpack.demo.buckets import main
 
 LENGTHS = np.random.default_rng(0).lognormal(3, 1, 500).astype(int) + 1
 
@@ -22,7 +23,7 @@ def test_the_stated_waste_is_that_of_real_epochs(align):
     rng = np.random.default_rng(5)
     batches = np.concatenate([rng.permutation(LENGTHS).reshape(-1, 10) for _ in range(40)])
     needed = (batches + -batches % align).sum(1)
-    curve = _waste_curve(LENGTHS, 10, align=align, most=4)
+    curve = waste_curve(LENGTHS, 10, align=align, most=4)
     assert [choice.compilations for choice in curve] == [1, 2, 3, 4]
     for choice in curve:
         slots = sum(map(choice.buckets.size_for, needed))

@@ -1,0 +1,122 @@
+"""Pictures of your own data. Each function returns a matplotlib figure. Needs the `plot` extra."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from jaxpack._attention.ranges import key_ranges
+from jaxpack._boundaries import dense_mask, read_window
+from jaxpack._extras import require
+from jaxpack._layout import Layout, check_layout
+from jaxpack._segments import read_ids
+from jaxpack._sizes import static_int
+from jaxpack._waste import waste_curve
+
+__all__ = ["attention_tiles", "bucket_waste", "length_histogram", "padded_and_packed"]
+
+_MOST_PIXELS = 1024
+
+
+def length_histogram(lengths: ArrayLike) -> Any:
+    """The lengths of a dataset, and how much padding to the longest would waste.
+
+    >>> length_histogram([1, 2, 2, 3]).axes[0].get_title()
+    '4 sequences; padded to the longest, 33% is padding'
+    """
+    values = _read_lengths(lengths)
+    figure, axes = _canvas(figsize=(7, 3))
+    axes.hist(values, bins=min(60, int(np.ptp(values)) + 1), log=True)
+    axes.axvline(values.mean(), color="black", linestyle="--", label=f"mean {values.mean():.0f}")
+    waste = 1 - values.mean() / values.max()
+    title = f"{len(values):,} sequences; padded to the longest, {waste:.0%} is padding"
+    axes.set(xlabel="tokens", ylabel="sequences", title=title)
+    axes.legend()
+    return figure
+
+
+def padded_and_packed(layout: Layout[Any]) -> Any:
+    """A batch's padded grid beside its packed buffer, wrapped to the same width. Grey is waste.
+
+    >>> [axes.get_title() for axes in padded_and_packed(jaxpack.plan([[1, 0], [1, 1]])).axes]
+    ['padded: 4 slots, 75% real', 'packed: 3 slots, 100% real']
+    """
+    check_layout(layout)
+    slots, width = layout.batch * layout.seq_len, layout.seq_len
+    if not slots or not layout.capacity:
+        raise ValueError(f"{layout} has no slots to draw.")
+    ids = np.array(layout.segment_ids.tolist())
+    grid = np.zeros(slots + 1, int)
+    grid[layout.indices.tolist()] = ids
+    colours = require("matplotlib", "plot").colormaps["tab10"]
+    figure, both = _canvas(1, 2, figsize=(9, 3), sharex=True, sharey=True)
+    for axes, name, flat in zip(both, ("padded", "packed"), (grid[:-1], ids), strict=True):
+        # The palette's eighth colour is a grey, which would read as waste.
+        pixels = colours(np.array([0, 1, 2, 3, 4, 5, 6, 8, 9])[(flat - 1) % 9])
+        pixels[flat == 0] = 0.88, 0.88, 0.88, 1
+        rows = np.pad(pixels, ((0, -len(flat) % width), (0, 0))).reshape(-1, width, 4)
+        axes.imshow(rows, aspect="auto", interpolation="nearest")
+        axes.set_title(f"{name}: {len(flat):,} slots, {np.mean(flat != 0):.0%} real")
+    both[0].set_ylim(max(layout.batch, -(-layout.capacity // width)) - 0.5, -0.5)
+    return figure
+
+
+def attention_tiles(
+    segment_ids: ArrayLike,
+    *,
+    causal: bool = False,
+    window: tuple[int, int] | None = None,
+    tile: int = 64,
+) -> Any:
+    """The query-key pairs that count in one packed row, under the tiles that the XLA path visits.
+
+    >>> attention_tiles([1, 1, 2, 2], tile=2).axes[0].get_title()
+    '2 of 4 tiles visited'
+    """
+    ids, tile = np.asarray(read_ids(segment_ids)), static_int("tile", tile, minimum=1)
+    if ids.ndim != 1 or not ids.size:
+        raise ValueError(f"segment_ids must be one row, of shape (tokens,), got {ids.shape}.")
+    reach, tokens = read_window(window, causal), len(ids)
+    slots = np.arange(0, tokens, -(-tokens // _MOST_PIXELS))
+    figure, axes = _canvas(figsize=(4.5, 4.5))
+    seen = dense_mask(ids[slots], slots, *reach)[0] & (ids[slots] != 0)
+    axes.imshow(seen, cmap="Blues", vmin=0, vmax=1.5, extent=(0, tokens, tokens, 0))
+    rectangle = require("matplotlib.patches", "plot").Rectangle
+    ranges: Any = key_ranges(read_ids(ids), tile, *reach)
+    for number, (start, stop) in enumerate(np.transpose(ranges)):
+        for key in range(start, stop, tile):
+            axes.add_patch(rectangle((key, number * tile), tile, tile, fill=False, color="C1"))
+    title = f"{len(axes.patches):,} of {len(ranges[0]) ** 2:,} tiles visited"
+    axes.set(xlabel="key", ylabel="query", title=title)
+    return figure
+
+
+def bucket_waste(lengths: ArrayLike, *, batch_size: int, align: int = 1) -> Any:
+    """Filler against compilations, for the best 1 to 8 buckets on shuffled batches.
+
+    >>> bucket_waste([8] * 10, batch_size=4).axes[0].lines[0].get_xydata()
+    array([[1., 0.]])
+    """
+    size = static_int("batch_size", batch_size, minimum=1)
+    curve = waste_curve(_read_lengths(lengths), size, align=static_int("align", align, minimum=1))
+    counts = [choice.compilations for choice in curve]
+    figure, axes = _canvas(figsize=(7, 3))
+    axes.plot(counts, [100 * choice.waste for choice in curve], marker="o")
+    axes.set(xlabel="compilations (buckets)", ylabel="filler (% of slots)", xticks=counts)
+    axes.set(title=f"Batches of {size} sequences", ylim=(0, None))
+    return figure
+
+
+def _read_lengths(lengths: ArrayLike) -> np.ndarray:
+    values = np.asarray(lengths)
+    if values.ndim != 1 or values.dtype.kind not in "iu" or not values.any() or values.min() < 0:
+        raise ValueError("lengths must be a list of ints from 0 up, and not all 0.")
+    return values.astype(np.int64)
+
+
+def _canvas(*grid: int, **options: Any) -> Any:
+    pyplot = require("matplotlib.pyplot", "plot")
+    figure, axes = pyplot.subplots(*grid, layout="constrained", **options)
+    # Left open, a notebook would show it twice and a loop would keep every one.
+    pyplot.close(figure)
+    return figure, axes
