@@ -96,4 +96,5 @@ def _on_automatic_shards(function: Function, arrays: Any) -> tuple[Array, ...]:
 
     partitioned = custom_partitioning(local)
     partitioned.def_partition(partition, sharding_rule=sharding_rule)
-    return partitioned(*arrays)
+    # The TPU compiler has no custom partitioning, and fails on a program that asks for it.
+    return lax.platform_dependent(*arrays, tpu=local, default=partitioned)

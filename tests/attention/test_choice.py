@@ -149,6 +149,12 @@ def test_a_row_left_to_the_partitioner_falls_back_and_is_refused_by_name(name, p
         lowered(attend(name), platform, arguments, mesh)
 
 
+def test_a_tpu_program_never_asks_for_custom_partitioning():
+    mesh, arguments = sharded("tpu", AxisType.Auto, (2, 256), PartitionSpec("rows"))
+    with mock.patch.object(jax, "device_count", return_value=2):
+        assert "CustomSPMDPartitioning" not in lowered(attend(), "tpu", arguments, mesh)
+
+
 @pytest.mark.parametrize(
     ("asked", "dtype", "expected"),
     [
