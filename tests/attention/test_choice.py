@@ -150,9 +150,18 @@ def test_a_row_left_to_the_partitioner_falls_back_and_is_refused_by_name(name, p
 
 
 def test_a_tpu_program_never_asks_for_custom_partitioning():
-    mesh, arguments = sharded("tpu", AxisType.Auto, (2, 256), PartitionSpec("rows"))
-    with mock.patch.object(jax, "device_count", return_value=2):
-        assert "CustomSPMDPartitioning" not in lowered(attend(), "tpu", arguments, mesh)
+    program = """
+import jax, jaxpack
+jax.config.update("jax_platforms", "cpu")
+jax.config.update("jax_num_cpu_devices", 2)
+rows = jax.NamedSharding(jax.sharding.Mesh(jax.devices(), ("rows",)), jax.P("rows"))
+x, ids = jax.device_put((jax.numpy.ones((2, 8, 1, 1)), jax.numpy.ones((2, 8), int)), rows)
+for platform in ("cpu", "tpu"):
+    traced = jax.jit(jaxpack.segment_attention).trace(x, x, x, ids)
+    text = traced.lower(lowering_platforms=(platform,)).as_text()
+    assert ("CustomSPMDPartitioning" in text) == (platform == "cpu"), platform
+"""
+    subprocess.run([sys.executable, "-c", program], check=True)
 
 
 @pytest.mark.parametrize(
