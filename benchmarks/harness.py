@@ -1,4 +1,4 @@
-"""Time contenders against each other. A suite is a module with `run(device) -> Iterator[Figure]`."""
+"""Race contenders. A suite is a module with `run(device) -> Iterator[Figure]`."""
 
 import dataclasses
 import math

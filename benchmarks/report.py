@@ -16,7 +16,7 @@ from benchmarks.harness import Figure
 DOCS = Path(__file__).parent.parent / "docs"
 MARKER = "<!-- `make bench` writes everything below this line. -->"
 HEADER = (
-    "| Work | Measure | Median | Quartiles | Target | Time: ours, theirs | Compile: ours, theirs |\n"
+    "| Work | Measure | Median | Quartiles | Target | Times | Compile times |\n"
     "|---|---|---|---|---|---|---|"
 )
 

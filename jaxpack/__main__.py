@@ -22,7 +22,7 @@ def demo(argv: list[str]) -> None:
         help='one sequence a line, or JSON Lines with "text" or "input_ids" '
         "(default: the standard library's docstrings)",
     )
-    parser.add_argument("--steps", type=int, default=30, help="training steps; 0 skips training")
+    parser.add_argument("--steps", type=int, default=20, help="training steps; 0 skips training")
     arguments = parser.parse_args(argv)
     if arguments.steps < 0:
         raise ValueError(f"--steps must be at least 0, got {arguments.steps}.")

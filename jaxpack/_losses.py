@@ -24,8 +24,8 @@ def mean_loss(
     """The weighted mean of per-token losses. It is 0 if no token counts.
 
     >>> losses, ids = [4.0, 1.0, 1.0, 1.0, 9.0], [1, 2, 2, 2, 0]
-    >>> print(mean_loss(losses, ids, weights=None), mean_loss(losses, ids, weights=None, by="sequence"))
-    1.75 2.5
+    >>> [float(mean_loss(losses, ids, weights=None, by=by)) for by in ("token", "sequence")]
+    [1.75, 2.5]
 
     Args:
         weights: usually `labels != -100`, and with a response mask to train on responses only.

@@ -127,7 +127,7 @@ def _verify(is_placeholder: Any, mask: Any, modality: Modality) -> None:
     arrays, structure = jax.tree.flatten(given)
 
     def faults(*arrays: Any) -> Faults:
-        mask, *counts = structure.unflatten(arrays)
+        mask, *counts = jax.tree.unflatten(structure, arrays)
         if mask is not None:
             yield from mask_faults("mask", mask)
         yield from count_faults(shapes, *counts)

@@ -64,12 +64,12 @@ def map_leaves(
         leaf = exact(name, leaf)
         check_leading(name, leaf.shape, leading, meaning)
         ready.append((leaf, fill_for(f"the fill of {name}", value, leaf.dtype)))
-    return structure.unflatten(move(*pair) for pair in ready)
+    return jax.tree.unflatten(structure, [move(*pair) for pair in ready])
 
 
 def take_rows(
-    rows: Shaped[Array, "rows *features"], indices: Int[Array, " slots"], fill: Any
-) -> Shaped[Array, "slots *features"]:
+    rows: Shaped[Array, " rows *features"], indices: Int[Array, " slots"], fill: Any
+) -> Shaped[Array, " slots *features"]:
     """`rows[indices]`, with `fill` wherever an index is past the end."""
     if not len(rows):
         return jnp.full((len(indices), *rows.shape[1:]), fill, rows.dtype)

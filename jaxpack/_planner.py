@@ -47,7 +47,8 @@ class Planner:
 
     @property
     def segment_ids(self) -> Any:
-        numbers = self._xp.arange(1, len(self.seqlens) + 1, dtype="int32")
+        # Unlike an arange, this is sharded as the lengths are, which an explicit mesh needs.
+        numbers = (self.seqlens >= 0).cumsum(dtype="int32")
         return self._on_tokens(self._for_each_slot(numbers), 0)
 
     @property
@@ -64,7 +65,7 @@ class Planner:
 
     @cached_property
     def blank(self) -> np.ndarray:
-        """The slots of filler. Their number depends on the lengths, so those must be on the host."""
+        """The slots of filler. Their number varies, so the lengths must be on the host."""
         gaps = (self._starts[:-1] + self.seqlens)[:, None] + np.arange(self._align - 1)
         gaps = gaps[gaps < self._starts[1:, None]]
         end = int(self._starts[-1])

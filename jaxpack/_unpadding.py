@@ -67,7 +67,7 @@ def _unpad(
 
 
 def pad_input(
-    inputs: Shaped[ArrayLike, "tokens *features"],
+    inputs: Shaped[ArrayLike, " tokens *features"],
     indices: Int[ArrayLike, " tokens"],
     batch: int,
     seqlen: int,

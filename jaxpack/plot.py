@@ -80,12 +80,16 @@ def attention_tiles(
     slots = np.arange(0, tokens, -(-tokens // _MOST_PIXELS))
     figure, axes = _canvas(figsize=(4.5, 4.5))
     seen = dense_mask(ids[slots], slots, *reach)[0] & (ids[slots] != 0)
-    axes.imshow(seen, cmap="Blues", vmin=0, vmax=1.5, extent=(0, tokens, tokens, 0))
+    axes.imshow(
+        seen, cmap="Blues", interpolation="nearest", vmin=0, vmax=1.5, extent=(0, tokens, tokens, 0)
+    )
     rectangle = require("matplotlib.patches", "plot").Rectangle
     ranges: Any = key_ranges(read_ids(ids), tile, *reach)
     for number, (start, stop) in enumerate(np.transpose(ranges)):
         for key in range(start, stop, tile):
-            axes.add_patch(rectangle((key, number * tile), tile, tile, fill=False, color="C1"))
+            axes.add_patch(
+                rectangle((key, number * tile), tile, tile, fill=False, color="C1", lw=0.5)
+            )
     title = f"{len(axes.patches):,} of {len(ranges[0]) ** 2:,} tiles visited"
     axes.set(xlabel="key", ylabel="query", title=title)
     return figure
@@ -116,7 +120,7 @@ def _read_lengths(lengths: ArrayLike) -> np.ndarray:
 
 def _canvas(*grid: int, **options: Any) -> Any:
     pyplot = require("matplotlib.pyplot", "plot")
-    figure, axes = pyplot.subplots(*grid, layout="constrained", **options)
+    figure, axes = pyplot.subplots(*grid, layout="constrained", dpi=80, **options)
     # Left open, a notebook would show it twice and a loop would keep every one.
     pyplot.close(figure)
     return figure, axes

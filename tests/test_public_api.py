@@ -1,8 +1,10 @@
-"""The public names are a promise. A line of `public_api.txt` may gain arguments, but never lose one."""
+"""The public names are a promise: `public_api.txt` may gain names and arguments, but lose none."""
 
 import importlib
 import inspect
 from pathlib import Path
+
+from flax import nnx
 
 PINNED = Path(__file__).with_name("public_api.txt")
 MODULES = [
@@ -18,7 +20,12 @@ def public_names():
 
 
 def signature(function):
-    found = inspect.signature(function).parameters.values()
+    # Flax's metaclass hides a module's arguments behind *args.
+    is_module = inspect.isclass(function) and issubclass(function, nnx.Module)
+    found = list(
+        inspect.signature(function.__init__ if is_module else function).parameters.values()
+    )
+    found = found[1:] if is_module else found
     return str(inspect.Signature([p.replace(annotation=p.empty) for p in found]))
 
 

@@ -30,7 +30,7 @@ def to_jax(tree: Any, *, allow_host_copy: bool = False) -> Any:
         if not isinstance(leaf, Tensor):
             return leaf
         tensor = reachable(leaf, allow_host_copy)
-        if not jax.config.jax_enable_x64:
+        if not jax.enable_x64.value:
             _warn_if_narrowing_changes(tensor)
         with jax.enable_x64(True):
             return share(tensor)

@@ -133,16 +133,16 @@ def _find_placeholders(
     offset: int | None,
     counts: Tensor | None,
 ) -> list[Tensor]:
-    """The flat indices of the tokens that are `found` and in the `mask`, if their count is right."""
+    """The flat indices of the tokens both `found` and in the `mask`, if their count is right."""
     chosen: Any = found if mask is None else mask if found is None else mask * found.to(mask.device)
     if stays_on_device(chosen):
         targets, lengths = planned(
             "mask", torch.atleast_2d(chosen).flatten(0, -2), "indices seqlens"
         )
-        per_row = to_host(lengths)
+        per_row: Any = to_host(lengths)
     else:
         real = real_tokens("mask", chosen)
-        targets = from_host(true_indices(real, total := np.count_nonzero(real)), chosen)
+        targets = from_host(true_indices(real, total := int(np.count_nonzero(real))), chosen)
         per_row = np.int64(total) if counts is None else real.sum(-1).ravel()
     expected = None if counts is None else to_host(counts).ravel()
     raise_first(count_faults([part.shape for part in parts], per_row, valid, offset, expected))

@@ -30,14 +30,16 @@ class _ReadyLayout(Layout[Tensor]):
     blank: Tensor | None
 
 
-jax.tree_util.register_pytree_node(
-    _ReadyLayout,
-    lambda layout: (
-        [getattr(layout, field) for field in (*_PLANNED.split(), "overflow")],
-        (layout.batch, layout.seq_len, layout.capacity),
-    ),
-    lambda sizes, arrays: Layout(*arrays, *sizes),
-)
+def _flatten(layout: Any) -> Any:
+    arrays = [getattr(layout, field) for field in (*_PLANNED.split(), "overflow")]
+    return arrays, (layout.batch, layout.seq_len, layout.capacity)
+
+
+def _as_plain_layout(sizes: Any, arrays: Any) -> Any:
+    return Layout(*[*arrays, *sizes])
+
+
+jax.tree_util.register_pytree_node(_ReadyLayout, _flatten, _as_plain_layout)
 
 
 def plan(
@@ -59,7 +61,8 @@ def plan(
             "mask", mask, f"{_PLANNED} sources blank", align, capacity
         )
     overflow = sources.new_zeros((), dtype=torch.int32)
-    return _ReadyLayout(*[*fields, overflow, *mask.shape, sources.shape[0], sources, blank])
+    fields += [overflow, *mask.shape, sources.shape[0], sources, blank]
+    return _ReadyLayout(*fields)
 
 
 def pack(tree: Any, layout: Layout[Tensor], *, fill: Fill = 0) -> Any:

@@ -1,4 +1,4 @@
-"""Getting jaxpack's plan for a mask tensor. Only the mask goes out, and only the plan comes back."""
+"""Getting jaxpack's plan for a tensor. Only the mask goes out, and only the plan comes back."""
 
 import contextlib
 from typing import Any

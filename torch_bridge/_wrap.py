@@ -96,7 +96,7 @@ class _Program:
             for tensor in tensors:
                 check_reachable(tensor, self.allow_host_copy)
             structure = jax.tree.structure(self.shapes(tensors))
-            return structure.unflatten(_operator(self.name, tensors))
+            return jax.tree.unflatten(structure, _operator(self.name, tensors))
         outputs, structure = self.run(tensors)
         return structure.unflatten(outputs)
 
@@ -106,7 +106,7 @@ class _Program:
         for tensor in tensors:
             home = home if tensor.is_cpu else tensor.device
             is_wide |= tensor.dtype in WIDE_DTYPES
-        if is_wide and not jax.config.jax_enable_x64:
+        if is_wide and not jax.enable_x64.value:
             with jax.enable_x64(True):
                 return self.run(tensors)
         if home is None and only_cpu():
@@ -132,7 +132,7 @@ class _Program:
     def shapes(self, tensors: Sequence[Tensor]) -> Any:
         refuse_after_fork()
         is_wide = any(x.dtype in WIDE_DTYPES for x in tensors)
-        with jax.enable_x64(is_wide or jax.config.jax_enable_x64):
+        with jax.enable_x64(is_wide or jax.enable_x64.value):
             given = [
                 jax.ShapeDtypeStruct(tuple(map(int, x.shape)), str(x.dtype).removeprefix("torch."))
                 for x in tensors

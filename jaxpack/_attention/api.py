@@ -38,8 +38,9 @@ def segment_attention(
         segment_ids: 0 on filler. A segment whose tokens are not adjacent is right, but slower.
         window: how many slots a query sees to its `(left, right)`, besides its own.
         scale: multiplies the scores; `dim ** -0.5` by default.
-        implementation: `"xla"` runs on any device. `"dense"` is the quadratic reference, and the
-            only one with forward-mode and higher derivatives.
+        implementation: by default `"splash"` on a TPU and `"pallas"` on CUDA where they can run,
+            else `"xla"`, which runs anywhere. `"dense"` is the quadratic reference, and the only
+            one with forward-mode and higher derivatives.
     """
     return attention_with_precision(
         q, k, v, segment_ids, causal, window, scale, implementation, precision=None

@@ -16,7 +16,7 @@ from jaxpack.demo.padding import pad_batch
 from jaxpack.demo.row_loop import pack_row_by_row
 
 ROWS = 64
-BUCKETS = 6
+BUCKETS = 4
 
 
 def report(sequences: list[np.ndarray]) -> None:
@@ -25,7 +25,7 @@ def report(sequences: list[np.ndarray]) -> None:
     widths = [max(map(len, batch)) for batch in batches]
     buckets = jaxpack.Buckets.fit(totals, count=BUCKETS)
     torch = importlib.import_module("torch") if importlib.util.find_spec("torch") else None
-    traces = []
+    xp, traces = torch or np, []
 
     @jax.jit(static_argnums=2)
     def pack(ids: jax.Array, mask: jax.Array, capacity: int) -> Any:
@@ -46,7 +46,7 @@ def report(sequences: list[np.ndarray]) -> None:
             bridged = importlib.import_module("torch_bridge").preprocess_packed_seqs(*grids, 1)
             same = np.array_equal(bridged[0], np.asarray(packed)[:, :total])
             _check(same, f"torch and JAX packed batch {number} differently")
-        seconds += _best(jitted), _best(functools.partial(pack_row_by_row, torch or np, *grids, 1))
+        seconds += _best(jitted), _best(functools.partial(pack_row_by_row, xp, grids[0], grids[1], grids[2], 1))
 
     tokens, capacities = sum(totals), [buckets.size_for(total) for total in totals]
     padded = sum(len(batch) * width for batch, width in zip(batches, widths, strict=True))
@@ -57,7 +57,7 @@ def report(sequences: list[np.ndarray]) -> None:
         "compilations": f"{len(traces)}, one for each pair of padded width and bucket",
         "round trip": "exact",
         "torch parity": "exact" if torch else "not checked: torch is not installed",
-        "speed-up": f"{seconds[1] / seconds[0]:.1f}x a per-row loop in {'torch' if torch else 'NumPy'}"
+        "speed-up": f"{seconds[1] / seconds[0]:.1f}x a per-row loop in {xp.__name__}"
         f" ({seconds[0] / len(batches) * 1e6:.0f} microseconds a batch)",
     }
     print(f"Packing {len(sequences):,} sequences ({tokens:,} tokens), {ROWS} to a batch")

@@ -4,7 +4,7 @@ from typing import Any
 
 
 def pack_row_by_row(xp: Any, ids: Any, labels: Any, mask: Any, align: int) -> tuple[Any, ...]:
-    """`preprocess_packed_seqs` for right padding, as a loop for each result. `xp` is torch or NumPy."""
+    """`preprocess_packed_seqs` for right padding, a loop for each result, in torch or NumPy."""
     like = {"device": ids.device}
     lengths = mask.sum(1, dtype=xp.int32)
     offsets = xp.zeros(len(ids) + 1, dtype=xp.int32, **like)

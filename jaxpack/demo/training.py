@@ -3,6 +3,7 @@
 import dataclasses
 import time
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import jax
@@ -32,7 +33,7 @@ def report(sequences: list[np.ndarray], steps: int) -> None:
     batches, vocabulary = _batches(sequences, steps)
     width = batches[0][0].shape[1]
     tokens = [int(mask.sum()) for _, mask in batches]
-    buckets = jaxpack.Buckets.fit(tokens, count=3)
+    buckets = jaxpack.Buckets.fit(tokens, count=2)
     print(
         f"Training a 2-layer language model for {steps} steps of {ROWS} x {width}, "
         f"{sum(tokens) / (steps * ROWS * width):.0%} real (longer sequences are split)",
@@ -41,7 +42,9 @@ def report(sequences: list[np.ndarray], steps: int) -> None:
     model = LanguageModel(vocabulary, width, WIDTH, rngs=nnx.Rngs(0))
     with jax.default_matmul_precision("highest"):
         padded = _train("padded", model, padded_loss, batches, lambda *batch: batch)
-        packed = _train("packed", model, packed_loss, batches, lambda *b: pack_batch(*b, buckets))
+        packed = _train(
+            "packed", model, packed_loss, batches, partial(pack_batch, capacity=buckets)
+        )
     for name, run in (("padded", padded), ("packed", packed)):
         print(
             f"  {name:16}loss {run.losses[0]:.4f} -> {run.losses[-1]:.4f}, "

@@ -75,16 +75,30 @@ def attention(
     (4, 8)
     """
     if not isinstance(mask, SegmentMask):
-        common = (broadcast_dropout, dropout_rng, dropout_rate, deterministic, dtype, precision)
-        arguments: Any = (query, key, value, bias, mask, *common, module)
+        options: Any = {
+            "broadcast_dropout": broadcast_dropout,
+            "dropout_rng": dropout_rng,
+            "dropout_rate": dropout_rate,
+            "deterministic": deterministic,
+            "dtype": dtype,
+            "precision": precision,
+            "module": module,
+        }
         # Only Linen passes force_fp32_for_softmax, and only NNX passes is_causal.
         if force_fp32_for_softmax is None:
-            return nnx.dot_product_attention(*arguments, is_causal=is_causal)
+            return nnx.dot_product_attention(
+                query, key, value, bias, mask, is_causal=is_causal, **options
+            )
         return linen.dot_product_attention(
-            *arguments,
+            query,
+            key,
+            value,
+            bias,
+            mask,
             force_fp32_for_softmax=force_fp32_for_softmax,
             qk_attn_weights_einsum=qk_attn_weights_einsum,
             attn_weights_value_einsum=attn_weights_value_einsum,
+            **options,
         )
     refused = {
         "a bias": bias is not None,

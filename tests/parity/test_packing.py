@@ -16,7 +16,15 @@ from tests.backends import (
 )
 from tests.parity.strategies import masks
 
-FIELDS = "indices segment_ids positions seqlens cu_seqlens cu_seqlens_padded overflow".split()
+FIELDS = [
+    "indices",
+    "segment_ids",
+    "positions",
+    "seqlens",
+    "cu_seqlens",
+    "cu_seqlens_padded",
+    "overflow",
+]
 RAGGED = np.arange(5) < ints([[1], [5]])
 
 
