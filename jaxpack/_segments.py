@@ -145,9 +145,10 @@ def _pool(x: Array, segment_ids: Array, size: int, mode: PoolMode) -> Array:
     if mode == "max":
         real = jnp.where(jnp.expand_dims(targets < size, range(1, x.ndim)), x, zero)
         return jnp.where(counts > 0, jax.ops.segment_max(real, targets, size), zero)
+    if mode == "mean" and not jnp.issubdtype(x.dtype, jnp.inexact):
+        x = x.astype(jnp.float32)
     inexact = jnp.issubdtype(x.dtype, jnp.inexact)
-    narrowest = jnp.float32 if inexact or mode == "mean" else int
-    wide = x.astype(narrowest) if x.dtype.itemsize < 4 else x
+    wide = x.astype(jnp.float32 if inexact else int) if x.dtype.itemsize < 4 else x
     total = jax.ops.segment_sum(wide, targets, size)
     if mode == "mean":
         total = total / jnp.maximum(counts, 1)

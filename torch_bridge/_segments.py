@@ -140,8 +140,9 @@ def _reduce(x: Tensor, indices: Tensor, counts: Tensor, mode: PoolMode) -> Tenso
         start = x.new_full(with_spare_row, -math.inf if inexact else 0)
         largest = start.scatter_reduce(0, targets.expand_as(x), real, "amax", include_self=False)
         return largest[:-1].masked_fill(counts == 0, 0)
-    narrowest = torch.float32 if inexact or mode == "mean" else torch.int64
-    wide = x.to(narrowest) if x.itemsize < 4 else x
+    if mode == "mean" and not inexact:
+        x, inexact = x.float(), True
+    wide = x.to(torch.float32 if inexact else torch.int64) if x.itemsize < 4 else x
     total = wide.new_zeros(with_spare_row).index_add(0, indices, wide)[:-1]
     if mode == "mean":
         total = total / counts.clamp(min=1)

@@ -1,5 +1,7 @@
 """Drop-ins for ModernBERT's unpadding."""
 
+import contextlib
+
 import torch
 from torch import Tensor
 
@@ -60,10 +62,14 @@ def pad_input(
     if torch.compiler.is_compiling():
         padded = spread_rows(inputs, indices, grid)
     else:
-        # torch checks the indices as it writes. Reading them first would wait for the device.
-        try:
-            padded = spread_rows(inputs, indices, grid)
-        except IndexError:
-            raise_first(index_faults(grid[0] * grid[1], to_host(indices)))
-            raise
+        padded = _spread_checked(inputs, indices, grid)
     return padded, None if labels is None else spread_rows(labels, indices, grid, ignore_index)
+
+
+def _spread_checked(inputs: Tensor, indices: Tensor, grid: tuple[int, int]) -> Tensor:
+    """A CPU checks each index as it writes. A device may not, so its indices are read first."""
+    if inputs.is_cpu:
+        with contextlib.suppress(IndexError):
+            return spread_rows(inputs, indices, grid)
+    raise_first(index_faults(grid[0] * grid[1], to_host(indices)))
+    return spread_rows(inputs, indices, grid)

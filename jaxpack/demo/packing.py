@@ -46,7 +46,10 @@ def report(sequences: list[np.ndarray]) -> None:
             bridged = importlib.import_module("torch_bridge").preprocess_packed_seqs(*grids, 1)
             same = np.array_equal(bridged[0], np.asarray(packed)[:, :total])
             _check(same, f"torch and JAX packed batch {number} differently")
-        seconds += _best(jitted), _best(functools.partial(pack_row_by_row, xp, grids[0], grids[1], grids[2], 1))
+        seconds += (
+            _best(jitted),
+            _best(functools.partial(pack_row_by_row, xp, grids[0], grids[1], grids[2], 1)),
+        )
 
     tokens, capacities = sum(totals), [buckets.size_for(total) for total in totals]
     padded = sum(len(batch) * width for batch, width in zip(batches, widths, strict=True))

@@ -94,6 +94,11 @@ def test_pooling_does_not_overflow_a_narrow_dtype(backend, dtype, mode, expected
 
 
 @product_backends
+def test_the_mean_of_large_integers_does_not_wrap(backend):
+    assert backend.call("segment_pool", ints([2**30] * 4), ints([1] * 4), num_segments=1) == 2**30
+
+
+@product_backends
 def test_no_tokens(backend):
     def program(lib, x, ids):
         pooled = [lib.segment_pool(x, ids, num_segments=2, mode=mode) for mode in MODES]

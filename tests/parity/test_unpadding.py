@@ -114,7 +114,5 @@ def test_bad_input_to_unpad(backend, arguments, match):
     ],
 )
 def test_bad_input_to_pad(backend, arguments, match):
-    if backend.name == "torch-cuda" and "holds" in match:
-        pytest.skip("on CUDA, torch stops on a bad index with a device assertion")
     with backend.raises(match):
         backend.call("pad_input", *arguments)
