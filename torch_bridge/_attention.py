@@ -128,6 +128,10 @@ def _sdpa(
     q: Tensor, k: Tensor, v: Tensor, segments: Segments, reach: Any, scale: float, dropout: float
 ) -> Tensor:
     left, right = reach
+    grouped: dict[str, Any] = {"enable_gqa": True} if q.shape[1] != k.shape[1] else {}
+    if grouped and torch.__version__ < "2.5":
+        k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], dim=1) for x in (k, v))
+        grouped = {}
     sizes = [count * length for count, length in segments.batches]
     # One split, where a slice for each batch would fill a whole gradient for each batch.
     pieces = zip(*(x.split_with_sizes(sizes) for x in (q, k, v)), strict=True)
@@ -151,7 +155,7 @@ def _sdpa(
             dropout_p=dropout,
             is_causal=is_plain and right == 0,
             scale=scale,
-            enable_gqa=q.shape[1] != k.shape[1],
+            **grouped,
         )
         outputs.append(out.transpose(1, 2).flatten(0, 1))
         start += count * length

@@ -54,7 +54,10 @@ def _slots(layout: Layout[Tensor], parts: int) -> Tensor:
     return _shard_slots(layout.cu_seqlens_padded, parts, layout.capacity)[0]
 
 
-@opaque(lambda offsets, parts, size: [offsets.new_empty(parts, size // parts, dtype=torch.int64)])
+@opaque(
+    "(Tensor offsets, SymInt parts, SymInt capacity)",
+    lambda offsets, parts, size: [offsets.new_empty(parts, size // parts, dtype=torch.int64)],
+)
 def _shard_slots(offsets: Tensor, parts: int, capacity: int) -> list[Tensor]:
     values = to_host(offsets)
     raise_first(alignment_faults(parts, values))

@@ -12,6 +12,7 @@ from torch import Tensor
 from jaxpack._forks import refuse_after_fork
 
 WIDE_DTYPES = frozenset((torch.int64, torch.uint64, torch.float64, torch.complex128))
+_READS_DLPACK_1 = torch.__version__ >= "2.9"
 
 
 def to_jax(tree: Any, *, allow_host_copy: bool = False) -> Any:
@@ -52,7 +53,7 @@ def to_torch(tree: Any) -> Any:
 def adopt(array: jax.Array) -> Tensor:
     if isinstance(array, jax.core.Tracer):
         raise TypeError("a traced array has no memory to share. Call to_torch outside jit.")
-    if only_cpu():
+    if _READS_DLPACK_1 and only_cpu():
         # NumPy's view waits for the array too, and exports it in a fifth of the time.
         try:
             return torch.from_dlpack(np.asarray(array).__dlpack__(max_version=(1, 0)))

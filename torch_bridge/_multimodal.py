@@ -124,7 +124,10 @@ def _target_shapes(found: Any, mask: Any, *_: Any) -> list[Tensor]:
     return [(mask if found is None else found).new_empty(unknown_size(), dtype=torch.int64)]
 
 
-@opaque(_target_shapes)
+@opaque(
+    "(Tensor? found, Tensor? mask, Tensor[] parts, SymInt? valid, SymInt? offset, Tensor? counts)",
+    _target_shapes,
+)
 def _find_placeholders(
     found: Tensor | None,
     mask: Tensor | None,

@@ -8,13 +8,15 @@ import torch
 FunctionT = TypeVar("FunctionT", bound=Callable[..., Any])
 
 
-def opaque(shapes: Callable[..., Any]) -> Callable[[FunctionT], FunctionT]:
+def opaque(arguments: str, shapes: Callable[..., Any]) -> Callable[[FunctionT], FunctionT]:
     """Compile a function, which returns a list of tensors, as one operator of these `shapes`.
 
+    `arguments` is its schema, spelled out because older torch cannot infer one from `list[...]`.
     Eager calls skip the operator, whose dispatch would cost more than a small plan.
     """
 
     def decorate(function: FunctionT) -> FunctionT:
+        @torch._disable_dynamo
         def with_own_memory(*args: Any) -> Any:
             return [tensor.clone() for tensor in function(*args)]
 
@@ -22,7 +24,7 @@ def opaque(shapes: Callable[..., Any]) -> Callable[[FunctionT], FunctionT]:
             f"jaxpack::{function.__name__.strip('_')}",
             with_own_memory,
             mutates_args=(),
-            schema=torch.library.infer_schema(function, mutates_args=()),
+            schema=f"{arguments} -> Tensor[]",
         )
         operator.register_fake(shapes)
 

@@ -81,7 +81,10 @@ def postprocess_packed_seqs(
     return spread_rows(rows, targets, (lengths.shape[0], seq_len))
 
 
-@opaque(lambda *_: list(map(torch.clone, torch.empty(2, unknown_size(), dtype=torch.int64))))
+@opaque(
+    "(Tensor lengths, Tensor offsets, Tensor? prompts, SymInt slots, SymInt seq_len)",
+    lambda *_: list(map(torch.clone, torch.empty(2, unknown_size(), dtype=torch.int64))),
+)
 def _destinations(
     lengths: Tensor, offsets: Tensor, prompts: Tensor | None, slots: int, seq_len: int
 ) -> list[Tensor]:

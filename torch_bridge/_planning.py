@@ -59,7 +59,10 @@ def _plan_shapes(
     return [mask.new_empty(size(field), dtype=_dtype(field)) for field in fields.split()]
 
 
-@opaque(_plan_shapes)
+@opaque(
+    "(str name, Tensor mask, str fields, SymInt align, SymInt[] sizes, bool is_buckets)",
+    _plan_shapes,
+)
 def _plan(
     name: str, mask: Tensor, fields: str, align: int, sizes: list[int], is_buckets: bool
 ) -> list[Tensor]:

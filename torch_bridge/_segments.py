@@ -60,7 +60,10 @@ def segment_ids_from_positions(positions: Tensor) -> Tensor:
     return _for_each_token("ids_from_positions", read_ids(positions, "positions"), torch.int32)[0]
 
 
-@opaque(lambda function, ids, dtype: [ids.new_empty(ids.shape, dtype=dtype)])
+@opaque(
+    "(str function, Tensor ids, ScalarType dtype)",
+    lambda function, ids, dtype: [ids.new_empty(ids.shape, dtype=dtype)],
+)
 def _for_each_token(function: str, ids: Tensor, dtype: torch.dtype) -> list[Tensor]:
     """Run one of jaxpack's functions on segment ids. A tail of filler changes none of them."""
     if not stays_on_device(ids):
@@ -83,7 +86,10 @@ def segment_ids_from_cu_seqlens(cu_seqlens: Tensor, *, capacity: int) -> Tensor:
     return _ids_from_offsets(offsets, fixed_capacity(capacity))[0]
 
 
-@opaque(lambda offsets, capacity: [offsets.new_empty(capacity, dtype=torch.int32)])
+@opaque(
+    "(Tensor offsets, SymInt capacity)",
+    lambda offsets, capacity: [offsets.new_empty(capacity, dtype=torch.int32)],
+)
 def _ids_from_offsets(offsets: Tensor, capacity: int) -> list[Tensor]:
     values = to_host(offsets)
     raise_first(boundaries.offset_faults(capacity, values))
@@ -155,7 +161,7 @@ def _pool_shapes(ids: Tensor, num_segments: int, mode: str, check: bool) -> list
     return [ids.new_empty(n, dtype=torch.int64) for n in sizes]
 
 
-@opaque(_pool_shapes)
+@opaque("(Tensor ids, SymInt num_segments, str mode, bool check)", _pool_shapes)
 def _pool_plan(ids: Tensor, num_segments: int, mode: str, check: bool) -> list[Tensor]:
     """Each token's pooled row (each row's token, for first and last), and each row's count."""
     values = to_host(ids)

@@ -166,7 +166,9 @@ def _view(tensor: Tensor) -> Any:
         return share(tensor)
 
 
-@torch.library.custom_op("jaxpack::wrapped", mutates_args=())
+@torch.library.custom_op(
+    "jaxpack::wrapped", mutates_args=(), schema="(str name, Tensor[] tensors) -> Tensor[]"
+)
 def _operator(name: str, tensors: list[Tensor]) -> list[Tensor]:
     return _PROGRAMS[name].run(tensors)[0]
 

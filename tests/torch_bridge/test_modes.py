@@ -115,6 +115,9 @@ def test_threads(monkeypatch):
 @pytest.mark.parametrize("program", ALL)
 @pytest.mark.parametrize("fullgraph", [False, True])
 def test_inside_a_compiled_model(program, fullgraph):
+    if fullgraph and torch.__version__ < "2.13":
+        pytest.skip("whole graphs are supported from torch 2.13")
+
     def model(x, mask):
         return program(x.sin(), mask).cos()
 
