@@ -22,7 +22,8 @@ def through_pack(x, mask):
 
 
 def through_unpad(x, mask):
-    return bridge.pad_input(*bridge.unpad_input(x, mask)[:2], *mask.shape)[0]
+    tokens, indices = bridge.unpad_input(x, mask)[:2]
+    return bridge.pad_input(tokens, indices, mask.shape[0], mask.shape[1])[0]
 
 
 def through_preprocess(x, mask):
