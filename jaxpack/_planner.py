@@ -15,15 +15,21 @@ class Planner:
     """The parts of a plan, each worked out when read. `rows.lengths` must fit `capacity`.
 
     It runs on JAX or NumPy arrays, which differ only in the last four methods. `grid` is the true
-    `(batch, seq_len)` of a mask that was widened to a bucket.
+    `(batch, seq_len)` of a mask that was widened to a bucket. On the host, a `capacity` of `None`
+    is the exact total.
     """
 
-    def __init__(self, mask: Any, rows: Rows, align: int, capacity: int, grid: Any = None) -> None:
-        self._mask, self._rows, self._align, self._capacity = mask, rows, align, capacity
+    def __init__(
+        self, mask: Any, rows: Rows, align: int, capacity: int | None, grid: Any = None
+    ) -> None:
+        self._mask, self._rows, self._align = mask, rows, align
         self._grid, self._on_host, self._xp = grid, on_host(rows.lengths), namespace(rows.lengths)
         self._batch, self._seq_len = mask.shape if grid is None else (grid[0], grid[1])
         self.seqlens = rows.lengths
-        self._starts = offsets_of(round_up(self.seqlens, align))
+        self._spans = round_up(self.seqlens, align)
+        self._starts = offsets_of(self._spans)
+        self._is_exact = capacity is None
+        self.capacity = int(self._starts[-1]) if capacity is None else capacity
 
     @property
     def cu_seqlens(self) -> Any:
@@ -31,13 +37,13 @@ class Planner:
 
     @property
     def cu_seqlens_padded(self) -> Any:
-        return self._xp.minimum(self._starts, self._capacity)
+        return self._xp.minimum(self._starts, self.capacity)
 
     @property
     def indices(self) -> Any:
         """The flat index in the grid of each slot's token; `batch * seq_len` on filler."""
         if self._on_host and self._align == 1:
-            return true_indices(self._mask, self._capacity)
+            return true_indices(self._mask, self.capacity)
         return self._on_tokens(self._locate(), self._batch * self._seq_len)
 
     @property
@@ -58,18 +64,19 @@ class Planner:
     @property
     def aligned_positions(self) -> Any:
         """Positions that keep counting through each row's alignment filler; 0 in the tail."""
-        if self._on_host and self._starts[-1] == self._capacity:
+        if self._is_exact:
             return self._rank
         is_inside = self._slots < self._starts[-1]
-        return self._xp.where(is_inside, self._rank, 0).ravel()[: self._capacity]
+        return self._xp.where(is_inside, self._rank, 0).ravel()[: self.capacity]
 
     @cached_property
     def blank(self) -> np.ndarray:
         """The slots of filler. Their number varies, so the lengths must be on the host."""
         gaps = (self._starts[:-1] + self.seqlens)[:, None] + np.arange(self._align - 1)
         gaps = gaps[gaps < self._starts[1:, None]]
-        end = int(self._starts[-1])
-        return gaps if end == self._capacity else np.append(gaps, np.arange(end, self._capacity))
+        if self._is_exact:
+            return gaps
+        return np.append(gaps, np.arange(self._starts[-1], self.capacity))
 
     @cached_property
     def _rank(self) -> Any:
@@ -85,7 +92,7 @@ class Planner:
             return self._for_each_slot(rows * self._seq_len + first) + rank
 
         def by_search() -> Any:
-            found = true_indices(self._mask, self._capacity + 1)
+            found = true_indices(self._mask, self.capacity + 1)
             if self._grid is not None:
                 found -= found // width * (width - self._seq_len)
             return lookup(found, self._for_each_slot(self.cu_seqlens[:-1]) + rank)
@@ -100,19 +107,18 @@ class Planner:
     @cached_property
     def _units(self) -> Any:
         """On the host, the slots of each row. In JAX, the row of each `align` slots."""
+        if self._is_exact:
+            return self._spans
         if self._on_host:
-            sizes = self._starts[1:] - self._starts[:-1]
-            if len(sizes):
-                sizes[-1] += self._capacity - self._starts[-1]
-            return sizes
-        units = -(-self._capacity // self._align)
+            return np.diff(self._starts[:-1], append=self.capacity)
+        units = -(-self.capacity // self._align)
         longest = min(-(-self._mask.shape[1] // self._align), units)
         return owners(self._starts // self._align, units, longest)[:, None]
 
     @property
     def _slots(self) -> Any:
         if self._on_host:
-            return np.arange(self._capacity, dtype=np.int32)
+            return np.arange(self.capacity, dtype=np.int32)
         return lax.iota("int32", len(self._units) * self._align).reshape(-1, self._align)
 
     def _for_each_slot(self, values: Any) -> Any:
@@ -127,4 +133,4 @@ class Planner:
             values[self.blank] = filler
             return values
         is_token = self._rank < self._for_each_slot(self.seqlens)
-        return self._xp.where(is_token, values, filler).ravel()[: self._capacity]
+        return self._xp.where(is_token, values, filler).ravel()[: self.capacity]

@@ -68,12 +68,13 @@ def _plan(
 ) -> list[Tensor]:
     on_device = stays_on_device(mask)
     real, rows = _read_on_device(name, mask) if on_device else _read_on_host(name, mask)
-    size = choose_capacity(
-        rows.lengths, align, Buckets(sizes) if is_buckets else sizes[0] if sizes else None
-    )
+    size = None
+    if sizes:
+        size = choose_capacity(rows.lengths, align, Buckets(sizes) if is_buckets else sizes[0])
     planner, names, parts = Planner(real, rows, align, size), fields.split(), {}
     if on_device or (real.size >= JIT_FROM and _may_jit()):
-        parts = _jitted(real, tuple(field for field in names if field in _PER_SLOT), align, size)
+        per_slot = tuple(field for field in names if field in _PER_SLOT)
+        parts = _jitted(real, per_slot, align, planner.capacity)
     for field in names:
         if field not in parts:
             values = getattr(planner, field)

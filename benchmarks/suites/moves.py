@@ -15,6 +15,7 @@ from benchmarks.batches import FILLS, THIRD, normal, padded_batch
 from benchmarks.harness import Figure, race
 
 BASELINE, COPY, JIT_COPY = "the torch baseline", "a plain copy", "a plain jitted copy"
+UNCHECKED = "jit, unchecked"
 
 
 def run(device: str) -> Iterator[Figure]:
@@ -22,6 +23,8 @@ def run(device: str) -> Iterator[Figure]:
         raced = race(f"{name}, 32 x 512 x 768", contenders, limits=limits, seconds=2)
         yield raced.cost("bridge", COPY, at_most=1.25)
         yield raced.cost("jit", JIT_COPY, at_most=1.25)
+        if UNCHECKED in contenders:
+            yield raced.cost(UNCHECKED, JIT_COPY, at_most=1.25)
         yield raced.speedup("bridge", BASELINE, at_least=1)
         yield raced.speedup("jit", BASELINE)
         if "transformers" in contenders:
@@ -65,6 +68,7 @@ def _works(device: str, rows: int, width: int, features: tuple, fill: float) -> 
             BASELINE: lambda: baselines.unpad_with_nonzero(x, mask)[:3],
             "bridge": lambda: torch_bridge.unpad_input(x, mask)[:3],
             "jit": jitted(lambda x, mask: unpad(x, mask)[:3], x, mask),
+            UNCHECKED: jitted(lambda x, mask: unpad(x, mask, check=False)[:3], x, mask),
             "transformers": lambda: theirs._unpad_input(x, mask)[:3],
         },
         copies(packed),
@@ -92,13 +96,17 @@ def _works(device: str, rows: int, width: int, features: tuple, fill: float) -> 
     if not features:
         return
     images, target = packed + 1, packed.clone()
-    merge = jaxpack.merge_multimodal_embeddings
+
+    def merge(x, ids, images, check=True):
+        return jaxpack.merge_multimodal_embeddings(ids, x, images, 1, check=check)
+
     yield (
         "merge_multimodal_embeddings",
         {
             BASELINE: partial(baselines.merge_by_boolean_assignment, mask, x.clone(), images, 1),
             "bridge": partial(torch_bridge.merge_multimodal_embeddings, mask, x.clone(), images, 1),
-            "jit": _donating(lambda x, ids, images: merge(ids, x, images, 1), x, mask, images),
+            "jit": _donating(merge, x, mask, images),
+            UNCHECKED: _donating(partial(merge, check=False), x, mask, images),
         },
         {
             COPY: lambda: target.copy_(images),
