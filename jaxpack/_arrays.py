@@ -35,6 +35,8 @@ def readable(name: str, value: Any) -> Any:
     refuse_after_fork()
     if isinstance(value, jax.Array):
         return value
+    if getattr(value, "requires_grad", False):
+        raise TypeError(f"{name} is a torch tensor that needs gradients. Use torch_bridge.")
     if isinstance(value, list | tuple) and is_traced(*jax.tree.leaves(value)):
         return jnp.asarray(value)
     try:

@@ -89,6 +89,10 @@ def choose_capacity(lengths: np.ndarray, align: int, capacity: Capacity, check: 
 
 
 def fixed_capacity(capacity: Any) -> int:
+    if isinstance(capacity, list | tuple):
+        raise TypeError(
+            f"capacity must be an int, got {capacity}. Try jaxpack.Buckets({capacity})."
+        )
     capacity = static_int("capacity", capacity)
     refuse_past_int32("capacity", capacity)
     return capacity

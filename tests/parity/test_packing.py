@@ -191,6 +191,7 @@ def test_a_bad_mask(backend, mask, match):
     [
         (lambda lib, m: lib.plan(m, capacity=8, align=0), "align must be at least 1"),
         (lambda lib, m: lib.plan(m, capacity=8.0), "capacity must be an int"),
+        (lambda lib, m: lib.plan(m, capacity=[8]), r"Try jaxpack.Buckets\(\[8\]\)"),
         (lambda lib, m: lib.plan(m, capacity=2**31), "int32"),
         (lambda lib, m: lib.plan(m, capacity=8, align=2**30), "int32"),
         (lambda lib, m: lib.pack(m.T, lib.plan(m, capacity=8)), r"must start with \(2, 5\)"),

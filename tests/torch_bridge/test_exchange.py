@@ -64,6 +64,8 @@ def test_layouts_cross_both_ways():
     assert torch.equal(wrap(jaxpack.pack)(BASE, plan(mask, align=3)), expected)
     with pytest.raises(TypeError, match="layout holds JAX arrays"):
         pack(BASE, jaxpack.plan(mask.numpy()))
+    with pytest.raises(TypeError, match="Use torch_bridge"):
+        jaxpack.pack(TENSORS["with gradient"], jaxpack.plan(mask.numpy()))
 
 
 @pytest.mark.parametrize("dtype", [torch.float64, torch.complex128])
