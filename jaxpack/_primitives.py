@@ -11,8 +11,6 @@ import numpy as np
 from jax import lax
 
 _NUMPY = (np.ndarray, np.generic)
-# Counts up to this are exact at any precision of a product.
-_BLOCK = 32
 
 
 def on_host(array: Any) -> bool:
@@ -52,17 +50,9 @@ def true_indices(flags: Any, size: int) -> Any:
         missing = size - len(found)
         return np.append(found, np.full(missing, flags.size)) if missing else found
     flags = flags.astype(bool).ravel()
-    slots = jnp.where(flags, _running_count(flags) - 1, size)
+    slots = jnp.where(flags, jnp.cumsum(flags, dtype=jnp.int32) - 1, size)
     indices = jnp.arange(flags.size, dtype=jnp.int32)
     return jnp.full(size, flags.size, jnp.int32).at[slots].set(indices, mode="drop")
-
-
-def _running_count(flags: Any) -> Any:
-    """`cumsum`, as a product with a triangle within blocks: several times faster on a CPU."""
-    blocks = jnp.pad(flags, (0, -len(flags) % _BLOCK)).reshape(-1, _BLOCK).astype(jnp.float32)
-    triangle = np.tri(_BLOCK, dtype=np.float32).T
-    within = jnp.matmul(blocks, triangle, precision=lax.Precision.DEFAULT).astype(jnp.int32)
-    return (offsets_of(within[:, -1])[:-1, None] + within).ravel()[: len(flags)]
 
 
 def owners(offsets: Any, size: int, longest: int) -> Any:
