@@ -14,7 +14,7 @@ from jaxpack._sizes import round_up
 class Planner:
     """The parts of a plan, each worked out when read. `rows.lengths` must fit `capacity`.
 
-    It runs on JAX or NumPy arrays, which differ only in the last four methods. `grid` is the true
+    It runs on JAX or NumPy arrays, with a shortcut for each where it has one. `grid` is the true
     `(batch, seq_len)` of a mask that was widened to a bucket. On the host, a `capacity` of `None`
     is the exact total.
     """

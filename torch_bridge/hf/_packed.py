@@ -5,9 +5,13 @@ import threading
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 
+from jaxpack._boundaries import ids_from_offsets, ranks
+from jaxpack._primitives import offsets_of
+from torch_bridge._exchange import from_host
 from torch_bridge.hf._attention import KEYWORD, Row, install
 from torch_bridge.hf._models import (
     COUNT_FROM_PADDING,
@@ -79,8 +83,8 @@ def pool_each(base: Any, output: Any, row: Row) -> None:
     if output.get("pooler_output") is None:
         return
     hidden = output.last_hidden_state.squeeze(0)
-    lengths = torch.tensor(row.lengths)
-    first = (lengths.cumsum(0) - lengths).clamp(max=len(hidden) - 1).to(hidden.device)
+    starts = offsets_of(np.array(row.lengths))[:-1]
+    first = from_host(starts.clip(max=len(hidden) - 1), hidden)
     output["pooler_output"] = zero_empty(base.pooler(hidden.index_select(0, first)[:, None]), row)
 
 
@@ -121,10 +125,10 @@ def _positions(
     config: Any, input_ids: torch.Tensor | None, row: Row, device: torch.device
 ) -> torch.Tensor:
     """The position ids that each sequence would get alone."""
-    lengths = torch.tensor(row.lengths)
-    first = (lengths.cumsum(0) - lengths).repeat_interleave(lengths)
-    positions = torch.arange(len(first)) - first
+    segment_ids = ids_from_offsets(offsets_of(np.array(row.lengths)), sum(row.lengths))
+    positions = torch.from_numpy(ranks(segment_ids)).long()
     if config.model_type in COUNT_FROM_PADDING:
+        first = torch.arange(len(positions)) - positions
         positions += 1
         if input_ids is not None:
             # These models do not count a pad token, even one that the mask calls real.
