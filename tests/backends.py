@@ -1,9 +1,6 @@
 """One way to run a program, `program(lib, *arrays)`, on every backend: NumPy in, NumPy out."""
 
-import contextlib
 import functools
-import os
-from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -14,8 +11,7 @@ import torch
 import jaxpack
 import torch_bridge
 from tests import reference
-
-STAND_IN = "JAXPACK_NPU_STAND_IN" in os.environ
+from tests.stand_ins import STAND_IN
 
 
 def _each(function, tree, kind):
@@ -87,16 +83,14 @@ class Jax(Backend):
 
 
 class Torch(Backend):
-    def __init__(self, name, device="cpu", patches=()):
-        self.name, self.device, self.patches = name, device, patches
+    def __init__(self, name, device="cpu", route="numpy"):
+        self.name, self.device, self.route = name, device, route
 
     def _tensors(self, tree):
         return _each(lambda x: torch.tensor(x).to(self.device), tree, np.ndarray)
 
     def _apply(self, program, *tensors):
-        with contextlib.ExitStack() as stack:
-            for target, value in self.patches:
-                stack.enter_context(mock.patch(f"torch_bridge.{target}", value))
+        with torch_bridge.planning(self.route):
             return program(torch_bridge, *tensors)
 
     def _arrays(self, tree):
@@ -126,39 +120,32 @@ class StandIn(Torch):
     """Fails if a float tensor leaves the device. The stand-in itself refuses slow operators."""
 
     def _apply(self, program, *tensors):
-        from tests.torch_bridge import npu_stand_in
+        from tests.stand_ins.device import activations_stay
 
-        with npu_stand_in.activations_stay():
+        with activations_stay():
             return super()._apply(program, *tensors)
+
+
+def _both_routes(kind, device):
+    name = "torch" if device == "cpu" else f"torch-{device}"
+    return [kind(name, device), kind(f"{name}-jit", device, "jit")]
 
 
 def _accelerators():
     if torch.cuda.is_available():
-        yield Torch("torch-cuda", "cuda")
+        yield from _both_routes(Torch, "cuda")
     if hasattr(torch, "npu") and torch.npu.is_available():
-        yield Torch("torch-npu", "npu")
+        yield from _both_routes(Torch, "npu")
 
 
 REFERENCE = Reference("reference")
 if STAND_IN:
-    from tests.torch_bridge import npu_stand_in
-
-    npu_stand_in.install()
-    PRODUCT = [
-        StandIn("torch-npu", "npu"),
-        StandIn("torch-npu-jit", "npu", [("_planning.JIT_FROM", 1)]),
-    ]
+    PRODUCT = _both_routes(StandIn, STAND_IN)
 else:
-    _AS_ON_CUDA = [
-        (f"{module}.stays_on_device", lambda tensor: True)
-        for module in ("_planning", "_multimodal", "_segments")
-    ]
     PRODUCT = [
         Jax("eager", is_traced=False),
         Jax("jit", is_traced=True),
-        Torch("torch"),
-        Torch("torch-jit", patches=[("_planning.JIT_FROM", 1)]),
-        Torch("torch-on-device", patches=_AS_ON_CUDA),
+        *_both_routes(Torch, "cpu"),
         Wrapped("wrap"),
         *_accelerators(),
     ]

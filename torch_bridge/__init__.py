@@ -11,7 +11,7 @@ require("torch", "torch")
 # On a GPU, JAX would otherwise take three quarters of the memory when it starts.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
-from torch_bridge._attention import segment_attention
+from torch_bridge._attention.api import segment_attention
 from torch_bridge._columns import (
     chunked_padded_forward,
     column_merging_disabled,
@@ -25,6 +25,7 @@ from torch_bridge._exchange import to_jax, to_torch
 from torch_bridge._multimodal import flatten_bn, merge_multimodal_embeddings
 from torch_bridge._packed_seqs import postprocess_packed_seqs, preprocess_packed_seqs
 from torch_bridge._packing import pack, plan, unpack
+from torch_bridge._planning import planning
 from torch_bridge._segments import (
     next_token_labels,
     segment_ids_from_cu_seqlens,
@@ -41,6 +42,7 @@ __all__ = [  # noqa: RUF022
     "to_jax",
     "to_torch",
     "wrap",
+    "planning",
     # Plan once, move anything.
     "plan",
     "pack",

@@ -12,6 +12,7 @@ from torch import Tensor
 from jaxpack._forks import refuse_after_fork
 
 WIDE_DTYPES = frozenset((torch.int64, torch.uint64, torch.float64, torch.complex128))
+_XLA_ALIGNMENT = 16
 _READS_DLPACK_1 = torch.__version__ >= "2.9"
 
 
@@ -71,11 +72,18 @@ def share(tensor: Tensor) -> jax.Array:
     tensor = tensor.detach().resolve_conj().resolve_neg().contiguous()
     if tensor.is_cpu and torch.cuda.is_initialized() and tensor.is_pinned():
         tensor = tensor.clone()
-    return jax.dlpack.from_dlpack(tensor)
+    if not tensor.is_cuda:
+        return jax.dlpack.from_dlpack(tensor)
+    # JAX copies a misaligned buffer on the CPU, but refuses it on a GPU.
+    if tensor.data_ptr() % _XLA_ALIGNMENT:
+        tensor = tensor.clone()
+    # torch exports a tensor only from the current device.
+    with torch.cuda.device(tensor.device):
+        return jax.dlpack.from_dlpack(tensor)
 
 
 def check_reachable(tensor: Tensor, allow_host_copy: bool) -> None:
-    if not (tensor.is_cpu or allow_host_copy or jax_shares(tensor.device.type)):
+    if not (allow_host_copy or jax_shares(tensor)):
         raise ValueError(
             f"JAX has no backend for a tensor on {tensor.device}. Use plan, pack and unpack, which "
             "leave it there, or pass allow_host_copy=True."
@@ -85,18 +93,21 @@ def check_reachable(tensor: Tensor, allow_host_copy: bool) -> None:
 def reachable(tensor: Tensor, allow_host_copy: bool) -> Tensor:
     """The tensor, on a device that JAX has."""
     check_reachable(tensor, allow_host_copy)
-    return tensor if jax_shares(tensor.device.type) else tensor.cpu()
+    return tensor if jax_shares(tensor) else tensor.cpu()
 
 
-@functools.cache
-def jax_shares(device_type: str) -> bool:
-    """Whether JAX can work on the memory of this kind of accelerator."""
-    return device_type == "cuda" and jax.default_backend() == "gpu"
+def jax_shares(tensor: Tensor) -> bool:
+    """Whether JAX can work on this tensor's memory."""
+    return tensor.is_cpu or (tensor.is_cuda and _jax_platform() == "gpu")
 
 
-@functools.cache
 def only_cpu() -> bool:
-    return jax.default_backend() == "cpu"
+    return _jax_platform() == "cpu"
+
+
+@functools.cache
+def _jax_platform() -> str:
+    return jax.default_backend()
 
 
 @functools.cache
@@ -114,8 +125,16 @@ def to_host(tensor: Tensor) -> np.ndarray:
 
 
 def from_host(array: np.ndarray, like: Tensor) -> Tensor:
-    tensor = torch.from_numpy(array)
-    return tensor if like.is_cpu else tensor.to(like.device)
+    return torch.from_numpy(array) if like.is_cpu else upload(array, like.device, like.is_cuda)
+
+
+def upload(array: np.ndarray, device: torch.device, non_blocking: bool) -> Tensor:
+    """`array` on `device`, fit to be saved for a backward pass even if made in inference mode.
+
+    CUDA copies the bytes aside before it returns, so there it is safe not to block.
+    """
+    with torch.inference_mode(False):
+        return torch.from_numpy(array).to(device, non_blocking=non_blocking)
 
 
 def _warn_if_narrowing_changes(tensor: Tensor) -> None:

@@ -22,7 +22,7 @@ from jaxpack._sizes import static_int
 from torch_bridge._exchange import from_host, to_host
 from torch_bridge._moves import write_rows
 from torch_bridge._opaque import opaque, unknown_size
-from torch_bridge._planning import planned, real_tokens, stays_on_device
+from torch_bridge._planning import planned, real_tokens, uses_jit
 from torch_bridge._tensors import integers, tensor
 
 
@@ -138,7 +138,7 @@ def _find_placeholders(
 ) -> list[Tensor]:
     """The flat indices of the tokens both `found` and in the `mask`, if their count is right."""
     chosen: Any = found if mask is None else mask if found is None else mask * found.to(mask.device)
-    if stays_on_device(chosen):
+    if uses_jit():
         targets, lengths = planned(
             "mask", torch.atleast_2d(chosen).flatten(0, -2), "indices seqlens"
         )

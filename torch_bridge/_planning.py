@@ -1,7 +1,9 @@
 """Getting jaxpack's plan for a tensor. Only the mask goes out, and only the plan comes back."""
 
 import contextlib
-from typing import Any
+from collections.abc import Iterator
+from contextvars import ContextVar
+from typing import Any, Literal, get_args
 
 import jax
 import numpy as np
@@ -9,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import get_worker_info
 
+from jaxpack._boundaries import check_choice
 from jaxpack._buckets import Buckets
 from jaxpack._faults import raise_first
 from jaxpack._forks import is_stranded
@@ -23,15 +26,49 @@ from jaxpack._masks import (
 )
 from jaxpack._planner import Planner
 from jaxpack._sizes import INT32_MAX, power_of_two, round_up
-from torch_bridge._exchange import adopt, jax_cpu, jax_shares, only_cpu, share, to_host
+from torch_bridge._exchange import adopt, from_host, reachable, share, to_host
+from torch_bridge._known_ids import remember
 from torch_bridge._opaque import opaque, unknown_size
 
-# On the host, the same planner gets through a smaller mask sooner on NumPy than under jit.
-JIT_FROM = 1 << 21
+Route = Literal["numpy", "jit"]
 
+_ROUTE: ContextVar[Route] = ContextVar("torch_bridge.planning", default="numpy")
 _PER_ROW = {"seqlens": 0, "cu_seqlens": 1, "cu_seqlens_padded": 1}
 _PER_SLOT = ("indices", "sources", "segment_ids", "positions", "aligned_positions")
 _INT64 = ("indices", "blank")
+
+
+@contextlib.contextmanager
+def planning(route: Route) -> Iterator[None]:
+    """Choose where the bridge runs jaxpack's planner, for this thread or task, inside the block.
+
+    Both routes give the same plan. A forked worker always uses NumPy, since JAX would hang there.
+
+    >>> from torch_bridge import plan
+    >>> with planning("jit"):
+    ...     plan(torch.tensor([[0, 1], [1, 1]])).indices
+    tensor([1, 2, 3])
+
+    Args:
+        route: `"numpy"`, the default, plans on the host and never starts JAX. `"jit"` hands the
+            mask to the jitted planner by DLPack, on its own device if JAX has that, or on the CPU.
+
+    Returns:
+        A context manager. Blocks may be nested.
+
+    Raises:
+        ValueError: if `route` is neither of the two.
+    """
+    check_choice("route", route, get_args(Route))
+    token = _ROUTE.set(route)
+    try:
+        yield
+    finally:
+        _ROUTE.reset(token)
+
+
+def uses_jit() -> bool:
+    return _ROUTE.get() == "jit" and not is_stranded() and get_worker_info() is None
 
 
 def planned(
@@ -66,22 +103,24 @@ def _plan_shapes(
 def _plan(
     name: str, mask: Tensor, fields: str, align: int, sizes: list[int], is_buckets: bool
 ) -> list[Tensor]:
-    on_device = stays_on_device(mask)
-    real, rows = _read_on_device(name, mask) if on_device else _read_on_host(name, mask)
+    jitted = uses_jit()
+    real, rows = _read_for_jit(name, mask) if jitted else _read_on_host(name, mask)
     size = None
     if sizes:
         size = choose_capacity(rows.lengths, align, Buckets(sizes) if is_buckets else sizes[0])
     planner, names, parts = Planner(real, rows, align, size), fields.split(), {}
-    if on_device or (real.size >= JIT_FROM and _may_jit()):
+    if jitted:
         per_slot = tuple(field for field in names if field in _PER_SLOT)
         parts = _jitted(real, per_slot, align, planner.capacity)
+        parts = {field: part.to(mask.device) for field, part in parts.items()}
     for field in names:
         if field not in parts:
             values = getattr(planner, field)
             values = values.astype(np.int64 if field in _INT64 else np.int32, copy=False)
-            parts[field] = torch.from_numpy(values)
-    found = [parts[field] for field in names]
-    return found if mask.is_cpu and not on_device else [part.to(mask.device) for part in found]
+            parts[field] = from_host(values, mask)
+    if "segment_ids" in parts and not mask.is_cpu:
+        remember(parts["segment_ids"], planner.segment_ids)
+    return [parts[field] for field in names]
 
 
 def _read_on_host(name: str, mask: Tensor) -> tuple[Any, Rows]:
@@ -89,32 +128,24 @@ def _read_on_host(name: str, mask: Tensor) -> tuple[Any, Rows]:
     return real, measure(real)
 
 
-def _read_on_device(name: str, mask: Tensor) -> tuple[Any, Rows]:
+def _read_for_jit(name: str, mask: Tensor) -> tuple[Any, Rows]:
+    mask = reachable(mask, allow_host_copy=True)
     real = mask.bool()
     # Exact shapes need one wait for the device. The mask's faults ride along with the lengths.
     lengths, faults = to_host(torch.stack([real.sum(1), (real != mask).sum(1)]).int())
     if faults.any():
         raise_first(mask_faults(name, to_host(mask)))
-    return real, Rows(lengths)
+    return real, Rows(lengths.copy())
 
 
-def _jitted(real: Any, names: tuple[str, ...], align: int, size: int) -> dict[str, Tensor]:
+def _jitted(real: Tensor, names: tuple[str, ...], align: int, size: int) -> dict[str, Tensor]:
     """Every size goes to a bucket: a torch user's change each step, and compiling is slow."""
     rows, columns = real.shape
     batch, width, capacity = map(power_of_two, (rows, columns, size))
     if max(batch * round_up(width, align), capacity + align) >= INT32_MAX:
         batch, width, capacity = rows, columns, size
-    placement: Any = contextlib.nullcontext()
-    if isinstance(real, Tensor):
-        real = share(torch.nn.functional.pad(real, (0, width - columns, 0, batch - rows)))
-    else:
-        if (batch, width) != real.shape:
-            real, narrow = np.zeros((batch, width), bool), real
-            real[:rows, :columns] = narrow
-        if not only_cpu():
-            placement = jax.default_device(jax_cpu())
-    with placement:
-        parts = _slots(real, np.array([rows, columns], np.int32), names, align, capacity)
+    widened = share(torch.nn.functional.pad(real, (0, width - columns, 0, batch - rows)))
+    parts = _slots(widened, np.array([rows, columns], np.int32), names, align, capacity)
     return {name: adopt(parts[name])[:size].to(_dtype(name)) for name in names}
 
 
@@ -131,14 +162,6 @@ def real_tokens(name: str, mask: Tensor) -> np.ndarray:
         return values
     raise_first(mask_faults(name, values))
     return values.astype(np.bool_)
-
-
-def stays_on_device(tensor: Tensor) -> bool:
-    return not tensor.is_cpu and _may_jit() and jax_shares(tensor.device.type)
-
-
-def _may_jit() -> bool:
-    return not is_stranded() and get_worker_info() is None
 
 
 def _dtype(field: str) -> torch.dtype:

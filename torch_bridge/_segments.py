@@ -14,10 +14,11 @@ from jaxpack._fills import IGNORED_LABEL, Scalar
 from jaxpack._masks import check_leading, check_same_shape, fixed_capacity
 from jaxpack._segments import PoolMode
 from jaxpack._sizes import power_of_two, static_int
-from torch_bridge._exchange import adopt, from_host, share, to_host
+from torch_bridge._exchange import adopt, from_host, reachable, share, to_host
+from torch_bridge._known_ids import remember
 from torch_bridge._moves import take_rows
 from torch_bridge._opaque import opaque
-from torch_bridge._planning import stays_on_device
+from torch_bridge._planning import uses_jit
 from torch_bridge._tensors import fill_for, integers, tensor
 
 
@@ -66,13 +67,18 @@ def segment_ids_from_positions(positions: Tensor) -> Tensor:
 )
 def _for_each_token(function: str, ids: Tensor, dtype: torch.dtype) -> list[Tensor]:
     """Run one of jaxpack's functions on segment ids. A tail of filler changes none of them."""
-    if not stays_on_device(ids):
-        return [from_host(getattr(boundaries, function)(to_host(ids)), ids).to(dtype).contiguous()]
+    if not uses_jit():
+        values = np.ascontiguousarray(getattr(boundaries, function)(to_host(ids)))
+        result = from_host(values, ids).to(dtype)
+        if function == "ids_from_positions":
+            remember(result, values)
+        return [result]
     tokens = ids.shape[-1]
-    widened = torch.nn.functional.pad(ids, (0, power_of_two(tokens) - tokens))
+    missing = power_of_two(tokens) - tokens
+    widened = torch.nn.functional.pad(reachable(ids, allow_host_copy=True), (0, missing))
     with jax.enable_x64(ids.dtype == torch.int64):
         found = jax.jit(getattr(boundaries, function))(share(widened))
-    return [adopt(found)[..., :tokens].to(dtype).contiguous()]
+    return [adopt(found)[..., :tokens].to(ids.device, dtype).contiguous()]
 
 
 def segment_ids_from_cu_seqlens(cu_seqlens: Tensor, *, capacity: int) -> Tensor:
@@ -93,7 +99,10 @@ def segment_ids_from_cu_seqlens(cu_seqlens: Tensor, *, capacity: int) -> Tensor:
 def _ids_from_offsets(offsets: Tensor, capacity: int) -> list[Tensor]:
     values = to_host(offsets)
     raise_first(boundaries.offset_faults(capacity, values))
-    return [from_host(boundaries.ids_from_offsets(values, capacity), offsets)]
+    found = boundaries.ids_from_offsets(values, capacity)
+    ids = from_host(found, offsets)
+    remember(ids, found)
+    return [ids]
 
 
 def segment_mask(

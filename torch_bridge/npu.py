@@ -6,7 +6,7 @@ from torch import Tensor
 
 from jaxpack._boundaries import read_window
 from jaxpack._layout import Layout
-from torch_bridge import _fusion
+from torch_bridge._attention import npu
 from torch_bridge._packing import check_tensor_layout
 
 __all__ = ["fusion_attention_args"]
@@ -35,10 +35,10 @@ def fusion_attention_args(
         )
     ends = [*offsets[1:], layout.capacity]
     lengths = [end - start for start, end in zip(offsets, ends, strict=True) if end > start]
-    if not 1 <= len(lengths) <= _fusion.MAX_SEQUENCES or layout.capacity > _fusion.MAX_TOKENS:
+    if not 1 <= len(lengths) <= npu.MAX_SEQUENCES or layout.capacity > npu.MAX_TOKENS:
         raise ValueError(
-            f"npu_fusion_attention takes 1 to {_fusion.MAX_SEQUENCES} sequences and at most "
-            f"{_fusion.MAX_TOKENS} tokens, but the layout has {len(lengths)} and "
+            f"npu_fusion_attention takes 1 to {npu.MAX_SEQUENCES} sequences and at most "
+            f"{npu.MAX_TOKENS} tokens, but the layout has {len(lengths)} and "
             f"{layout.capacity}. Use torch_bridge.segment_attention, which splits the batch."
         )
-    return _fusion.arguments(lengths, reach, layout.indices.device)
+    return npu.arguments(lengths, reach, layout.indices.device)

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from functools import partial
-from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -23,8 +22,8 @@ LOOP, UNCHECKED, CHECKED, BRIDGE = "per-row loop", "jit, unchecked", "jit", "bri
 
 def run(device: str) -> Iterator[Figure]:
     yield _compilations(device, "compilations")
-    with mock.patch("torch_bridge._planning.JIT_FROM", 1):
-        yield _compilations(device, "compilations, if every mask is sent to jit")
+    with torch_bridge.planning("jit"):
+        yield _compilations(device, "compilations, on the jitted route")
     for rows, width in ((8, 128), (8, 512), (64, 1024), (256, 2048)):
         contenders = _contenders(device, rows, width, THIRD, with_peers=True)
         raced = race(f"preprocess_packed_seqs, {rows} x {width}", contenders, seconds=2)

@@ -44,10 +44,10 @@ def assert_matches_cpu(device, watch=contextlib.nullcontext):
 
 
 if __name__ == "__main__":
-    from tests.torch_bridge import npu_stand_in
+    from tests.stand_ins import device, npu
 
-    npu_stand_in.install()
-    assert_matches_cpu("npu", npu_stand_in.activations_stay)
+    npu.install()
+    assert_matches_cpu("npu", device.activations_stay)
     with torch_bridge.column_merging_disabled():
-        assert_matches_cpu("npu", npu_stand_in.activations_stay)
+        assert_matches_cpu("npu", device.activations_stay)
     assert not {"sentence_transformers", "transformers"} & set(sys.modules)

@@ -100,8 +100,11 @@ def test_autocast(program):
     torch.testing.assert_close(out.float(), program(X, MASK), atol=0.05, rtol=0.02)
 
 
-def test_threads(monkeypatch):
-    monkeypatch.setattr("torch_bridge._planning.JIT_FROM", 1)
+def test_threads():
+    def jitted(job):
+        with bridge.planning("jit"):
+            return job[0](job[1], MASK)
+
     jobs = [
         (p, X.to(dtype) + i)
         for i in range(6)
@@ -109,7 +112,7 @@ def test_threads(monkeypatch):
         for dtype in (torch.float32, torch.float64)
     ]
     with ThreadPoolExecutor(4) as pool:
-        got = list(pool.map(lambda job: job[0](job[1], MASK), jobs))
+        got = list(pool.map(jitted, jobs))
     torch.testing.assert_close(got, [program(x, MASK) for program, x in jobs])
 
 
@@ -123,8 +126,7 @@ def test_inside_a_compiled_model(program, fullgraph):
         return program(x.sin(), mask).cos()
 
     torch.compiler.reset()
-    whole = fullgraph and program is not through_attention
-    compiled = torch.compile(model, backend="aot_eager", fullgraph=whole)
+    compiled = torch.compile(model, backend="aot_eager", fullgraph=fullgraph)
     for mask in (MASK, torch.tensor([[1, 1, 1, 1], [0, 0, 0, 0], [0, 0, 1, 1]])):
         x = X.clone().requires_grad_()
         results = [
@@ -133,10 +135,24 @@ def test_inside_a_compiled_model(program, fullgraph):
         torch.testing.assert_close(*results)
 
 
-def test_a_new_width_at_each_call_compiles_little(monkeypatch):
-    monkeypatch.setattr("torch_bridge._planning.JIT_FROM", 1)
+def test_planning_nests_and_is_local_to_its_thread():
+    def compiles(width):
+        with compilations() as seen:
+            bridge.plan(torch.ones(2, width), align=7)
+        return bool(seen)
+
+    with bridge.planning("jit"), ThreadPoolExecutor(1) as pool:
+        with bridge.planning("numpy"):
+            assert not compiles(2)
+        assert compiles(4) and not pool.submit(compiles, 8).result()
+    with pytest.raises(ValueError, match="route must be one of"), bridge.planning("jax"):
+        pass
+    assert not compiles(16)
+
+
+def test_a_new_width_at_each_call_compiles_little():
     random = torch.Generator().manual_seed(0)
-    with compilations() as seen:
+    with compilations() as seen, bridge.planning("jit"):
         for width in torch.randperm(801, generator=random)[:300].add(200).tolist():
             mask = torch.arange(width) < torch.randint(width * 2 // 3, (32, 1), generator=random)
             ids = torch.arange(mask.numel()).view(mask.shape)
@@ -144,15 +160,15 @@ def test_a_new_width_at_each_call_compiles_little(monkeypatch):
     assert 1 <= len(seen) <= 16
 
 
-@pytest.mark.parametrize("jit_from", [1, 10**9])
-def test_writing_to_one_result_changes_no_other(jit_from, monkeypatch):
-    monkeypatch.setattr("torch_bridge._planning.JIT_FROM", jit_from)
-    mask = MASK.bool()
-    expected = [x.clone() for x in bridge.preprocess_packed_seqs(MASK, MASK, mask, 1)]
+@pytest.mark.parametrize("route", ["numpy", "jit"])
+def test_writing_to_one_result_changes_no_other(route):
+    def results():
+        with bridge.planning(route):
+            return bridge.preprocess_packed_seqs(MASK, MASK, MASK.bool(), 1)
+
+    expected = [x.clone() for x in results()]
     for _ in range(2):
-        for got, wanted in zip(
-            bridge.preprocess_packed_seqs(MASK, MASK, mask, 1), expected, strict=True
-        ):
+        for got, wanted in zip(results(), expected, strict=True):
             assert torch.equal(got, wanted)
             got.fill_(-1)
 
@@ -189,7 +205,8 @@ def in_worker(_):
         with pytest.raises(RuntimeError, match="forked") as caught:
             call()
         errors.append(str(caught.value))
-    return bridge.preprocess_packed_seqs(mask, None, mask, 8)[0].sum(), errors
+    with bridge.planning("jit"):
+        return bridge.preprocess_packed_seqs(mask, None, mask, 8)[0].sum(), errors
 
 
 @pytest.mark.filterwarnings("ignore:.*fork")

@@ -6,20 +6,21 @@ import pytest
 import torch
 
 import torch_bridge as bridge
-from tests.backends import PRODUCT, STAND_IN, normal
-from tests.processes import output_of
+from tests.backends import PRODUCT, normal
+from tests.processes import assert_suite_passes
+from tests.stand_ins import STAND_IN
 from torch_bridge.npu import fusion_attention_args
 
 HAS_NPU = any(backend.name == "torch-npu" for backend in PRODUCT)
 on_npu = pytest.mark.skipif(not HAS_NPU, reason="runs in the stand-in's process")
-on_stand_in = pytest.mark.skipif(not STAND_IN, reason="runs in the stand-in's process")
+on_stand_in = pytest.mark.skipif(STAND_IN != "npu", reason="runs in the stand-in's process")
 MASK = torch.arange(5) < torch.tensor([[3], [0], [5]])
 
 
 @pytest.mark.skipif(HAS_NPU, reason="this process has the device already")
 def test_the_parity_suite_on_the_stand_in():
-    arguments = "-m", "pytest", "-q", "-x", "tests/parity", __file__, "-k", "torch-npu or test_npu"
-    assert " passed" in output_of(*arguments, JAXPACK_NPU_STAND_IN="1")
+    chosen = "(torch-npu or test_npu) and not (parity_suite or not_imported)"
+    assert_suite_passes("tests/parity", __file__, "-k", chosen, JAXPACK_STAND_IN="npu")
 
 
 @pytest.mark.skipif(HAS_NPU, reason="the device's module is loaded")
@@ -72,9 +73,9 @@ def test_the_arguments_give_segment_attention(options):
     [("MAX_SEQUENCES", 2, [[3, 4], [2]]), ("MAX_TOKENS", 3, [[3], [1, 3]]), ("MAX_TOKENS", 2, [])],
 )
 def test_attention_splits_at_the_kernels_limits(monkeypatch, limit, value, calls):
-    from tests.torch_bridge.npu_stand_in import fused_calls
+    from tests.stand_ins.npu import fused_calls
 
-    monkeypatch.setattr(f"torch_bridge._fusion.{limit}", value)
+    monkeypatch.setattr(f"torch_bridge._attention.npu.{limit}", value)
     x, ids = torch.tensor(normal(0, 7, 2, 4)), torch.tensor([1, 1, 1, 0, 2, 3, 3])
     fused_calls.clear()
     got = bridge.segment_attention(*[x.to("npu")] * 3, ids.to("npu"), causal=True)
@@ -84,25 +85,23 @@ def test_attention_splits_at_the_kernels_limits(monkeypatch, limit, value, calls
 
 @on_stand_in
 def test_only_the_mask_leaves_the_device():
-    from tests.torch_bridge import npu_stand_in
+    from tests.stand_ins.device import activations_stay
 
     x, mask = torch.tensor(normal(0, 3, 5, 4)).to("npu").requires_grad_(), MASK.to("npu")
-    with npu_stand_in.activations_stay():
+    with activations_stay() as record:
         layout = bridge.plan(mask, align=2)
         bridge.unpack(bridge.pack(x, layout), layout).sum().backward()
         bridge.merge_multimodal_embeddings(mask.long(), x.detach(), x.new_ones(8, 4), 1)
-    assert [(left.dtype, left.shape) for left in npu_stand_in.departures] == [
-        (torch.bool, (3, 5))
-    ] * 2
+    assert [(left.dtype, left.shape) for left in record.departures] == [(torch.bool, (3, 5))] * 2
 
 
 @on_stand_in
 def test_the_stand_in_catches_what_it_should():
-    from tests.torch_bridge import npu_stand_in
+    from tests.stand_ins.device import activations_stay
 
     x = torch.tensor([0.5, 2.0]).to("npu")
     for fault in (x.cpu, x.tolist, x[0].item, x.nonzero, x.double, lambda: x[x > 1]):
-        with pytest.raises(AssertionError), npu_stand_in.activations_stay():
+        with pytest.raises(AssertionError), activations_stay():
             fault()
 
 

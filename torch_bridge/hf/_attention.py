@@ -14,7 +14,8 @@ import torch
 
 from jaxpack._extras import require
 from jaxpack._groups import Segments
-from torch_bridge._attention import attend
+from torch_bridge._attention.api import in_one_dtype, read_options
+from torch_bridge._attention.choice import attend
 
 KEYWORD = "jaxpack_row"
 _lock = threading.Lock()
@@ -96,7 +97,5 @@ def _attend_row(
     q, k, v = (x.squeeze(0).transpose(0, 1) for x in (query, key, value))
     row.layers += 1
     row.dtype = value.dtype
-    output = attend(
-        q, k, v, row.segments, causal=causal, window=window, scale=scaling, dropout=dropout
-    )
-    return output.unsqueeze(0)
+    options = read_options(causal, window, scaling, dropout)
+    return attend(*in_one_dtype(q, k, v), row.segments, options).unsqueeze(0)

@@ -11,6 +11,7 @@ from torch import nn
 
 from jaxpack._boundaries import ids_from_offsets, ranks
 from jaxpack._primitives import offsets_of
+from torch_bridge._attention.placed import place
 from torch_bridge._exchange import from_host
 from torch_bridge.hf._attention import KEYWORD, Row, install
 from torch_bridge.hf._models import (
@@ -52,8 +53,9 @@ def row_inputs(target: Packable, row: Row, inputs: Mapping[str, torch.Tensor]) -
         )
     positions = inputs.get("position_ids")
     if positions is None:
-        positions = _positions(target.text_config, inputs.get("input_ids"), row, tokens.device)
+        positions = _positions(target.text_config, inputs.get("input_ids"), row, tokens)
     refuse_long_positions(target.max_positions, positions)
+    place(row.segments, tokens)
     return {**inputs, **row.keywords(tokens.device), "position_ids": positions, "use_cache": False}
 
 
@@ -122,7 +124,7 @@ def around_base(
 
 
 def _positions(
-    config: Any, input_ids: torch.Tensor | None, row: Row, device: torch.device
+    config: Any, input_ids: torch.Tensor | None, row: Row, like: torch.Tensor
 ) -> torch.Tensor:
     """The position ids that each sequence would get alone."""
     segment_ids = ids_from_offsets(offsets_of(np.array(row.lengths)), sum(row.lengths))
@@ -136,4 +138,4 @@ def _positions(
             seen = counted.cumsum(0)
             positions = (seen - (seen - counted)[first]) * counted
         positions += config.pad_token_id
-    return positions[None].to(device)
+    return from_host(positions[None].numpy(), like)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from jaxpack._extras import require
-from jaxpack._groups import Segments
+from torch_bridge._attention.kernel import GAPS_IN_WINDOW, Call, Kernel
 
 # The documentation says "1K" and "1M". These are the smaller readings of both.
 MAX_SEQUENCES = 1000
@@ -20,17 +20,16 @@ _MASK_SIDE = 2048
 _FULL, _CAUSAL, _BAND = 0, 3, 4
 
 
-def obstacle(q: Tensor, v: Tensor, segments: Segments) -> str | None:
-    """Why the kernel cannot take these tensors, if it cannot."""
+def _obstacle(call: Call, q: Tensor, v: Tensor) -> str | None:
     if q.device.type != "npu":
         return f"it needs npu tensors, and these are on {q.device}"
     if q.dtype not in (torch.float16, torch.bfloat16, torch.float32):
         return f"it needs float16, bfloat16 or float32, got {q.dtype}"
     if q.shape[1] > _MAX_HEADS or q.shape[2] > _MAX_DIM or q.shape[2] != v.shape[2]:
         return f"it takes at most {_MAX_HEADS} heads, of one dim up to {_MAX_DIM}"
-    if max(segments.lengths, default=0) > MAX_TOKENS:
+    if call.segments.longest > MAX_TOKENS:
         return f"it takes at most {MAX_TOKENS} tokens in a sequence"
-    return None
+    return GAPS_IN_WINDOW if call.has_gaps_in_window else None
 
 
 def arguments(lengths: list[int], reach: Any, device: torch.device) -> dict[str, Any]:
@@ -50,19 +49,17 @@ def arguments(lengths: list[int], reach: Any, device: torch.device) -> dict[str,
     return found
 
 
-def attend(
-    q: Tensor, k: Tensor, v: Tensor, segments: Segments, reach: Any, scale: float, dropout: float
-) -> Tensor:
+def _attend(call: Call, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     kernel = require("torch_npu", "npu").npu_fusion_attention
-    calls = list(_within_limits(segments.lengths))
+    calls = list(_within_limits(call.segments.lengths))
     pieces = zip(*(x.split_with_sizes(list(map(sum, calls))) for x in (q, k, v)), strict=True)
     outputs = [
         kernel(
             *(x.contiguous() for x in qkv),
             q.shape[1],
-            scale=scale,
-            keep_prob=1 - dropout,
-            **arguments(lengths, reach, q.device),
+            scale=call.scale,
+            keep_prob=1 - call.dropout,
+            **arguments(lengths, (call.left, call.right), q.device),
         )[0]
         for lengths, qkv in zip(calls, pieces, strict=True)
     ]
@@ -87,3 +84,6 @@ def _hidden_triangle(device: torch.device) -> Tensor:
     # A tensor cached under inference_mode could never be saved for a later backward pass.
     with torch.inference_mode(False):
         return torch.ones(_MASK_SIDE, _MASK_SIDE, dtype=torch.bool, device="cpu").triu(1).to(device)
+
+
+KERNEL = Kernel("npu", _obstacle, _attend)

@@ -1,0 +1,77 @@
+"""A stand-in Ascend device, `npu`, with a model of its fused attention kernel."""
+
+import itertools
+import sys
+import types
+
+import torch
+
+from tests.stand_ins import device
+
+UNSUPPORTED = {"nonzero", "masked_scatter", "masked_scatter_", "masked_select", "sort", "argsort"}
+fused_calls = []
+"""The `actual_seq_qlen` of every call of the fused attention kernel."""
+
+
+class NpuTensor(device.DeviceTensor):
+    kind = "npu"
+
+    @staticmethod
+    def __new__(cls, data, index=0):
+        assert data.dtype != torch.float64, "an NPU has no float64"
+        return super().__new__(cls, data, index)
+
+    def __dlpack__(self, **_):
+        raise BufferError("JAX rejects the DLPack device type of an NPU")
+
+    @classmethod
+    def allow(cls, name, args):
+        assert name not in UNSUPPORTED, f"{name} runs badly on an NPU"
+        assert not device.indexes_by_mask(name, args), "boolean indexing"
+
+
+def npu_fusion_attention(
+    query,
+    key,
+    value,
+    head_num,
+    input_layout,
+    *,
+    atten_mask=None,
+    scale=1.0,
+    keep_prob=1.0,
+    pre_tockens=2147483647,
+    next_tockens=2147483647,
+    actual_seq_qlen=None,
+    actual_seq_kvlen=None,
+    sparse_mode=0,
+):
+    """The TND contract of torch_npu's documentation, with its defaults and its limits."""
+    assert input_layout == "TND" and head_num == query.shape[1] and key.shape == value.shape
+    assert query.dtype == key.dtype == value.dtype and 0 < keep_prob <= 1
+    assert type(actual_seq_qlen) is list and actual_seq_qlen == actual_seq_kvlen
+    assert 1 <= len(actual_seq_qlen) <= 1024 and actual_seq_qlen[0] > 0
+    assert actual_seq_qlen[-1] == len(query) <= 2**20
+    assert (sparse_mode in (2, 3, 4)) == (atten_mask is not None)
+    if atten_mask is not None:
+        assert torch.equal(atten_mask.held, torch.ones(2048, 2048, dtype=torch.bool).triu(1))
+    fused_calls.append(actual_seq_qlen)
+    lengths = [end - start for start, end in itertools.pairwise([0, *actual_seq_qlen])]
+    group = query.shape[1] // key.shape[1]
+    outputs = []
+    for q, k, v in zip(*(x.split(lengths) for x in (query, key, value)), strict=True):
+        k, v = (x[:, :, None].expand(-1, -1, group, -1).flatten(1, 2) for x in (k, v))
+        ahead = torch.arange(len(q))[None] - torch.arange(len(q))[:, None]
+        band = (ahead > next_tockens) | (-ahead > pre_tockens)
+        hidden = {0: torch.zeros_like(band), 2: ahead > 0, 3: ahead > 0, 4: band}[sparse_mode]
+        scores = torch.einsum("qhd,khd->hqk", q, k) * scale
+        weights = scores.masked_fill(hidden.to("npu"), -torch.inf).softmax(-1)
+        weights = torch.nn.functional.dropout(weights, 1 - keep_prob)
+        outputs.append(torch.einsum("hqk,khd->qhd", weights, v))
+    return torch.cat(outputs), None, None, None, 0, 0, 0
+
+
+def install():
+    device.install(NpuTensor)
+    sys.modules["torch_npu"] = types.ModuleType("torch_npu")
+    sys.modules["torch_npu"].npu_fusion_attention = npu_fusion_attention

@@ -1,0 +1,62 @@
+"""A batch's segments on a device. What the kernels need of them is uploaded once."""
+
+import functools
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from jaxpack._groups import Segments
+from jaxpack._primitives import offsets_of
+from torch_bridge._attention.tiles import Tiles, cut
+from torch_bridge._exchange import upload
+from torch_bridge._moves import spread_rows
+
+
+class PlacedSegments:
+    """The fields of `Segments`, with the tensors that go with them. Make one with `place`."""
+
+    def __init__(self, segments: Segments, device: torch.device, on_cuda: bool) -> None:
+        self.on_host, self.device = segments, device
+        self._upload = functools.partial(upload, device=device, non_blocking=on_cuda)
+        self.lengths, self.tokens = segments.lengths, segments.tokens
+        self.adjacent = segments.adjacent
+        self.total, self.longest = sum(self.lengths), max(self.lengths, default=0)
+        self._offsets = offsets_of(np.array(self.lengths, np.int32))
+        self.order = None if segments.order is None else self._upload(segments.order)
+        self.offsets = self._upload(self._offsets)
+        self._tiles: dict[tuple[int, int | None, int | None], Tiles] = {}
+
+    def gather(self, x: Tensor) -> Tensor:
+        """From the buffer's slots to one segment after another, without filler."""
+        if self.order is not None:
+            return x.index_select(0, self.order)
+        return x if self.total == self.tokens else x[: self.total]
+
+    def scatter(self, x: Tensor) -> Tensor:
+        """The inverse of `gather`, with zeros on filler."""
+        if self.order is not None:
+            return spread_rows(x, self.order, (self.tokens,))
+        if self.total == self.tokens:
+            return x
+        return torch.cat([x, x.new_zeros(self.tokens - self.total, *x.shape[1:])])
+
+    def tiles(self, size: int, left: int | None, right: int | None) -> Tiles:
+        """Each segment in tiles of at most `size` queries, with the keys that they may see."""
+        if (key := (size, left, right)) not in self._tiles:
+            spans = cut(self._offsets, size, left, right)
+            slots = None if self.adjacent else self.order
+            self._tiles[key] = Tiles(spans, self._upload(spans), slots, left, right)
+        return self._tiles[key]
+
+
+def place(segments: Segments, like: Tensor) -> PlacedSegments:
+    """`segments` on the device of `like`. Every layer of a step gets the same object."""
+    # An upload does not block, so only the stream that made it may count on it.
+    stream = torch.cuda.current_stream(like.device) if like.is_cuda else None
+    return _placed(segments, like.device, stream)
+
+
+@functools.lru_cache(maxsize=32)
+def _placed(segments: Segments, device: torch.device, stream: object) -> PlacedSegments:
+    return PlacedSegments(segments, device, on_cuda=stream is not None)

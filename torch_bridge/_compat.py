@@ -1,0 +1,141 @@
+"""The private interfaces of torch that the bridge uses. Each is looked up when it is needed."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+
+def write_count(tensor: Tensor) -> int:
+    """How often torch's operators have written to this tensor, or to a view of it."""
+    return tensor._version
+
+
+def host_operator(
+    name: str, schema: str
+) -> Callable[[Callable[..., object]], "torch.library.CustomOpDef"]:
+    """Define an operator that reads values on the host, which a CUDA graph must not replay."""
+    unsafe = getattr(torch.Tag, "cudagraph_unsafe", None)
+    tags = {} if unsafe is None else {"tags": (unsafe,)}
+    return torch.library.custom_op(f"jaxpack::{name}", mutates_args=(), schema=schema, **tags)
+
+
+@contextlib.contextmanager
+def autograd_inside_operator() -> Iterator[None]:
+    """torch turns autograd off below an operator, in a way that `enable_grad` does not undo."""
+    keys = torch._C.DispatchKey
+    with contextlib.ExitStack() as stack:
+        for key in (keys.AutogradFunctionality, keys.AutogradOther, keys.ADInplaceOrView):
+            stack.enter_context(torch._C._SetExcludeDispatchKeyGuard(key, False))
+        stack.enter_context(torch.enable_grad())
+        yield
+
+
+def can_use_flash(device: torch.device, dtype: torch.dtype, dim: int, dropout: bool) -> bool:
+    """Whether torch's flash kernel is switched on, and can train such heads on this GPU."""
+    cuda = torch.backends.cuda
+    accepts = cuda.can_use_flash_attention
+    return cuda.flash_sdp_enabled() and _ask(accepts, device, dtype, dim, dropout)
+
+
+def can_use_efficient(device: torch.device, dtype: torch.dtype, dim: int, dropout: bool) -> bool:
+    """Whether torch's memory-efficient kernel is switched on, and can train such heads."""
+    cuda = torch.backends.cuda
+    accepts = cuda.can_use_efficient_attention
+    return cuda.mem_efficient_sdp_enabled() and _ask(accepts, device, dtype, dim, dropout)
+
+
+@functools.cache
+def _ask(
+    accepts: Callable[..., bool], device: torch.device, dtype: torch.dtype, dim: int, dropout: bool
+) -> bool:
+    grouped = [False] if torch.__version__ >= "2.5" else []
+    # Some limits hold only where a gradient is wanted.
+    with torch.inference_mode(False), torch.enable_grad():
+        x = torch.empty(1, 1, 8, dim, dtype=dtype, device=device, requires_grad=True)
+        return accepts(torch.backends.cuda.SDPAParams(x, x, x, None, dropout / 2, False, *grouped))
+
+
+def replacement_of_flash() -> str | None:
+    """The name of the FlashAttention that the user has put behind torch's operator, if any."""
+    current = getattr(torch.nn.attention, "current_flash_attention_impl", None)
+    return current and current()
+
+
+class FlashSettings(NamedTuple):
+    offsets: Tensor
+    longest: int
+    dropout: float
+    is_causal: bool
+    scale: float
+    left: int | None
+    right: int | None
+
+    def arguments(self) -> tuple[Tensor, Tensor, int, int, float, bool]:
+        return self.offsets, self.offsets, self.longest, self.longest, self.dropout, self.is_causal
+
+    def keywords(self) -> dict[str, float]:
+        left, right = (-1 if side is None else side for side in (self.left, self.right))
+        return {"scale": self.scale, "window_size_left": left, "window_size_right": right}
+
+
+def flash_forward(settings: FlashSettings, *qkv: Tensor) -> tuple[Tensor, Tensor]:
+    """The output and the log-totals."""
+    operator = torch.ops.aten._flash_attention_forward.default
+    return operator(*qkv, *settings.arguments(), False, **settings.keywords())[:2]
+
+
+def flash_backward(
+    settings: FlashSettings, log_totals: Tensor, *tensors: Tensor
+) -> tuple[Tensor, Tensor, Tensor]:
+    """From `d_out, q, k, v, out` to three gradients. Without dropout the seeds are not read."""
+    seeds = [log_totals.new_empty(2, dtype=torch.uint64)] * 2
+    operator = torch.ops.aten._flash_attention_backward.default
+    return operator(*tensors, log_totals, *settings.arguments(), *seeds, **settings.keywords())
+
+
+class EfficientSettings(NamedTuple):
+    scale: float
+    is_causal: bool
+    dropout: float = 0.0
+    bias: Tensor | None = None
+    offsets: Tensor | None = None
+    longest: int | None = None
+    window: int | None = None
+    """The keys that a causal query sees, its own included."""
+
+
+def efficient_forward(settings: EfficientSettings, *qkv: Tensor) -> tuple[Tensor, ...]:
+    """The output, and three tensors for the backward pass, from `(batch, tokens, heads, dim)`."""
+    scale, is_causal, dropout, bias, offsets, longest, window = settings
+    return torch.ops.aten._efficient_attention_forward.default(
+        *(*qkv, bias, offsets, offsets, longest, longest, dropout, int(is_causal), True),
+        scale=scale,
+        window_size=window,
+    )[:4]
+
+
+def efficient_backward(settings: EfficientSettings, *tensors: Tensor) -> tuple[Tensor, ...]:
+    """From `d_out, q, k, v` and the results of `efficient_forward` to three gradients."""
+    scale, is_causal, dropout, bias, offsets, longest, window = settings
+    d_out, q, k, v, out, log_totals, *seeds = tensors
+    return torch.ops.aten._efficient_attention_backward.default(
+        *(
+            d_out,
+            q,
+            k,
+            v,
+            bias,
+            out,
+            offsets,
+            offsets,
+            longest or q.shape[1],
+            longest or k.shape[1],
+        ),
+        *(log_totals, dropout, *seeds, int(is_causal), False),
+        scale=scale,
+        window_size=window,
+    )[:3]
