@@ -75,11 +75,6 @@ def _attention(ids: Array, q: Array, k: Array, v: Array, options: Options, name:
     if 0 in shape:
         return jnp.zeros(shape, dtype)
     ids, q, k, v = vary_together(ids, q, k, v)
-    real = (ids != 0)[..., None, None]
-    q, k, v = (jnp.where(real, x.astype(dtype), 0) for x in (q, k, v))
-    # A weight of 0 would not keep a NaN in v from its neighbours. Moved into k, it is masked.
-    finite = jnp.isfinite(v)
-    k = jnp.where(finite if k.shape == v.shape else finite.all(-1, keepdims=True), k, jnp.nan)
+    q, k, v = (x.astype(dtype) for x in (q, k, v))
     grouped = q.reshape(*k.shape[:-1], -1, q.shape[-1])
-    out = attend(name, options, ids, grouped, k, jnp.where(finite, v, 0))
-    return jnp.where(real, out.reshape(shape), 0)
+    return attend(name, options, ids, grouped, k, v).reshape(shape)

@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+import warnings
 from typing import Any, Literal, get_args
 
 import jax
@@ -40,11 +41,26 @@ def _kernel_for(name: str | None) -> kernel.Kernel:
 
 
 def _fastest(target: Target, q: Any, v: Any) -> kernel.Kernel:
-    for name in PLATFORMS:
+    for name, platform in PLATFORMS.items():
         # jax.export refuses Triton code unless its caller waives a check.
-        if not (name == "pallas" and target.is_exported) and not _obstacle(name, target, q, v):
-            return _module(name).KERNEL
+        if platform != target.platform or (name == "pallas" and target.is_exported):
+            continue
+        if not (obstacle := _obstacle(name, target, q, v)):
+            if (error := target.lowering_error(_module(name).KERNEL)) is None:
+                return _module(name).KERNEL
+            first_line = str(error).partition("\n")[0]
+            obstacle = f"failed to lower ({type(error).__name__}: {first_line})"
+        _warn_once(name, obstacle)
     return TILED
+
+
+@functools.cache
+def _warn_once(name: str, obstacle: str) -> None:
+    warnings.warn(
+        f'segment_attention falls back to the slower "xla", because "{name}" {obstacle}. '
+        'Pass implementation="xla" to silence this.',
+        stacklevel=1,
+    )
 
 
 def _by_name(name: str, target: Target, q: Any, v: Any) -> kernel.Kernel:
@@ -65,7 +81,7 @@ def _obstacle(name: str, target: Target, q: Any, v: Any) -> str | None:
         )
     try:
         module = _module(name)
-    except ImportError as error:
+    except (ImportError, AttributeError) as error:
         return f"needs a part of Pallas that JAX {jax.__version__} lacks ({error})"
     return module.obstacle(q, v)
 

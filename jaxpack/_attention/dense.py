@@ -5,6 +5,7 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from jaxpack._attention.kernel import Options
+from jaxpack._attention.masking import cleaned, on_real
 from jaxpack._boundaries import dense_mask
 
 
@@ -14,8 +15,9 @@ def dense(options: Options, segment_ids: Array, q: Array, k: Array, v: Array) ->
     def dot(spec: str, a: Array, b: Array) -> Array:
         return jnp.einsum(spec, a.astype(wide), b.astype(wide), precision=options.precision)
 
+    q, k, v = cleaned(segment_ids, q, k, v)
     slots = jnp.arange(segment_ids.shape[-1])
     seen = dense_mask(segment_ids, slots, options.left, options.right)[..., None, :, :]
     scores = dot("...qhgd,...khd->...hgqk", q, k) * options.scale
     weights = jax.nn.softmax(jnp.where(seen, scores, -jnp.inf))
-    return dot("...hgqk,...khd->...qhgd", weights, v).astype(q.dtype)
+    return on_real(segment_ids, dot("...hgqk,...khd->...qhgd", weights, v).astype(q.dtype))

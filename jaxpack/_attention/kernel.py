@@ -1,13 +1,15 @@
 """What an attention kernel provides, and how one is made differentiable.
 
-A kernel works on one packed row, whose filler is already zero:
+A kernel works on several packed rows at once:
 
-    q, out        (tokens, key_heads, group, dim)
-    k, v          (tokens, key_heads, dim)
-    segment_ids   (tokens,)
-    log_totals    (tokens, key_heads, group), the log of each softmax denominator
+    q, out        (rows, tokens, key_heads, group, dim)
+    k, v          (rows, tokens, key_heads, dim)
+    segment_ids   (rows, tokens)
+    log_totals    (rows, tokens, key_heads, group), the log of each softmax denominator
 
-Its results on filler must be finite, and are thrown away.
+Filler may hold anything. There the output and the gradients must be 0, and the log-totals finite.
+A NaN in one segment must reach no other's output. `masking.row_by_row` adds all that to a kernel
+for one clean row.
 """
 
 import functools

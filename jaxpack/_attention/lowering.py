@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 from jax.extend.core import Primitive
 from jax.interpreters import ad, mlir
-from jax.sharding import ManualAxisType, PartitionSpec
+from jax.sharding import AbstractMesh, ManualAxisType, PartitionSpec
 from jaxtyping import Array
 
 from jaxpack._attention.kernel import Kernel, Options
@@ -25,6 +25,8 @@ class Target(NamedTuple):
     is_partitioned: bool
     """Whether the compiler may still split this call between devices."""
     is_exported: bool
+    lowering_error: Callable[[Kernel], Exception | None]
+    """Try a kernel in a program of its own, which a failure cannot leave half written."""
 
 
 Choose = Callable[[Target, Any, Any], Kernel]
@@ -59,9 +61,23 @@ def _lower(ctx: Any, *operands: Any, choose: Choose, half: str, options: Options
     module = ctx.module_context
     platform = (ctx.platforms or module.platforms)[0]
     is_exported = module.lowering_parameters.for_export
-    target = Target(platform, _is_partitioned(module.axis_context), is_exported)
+
+    def bound(kernel: Kernel) -> Callable[..., Any]:
+        return functools.partial(kernel.forward if half == "forward" else kernel.backward, options)
+
+    def lowering_error(kernel: Kernel) -> Exception | None:
+        shapes = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in ctx.avals_in]
+        device = jax.sharding.get_abstract_mesh().abstract_device
+        try:
+            with jax.sharding.use_abstract_mesh(AbstractMesh((), (), abstract_device=device)):
+                jax.jit(bound(kernel)).trace(*shapes).lower(lowering_platforms=(platform,))
+        except Exception as error:
+            return error
+        return None
+
+    target = Target(platform, _is_partitioned(module.axis_context), is_exported, lowering_error)
     _, q, _, v, *_ = ctx.avals_in
-    function = functools.partial(getattr(choose(target, q, v), half), options)
+    function = bound(choose(target, q, v))
     # A kernel runs no collective, so it need not know which mesh axes its inputs vary over.
     local = [x.update(manual_axis_type=ManualAxisType()) for x in ctx.avals_in]
     return mlir.lower_fun(function)(ctx.replace(avals_in=local), *operands)

@@ -1,6 +1,6 @@
-"""Running a one-row kernel over leading axes, `vmap` and sharded arrays, with no collective.
+"""Running a kernel over leading axes, `vmap` and sharded arrays, with no collective.
 
-Each row loops for as long as its own segments need. Batching such a loop would run every row to
+A kernel loops for as long as a row's segments need. Batching such a loop would run every row to
 the longest bound, and sharding it would have the devices agree on that bound at every step.
 """
 
@@ -40,13 +40,9 @@ def over_rows(function: Function, *arrays: Array) -> tuple[Array, ...]:
     return mapped(*arrays)
 
 
-def _in_turn(function: Function, arrays: Any) -> tuple[Array, ...]:
+def _on_one_axis_of_rows(function: Function, arrays: Any) -> tuple[Array, ...]:
     rows = arrays[0].shape[:-1]
-    flat = [x.reshape(math.prod(rows), *x.shape[len(rows) :]) for x in arrays]
-    if math.prod(rows) == 1:
-        results = tuple(x[None] for x in function(*(x[0] for x in flat)))
-    else:
-        results = lax.map(lambda row: function(*row), flat)
+    results = function(*(x.reshape(math.prod(rows), *x.shape[len(rows) :]) for x in arrays))
     return tuple(x.reshape(*rows, *x.shape[1:]) for x in results)
 
 
@@ -73,7 +69,7 @@ def _on_explicit_shards(function: Function, arrays: Any) -> tuple[Array, ...]:
 
 def _on_automatic_shards(function: Function, arrays: Any) -> tuple[Array, ...]:
     def local(*arrays: Array) -> tuple[Array, ...]:
-        return _in_turn(function, arrays)
+        return _on_one_axis_of_rows(function, arrays)
 
     # The compiler places a single row well itself, and cannot call back into a manual region.
     is_manual = jax.sharding.get_abstract_mesh().manual_axes

@@ -17,6 +17,7 @@ from jaxtyping import Array
 
 from jaxpack._attention import fused
 from jaxpack._attention.kernel import Kernel, Options
+from jaxpack._attention.masking import row_by_row
 from jaxpack._boundaries import within_reach
 from jaxpack._sizes import round_up
 
@@ -34,8 +35,8 @@ def obstacle(q: Any, v: Any) -> str | None:
         return f"takes bfloat16 or float32, got {q.dtype}"
     if (dim := max(q.shape[-1], v.shape[-1])) > MAX_DIM:
         return f"takes a head dim up to {MAX_DIM}, got {dim}"
-    if q.shape[0] > MAX_TOKENS:
-        return f"takes up to {MAX_TOKENS} tokens in a row, got {q.shape[0]}"
+    if q.shape[1] > MAX_TOKENS:
+        return f"takes up to {MAX_TOKENS} tokens in a row, got {q.shape[1]}"
     for device in fused.local_devices("tpu"):
         if device.device_kind in ("TPU v2", "TPU v3"):
             return f"needs TPU v4 or later, got {device.device_kind}"
@@ -140,4 +141,5 @@ def _backward(options: Options, segment_ids: Array, *arrays: Array) -> Any:
     return tuple(row.tokens_first(d, x.shape) for d, x in ((row.scaled(dq), q), (dk, k), (dv, v)))
 
 
-KERNEL = Kernel(_forward, _backward)
+ONE_ROW = Kernel(_forward, _backward)
+KERNEL = row_by_row(ONE_ROW)

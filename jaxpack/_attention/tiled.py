@@ -8,6 +8,7 @@ from jax import lax
 from jaxtyping import Array
 
 from jaxpack._attention.kernel import Kernel, Options
+from jaxpack._attention.masking import row_by_row
 from jaxpack._attention.ranges import key_ranges
 from jaxpack._boundaries import within_reach
 from jaxpack._sizes import round_up
@@ -131,4 +132,4 @@ def _backward(options: Options, segment_ids: Array, *arrays: Array) -> Any:
     return tiles.join(dq), *(x.swapaxes(0, 1)[: len(q)].astype(q.dtype) for x in gradients)
 
 
-TILED = Kernel(_forward, _backward)
+TILED = row_by_row(Kernel(_forward, _backward))

@@ -1,6 +1,7 @@
 """Which kernel a program gets, read off the program once it is lowered for each platform."""
 
 import functools
+import re
 import subprocess
 import sys
 from types import SimpleNamespace
@@ -13,11 +14,24 @@ import pytest
 from jax.sharding import AbstractDevice, AbstractMesh, AxisType, NamedSharding, PartitionSpec
 
 import jaxpack
-from jaxpack._attention import choice, fused
+from jaxpack._attention import choice, fused, pallas
 from tests.attention.interpreter import assert_close, inputs, with_gradients
 
 CALLS = {"splash": "@tpu_custom_call", "pallas": "triton"}
 each_kernel = pytest.mark.parametrize(("name", "platform"), choice.PLATFORMS.items())
+
+
+@pytest.fixture(autouse=True)
+def _nothing_said_yet():
+    choice._warn_once.cache_clear()
+
+
+def assert_falls_back(reason, platform, arguments, mesh=None):
+    """Both passes get "xla", and one warning between them."""
+    q, k, v, ids = arguments
+    with pytest.warns(UserWarning, match=f'falls back to the slower "xla".*{reason}') as said:
+        assert kernels_in(lowered(with_gradients(None), platform, (ids, q, k, v, q), mesh)) == []
+    assert len([warning for warning in said if warning.category is UserWarning]) == 1
 
 
 def kernels_in(text):
@@ -82,7 +96,7 @@ def test_xla_by_name_is_never_replaced(name, platform):
 def test_past_a_limit_the_default_falls_back_and_the_name_is_refused(name, arguments, reason):
     platform = choice.PLATFORMS[name]
     with jax.enable_x64(arguments.get("dtype") == jnp.float64):
-        assert kernels_in(lowered(attend(), platform, shapes(**arguments))) == []
+        assert_falls_back(reason, platform, shapes(**arguments))
         with pytest.raises(ValueError, match=f'implementation="{name}" takes .*{reason}'):
             lowered(attend(name), platform, shapes(**arguments))
 
@@ -92,7 +106,7 @@ def test_old_hardware_falls_back_and_is_refused_by_name(name, platform):
     old = SimpleNamespace(compute_capability="7.5", device_kind="TPU v3")
     arguments = shapes(tokens=(77,))
     with mock.patch.object(fused, "local_devices", return_value=[old]):
-        assert kernels_in(lowered(attend(), platform, arguments)) == []
+        assert_falls_back("or later", platform, arguments)
         with pytest.raises(ValueError, match=r"or later, got (7\.5|TPU v3)"):
             lowered(attend(name), platform, arguments)
 
@@ -101,9 +115,25 @@ def test_old_hardware_falls_back_and_is_refused_by_name(name, platform):
 def test_a_jax_without_the_kernel_falls_back_and_is_refused_by_name(name, platform):
     arguments = shapes(tokens=(78,))
     with mock.patch.dict(sys.modules, {f"jaxpack._attention.{name}": None}):
-        assert kernels_in(lowered(attend(), platform, arguments)) == []
+        assert_falls_back("needs a part of Pallas", platform, arguments)
         with pytest.raises(ValueError, match="needs a part of Pallas"):
             lowered(attend(name), platform, arguments)
+
+
+def test_a_kernel_that_fails_to_lower_falls_back_and_fails_by_name(monkeypatch):
+    # Triton has no sort, and says so only once the kernel is lowered.
+    monkeypatch.setattr(pallas, "_is_finite", lambda x: jnp.sort(x) > 0)
+    assert_falls_back("failed to lower.*sort", "cuda", shapes(tokens=(79,)))
+    with pytest.raises(NotImplementedError, match="sort"):
+        lowered(attend("pallas"), "cuda", shapes(tokens=(79,)))
+
+
+def test_on_cuda_all_rows_share_a_launch_and_nothing_masks_the_inputs():
+    q, k, v, ids = shapes(tokens=(3, 2, 256))
+    text = lowered(with_gradients(None, causal=True), "cuda", (ids, q, k, v, q))
+    assert kernels_in(text) == ["pallas"] * 3 and "stablehlo.while" not in text
+    assert not re.search(r"stablehlo\.(select|is_finite).*x64xbf16", text)
+    assert re.search(r"stablehlo\.select.*x64xbf16", lowered(attend("xla"), "cuda", (q, k, v, ids)))
 
 
 @each_kernel
@@ -144,7 +174,7 @@ def test_explicitly_sharded_rows_get_the_kernel(name, platform):
 @each_kernel
 def test_a_row_left_to_the_partitioner_falls_back_and_is_refused_by_name(name, platform):
     mesh, arguments = sharded(platform, AxisType.Auto, (256,), PartitionSpec())
-    assert kernels_in(lowered(attend(), platform, arguments, mesh)) == []
+    assert_falls_back("cannot be split", platform, arguments, mesh)
     with pytest.raises(ValueError, match=r"call it in a jax\.shard_map"):
         lowered(attend(name), platform, arguments, mesh)
 

@@ -10,7 +10,7 @@ import pytest
 from jax.sharding import AxisType, PartitionSpec
 
 import jaxpack
-from jaxpack._attention import choice, splash
+from jaxpack._attention import choice, masking, pallas, splash
 from jaxpack._attention.kernel import Options
 from tests.attention.interpreter import assert_close, inputs, runnable, with_gradients
 
@@ -86,6 +86,17 @@ def test_nan_reaches_nothing_from_filler_and_no_other_output_from_a_segment(name
     np.testing.assert_array_equal(out[SHORT != 1], clean[0][SHORT != 1])
 
 
+@pytest.mark.parametrize("which", range(4), ids=["q", "k", "v", "d_out"])
+def test_one_nan_reaches_its_own_segment_as_in_dense_attention(name, which):
+    arrays = inputs(SHORT.shape)
+    arrays[which][20, 0, 0] = np.nan
+    got, wanted = (with_gradients(kernel)(SHORT, *arrays) for kernel in (name, "dense"))
+    np.testing.assert_allclose(got[0], wanted[0], atol=2e-5)
+    assert all(np.isnan(gradient[SHORT == 1]).any() for gradient in got[1:3])
+    assert np.isnan(got[3][SHORT == 1]).any() or which == 2
+    assert not any(np.any(result[SHORT == 0]) for result in got)
+
+
 def test_leading_axes_vmap_and_remat(name):
     ids = np.stack([np.roll(SHORT, 17 * i) for i in range(4)]).reshape(2, 2, -1)
     arrays = inputs(ids.shape)
@@ -113,18 +124,22 @@ def test_under_shard_map(name):
     [(runs([1, 2, 3], [128, 128, 128]), None), (runs([1], [384]), 0)],
     ids=["other segments", "outside the window"],
 )
-def test_hidden_tiles_are_never_read(name, ids, reach):
+def test_hidden_tiles_are_never_read(name, ids, reach, monkeypatch):
     """A kernel that only masked them would multiply their NaN by a weight of 0."""
+    monkeypatch.setattr(pallas, "_carefully_if_needed", lambda loop: loop(False))
+    monkeypatch.setattr(masking, "cleaned", lambda ids, *qkv: qkv)
     kernel, options = choice._module(name).KERNEL, Options(reach, reach, 1.0)
     middle = np.arange(384) // 128 == 1
     q, k, v, d_out = (np.where(middle[:, None, None], x, np.nan) for x in inputs(ids.shape))
 
     @jax.jit
     def run(q, k, v, d_out):
-        out, log_totals = kernel.forward(options, jnp.asarray(ids), q, k, v)
-        return out, *kernel.backward(options, jnp.asarray(ids), q, k, v, out, log_totals, d_out)
+        out, log_totals = kernel.forward(options, jnp.asarray(ids)[None], q, k, v)
+        return out, *kernel.backward(
+            options, jnp.asarray(ids)[None], q, k, v, out, log_totals, d_out
+        )
 
-    for result in run(q[:, None], k, v, d_out[:, None]):
+    for (result,) in run(q[None, :, None], k[None], v[None], d_out[None, :, None]):
         assert np.isfinite(result[middle]).all()
         assert np.isnan(result[~middle]).all()
 
