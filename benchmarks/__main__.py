@@ -14,7 +14,17 @@ import torch
 
 from benchmarks import report
 
-SUITES = ("packing", "moves", "attention", "training", "models", "sentences", "data")
+SUITES = (
+    "packing",
+    "moves",
+    "attention",
+    "training",
+    "kernels",
+    "steps",
+    "models",
+    "sentences",
+    "data",
+)
 # glibc hands large blocks back to the system at unpredictable times, and the page faults then cost
 # ten times the copy. Where memory traffic is what is measured, it keeps them, for every contender.
 KEEP_MEMORY = {

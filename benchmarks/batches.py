@@ -1,9 +1,13 @@
 """The batches that the suites share."""
 
+import itertools
+from collections.abc import Callable, Sequence
+
 import numpy as np
 from scipy.optimize import brentq
 
 THIRD = 1 / 3
+STEPS = 100
 FILLS = (0.1, 0.3, 0.5, 0.75, 1.0)
 
 
@@ -22,3 +26,28 @@ def padded_batch(rows: int, width: int, fill: float = THIRD) -> tuple[np.ndarray
 
 def normal(seed: int, *shape: int) -> np.ndarray:
     return np.random.default_rng(seed).standard_normal(shape, np.float32)
+
+
+def changing_lengths(rows: int, width: int, fill: float) -> list[np.ndarray]:
+    """Lengths for more steps than any cache holds. Each has one full row, and about this fill."""
+    random, typical = np.random.default_rng(2), skewed_lengths(rows, width, fill)
+    steps = (typical * random.uniform(0.9, 1.1, rows) for _ in range(STEPS))
+    return [
+        random.permutation(np.where(typical == width, width, step.clip(1, width).astype(int)))
+        for step in steps
+    ]
+
+
+def lengths_that_fill(tokens: int, median: int) -> list[np.ndarray]:
+    """For each step, log-normal lengths that add up to `tokens`."""
+    random, steps = np.random.default_rng(3), []
+    for _ in range(STEPS):
+        ends = np.ceil(random.lognormal(np.log(median), 0.8, tokens)).astype(int).cumsum()
+        steps.append(np.diff([0, *ends[ends < tokens], tokens]))
+    return steps
+
+
+def in_turn(function: Callable, steps: Sequence) -> Callable:
+    """A contender that gets the next of `steps` at each call."""
+    upcoming = itertools.cycle(steps)
+    return lambda: function(next(upcoming))

@@ -1,10 +1,11 @@
-"""`python -m jaxpack [FILE]` runs the demo; `python -m jaxpack buckets FILE` recommends buckets."""
+"""`python -m jaxpack`: the demo, and the commands `buckets` and `check`."""
 
 import argparse
 import sys
 from pathlib import Path
 
 from jaxpack.demo import buckets
+from jaxpack.demo.check import command as check
 from jaxpack.demo.corpus import read_sequences
 
 
@@ -12,7 +13,8 @@ def demo(argv: list[str]) -> None:
     parser = argparse.ArgumentParser(
         prog="python -m jaxpack",
         description="Pack real text, check the result, and train on it padded and packed.",
-        epilog="To choose buckets for your data: python -m jaxpack buckets FILE",
+        epilog="To choose buckets for your data: python -m jaxpack buckets FILE. "
+        "To test and time this machine's kernels: python -m jaxpack check.",
     )
     parser.add_argument(
         "file",
@@ -41,6 +43,8 @@ def main(argv: list[str]) -> None:
     try:
         if argv[:1] == ["buckets"]:
             buckets.main(argv[1:])
+        elif argv[:1] == ["check"]:
+            check.main(argv[1:])
         else:
             demo(argv)
     except (ValueError, OSError) as error:

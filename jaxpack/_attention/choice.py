@@ -17,7 +17,7 @@ from jaxpack._boundaries import check_choice
 
 Implementation = Literal["xla", "dense", "splash", "pallas"]
 
-PLATFORMS = {"splash": "tpu", "pallas": "cuda"}
+PLATFORMS: dict[Implementation, str] = {"splash": "tpu", "pallas": "cuda"}
 """Where each fused kernel runs. The module of its name has a `KERNEL` and an `obstacle`."""
 
 
@@ -36,7 +36,7 @@ def attend(name: Implementation | None, options: kernel.Options, *arrays: Array)
 
 
 @functools.cache
-def _kernel_for(name: str | None) -> kernel.Kernel:
+def _kernel_for(name: Implementation | None) -> kernel.Kernel:
     return chosen_when_lowered(_fastest if name is None else functools.partial(_by_name, name))
 
 
@@ -63,7 +63,7 @@ def _warn_once(name: str, obstacle: str) -> None:
     )
 
 
-def _by_name(name: str, target: Target, q: Any, v: Any) -> kernel.Kernel:
+def _by_name(name: Implementation, target: Target, q: Any, v: Any) -> kernel.Kernel:
     if obstacle := _obstacle(name, target, q, v):
         raise ValueError(
             f'implementation="{name}" {obstacle}. Leave implementation out to fall back to "xla".'
@@ -71,7 +71,7 @@ def _by_name(name: str, target: Target, q: Any, v: Any) -> kernel.Kernel:
     return _module(name).KERNEL
 
 
-def _obstacle(name: str, target: Target, q: Any, v: Any) -> str | None:
+def _obstacle(name: Implementation, target: Target, q: Any, v: Any) -> str | None:
     if target.platform != PLATFORMS[name]:
         return f"runs on {PLATFORMS[name]}, but this program is for {target.platform}"
     if target.is_partitioned:

@@ -49,9 +49,11 @@ def run_recorded(tensors, ids, attend=segment_attention, **options):
 
 @pytest.mark.skipif(bool(STAND_IN), reason="this process has a stand-in already")
 def test_the_parity_suite_on_the_stand_in():
-    chosen = "(torch-gpu or test_cuda or test_step_counts) and not (parity_suite or real_gpu)"
-    steps = ROOT / "tests/torch_bridge/hf/test_step_counts.py"
-    assert_suite_passes("tests/parity", __file__, steps, "-k", chosen, JAXPACK_STAND_IN="gpu")
+    files = "parity torch_bridge/hf/test_step_counts.py demo/test_check.py test_benchmarks.py"
+    wanted = "torch-gpu or test_cuda or test_step_counts or on_its_stand_in"
+    chosen = f"({wanted}) and not (parity_suite or real_gpu)"
+    paths = [ROOT / "tests" / name for name in files.split()]
+    assert_suite_passes(*paths, __file__, "-k", chosen, JAXPACK_STAND_IN="gpu")
 
 
 @on_gpu

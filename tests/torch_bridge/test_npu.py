@@ -19,8 +19,9 @@ MASK = torch.arange(5) < torch.tensor([[3], [0], [5]])
 
 @pytest.mark.skipif(HAS_NPU, reason="this process has the device already")
 def test_the_parity_suite_on_the_stand_in():
-    chosen = "(torch-npu or test_npu) and not (parity_suite or not_imported)"
-    assert_suite_passes("tests/parity", __file__, "-k", chosen, JAXPACK_STAND_IN="npu")
+    chosen = "(torch-npu or test_npu or on_its_stand_in) and not (parity_suite or not_imported)"
+    paths = "tests/parity", "tests/demo/test_check.py", __file__
+    assert_suite_passes(*paths, "-k", chosen, JAXPACK_STAND_IN="npu")
 
 
 @pytest.mark.skipif(HAS_NPU, reason="the device's module is loaded")

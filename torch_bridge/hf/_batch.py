@@ -45,6 +45,9 @@ class Batch:
     ) -> torch.Tensor:
         """Spread (1, tokens, ...) over the batch's own grid, or over that of another layout."""
         layout = self.layout if layout is None else layout
+        if layout.capacity == layout.batch * layout.seq_len:
+            # With no padding, a copy of the logits would be all that packing adds to a step.
+            return packed.squeeze(0).unflatten(0, (layout.batch, layout.seq_len))
         return unpack(packed.squeeze(0), layout, fill=fill)
 
     def right_padded(self) -> tuple[torch.Tensor, Layout[torch.Tensor]]:

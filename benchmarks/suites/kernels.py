@@ -1,0 +1,139 @@
+"""Attention against the bare fused kernels, in bfloat16, with new lengths at every step
+
+A CPU has neither kernel. There the same code runs small, against one call for each sequence.
+"""
+
+from collections.abc import Iterator
+from functools import partial
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import torch
+
+import jaxpack
+import torch_bridge
+from benchmarks.batches import in_turn, lengths_that_fill, normal
+from benchmarks.harness import Figure, race
+
+OURS = "segment_attention"
+TOLERANCE = 0.2
+
+
+class Work(NamedTuple):
+    name: str
+    median: int
+    heads: int
+    key_heads: int
+    dim: int
+    causal: bool
+
+    def inputs(self, tokens: int) -> list[np.ndarray]:
+        """q, k, v and the output's gradient."""
+        heads = self.heads, self.key_heads, self.key_heads, self.heads
+        return [normal(seed, tokens, n, self.dim) for seed, n in enumerate(heads)]
+
+
+WORKS = (
+    Work("chat lengths, 32 and 8 heads of 128", 600, 32, 8, 128, causal=True),
+    Work("short lengths, 12 heads of 64", 60, 12, 12, 64, causal=False),
+)
+
+
+def run(device: str) -> Iterator[Figure]:
+    on_gpu = device == "cuda"
+    tokens, shrink = (16_384, 1) if on_gpu else (512, 8)
+    for work in WORKS:
+        steps = lengths_that_fill(tokens, work.median // shrink)
+        title = f"attention, {tokens:,} tokens, {work.name}"
+        yield in_torch(f"torch {title}", work, steps, device, has_flash=on_gpu)
+        has_cudnn = on_gpu and float(jax.devices()[0].compute_capability) >= 9
+        yield from in_jax(f"JAX {title}", work, steps, has_cudnn)
+
+
+def ids_of(lengths: np.ndarray) -> np.ndarray:
+    return np.arange(1, len(lengths) + 1, dtype=np.int32).repeat(lengths)
+
+
+def in_torch(title: str, work: Work, steps: list, device: str, has_flash: bool) -> Figure:
+    arrays = work.inputs(steps[0].sum())
+    *qkv, d_out = (torch.tensor(x).to(device, torch.bfloat16).requires_grad_() for x in arrays)
+
+    def ours(lengths):
+        ids = torch.from_numpy(ids_of(lengths))
+        return torch_bridge.segment_attention(*qkv, ids, causal=work.causal)
+
+    def flash(lengths):
+        offsets = torch.from_numpy(np.cumsum([0, *lengths], dtype=np.int32))
+        offsets, longest = offsets.to(device, non_blocking=True), int(lengths.max())
+        return torch.ops.aten._flash_attention_forward(
+            *(*qkv, offsets, offsets, longest, longest, 0.0, work.causal, False),
+            scale=work.dim**-0.5,
+        )[0]
+
+    def each_alone(lengths):
+        attend = torch.nn.functional.scaled_dot_product_attention
+        parts = (x.transpose(0, 1)[None].split(lengths.tolist(), 2) for x in qkv)
+        outs = [
+            attend(*x, is_causal=work.causal, enable_gqa=True) for x in zip(*parts, strict=True)
+        ]
+        return torch.cat(outs, 2)[0].transpose(0, 1)
+
+    def step(attend, lengths):
+        return (out := attend(lengths)), torch.autograd.grad(out, qkv, d_out)
+
+    name, theirs = ("the bare flash operator", flash) if has_flash else ("a loop", each_alone)
+    contenders = {n: in_turn(partial(step, f), steps) for n, f in ((name, theirs), (OURS, ours))}
+    raced = race(title, contenders, tolerance=TOLERANCE)
+    return raced.cost(OURS, name, at_most=1.05 if has_flash else None)
+
+
+def in_jax(title: str, work: Work, steps: list, has_cudnn: bool) -> Iterator[Figure]:
+    arrays = [jnp.asarray(x, jnp.bfloat16) for x in work.inputs(steps[0].sum())]
+
+    def contender(attend, describe):
+        jitted = jax.jit(partial(with_gradients, attend))
+        return in_turn(lambda lengths: jitted(*arrays, describe(lengths)), steps)
+
+    def ours(name):
+        attend = partial(jaxpack.segment_attention, causal=work.causal, implementation=name)
+        return contender(attend, ids_of)
+
+    if has_cudnn:
+        name, spans = "cuDNN's packed kernel", partial(cudnn_spans, max(2, *map(len, steps)))
+        contenders = {name: contender(partial(cudnn, work.causal), spans), '"xla"': ours("xla")}
+    else:
+        name = "dense attention"
+        contenders = {name: ours("dense")}
+    raced = race(title, contenders | {OURS: ours(None)}, tolerance=TOLERANCE)
+    yield raced.speedup(OURS, name, at_least=0.9 if has_cudnn else None)
+    if has_cudnn:
+        yield raced.speedup('"xla"', name)
+
+
+def with_gradients(attend, q, k, v, d_out, segments):
+    out, pull = jax.vjp(lambda *qkv: attend(*qkv, segments), q, k, v)
+    return out, pull(d_out)
+
+
+def cudnn_spans(most: int, lengths: np.ndarray) -> list[np.ndarray]:
+    """The lengths and the offsets, filled with -1 to a static number of segments."""
+    both = lengths, np.cumsum([0, *lengths])
+    return [
+        np.pad(x, (0, most - len(lengths)), constant_values=-1)[None].astype("i4") for x in both
+    ]
+
+
+def cudnn(causal: bool, q, k, v, spans):
+    from jax._src.cudnn.fused_attention_stablehlo import MaskType, dot_product_attention
+
+    if jax.__version_info__ < (0, 11, 2):
+        # Before this release the kernel reads grouped keys at the wrong offsets.
+        k, v = (x.repeat(q.shape[1] // x.shape[1], axis=1) for x in (k, v))
+    lengths, offsets = spans
+    return dot_product_attention(
+        *(q[None], k[None], v[None], None, None, lengths, lengths, offsets, offsets),
+        scale=q.shape[-1] ** -0.5,
+        mask_type=MaskType.PADDING_CAUSAL if causal else MaskType.PADDING,
+    )[0]

@@ -1,0 +1,1 @@
+"""`python -m jaxpack check`: run every kernel and route of this machine against a plain loop."""
