@@ -104,8 +104,8 @@ def read_window(window: Any, causal: bool) -> tuple[int | None, int | None]:
     """How far a query sees to its left and to its right; `None` for no limit."""
     left = right = None
     if window is not None:
-        pair = isinstance(window, tuple | list) and len(window) == 2
-        if not pair or not all(isinstance(n, int | np.integer) and n >= 0 for n in window):
+        pair = isinstance(window, (tuple, list)) and len(window) == 2
+        if not pair or not all(isinstance(n, (int, np.integer)) and n >= 0 for n in window):
             raise ValueError(f"window must be (left, right), two ints from 0 up, got {window!r}.")
         left, right = (min(int(n), 2**30) for n in window)
     return left, 0 if causal else right

@@ -14,6 +14,11 @@ def write_count(tensor: Tensor) -> int:
     return tensor._version
 
 
+def assert_on_device(holds: Tensor, message: str) -> None:
+    """Stop the program if `holds` turns out false, without waiting for the answer."""
+    torch._assert_async(holds, message)
+
+
 def host_operator(
     name: str, schema: str
 ) -> Callable[[Callable[..., object]], "torch.library.CustomOpDef"]:

@@ -1,8 +1,8 @@
 """The segments that a tensor of ids describes, found once for each batch.
 
-Reading ids from a device means waiting for it. So the values of ids that the bridge made itself are
-remembered for as long as nothing writes to them. Other ids on a device are read at each call: a
-collective can refill a buffer without torch counting a write.
+Reading ids from a device means waiting for it. So on CUDA the values of ids that the bridge made
+itself are remembered for as long as nothing writes to them. Other ids on a device are read at each
+call: a collective can refill a buffer without torch counting a write.
 """
 
 import functools
@@ -22,6 +22,8 @@ from torch_bridge._exchange import to_host
 class _Known(NamedTuple):
     values: bytes
     writes: int
+    copy: Tensor
+    """On the device, to catch a write that torch does not count."""
 
 
 # By storage, so that views and the detached tensors of gradient checkpointing are known too.
@@ -30,15 +32,15 @@ _KNOWN: "weakref.WeakKeyDictionary[torch.UntypedStorage, _Known]" = weakref.Weak
 
 def remember(ids: Tensor, values: np.ndarray) -> None:
     """Note that `ids`, a new int32 tensor, holds `values`, and upload what attention will need."""
-    if not (ids.is_cpu or ids.is_inference()):
-        known = _Known(values.astype(np.int32, copy=False).tobytes(), compat.write_count(ids))
-        _KNOWN[ids.untyped_storage()] = known
-        place(segments_of(ids), ids)
+    if ids.is_cuda and not ids.is_inference():
+        data = values.astype(np.int32, copy=False).tobytes()
+        _KNOWN[ids.untyped_storage()] = _Known(data, compat.write_count(ids), ids.clone())
+        place(_parse(data, np.dtype(np.int32), ids.shape[-1]), ids)
 
 
 def segments_of(ids: Tensor) -> Segments:
     """Equal ids give the same object, so what is uploaded for one layer serves the next."""
-    known = None if ids.is_cpu else _KNOWN.get(ids.untyped_storage())
+    known = _KNOWN.get(ids.untyped_storage()) if ids.is_cuda else None
     if (
         known is not None
         and ids.dtype == torch.int32
@@ -46,6 +48,10 @@ def segments_of(ids: Tensor) -> Segments:
         and ids.nbytes == len(known.values)
         and compat.write_count(ids) == known.writes
     ):
+        compat.assert_on_device(
+            (ids == known.copy.view(ids.shape)).all(),
+            "segment_ids from plan were changed behind torch's back. Clone them before writing.",
+        )
         return _parse(known.values, np.dtype(np.int32), ids.shape[-1])
     values = to_host(ids)
     return _parse(values.tobytes(), values.dtype, ids.shape[-1])

@@ -1,5 +1,7 @@
 """`python -m jaxpack check` passes on this machine, and fails on a broken kernel."""
 
+from dataclasses import replace
+
 import jax
 import pytest
 import torch
@@ -54,7 +56,9 @@ def half_gradient(attend):
 
 
 def forgetful(steps):
-    return lambda call, seed, *qkv: steps(call, int(torch_tiled.draw_seed()), *qkv)
+    return lambda call, *qkv: steps(
+        replace(call, seed=call.seed and int(torch_tiled.draw_seed())), *qkv
+    )
 
 
 @pytest.mark.usefixtures("brief")

@@ -14,7 +14,7 @@ import torch
 from tests.stand_ins import device
 
 HALF = (torch.float16, torch.bfloat16)
-card = types.SimpleNamespace(capability=9.0, flash_replacement=None, current=0)
+card = types.SimpleNamespace(capability=9.0, flash_replacement=None, current=0, is_capturing=False)
 """What a test may change about the machine."""
 
 
@@ -103,7 +103,7 @@ def _flash_sequences(qkv, cu_q, cu_k, max_q, max_k, dropout, causal, seed, **opt
 
 
 def flash_forward(q, k, v, cu_q, cu_k, max_q, max_k, dropout, causal, debug, **options):
-    out, log_totals = _unwritten(*q.shape, dtype=q.dtype), _unwritten(q.shape[1], len(q))
+    out, log_totals = torch.full_like(q, torch.nan), _unwritten(q.shape[1], len(q))
     settings = cu_q, cu_k, max_q, max_k, dropout, causal, (seed := _draw_seed(dropout))
     for span, sequence in _flash_sequences((q, k, v), *settings, **options):
         out[span], log_totals[:, span] = sequence.forward()
@@ -203,6 +203,7 @@ def install():
         "torch.backends.cuda.can_use_efficient_attention": _has_efficient,
         "torch.nn.attention.current_flash_attention_impl": lambda: card.flash_replacement,
         "torch.cuda.current_stream": lambda device=None: "the default stream",
+        "torch.cuda.is_current_stream_capturing": lambda: card.is_capturing,
         "torch.cuda.device": _on_device,
         "torch_bridge._exchange._jax_platform": lambda: "gpu",
     }.items():

@@ -1,10 +1,12 @@
 """`segment_attention` on a CPU: its two kernels, its memory, and `torch.compile`."""
 
 import functools
+import itertools
 
 import pytest
 import torch
 from torch._dynamo.testing import CompileCounterWithBackend
+from torch._subclasses import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import checkpoint
@@ -161,6 +163,24 @@ def test_a_short_sequence_with_a_window_stays_with_sdpa():
     assert "aten::scaled_dot_product_attention" in {event.name for event in profile.events()}
 
 
+def test_tiles_work_under_vmap_and_on_meta_tensors():
+    x, ids = inputs(600)[0], torch.ones(600, dtype=torch.int32)
+
+    def attend(x, **options):
+        return segment_attention(x, x, x, ids, window=(2, 0), **options)
+
+    torch.testing.assert_close(torch.vmap(attend)(torch.stack([-x, x]))[1], attend(x))
+    assert attend(x.to("meta"), dropout=0.1).shape == x.shape
+
+
+def test_a_call_on_fake_tensors_leaves_nothing_behind_for_a_real_one():
+    ids = torch.tensor([1, 0, 1, 0, 3, 3, 9])
+    with FakeTensorMode(allow_non_fake_inputs=True) as mode:
+        fake = mode.from_tensor(X)
+        segment_attention(fake, fake, fake, ids)
+    assert type(segment_attention(X, X, X, ids)) is torch.Tensor
+
+
 def test_ids_that_are_refilled_behind_torchs_back_are_read_again():
     ids, tensors = cases.PACKED.clone(), inputs(180)
     with_gradients(segment_attention, tensors, ids)
@@ -168,7 +188,6 @@ def test_ids_that_are_refilled_behind_torchs_back_are_read_again():
     assert_matches_dense(with_gradients(segment_attention, tensors, ids), tensors, cases.GAPS)
 
 
-@whole_graphs
 @pytest.mark.parametrize("reach", ["causal", "window"])
 def test_new_batches_compile_nothing(reach):
     torch.compiler.reset()
@@ -205,6 +224,26 @@ def test_compiled_dropout_drops_the_same_weights_in_both_passes(checkpointed):
     torch.compiler.reset()
     compiled = torch.compile(layer, fullgraph=True, backend="aot_eager")
     cases.assert_dropout_is_one_mask(compiled, cases.GAPS, torch.float32, "cpu", causal=True)
+
+
+@whole_graphs
+def test_compiled_dropout_is_not_upset_by_other_users_of_the_generator():
+    class Drawing(TorchDispatchMode):
+        """Draws between operators, as another thread might."""
+
+        def __torch_dispatch__(self, operator, _, args=(), kwargs=None):
+            torch.rand(next(counts))
+            if operator.namespace != "jaxpack":
+                return operator(*args, **kwargs or {})
+            with self:
+                return operator._op_dk(torch._C.DispatchKey.CompositeExplicitAutograd, *args)
+
+    def attend(q, k, v, ids, dropout):
+        return torch.ops.jaxpack.attention(None, q, k, v, ids, seed, None, None, None, dropout)[0]
+
+    counts, seed = itertools.count(1), torch.tensor(5)
+    with Drawing():
+        cases.assert_dropout_is_one_mask(attend, cases.GAPS, torch.float32, "cpu")
 
 
 @whole_graphs

@@ -13,7 +13,7 @@ from tests.stand_ins import STAND_IN
 from tests.torch_bridge import attention_cases as cases
 from tests.torch_bridge.attention_cases import assert_matches_dense, inputs, with_gradients
 from torch_bridge import _compat, segment_attention
-from torch_bridge._attention import sdpa
+from torch_bridge._attention import efficient, flash, sdpa
 
 DEVICE = "gpu" if STAND_IN == "gpu" else "cuda"
 on_gpu = pytest.mark.skipif(
@@ -142,31 +142,69 @@ def test_kernels_that_the_user_switched_off_stay_off():
 
 
 @on_stand_in
-@pytest.mark.parametrize(
-    ("ids", "dtype", "match"),
-    [
-        (torch.arange(1, 65_537), torch.bfloat16, "at most 65535 segments"),
-        (torch.arange(1200).clamp(min=600), torch.float32, "much shorter than the longest"),
-    ],
-)
-def test_past_a_kernels_limit_the_default_falls_back_and_the_name_is_refused(ids, dtype, match):
-    v = inputs(len(ids), dtype, DEVICE, heads=1)[0]
-    torch.testing.assert_close(segment_attention(v, v, v, ids, window=(0, 0)).cpu(), v.cpu())
-    with pytest.raises(ValueError, match=match):
-        segment_attention(v, v, v, ids, implementation="varlen")
+@each_reach
+@pytest.mark.parametrize("layout", ["gaps", "scattered"])
+def test_a_batch_past_the_kernels_limits_takes_a_few_fused_calls(monkeypatch, layout, reach):
+    monkeypatch.setattr(flash, "MAX_SEGMENTS", 1)
+    monkeypatch.setattr(efficient, "_FEW_SLOTS", 100)
+    monkeypatch.setattr(efficient, "_MOST_PADDING", 1)
+    monkeypatch.setattr(efficient, "_SMALLEST_TILE", 1000)
+    ids, tensors = cases.LAYOUTS[layout], inputs(180, torch.bfloat16, DEVICE)
+    assert run_recorded(tensors, ids, **cases.REACHES[reach]) == {"efficient": (2, 2)}
+
+
+@on_stand_in
+def test_dropout_past_32_bits_falls_back_and_is_refused_by_name(monkeypatch):
+    monkeypatch.setattr(efficient, "INT32_MAX", 150**2)
+    qkv = inputs(180, device=DEVICE)[:3]
+    with recording() as record:
+        segment_attention(*qkv, cases.PACKED, dropout=0.1)
+    assert kernel_calls(record) == {"unfused": True}
+    with pytest.raises(ValueError, match="scores of 150 tokens in 32 bits"):
+        segment_attention(*qkv, cases.PACKED, dropout=0.1, implementation="varlen")
 
 
 @on_gpu
-def test_the_fallback_runs_with_cudnn_off(monkeypatch):
+@each_dtype
+def test_the_output_is_contiguous_and_the_callers_to_change(dtype):
+    def doubled(q, k, v, ids):
+        out = segment_attention(q.transpose(0, 1).contiguous().transpose(0, 1), k, v, ids)
+        assert out.is_contiguous()
+        return out.mul_(2) / 2
+
+    tensors = inputs(180, dtype, DEVICE)
+    assert_matches_dense(with_gradients(doubled, tensors, cases.PACKED), tensors, cases.PACKED)
+
+
+@on_stand_in
+def test_capture_in_a_cuda_graph_is_refused(monkeypatch):
+    monkeypatch.setattr(card, "is_capturing", True)
+    with pytest.raises(RuntimeError, match="cannot be captured"):
+        segment_attention(*inputs(180, device=DEVICE)[:3], cases.PACKED)
+
+
+@on_stand_in
+def test_a_write_to_a_plans_ids_that_torch_does_not_count_stops_the_program():
+    ids = bridge.plan(MASK.to(DEVICE)).segment_ids
+    ids.held.numpy()[:2] = 0
+    with pytest.raises(RuntimeError, match="behind torch's back"):
+        segment_attention(*inputs(len(ids), device=DEVICE)[:3], ids)
+
+
+@on_gpu
+def test_the_fallback_runs_with_cudnn_off_and_heads_of_their_own(monkeypatch):
     attend, seen = sdpa.scaled_dot_product_attention, []
 
     def watch(*args, **kwargs):
         seen.append(torch.backends.cuda.cudnn_sdp_enabled())
+        assert all(x.stride(1) for x in args), "expanded heads can get another query's mask"
         return attend(*args, **kwargs)
 
     monkeypatch.setattr(sdpa, "scaled_dot_product_attention", watch)
     torch.backends.cuda.enable_cudnn_sdp(True)
-    segment_attention(*inputs(180, device=DEVICE)[:3], cases.PACKED, implementation="sdpa")
+    segment_attention(
+        *inputs(180, device=DEVICE, key_heads=1)[:3], cases.PACKED, implementation="sdpa"
+    )
     assert seen == [False] * 3 and torch.backends.cuda.cudnn_sdp_enabled()
 
 

@@ -38,7 +38,7 @@ def segment_attention(
         k: `(*rows, tokens, key_heads, dim)`, where `key_heads` divides `heads`.
         v: `(*rows, tokens, key_heads, value_dim)`.
         segment_ids: `(*rows, tokens)` integers, 0 on filler. The call does not wait for the device
-            if they are on the CPU or come from `plan`.
+            if they are on the CPU, or on CUDA and come from `plan`.
         causal: hide the tokens to a query's right.
         window: how many slots a query sees to its `(left, right)`, besides its own.
         scale: multiplies the scores; `dim ** -0.5` by default.
@@ -63,7 +63,11 @@ def segment_attention(
     if torch.compiler.is_compiling():
         out = compiled.attend(*flat, ids, options, implementation)
     else:
-        out = attend(*flat, segments_of(ids), options, implementation)
+        segments = segments_of(ids)
+        out = attend(*flat, segments, options, implementation).contiguous()
+        if out.is_cuda and out.requires_grad and sum(segments.lengths) == segments.tokens:
+            # The kernel keeps its output for the backward pass, and callers may write to theirs.
+            out = out.clone()
     return out.view(*q.shape[:-1], v.shape[-1])
 
 

@@ -30,7 +30,7 @@ def attend(
     q: Tensor, k: Tensor, v: Tensor, ids: Tensor, options: Options, implementation: str | None
 ) -> Tensor:
     seed = draw_seed() if options.dropout else None
-    return _forward(implementation, q, k, v, ids, seed, *options)[0]
+    return _forward(implementation, q, k, v, ids, seed, *options[:4])[0]
 
 
 @compat.host_operator(
@@ -40,7 +40,7 @@ def _forward(
     name: str | None, q: Tensor, k: Tensor, v: Tensor, ids: Tensor, seed: Tensor | None, *rest: Any
 ) -> Triple:
     """The output, flash's log-totals, and on the CPU which kernel ran."""
-    segments, options = segments_of(ids), Options(*rest)
+    segments, options = segments_of(ids), _options(seed, *rest)
     kernel = choose(name, q, v, segments, options)
     ran, kept = KERNELS[None].index(kernel), q.new_zeros(q.shape[1::-1], dtype=torch.float32)
     if kernel is flash.KERNEL and seed is None and segments.lengths:
@@ -51,7 +51,7 @@ def _forward(
         if log_totals.ndim == 2:
             ran, kept[:, : log_totals.shape[1]] = _FLASH_WITH_TOTALS, log_totals
     else:
-        with _seeded(seed, q.device):
+        with _seeded(options.seed, q.device):
             out = run(kernel, q, k, v, segments, options)
     return _own(out), kept, torch.tensor(ran, device="cpu")
 
@@ -79,14 +79,14 @@ def _backward(
     seed: Tensor | None,
     *rest: Any,
 ) -> Triple:
-    segments, options, (out, kept, ran) = segments_of(ids), Options(*rest), results
+    segments, options, (out, kept, ran) = segments_of(ids), _options(seed, *rest), results
     if ran == _FLASH_WITH_TOTALS:
         call = make_call(q, segments, options)
         real = map(call.segments.gather, (d_out, q, k, v, out))
         log_totals = kept[:, : call.segments.total].contiguous()
         dq, dk, dv = map(call.segments.scatter, flash.backward(call, log_totals, *real))
     else:
-        with compat.autograd_inside_operator(), _seeded(seed, q.device):
+        with compat.autograd_inside_operator(), _seeded(options.seed, q.device):
             q, k, v = (x.detach().requires_grad_() for x in (q, k, v))
             out = run(KERNELS[None][int(ran)], q, k, v, segments, options)
             dq, dk, dv = torch.autograd.grad(out, (q, k, v), d_out)
@@ -120,16 +120,16 @@ def _own(x: Tensor) -> Tensor:
     return x if is_plain else x.clone(memory_format=torch.contiguous_format)
 
 
+def _options(seed: Tensor | None, *rest: Any) -> Options:
+    return Options(*rest)._replace(seed=None if seed is None else int(seed))
+
+
 @contextlib.contextmanager
-def _seeded(seed: Tensor | None, device: torch.device) -> Iterator[None]:
-    """Make dropout draw the same numbers in both passes, and leave the generators as they were."""
-    if seed is None:
-        yield
-        return
-    devices = [] if device.type == "cpu" else [device]
-    with torch.random.fork_rng(devices, device_type=device.type if devices else "cuda"):
-        torch.default_generator.manual_seed(int(seed))
-        if devices:
-            state = torch.Generator(device).manual_seed(int(seed)).get_state()
-            torch.get_device_module(device).set_rng_state(state, device)
+def _seeded(seed: int | None, device: torch.device) -> Iterator[None]:
+    """A fused kernel draws from its device's generator, so both passes set that, and restore it."""
+    with contextlib.ExitStack() as stack:
+        if seed is not None and device.type != "cpu":
+            module = torch.get_device_module(device)
+            stack.callback(module.set_rng_state, module.get_rng_state(device), device)
+            module.set_rng_state(torch.Generator(device).manual_seed(seed).get_state(), device)
         yield

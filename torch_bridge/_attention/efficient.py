@@ -4,6 +4,8 @@ Given offsets, this kernel has only causal windows, and its backward pass draws 
 than its forward pass. For those calls it gets a batch of padded tiles instead, still in one call.
 """
 
+import dataclasses
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -13,12 +15,13 @@ from jaxpack._sizes import INT32_MAX, round_up
 from torch_bridge import _compat as compat
 from torch_bridge._attention.flash import MAX_SEGMENTS, device_obstacle
 from torch_bridge._attention.kernel import Call, Kernel, aligned, repeat_heads, trimmed
+from torch_bridge._attention.placed import PlacedSegments
 from torch_bridge._attention.tiles import take
 from torch_bridge._moves import spread_rows
 
 _SMALLEST_TILE = 128
-# The kernel keeps scratch space for each sequence as if it were the longest. That may come to this
-# many times the tokens, or to this many slots, whichever is more.
+# The kernel keeps scratch space for each sequence as if it were the longest. In one call that may
+# come to this many times the tokens, or to this many slots, whichever is more.
 _MOST_PADDING, _FEW_SLOTS = 8, 1 << 17
 
 
@@ -26,12 +29,31 @@ def _takes_offsets(call: Call) -> bool:
     return not (call.dropout or call.has_gaps_in_window or (call.has_window and not call.is_causal))
 
 
-def _tile_size(call: Call) -> int:
+def _tile_size(call: Call, longest: int) -> int:
     """A whole segment, unless a window makes smaller tiles cheaper."""
-    longest = call.segments.longest
     if _takes_offsets(call) or call.left is None or call.right is None:
         return longest
     return min(longest, max(_SMALLEST_TILE, call.left + call.right))
+
+
+def _fits_one_call(call: Call, heads: int, segments: int, tokens: int, longest: int) -> bool:
+    size = _tile_size(call, longest)
+    tiles = segments if size == longest else segments + tokens // size
+    # The kernel's dropout counts the scores in 32 bits.
+    scores = tiles * heads * size * round_up(min(2 * size, longest), 16) if call.dropout else 0
+    is_small = tiles * size <= max(_MOST_PADDING * tokens, _FEW_SLOTS)
+    return is_small and tiles <= MAX_SEGMENTS and scores <= INT32_MAX
+
+
+def _parts(call: Call, heads: int) -> Iterator[PlacedSegments]:
+    """Runs of segments, each as long as one call can take."""
+    start = tokens = longest = 0
+    for at, length in enumerate(call.segments.lengths):
+        tokens, longest = tokens + length, max(longest, length)
+        if at > start and not _fits_one_call(call, heads, at + 1 - start, tokens, longest):
+            yield call.segments.part(start, at)
+            start, tokens, longest = at, length, length
+    yield call.segments.part(start, len(call.segments.lengths))
 
 
 def _obstacle(call: Call, q: Tensor, v: Tensor) -> str | None:
@@ -39,20 +61,21 @@ def _obstacle(call: Call, q: Tensor, v: Tensor) -> str | None:
         return reason
     if not compat.can_use_efficient(q.device, q.dtype, round_up(q.shape[2], 8), bool(call.dropout)):
         return f"torch has no memory-efficient kernel for {q.dtype} here"
-    size, segments = _tile_size(call), call.segments
-    count = sum(-(-length // size) for length in segments.lengths)
-    if count > MAX_SEGMENTS or count * size > max(_MOST_PADDING * segments.total, _FEW_SLOTS):
-        return "there are too many segments that are much shorter than the longest"
-    keys = round_up(min(2 * size, segments.longest), 16)
-    if call.dropout and count * q.shape[1] * size * keys > INT32_MAX:
-        return "its dropout counts the scores in 32 bits"
+    longest = call.segments.longest
+    if not _fits_one_call(call, q.shape[1], 1, longest, longest):
+        return f"its dropout cannot count the scores of {longest} tokens in 32 bits"
     return None
 
 
 def _attend(call: Call, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-    qkv = [aligned(repeat_heads(x, q.shape[1]), round_up(x.shape[2], 8)) for x in (q, k, v)]
-    out = _by_offsets(call, *qkv) if _takes_offsets(call) else _by_tiles(call, *qkv)
-    return trimmed(out, v.shape[2])
+    heads, segments = q.shape[1], call.segments
+    qkv = [aligned(repeat_heads(x, heads), round_up(x.shape[2], 8)) for x in (q, k, v)]
+    attend = _by_offsets if _takes_offsets(call) else _by_tiles
+    if _fits_one_call(call, heads, len(segments.lengths), segments.total, segments.longest):
+        return trimmed(attend(call, *qkv), v.shape[2])
+    calls = [dataclasses.replace(call, segments=part) for part in _parts(call, heads)]
+    pieces = (x.split_with_sizes([each.segments.total for each in calls]) for x in qkv)
+    return trimmed(torch.cat(list(map(attend, calls, *pieces))), v.shape[2])
 
 
 def _by_offsets(call: Call, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
@@ -69,7 +92,8 @@ def _by_offsets(call: Call, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
 def _by_tiles(call: Call, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     # Without a window a tile is a whole segment, and the kernel's own causal mask serves.
     is_causal = call.is_causal and not call.has_window
-    tiles = call.segments.tiles(_tile_size(call), call.left, None if is_causal else call.right)
+    size = _tile_size(call, call.segments.longest)
+    tiles = call.segments.tiles(size, call.left, None if is_causal else call.right)
     grid, bias = tiles.grid(multiple=16), None
     if not is_causal:
         bias = q.new_zeros(grid.hidden.shape).masked_fill_(grid.hidden, -torch.inf)

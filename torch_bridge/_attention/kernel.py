@@ -21,6 +21,8 @@ class Options(NamedTuple):
     right: int | None
     scale: float | None
     dropout: float
+    seed: int | None = None
+    """Makes dropout repeatable, for a backward pass that runs the kernel again."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,13 +34,14 @@ class Call:
     right: int | None
     scale: float
     dropout: float
+    seed: int | None
 
     @classmethod
     def of(cls, segments: PlacedSegments, options: Options, dim: int) -> "Call":
         span = segments.longest if segments.adjacent else segments.tokens
         left, right = (None if side and side >= span - 1 else side for side in options[:2])
         scale = dim**-0.5 if options.scale is None else options.scale
-        return cls(segments, left, right, scale, options.dropout)
+        return cls(segments, left, right, scale, options.dropout, options.seed)
 
     @property
     def is_causal(self) -> bool:

@@ -25,6 +25,8 @@ class PlacedSegments:
         self._offsets = offsets_of(np.array(self.lengths, np.int32))
         self.order = None if segments.order is None else self._upload(segments.order)
         self.offsets = self._upload(self._offsets)
+        self._on_cuda = on_cuda
+        self._parts: dict[tuple[int, int], PlacedSegments] = {}
         self._tiles: dict[tuple[int, int | None, int | None], Tiles] = {}
 
     def gather(self, x: Tensor) -> Tensor:
@@ -41,6 +43,15 @@ class PlacedSegments:
             return x
         return torch.cat([x, x.new_zeros(self.tokens - self.total, *x.shape[1:])])
 
+    def part(self, start: int, stop: int) -> "PlacedSegments":
+        """Segments `start` to `stop`, for a kernel that takes them apart once they are gathered."""
+        if (key := (start, stop)) not in self._parts:
+            order, (first, end) = self.on_host.order, self._offsets[[start, stop]]
+            slots = None if order is None or self.adjacent else order[first:end]
+            segments = Segments(self.lengths[start:stop], self.tokens, slots, self.adjacent)
+            self._parts[key] = PlacedSegments(segments, self.device, self._on_cuda)
+        return self._parts[key]
+
     def tiles(self, size: int, left: int | None, right: int | None) -> Tiles:
         """Each segment in tiles of at most `size` queries, with the keys that they may see."""
         if (key := (size, left, right)) not in self._tiles:
@@ -52,11 +63,16 @@ class PlacedSegments:
 
 def place(segments: Segments, like: Tensor) -> PlacedSegments:
     """`segments` on the device of `like`. Every layer of a step gets the same object."""
+    if like.is_cuda and torch.cuda.is_current_stream_capturing():
+        raise RuntimeError(
+            "segment_attention cannot be captured in a CUDA graph: each replay would use the "
+            "lengths of this batch. Leave it out of the graph, as torch.compile does."
+        )
     # An upload does not block, so only the stream that made it may count on it.
     stream = torch.cuda.current_stream(like.device) if like.is_cuda else None
-    return _placed(segments, like.device, stream)
+    return _placed(segments, like.device, stream, getattr(like, "fake_mode", None))
 
 
 @functools.lru_cache(maxsize=32)
-def _placed(segments: Segments, device: torch.device, stream: object) -> PlacedSegments:
+def _placed(segments: Segments, device: torch.device, stream: object, _: object) -> PlacedSegments:
     return PlacedSegments(segments, device, on_cuda=stream is not None)

@@ -28,6 +28,8 @@ def in_best_order(segments: Segments, q: Tensor) -> Segments:
 
 
 def _obstacle(call: Call, q: Tensor, v: Tensor) -> str | None:
+    if call.seed is not None and q.is_cpu:
+        return "its dropout draws from a generator that every thread shares"
     if call.segments.longest <= MAX_UNFUSED_LENGTH:
         return None
     if q.is_cuda:
@@ -48,12 +50,10 @@ def _attend(call: Call, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     batches = segments.on_host.batches
     sizes = [count * length for count, length in batches]
     # One split, where a slice for each batch would fill a whole gradient for each batch.
-    q_parts, k_parts, v_parts = (
-        _fused_layout(x).split_with_sizes(sizes) for x in (q, k, v)
-    )  # fmt: skip
+    parts = (_fused_layout(x).split_with_sizes(sizes) for x in (q, k, v))
     outputs, start = [], 0
     with _without_cudnn() if q.is_cuda else contextlib.nullcontext():
-        for shape, *qkv in zip(batches, q_parts, k_parts, v_parts, strict=True):
+        for shape, *qkv in zip(batches, *parts, strict=True):
             mask = _mask(call, start, *shape)
             query, key, value = (x.unflatten(0, shape).transpose(1, 2) for x in qkv)
             out = scaled_dot_product_attention(
@@ -72,8 +72,12 @@ def _attend(call: Call, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
 
 
 def _fused_layout(x: Tensor) -> Tensor:
-    """With any other last stride, torch falls back to its quadratic kernel."""
-    return x if x.stride(-1) == 1 else x.clone(memory_format=torch.contiguous_format)
+    """A last stride other than 1 gets torch's quadratic kernel.
+
+    With a stride of 0 between heads, its CUDA kernel can give the last query the first one's mask.
+    """
+    is_plain = x.stride(2) == 1 and x.stride(1) != 0
+    return x if is_plain else x.clone(memory_format=torch.contiguous_format)
 
 
 def _mask(call: Call, start: int, count: int, length: int) -> Tensor | None:

@@ -4,6 +4,7 @@ The backward pass works out each tile's weights again, so memory is linear in th
 """
 
 import contextlib
+import dataclasses
 from collections.abc import Iterator
 from typing import Any
 
@@ -48,8 +49,9 @@ class _Step:
         return tiles.unflatten(2, (-1, repeated.shape[3])).masked_fill(repeated, 0).flatten(2, 3)
 
 
-def _steps(call: Call, seed: int, q: Tensor, k: Tensor, v: Tensor) -> Iterator[_Step]:
-    noise = torch.Generator(q.device).manual_seed(seed) if call.dropout else None
+def _steps(call: Call, q: Tensor, k: Tensor, v: Tensor) -> Iterator[_Step]:
+    is_random = call.seed is not None and not q.is_meta
+    noise = torch.Generator(q.device).manual_seed(call.seed or 0) if is_random else None
     scores = (_CPU_SCORES if q.is_cpu else _DEVICE_SCORES) // q.shape[1]
     for grid in call.segments.tiles(_TILE, call.left, call.right).grids(scores):
         yield _Step(call, grid, q, k, v, noise)
@@ -64,19 +66,19 @@ def _without_autocast(x: Tensor) -> contextlib.AbstractContextManager[object]:
 
 
 class _Tiled(torch.autograd.Function):
+    generate_vmap_rule = True
+
     @staticmethod
-    def forward(call: Call, seed: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    def forward(call: Call, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         out = q.new_zeros(*q.shape[:2], v.shape[2], dtype=_wide(q))
         with _without_autocast(q):
-            for step in _steps(call, seed, q, k, v):
+            for step in _steps(call, q, k, v):
                 step.add(out, step.grid.queries, step.without_repeats(step.kept @ step.v))
         return out.to(q.dtype)
 
     @staticmethod
-    def setup_context(
-        ctx: Any, inputs: tuple[Call, int, Tensor, Tensor, Tensor], _: Tensor
-    ) -> None:
-        ctx.call, ctx.seed, *qkv = inputs
+    def setup_context(ctx: Any, inputs: tuple[Call, Tensor, Tensor, Tensor], _: Tensor) -> None:
+        ctx.call, *qkv = inputs
         ctx.save_for_backward(*qkv)
 
     @staticmethod
@@ -84,7 +86,7 @@ class _Tiled(torch.autograd.Function):
         q, k, v = ctx.saved_tensors
         dq, dk, dv = (d_out.new_zeros(x.shape, dtype=_wide(x)) for x in (q, k, v))
         with _without_autocast(q):
-            for step in _steps(ctx.call, ctx.seed, q, k, v):
+            for step in _steps(ctx.call, q, k, v):
                 queries, keys = step.grid.queries, step.grid.keys
                 d_tiles = step.without_repeats(step.take(d_out, queries))
                 shares = step.kept * (d_tiles @ step.v.mT)
@@ -92,7 +94,7 @@ class _Tiled(torch.autograd.Function):
                 step.add(dq, queries, d_scores @ step.k * ctx.call.scale)
                 step.add(dk, keys, d_scores.mT @ step.q)
                 step.add(dv, keys, step.kept.mT @ d_tiles)
-        return None, None, dq.to(q.dtype), dk.to(q.dtype), dv.to(q.dtype)
+        return None, dq.to(q.dtype), dk.to(q.dtype), dv.to(q.dtype)
 
 
 def draw_seed() -> Tensor:
@@ -101,7 +103,9 @@ def draw_seed() -> Tensor:
 
 
 def _attend(call: Call, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-    return _Tiled.apply(call, int(draw_seed()) if call.dropout else 0, q, k, v)
+    if call.dropout and call.seed is None:
+        call = dataclasses.replace(call, seed=int(draw_seed()))
+    return _Tiled.apply(call, q, k, v)
 
 
 KERNEL = Kernel("tiled", lambda call, q, v: None, _attend)

@@ -19,6 +19,7 @@ SEGMENT_IDS = np.stack(
 ).astype(np.int32)
 LENGTHS = (700, 200)
 """The rows whole, and cut short: torch's fallback treats long and short segments differently."""
+LONE_QUERY = 65
 
 
 class Reach(NamedTuple):

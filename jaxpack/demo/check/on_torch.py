@@ -60,7 +60,9 @@ def results(device: torch.device) -> Iterator[Result]:
             given = kernel, device, {"float32": torch.float32, "bfloat16": torch.bfloat16}[dtype]
             reaches = cases.REACHES[2:] if kernel.is_compiled else cases.REACHES
             trials = [
-                partial(f, *given, reach) for f in (_attention, _dropout) for reach in reaches
+                partial(f, *given, reach)
+                for f in (_attention, _one_key_head, _dropout)
+                for reach in reaches
             ]
             speed = None if kernel.is_compiled else partial(_speed, *given)
             yield measure(f"attention, {kernel.name}", dtype, trials, speed)
@@ -112,6 +114,18 @@ def _attention(
         found.append(errors(_on_host(got), cases.attention_answer(reach, tokens)))
     values, gradients = np.max(found, axis=0)
     return values, gradients
+
+
+def _one_key_head(
+    kernel: Kernel, device: torch.device, dtype: torch.dtype, reach: cases.Reach
+) -> Errors:
+    """Without gradients, a kernel may take a shortcut for a last tile that holds one query."""
+    tokens = cases.LONE_QUERY
+    q, k, v, ids, _ = _inputs(device, dtype, tokens)
+    with torch.no_grad():
+        out = kernel.attend(q[:, :, :2], k[:, :, :1], v[:, :, :1], ids, **reach._asdict())
+    wanted = cases.attention_answer(reach, tokens)[0][:, :, :2]
+    return errors(_on_host([out]), [wanted])
 
 
 def _dropout(

@@ -64,7 +64,7 @@ def measure(
 def errors(got: Sequence[np.ndarray], wanted: Sequence[np.ndarray], values: int = 1) -> Errors:
     """The first `values` arrays are values and the rest gradients. A NaN gives NaN."""
     shares = [np.abs(a - b).max() / np.abs(b).max() for a, b in zip(got, wanted, strict=True)]
-    return np.max(shares[:values]), np.max(shares[values:])
+    return np.max(shares[:values]), np.max(shares[values:], initial=0)
 
 
 def speed_up(packed: Callable[[], object], padded: Callable[[], object]) -> float:
