@@ -3,25 +3,24 @@
 import importlib
 from types import ModuleType
 
-from jaxpack._attention.api import segment_attention
-from jaxpack._buckets import Buckets
-from jaxpack._columns import (
+from jaxpack._core.buckets import Buckets
+from jaxpack._core.columns.switch import column_merging_disabled
+from jaxpack._core.layout import Layout
+from jaxpack._jax.attention.api import segment_attention
+from jaxpack._jax.columns import (
     chunked_padded_forward,
-    column_merging_disabled,
     embed_columns,
     embed_columns_packed,
     embed_columns_padded,
     merge_feature_batches,
 )
-from jaxpack._context import zigzag_join, zigzag_split
-from jaxpack._layout import Layout
-from jaxpack._log_probs import token_log_probs
-from jaxpack._losses import loss_sum_and_count, mean_loss
-from jaxpack._multimodal import flatten_bn, merge_multimodal_embeddings
-from jaxpack._packed_seqs import postprocess_packed_seqs, preprocess_packed_seqs
-from jaxpack._packing import pack, unpack
-from jaxpack._plan import plan
-from jaxpack._segments import (
+from jaxpack._jax.log_probs import token_log_probs
+from jaxpack._jax.losses import loss_sum_and_count, mean_loss
+from jaxpack._jax.multimodal import flatten_bn, merge_multimodal_embeddings
+from jaxpack._jax.packed_seqs import postprocess_packed_seqs, preprocess_packed_seqs
+from jaxpack._jax.packing import pack, unpack
+from jaxpack._jax.planner import plan
+from jaxpack._jax.segments import (
     next_token_labels,
     segment_ids_from_cu_seqlens,
     segment_ids_from_positions,
@@ -29,7 +28,8 @@ from jaxpack._segments import (
     segment_pool,
     segment_positions,
 )
-from jaxpack._unpadding import pad_input, unpad_input
+from jaxpack._jax.unpadding import pad_input, unpad_input
+from jaxpack._jax.zigzag import zigzag_join, zigzag_split
 
 __all__ = [  # noqa: RUF022
     # Plan once, move anything.

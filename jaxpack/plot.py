@@ -5,13 +5,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from jaxpack._attention.ranges import key_ranges
-from jaxpack._boundaries import dense_mask, read_window
-from jaxpack._extras import require
-from jaxpack._layout import Layout, check_layout
-from jaxpack._segments import read_ids
-from jaxpack._sizes import static_int
-from jaxpack._waste import waste_curve
+from jaxpack._core.extras import require
+from jaxpack._core.layout import Layout, check_layout
+from jaxpack._core.segments import dense_mask, read_window
+from jaxpack._core.sizes import static_int
+from jaxpack._core.waste import waste_curve
+from jaxpack._jax.attention.ranges import key_ranges
+from jaxpack._jax.segments import read_ids
 
 __all__ = ["attention_tiles", "bucket_waste", "length_histogram", "padded_and_packed"]
 

@@ -5,14 +5,16 @@ import importlib
 import os
 from types import ModuleType
 
-from jaxpack._extras import require
+from jaxpack._core.extras import require
 
 require("torch", "torch")
 # On a GPU, JAX would otherwise take three quarters of the memory when it starts.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
-from torch_bridge._attention.api import segment_attention
-from torch_bridge._columns import (
+from torch_bridge._interop.exchange import to_jax, to_torch
+from torch_bridge._interop.wrap import wrap
+from torch_bridge._ops.attention.api import segment_attention
+from torch_bridge._ops.columns import (
     chunked_padded_forward,
     column_merging_disabled,
     embed_columns,
@@ -20,13 +22,11 @@ from torch_bridge._columns import (
     embed_columns_padded,
     merge_feature_batches,
 )
-from torch_bridge._context import zigzag_join, zigzag_split
-from torch_bridge._exchange import to_jax, to_torch
-from torch_bridge._multimodal import flatten_bn, merge_multimodal_embeddings
-from torch_bridge._packed_seqs import postprocess_packed_seqs, preprocess_packed_seqs
-from torch_bridge._packing import pack, plan, unpack
-from torch_bridge._planning import planning
-from torch_bridge._segments import (
+from torch_bridge._ops.multimodal import flatten_bn, merge_multimodal_embeddings
+from torch_bridge._ops.packed_seqs import postprocess_packed_seqs, preprocess_packed_seqs
+from torch_bridge._ops.packing import pack, plan, unpack
+from torch_bridge._ops.planner import planning
+from torch_bridge._ops.segments import (
     next_token_labels,
     segment_ids_from_cu_seqlens,
     segment_ids_from_positions,
@@ -34,8 +34,8 @@ from torch_bridge._segments import (
     segment_pool,
     segment_positions,
 )
-from torch_bridge._unpadding import pad_input, unpad_input
-from torch_bridge._wrap import wrap
+from torch_bridge._ops.unpadding import pad_input, unpad_input
+from torch_bridge._ops.zigzag import zigzag_join, zigzag_split
 
 __all__ = [  # noqa: RUF022
     # Tensors cross to JAX.

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from jaxpack._buckets import Buckets
-from jaxpack._sizes import refuse_past_int32, static_int
+from jaxpack._core.buckets import Buckets
+from jaxpack._core.sizes import refuse_past_int32, static_int
 from torch_bridge.hf._attention import Row, install
 from torch_bridge.hf._batch import IGNORED
 from torch_bridge.hf._models import packable, refuse_long_positions

@@ -4,10 +4,10 @@ from typing import Any
 
 from torch import Tensor
 
-from jaxpack._boundaries import read_window
-from jaxpack._layout import Layout
-from torch_bridge._attention import npu
-from torch_bridge._packing import check_tensor_layout
+from jaxpack._core.layout import Layout
+from jaxpack._core.segments import read_window
+from torch_bridge._ops.attention import npu
+from torch_bridge._ops.packing import check_tensor_layout
 
 __all__ = ["fusion_attention_args"]
 

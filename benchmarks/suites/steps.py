@@ -17,7 +17,7 @@ import jaxpack
 import torch_bridge
 from benchmarks.batches import changing_lengths, in_turn, normal
 from benchmarks.harness import Figure, race
-from jaxpack._sizes import round_up
+from jaxpack._core.sizes import round_up
 from jaxpack.demo.row_loop import pack_row_by_row
 from torch_bridge import hf
 

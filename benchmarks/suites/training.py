@@ -10,7 +10,7 @@ from flax import nnx
 import jaxpack
 from benchmarks.batches import FILLS, padded_batch
 from benchmarks.harness import Figure, race
-from jaxpack._sizes import round_up
+from jaxpack._core.sizes import round_up
 from jaxpack.demo.model import LanguageModel, pack_batch, packed_loss, padded_loss, training_step
 
 ROWS, WIDTH = 16, 512

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxpack._sizes import round_up
+from jaxpack._core.sizes import round_up
 from jaxpack.data._fields import Places, Segment, is_scalar, numbers, per_example, per_token, write
 from jaxpack.data._options import Options
 

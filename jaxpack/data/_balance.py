@@ -5,7 +5,7 @@ import heapq
 import numpy as np
 from numpy.typing import ArrayLike
 
-from jaxpack._sizes import round_up, static_int
+from jaxpack._core.sizes import round_up, static_int
 from jaxpack.data._bin_pack import bin_pack
 from jaxpack.data._lengths import aligned_within, as_lengths
 

@@ -9,8 +9,8 @@ from typing import Any, overload
 import numpy as np
 from numpy.typing import ArrayLike
 
-from jaxpack._buckets import Buckets
-from jaxpack._sizes import static_int
+from jaxpack._core.buckets import Buckets
+from jaxpack._core.sizes import static_int
 from jaxpack.data._assemble import Batch, assemble
 from jaxpack.data._examples import group_numbers, measure, read, sizes_of
 from jaxpack.data._fields import Segment

@@ -6,7 +6,7 @@ import itertools
 import numpy as np
 from numpy.typing import ArrayLike
 
-from jaxpack._sizes import static_int
+from jaxpack._core.sizes import static_int
 from jaxpack.data._histogram import Bins, pack_kinds, sort_into_kinds
 from jaxpack.data._lengths import aligned_within, as_lengths
 

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxpack._fills import IGNORED_LABEL, fill_for
+from jaxpack._core.fills import IGNORED_LABEL, fill_for
 from jaxpack.data._examples import Record
 from jaxpack.data._options import Options
 

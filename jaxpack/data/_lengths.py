@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxpack._sizes import INT32_MAX, round_up
+from jaxpack._core.sizes import INT32_MAX, round_up
 
 
 def as_lengths(name: str, values: Any) -> np.ndarray:

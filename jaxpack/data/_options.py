@@ -4,8 +4,8 @@ import dataclasses
 from collections.abc import Iterable, Mapping
 from typing import Any, Literal, get_args
 
-from jaxpack._buckets import Buckets
-from jaxpack._sizes import refuse_past_int32, static_int
+from jaxpack._core.buckets import Buckets
+from jaxpack._core.sizes import refuse_past_int32, static_int
 
 Overlong = Literal["error", "truncate", "split", "drop"]
 

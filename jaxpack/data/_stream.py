@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxpack._buckets import Buckets
-from jaxpack._sizes import static_int
+from jaxpack._core.buckets import Buckets
+from jaxpack._core.sizes import static_int
 from jaxpack.data._assemble import Batch, assemble
 from jaxpack.data._bin_pack import as_lists
 from jaxpack.data._examples import Record, as_record, field_of, group_key, sizes_of

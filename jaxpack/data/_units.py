@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxpack._sizes import round_up
+from jaxpack._core.sizes import round_up
 from jaxpack.data._lengths import describe_slots, offsets_of, ranges
 from jaxpack.data._options import Options
 

@@ -5,8 +5,8 @@ from pathlib import Path
 
 import numpy as np
 
-from jaxpack._sizes import round_up, static_int
-from jaxpack._waste import sample_batches, waste_curve
+from jaxpack._core.sizes import round_up, static_int
+from jaxpack._core.waste import sample_batches, waste_curve
 from jaxpack.data import bin_pack
 from jaxpack.demo.corpus import read_sequences
 

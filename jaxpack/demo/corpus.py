@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
-from jaxpack._sizes import INT32_MAX
+from jaxpack._core.sizes import INT32_MAX
 
 _BOMS = {
     codecs.BOM_UTF32_LE: "utf-32",

@@ -11,7 +11,7 @@ import jax
 import numpy as np
 
 import jaxpack
-from jaxpack._sizes import power_of_two
+from jaxpack._core.sizes import power_of_two
 from jaxpack.demo.padding import pad_batch
 from jaxpack.demo.row_loop import pack_row_by_row
 

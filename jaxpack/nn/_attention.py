@@ -8,8 +8,8 @@ from flax import linen, nnx
 from flax.linen.dtypes import promote_dtype
 from jaxtyping import Array, ArrayLike, Int
 
-from jaxpack._attention.api import attention_with_precision
-from jaxpack._attention.choice import Implementation
+from jaxpack._jax.attention.api import attention_with_precision
+from jaxpack._jax.attention.choice import Implementation
 
 ModuleT = TypeVar("ModuleT", bound=nnx.Module)
 

@@ -7,8 +7,8 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, ArrayLike, Float, Int, PyTree
 
-from jaxpack._arrays import integers
-from jaxpack._multimodal import merge_multimodal_embeddings
+from jaxpack._jax.arrays import integers
+from jaxpack._jax.multimodal import merge_multimodal_embeddings
 
 
 class MultimodalEmbed(nnx.Embed):

@@ -205,6 +205,6 @@ def install():
         "torch.cuda.current_stream": lambda device=None: "the default stream",
         "torch.cuda.is_current_stream_capturing": lambda: card.is_capturing,
         "torch.cuda.device": _on_device,
-        "torch_bridge._exchange._jax_platform": lambda: "gpu",
+        "torch_bridge._interop.exchange._jax_platform": lambda: "gpu",
     }.items():
         mock.patch(target, value, create=True).start()

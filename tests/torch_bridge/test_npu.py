@@ -20,7 +20,7 @@ MASK = torch.arange(5) < torch.tensor([[3], [0], [5]])
 @pytest.mark.skipif(HAS_NPU, reason="this process has the device already")
 def test_the_parity_suite_on_the_stand_in():
     chosen = "(torch-npu or test_npu or on_its_stand_in) and not (parity_suite or not_imported)"
-    paths = "tests/parity", "tests/demo/test_check.py", __file__
+    paths = "tests/parity", "tests/jaxpack/demo/test_check.py", __file__
     assert_suite_passes(*paths, "-k", chosen, JAXPACK_STAND_IN="npu")
 
 
@@ -76,7 +76,7 @@ def test_the_arguments_give_segment_attention(options):
 def test_attention_splits_at_the_kernels_limits(monkeypatch, limit, value, calls):
     from tests.stand_ins.npu import fused_calls
 
-    monkeypatch.setattr(f"torch_bridge._attention.npu.{limit}", value)
+    monkeypatch.setattr(f"torch_bridge._ops.attention.npu.{limit}", value)
     x, ids = torch.tensor(normal(0, 7, 2, 4)), torch.tensor([1, 1, 1, 0, 2, 3, 3])
     fused_calls.clear()
     got = bridge.segment_attention(*[x.to("npu")] * 3, ids.to("npu"), causal=True)

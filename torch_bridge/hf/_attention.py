@@ -12,10 +12,10 @@ from typing import Any
 
 import torch
 
-from jaxpack._extras import require
-from jaxpack._groups import Segments
-from torch_bridge._attention.api import in_one_dtype, read_options
-from torch_bridge._attention.choice import attend
+from jaxpack._core.attention import Segments
+from jaxpack._core.extras import require
+from torch_bridge._ops.attention.api import in_one_dtype, read_options
+from torch_bridge._ops.attention.choice import attend
 
 KEYWORD = "jaxpack_row"
 _lock = threading.Lock()

@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
-from jaxpack._layout import Layout
-from torch_bridge._packing import pack, plan, unpack
+from jaxpack._core.layout import Layout
+from torch_bridge._ops.packing import pack, plan, unpack
 from torch_bridge.hf._attention import Row
 from torch_bridge.hf._models import DECODERS, Head, Packable
 

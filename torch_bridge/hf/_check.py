@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from torch_bridge._packing import pack
+from torch_bridge._ops.packing import pack
 from torch_bridge.hf._batch import IGNORED, pack_batch
 from torch_bridge.hf._forward import run_batch
 from torch_bridge.hf._models import packable

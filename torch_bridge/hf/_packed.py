@@ -9,10 +9,10 @@ import numpy as np
 import torch
 from torch import nn
 
-from jaxpack._boundaries import ids_from_offsets, ranks
-from jaxpack._primitives import offsets_of
-from torch_bridge._attention.placed import place
-from torch_bridge._exchange import from_host
+from jaxpack._core.primitives import offsets_of
+from jaxpack._core.segments import ids_from_offsets, ranks
+from torch_bridge._interop.exchange import from_host
+from torch_bridge._ops.attention.placed import place
 from torch_bridge.hf._attention import KEYWORD, Row, install
 from torch_bridge.hf._models import (
     COUNT_FROM_PADDING,

@@ -8,8 +8,8 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from jaxpack._sizes import static_int
-from torch_bridge._packing import pack
+from jaxpack._core.sizes import static_int
+from torch_bridge._ops.packing import pack
 from torch_bridge.hf._batch import Batch, pack_batch
 from torch_bridge.hf._models import finish_logits, packable
 from torch_bridge.hf._packed import around_base, call, row_inputs

@@ -17,10 +17,10 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor, nn
 
-from jaxpack._columns._features import MASK, OFFSETS, Features
-from jaxpack._columns._packed import check_packable
-from torch_bridge._columns import TORCH
-from torch_bridge._packing import pack, plan, unpack
+from jaxpack._core.columns.features import MASK, OFFSETS, Features
+from jaxpack._core.columns.packed import check_packable
+from torch_bridge._ops.columns import TORCH
+from torch_bridge._ops.packing import pack, plan, unpack
 from torch_bridge.hf._models import packable
 from torch_bridge.hf._packed import run_packed
 

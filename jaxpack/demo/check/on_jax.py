@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxpack
-from jaxpack._attention.choice import PLATFORMS, Implementation
+from jaxpack._jax.attention.choice import PLATFORMS, Implementation
 from jaxpack.demo.check import cases
 from jaxpack.demo.check.results import Errors, Result, errors, measure, speed_up
 

@@ -15,7 +15,7 @@ from sentence_transformers.sentence_transformer import losses, modules
 from transformers import DataCollatorWithFlattening
 
 from jaxpack.demo.corpus import docstrings
-from tests.columns.sentence_models import (
+from tests.jaxpack.core.columns.sentence_models import (
     COLUMNS,
     TEXTS,
     WIDTH,

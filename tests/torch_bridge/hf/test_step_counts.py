@@ -6,9 +6,9 @@ from tests.stand_ins import STAND_IN
 from tests.stand_ins.device import recording
 from tests.torch_bridge.hf import tiny
 from tests.torch_bridge.hf.tiny import torch
-from tests.torch_bridge.test_cuda import kernel_calls
+from tests.torch_bridge.ops.attention.test_cuda import kernel_calls
 from torch_bridge import hf
-from torch_bridge._attention import placed
+from torch_bridge._ops.attention import placed
 from torch_bridge.collate import FlatteningCollator
 
 pytestmark = pytest.mark.skipif(STAND_IN != "gpu", reason="runs in the stand-in's process")

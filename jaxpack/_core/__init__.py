@@ -1,0 +1,1 @@
+"""What both backends share: the index arithmetic, the checks and their messages."""

@@ -1,0 +1,151 @@
+"""The capacities that a packed buffer may have."""
+
+import bisect
+import dataclasses
+import json
+import os
+from collections import deque
+from collections.abc import Iterable
+from pathlib import Path
+
+import numpy as np
+
+from jaxpack._core.sizes import round_up, static_int
+
+_FORMAT = "jaxpack.buckets"
+_VERSION = 1
+
+
+@dataclasses.dataclass(frozen=True, init=False, repr=False)
+class Buckets:
+    """A sorted, hashable set of capacities. A jitted step compiles once for each one it meets.
+
+    >>> buckets = Buckets([16, 8])
+    >>> buckets
+    Buckets([8, 16])
+    >>> buckets.size_for(12)
+    16
+    """
+
+    sizes: tuple[int, ...]
+
+    def __init__(self, sizes: Iterable[int]) -> None:
+        if not isinstance(sizes, Iterable):
+            raise TypeError(f"sizes must be a list of ints, got {sizes!r}. Try Buckets([{sizes}]).")
+        unique = {static_int("a bucket size", size, minimum=1) for size in sizes}
+        if not unique:
+            raise ValueError("sizes is empty. Give at least one bucket size.")
+        object.__setattr__(self, "sizes", tuple(sorted(unique)))
+
+    def __repr__(self) -> str:
+        return f"Buckets({list(self.sizes)})"
+
+    @classmethod
+    def geometric(
+        cls, max_size: int, *, min_size: int = 128, max_waste: float = 0.125, multiple: int = 8
+    ) -> "Buckets":
+        """Sizes from `min_size` to `max_size`, both rounded up to `multiple`.
+
+        A total above `min_size` leaves at most `max_waste` of its bucket as filler, unless a
+        single step of `multiple` is already more than that.
+
+        >>> Buckets.geometric(1024, max_waste=0.5)
+        Buckets([128, 256, 512, 1024])
+        """
+        multiple = static_int("multiple", multiple, minimum=1)
+        largest = round_up(static_int("max_size", max_size, minimum=1), multiple)
+        smallest = round_up(static_int("min_size", min_size, minimum=1), multiple)
+        if not 0 < max_waste < 1:
+            raise ValueError(f"max_waste must lie between 0 and 1, got {max_waste}.")
+        sizes = [min(smallest, largest)]
+        while sizes[-1] < largest:
+            reach = int((sizes[-1] + 1) / (1 - max_waste)) // multiple * multiple
+            sizes.append(min(max(reach, sizes[-1] + multiple), largest))
+        return cls(sizes)
+
+    @classmethod
+    def fit(cls, totals: Iterable[int], *, count: int, multiple: int = 8) -> "Buckets":
+        """The `count` sizes that leave the least filler on `totals`, the tokens of each batch.
+
+        There are fewer if fewer already fit every total to the nearest `multiple`.
+
+        >>> Buckets.fit([30, 31, 60, 100, 101], count=2)
+        Buckets([32, 104])
+        """
+        count = static_int("count", count, minimum=1)
+        multiple = static_int("multiple", multiple, minimum=1)
+        needed = [round_up(max(static_int("a total", total), 1), multiple) for total in totals]
+        if not needed:
+            raise ValueError("totals is empty. Give the token count of at least one batch.")
+        sizes, repeats = np.unique(needed, return_counts=True)
+        return cls(_least_filler(sizes.tolist(), [0, *repeats.cumsum().tolist()], count))
+
+    def size_for(self, n: int) -> int:
+        """The smallest size that holds `n` slots."""
+        at = bisect.bisect_left(self.sizes, static_int("n", n))
+        if at == len(self.sizes):
+            raise ValueError(
+                f"{n} slots are needed, but the largest bucket is {self.sizes[-1]}. "
+                "Add a larger bucket, or split the batch with jaxpack.data.bin_pack."
+            )
+        return self.sizes[at]
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the sizes as versioned JSON, which every later release can `load`."""
+        record = {"format": _FORMAT, "version": _VERSION, "sizes": self.sizes}
+        Path(path).write_text(json.dumps(record) + "\n", encoding="utf-8")
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> "Buckets":
+        """Read a file that `save` wrote."""
+        try:
+            record = json.loads(Path(path).read_bytes())
+        except ValueError as error:
+            raise ValueError(f"{path} is not JSON ({error}). Write it with save().") from None
+        if not isinstance(record, dict) or record.get("format") != _FORMAT:
+            raise ValueError(f'{path} lacks "format": "{_FORMAT}". Write it with save().')
+        if record.get("version") != _VERSION:
+            raise ValueError(
+                f"{path} has format version {record.get('version')!r}, but this release reads "
+                f"version {_VERSION}. Upgrade jaxpack."
+            )
+        if not isinstance(record.get("sizes"), list):
+            raise ValueError(f'{path} has no list of "sizes". Write it with save().')
+        return cls(record["sizes"])
+
+
+def _least_filler(sizes: list[int], below: list[int], count: int) -> list[int]:
+    """Choose `count` of `sizes`, where `below[j]` batches fit in the first `j` of them.
+
+    With one more bucket, `slots[j] = min over i of before[i] + sizes[j-1] * (below[j] - below[i])`.
+    Each `i` is a line in `sizes[j-1]`, so a lower envelope finds every minimum in linear time.
+    """
+    if count >= len(sizes):
+        return sizes
+    slots = [0] + [size * batches for size, batches in zip(sizes, below[1:], strict=True)]
+    cuts = [[0] * len(slots)]
+    for _ in range(count - 1):
+        before, slots, cut = slots, [0], [0]
+        envelope: deque[int] = deque()
+        for new, size in enumerate(sizes):
+            while len(envelope) > 1:
+                a, b = envelope[-2], envelope[-1]
+                rise = (before[new] - before[b]) * (below[b] - below[a])
+                if rise > (before[b] - before[a]) * (below[new] - below[b]):
+                    break
+                envelope.pop()
+            envelope.append(new)
+            while len(envelope) > 1:
+                a, b = envelope[0], envelope[1]
+                if before[b] - before[a] > size * (below[b] - below[a]):
+                    break
+                envelope.popleft()
+            best = envelope[0]
+            slots.append(before[best] + size * (below[new + 1] - below[best]))
+            cut.append(best)
+        cuts.append(cut)
+    chosen, end = [], len(sizes)
+    while end:
+        chosen.append(sizes[end - 1])
+        end = cuts.pop()[end]
+    return chosen

@@ -1,0 +1,110 @@
+"""`Layout`, the plan of a packed batch."""
+
+import dataclasses
+from typing import Any, Generic, TypeVar
+
+import jax
+
+from jaxpack._jax.arrays import is_traced
+
+ArrayT = TypeVar("ArrayT")
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Layout(Generic[ArrayT]):
+    """Where each token of a padded batch lies in the packed buffer. Make one with `plan`.
+
+    A frozen pytree of int32 arrays; `batch`, `seq_len` and `capacity` are static.
+
+    >>> jaxpack.plan([[1, 1, 0, 0], [0, 1, 1, 1]], capacity=8)
+    Layout(batch=2, seq_len=4, tokens=5, capacity=8, fill=62.5%)
+    """
+
+    indices: ArrayT
+    """`(capacity,)`: each slot's flat index in the padded grid; `batch * seq_len` on filler."""
+    segment_ids: ArrayT
+    """`(capacity,)`: `i + 1` on the tokens of row `i`; 0 on filler."""
+    positions: ArrayT
+    """`(capacity,)`: each token's rank in its sequence; 0 on filler."""
+    seqlens: ArrayT
+    """`(batch,)`: the real tokens of each row."""
+    cu_seqlens: ArrayT
+    """`(batch + 1,)`: running totals of `seqlens`."""
+    cu_seqlens_padded: ArrayT
+    """`(batch + 1,)`: the offset of each row in the buffer."""
+    overflow: ArrayT
+    """`()`: the tokens that did not fit. Only `check=False` lets it pass 0."""
+    batch: int = dataclasses.field(metadata={"static": True})
+    seq_len: int = dataclasses.field(metadata={"static": True})
+    capacity: int = dataclasses.field(metadata={"static": True})
+
+    def __repr__(self) -> str:
+        grid = f"batch={self.batch}, seq_len={self.seq_len}"
+        seqlens: Any = self.seqlens
+        overflow: Any = self.overflow
+        if is_traced(seqlens) or not hasattr(seqlens, "sum") or seqlens.shape != (self.batch,):
+            return f"Layout({grid}, capacity={self.capacity})"
+        tokens, lost = int(seqlens.sum()), int(overflow)
+        fill = f"fill={tokens / max(self.capacity, 1):.1%}" + (f", overflow={lost}" if lost else "")
+        return f"Layout({grid}, tokens={tokens}, capacity={self.capacity}, {fill})"
+
+    def packed_seq_params(self) -> dict[str, Any]:
+        """The fields of Megatron's `PackedSeqParams`: `PackedSeqParams(**this)`.
+
+        >>> params = jaxpack.plan([[1, 0, 0], [1, 1, 1]], align=2).packed_seq_params()
+        >>> params["cu_seqlens_q_padded"], params["max_seqlen_q"]
+        (Array([0, 2, 6], dtype=int32), 4)
+        """
+        longest = self._longest_span()
+        return {
+            "qkv_format": "thd",
+            "cu_seqlens_q": self.cu_seqlens,
+            "cu_seqlens_kv": self.cu_seqlens,
+            "cu_seqlens_q_padded": self.cu_seqlens_padded,
+            "cu_seqlens_kv_padded": self.cu_seqlens_padded,
+            "max_seqlen_q": longest,
+            "max_seqlen_kv": longest,
+        }
+
+    def flash_attn_args(self, *, causal: bool) -> dict[str, Any]:
+        """The arguments of `flash_attn_varlen_func(q, k, v, **this)`.
+
+        That kernel takes alignment filler for the end of its sequence. Only a causal mask hides
+        it from the real tokens, so filler between sequences is an error otherwise. The kernel does
+        not write the slots past the last offset.
+
+        >>> jaxpack.plan([[1, 0, 0], [1, 1, 1]]).flash_attn_args(causal=False)["cu_seqlens_q"]
+        Array([0, 1, 4], dtype=int32)
+        """
+        longest = self._longest_span()
+        real: Any = self.cu_seqlens
+        padded: Any = self.cu_seqlens_padded
+        if not causal and real.tolist() != padded.tolist():
+            raise ValueError(
+                "this layout has alignment filler, which flash-attn would attend to when "
+                "causal=False. Plan with align=1."
+            )
+        return {
+            "cu_seqlens_q": padded,
+            "cu_seqlens_k": padded,
+            "max_seqlen_q": longest,
+            "max_seqlen_k": longest,
+            "causal": causal,
+        }
+
+    def _longest_span(self) -> int:
+        offsets: Any = self.cu_seqlens_padded
+        if is_traced(offsets):
+            raise TypeError("these arguments hold Python ints. Ask for them outside jit.")
+        return max((offsets[1:] - offsets[:-1]).tolist(), default=0)
+
+
+def check_layout(layout: Any) -> None:
+    if not isinstance(layout, Layout):
+        raise TypeError(f"layout must be a Layout, got {type(layout).__name__}. Call plan(mask).")
+    if layout.indices.ndim != 1:
+        raise ValueError(
+            f"layout.indices has shape {tuple(layout.indices.shape)}, so this is a stack of "
+            "layouts. Map over it with jax.vmap."
+        )

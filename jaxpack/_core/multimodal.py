@@ -1,0 +1,130 @@
+"""Reading and checking the arguments of a multimodal merge, for both backends."""
+
+import math
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+from jaxpack._jax.checks import Faults
+
+
+class Modality(NamedTuple):
+    """One set of embeddings, as a flat list of arrays, and the tokens that they replace."""
+
+    token_ids: Any
+    parts: list[Any]
+    num_embeddings: Any
+    offset: Any
+    counts_per_row: Any
+
+
+def read_modalities(
+    embeddings: Any,
+    token_ids: Any,
+    options: Mapping[str, Any],
+    flatten: Callable[[Any], list[Any]],
+) -> list[Modality]:
+    """`options` are `num_embeddings`, `offset` and `counts_per_row`: by token id, for a dict."""
+    if isinstance(token_ids, set | frozenset | tuple | range):
+        token_ids = list(token_ids)
+    if not isinstance(embeddings, Mapping):
+        return [Modality(token_ids, flatten(embeddings), **options)]
+    if token_ids is not None:
+        raise TypeError(
+            "multimodal_embeddings is a dict, whose keys are the placeholder ids. "
+            "Leave placeholder_token_id out."
+        )
+    for key in embeddings:
+        if isinstance(key, bool) or not hasattr(key, "__index__"):
+            raise TypeError(f"the keys of multimodal_embeddings must be token ids, got {key!r}.")
+    for name, value in options.items():
+        if value is not None and not (isinstance(value, Mapping) and set(value) <= set(embeddings)):
+            raise TypeError(f"{name} must be a dict with keys among {list(embeddings)}.")
+    return [
+        Modality(key, flatten(parts), **{n: (v or {}).get(key) for n, v in options.items()})
+        for key, parts in embeddings.items()
+    ]
+
+
+def check_merge_shapes(embeds: Any, input_ids: Any, mask: Any, modality: Modality) -> None:
+    if modality.token_ids is None and mask is None:
+        raise TypeError("pass placeholder_token_id or mask, to say which tokens to replace.")
+    if modality.token_ids is not None and input_ids is None:
+        raise TypeError("input_ids is None, so no placeholder id can be found. Pass it, or a mask.")
+    if embeds.ndim < 2:
+        raise ValueError(
+            f"inputs_embeds must have shape (..., tokens, hidden), got {tuple(embeds.shape)}."
+        )
+    tokens, hidden = embeds.shape[:-1], embeds.shape[-1:]
+    for name, value in (("input_ids", input_ids), ("mask", mask)):
+        if value is not None and value.shape != tokens:
+            raise ValueError(
+                f"{name} has shape {tuple(value.shape)}, but inputs_embeds has "
+                f"{tuple(tokens)} tokens."
+            )
+    for part in modality.parts:
+        if part.shape[-1:] != hidden:
+            raise ValueError(
+                f"multimodal_embeddings holds an array of shape {tuple(part.shape)}, but the "
+                f"hidden size of inputs_embeds is {hidden[0]}. Project it to that size."
+            )
+
+
+def check_counts_shape(counts: Any, embeds: Any) -> None:
+    if counts.shape != embeds.shape[:-2]:
+        raise ValueError(
+            f"counts_per_row has shape {tuple(counts.shape)}, but must have one count for each "
+            f"row of inputs_embeds, {tuple(embeds.shape[:-2])}."
+        )
+
+
+def count_rows(shapes: Any) -> int:
+    return sum([math.prod(shape[:-1]) for shape in shapes])
+
+
+def count_faults(
+    shapes: Any, found: Any, num_embeddings: Any, offset: Any, counts_per_row: Any
+) -> Faults:
+    """`shapes` are those of the embeddings, and `found` counts the placeholders of each row."""
+    rows, placeholders = count_rows(shapes), found.sum()
+    valid = rows if num_embeddings is None else num_embeddings
+
+    def mismatch() -> str:
+        terms = (" x ".join(map(str, shape[:-1])) or "1" for shape in shapes)
+        source = (" + ".join(terms) or "0") if num_embeddings is None else "num_embeddings"
+        return (
+            f"Attempted to assign {source} = {valid} multimodal tokens "
+            f"to {placeholders} placeholders"
+        )
+
+    if num_embeddings is not None:
+        yield (
+            (valid < 0) | (valid > rows),
+            lambda: f"num_embeddings is {valid}, but multimodal_embeddings has {rows} rows.",
+        )
+    if offset is None:
+        yield placeholders != valid, mismatch
+    else:
+        yield offset < 0, lambda: f"offset must be at least 0, got {offset}."
+        yield placeholders > valid - offset, lambda: f"{mismatch()} after an offset of {offset}"
+    if counts_per_row is not None:
+        wrong = (found != counts_per_row).ravel()
+        yield (
+            wrong.any(),
+            lambda: (
+                f"row {wrong.argmax()} has {found.ravel()[wrong][0]} placeholders, but "
+                f"counts_per_row expects {counts_per_row.ravel()[wrong][0]}. "
+                "Its embeddings would spill into another row."
+            ),
+        )
+
+
+def flatten_batches(x: Any, concat: bool, concatenate: Callable[[Any], Any]) -> Any:
+    """`flatten_bn`, given the backend's `concatenate`."""
+    if isinstance(x, list | tuple):
+        if concat and not x:
+            raise ValueError("x is empty, so there is nothing to concatenate.")
+        return concatenate(x) if concat else [item for batch in x for item in batch]
+    shape = x.shape
+    if len(shape) < 2:
+        raise ValueError(f"x must have shape (B, N, ...), got {tuple(shape)}.")
+    return x.reshape(shape[0] * shape[1], *shape[2:])

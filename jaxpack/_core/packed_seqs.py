@@ -1,0 +1,89 @@
+"""Which slots of a packed output `postprocess_packed_seqs` keeps, for both backends."""
+
+import warnings
+from typing import Any
+
+import numpy as np
+
+from jaxpack._jax.checks import Faults
+
+
+def check_span_shapes(output: Any, lengths: Any, offsets: Any, prompts: Any) -> None:
+    if len(output) < 2 or output[0] != 1:
+        raise ValueError(
+            f"output must have shape (1, packed length, ...), got {tuple(output)}. "
+            "Keep the leading axis that preprocess_packed_seqs gave."
+        )
+    if len(lengths) != 1 or tuple(offsets) != (lengths[0] + 1,):
+        raise ValueError(
+            "seqlens_in_batch and cu_seqlens_padded must have shapes (batch,) and (batch + 1,), "
+            f"got {tuple(lengths)} and {tuple(offsets)}."
+        )
+    if tuple(prompts) not in ((), tuple(lengths)):
+        raise ValueError(
+            f"prompt_length must be one int or have shape {tuple(lengths)}, got {tuple(prompts)}."
+        )
+
+
+def kept_spans(lengths: Any, offsets: Any, prompts: Any = None) -> tuple[Any, Any]:
+    """Each row's first kept slot and their number. With a prompt: what predicts the response."""
+    if prompts is None:
+        return offsets[:-1], lengths
+    is_cut = (prompts >= 1) & (prompts <= lengths)
+    return offsets[:-1] + is_cut * (prompts - 1), lengths - is_cut * prompts
+
+
+def span_targets(starts: np.ndarray, kept: np.ndarray, slots: int, seq_len: int) -> np.ndarray:
+    """For each slot, its flat index in the padded output; `batch * seq_len` if it is not kept."""
+    filler = len(kept) * seq_len
+    cuts, shifts = np.zeros(2 * len(kept) + 2, np.int64), np.full(2 * len(kept) + 1, filler)
+    cuts[1:-1:2], cuts[2:-1:2], cuts[-1] = starts, starts + kept, slots
+    shifts[1::2] = np.arange(len(kept)) * seq_len - starts
+    targets = shifts.repeat(cuts[1:] - cuts[:-1])
+    targets += np.arange(slots)
+    return np.minimum(targets, filler, out=targets)
+
+
+def span_faults(
+    slots: int, seq_len: int, lengths: Any, offsets: Any, prompts: Any = None
+) -> Faults:
+    misplaced = (lengths < 0) | (lengths > offsets[1:] - offsets[:-1]) | (offsets[:-1] < 0)
+    yield (
+        misplaced.any(),
+        lambda: (
+            f"row {misplaced.argmax()} has {lengths[misplaced][0]} tokens, which do not lie "
+            f"between its offsets {offsets[:-1][misplaced][0]} and {offsets[1:][misplaced][0]}. "
+            "Pass seqlens_in_batch and cu_seqlens_padded as preprocess_packed_seqs gave them."
+        ),
+    )
+    yield (
+        offsets[-1] > slots,
+        lambda: (
+            f"output has {slots} slots, but cu_seqlens_padded ends at {offsets[-1]}. "
+            "Gather a sharded output first."
+        ),
+    )
+    if prompts is not None:
+        too_short = (prompts < 1) & (lengths > 0)
+        yield (
+            too_short.any(),
+            lambda: (
+                f"prompt_length must be at least 1, but is not for row {too_short.argmax()}: "
+                "no output predicts a sequence's first token."
+            ),
+        )
+    kept = kept_spans(lengths, offsets, prompts)[1]
+    yield (
+        (kept > seq_len).any(),
+        lambda: f"seq_len is {seq_len}, but row {kept.argmax()} needs {kept.max()}. Raise seq_len.",
+    )
+
+
+def warn_of_long_prompts(lengths: Any, prompts: Any) -> None:
+    too_long = (prompts > lengths) & (lengths > 0)
+    if too_long.any():
+        warnings.warn(
+            f"prompt_length is past the length of rows {too_long.nonzero()[0].tolist()}, "
+            "so they are returned whole.",
+            stacklevel=3,
+        )

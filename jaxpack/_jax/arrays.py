@@ -1,0 +1,94 @@
+"""Turning what callers pass into arrays, without changing a value."""
+
+import numbers
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxpack._core.forks import refuse_after_fork
+
+
+def is_traced(*values: Any) -> bool:
+    return any(isinstance(value, jax.core.Tracer) for value in values)
+
+
+def is_number_list(value: Any) -> bool:
+    """A nested list of Python numbers is one array, where any other list is a container."""
+    return (
+        isinstance(value, list)
+        and bool(value)
+        and all(
+            isinstance(item, numbers.Number | np.generic) or is_number_list(item) or _is_empty(item)
+            for item in value
+        )
+    )
+
+
+def _is_empty(value: Any) -> bool:
+    return isinstance(value, list) and not value
+
+
+def readable(name: str, value: Any) -> Any:
+    """`value` as a JAX or NumPy array of numbers, in its own dtype and without a transfer."""
+    refuse_after_fork()
+    if isinstance(value, jax.Array):
+        return value
+    if getattr(value, "requires_grad", False):
+        raise TypeError(f"{name} is a torch tensor that needs gradients. Use torch_bridge.")
+    if isinstance(value, list | tuple) and is_traced(*jax.tree.leaves(value)):
+        return jnp.asarray(value)
+    try:
+        array = np.asarray(value)
+    except ValueError:
+        raise ValueError(f"{name} has rows of different lengths. Pad them to one width.") from None
+    if array.dtype != bool and not jnp.issubdtype(array.dtype, jnp.number):
+        raise TypeError(f"{name} must be an array of numbers, got {value!r:.60}.")
+    if array.dtype == np.float64 and isinstance(value, list | tuple):
+        # NumPy reads an empty list, and a mix of signed and very large ints, as floats.
+        items = jax.tree.leaves(value)
+        if all(isinstance(item, numbers.Integral) for item in items):
+            if items:
+                raise ValueError(f"{name} holds integers that no 64-bit dtype can hold together.")
+            return array.astype(np.int32)
+    return array
+
+
+def exact(name: str, value: Any) -> Any:
+    """As `readable`, in the dtype that JAX will use. An integer that would change is an error."""
+    array = readable(name, value)
+    dtype = jax.dtypes.canonicalize_dtype(array.dtype)
+    if dtype == array.dtype or is_traced(array):
+        return array
+    array = np.asarray(array)
+    if array.size and np.issubdtype(dtype, np.integer):
+        for extreme in (int(array.min()), int(array.max())):
+            if not np.iinfo(dtype).min <= extreme <= np.iinfo(dtype).max:
+                raise ValueError(
+                    f"{name} holds {extreme}, which JAX would narrow to another {dtype}. "
+                    "Turn on 64-bit types with jax.enable_x64(True)."
+                )
+    return array.astype(dtype)
+
+
+def as_array(name: str, value: Any) -> jax.Array:
+    return jnp.asarray(exact(name, value))
+
+
+def integers(name: str, value: Any) -> Any:
+    """As `exact`, for an argument that must have an integer dtype."""
+    array = exact(name, value)
+    if not jnp.issubdtype(array.dtype, jnp.integer):
+        raise TypeError(f"{name} must hold integers, got dtype {array.dtype}.")
+    return array
+
+
+def vary_together(*arrays: jax.Array) -> list[jax.Array]:
+    """Under `shard_map`, let all vary over the same mesh axes, as loops and `custom_vjp` need."""
+    varying = [jax.typeof(array).manual_axis_type.varying for array in arrays]
+    axes = frozenset().union(*varying)
+    return [
+        array if own == axes else jax.lax.pcast(array, tuple(axes - own), to="varying")
+        for array, own in zip(arrays, varying, strict=True)
+    ]

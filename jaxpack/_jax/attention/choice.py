@@ -1,0 +1,91 @@
+"""Choosing the code that runs an attention call."""
+
+import functools
+import importlib
+import warnings
+from typing import Any, Literal, get_args
+
+import jax
+from jax.lax import Precision
+from jaxtyping import Array
+
+from jaxpack._core.segments import check_choice
+from jaxpack._jax.attention import kernel
+from jaxpack._jax.attention.dense import dense
+from jaxpack._jax.attention.lowering import Target, chosen_when_lowered
+from jaxpack._jax.attention.tiled import TILED
+
+Implementation = Literal["xla", "dense", "splash", "pallas"]
+
+PLATFORMS: dict[Implementation, str] = {"splash": "tpu", "pallas": "cuda"}
+"""Where each fused kernel runs. The module of its name has a `KERNEL` and an `obstacle`."""
+
+
+def attend(name: Implementation | None, options: kernel.Options, *arrays: Array) -> Array:
+    """`arrays` are `segment_ids, q, k, v` as a kernel takes them, with any leading axes."""
+    check_choice("implementation", name, (None, *get_args(Implementation)))
+    if name == "dense":
+        return dense(options, *arrays)
+    if name == "xla":
+        return kernel.run(TILED, options, *arrays)
+    if options.precision is None:
+        # A `default_matmul_precision` block may have ended by the time the kernel is traced.
+        precision = jax.default_matmul_precision.value or Precision.DEFAULT
+        options = options._replace(precision=precision)
+    return kernel.run(_kernel_for(name), options, *arrays)
+
+
+@functools.cache
+def _kernel_for(name: Implementation | None) -> kernel.Kernel:
+    return chosen_when_lowered(_fastest if name is None else functools.partial(_by_name, name))
+
+
+def _fastest(target: Target, q: Any, v: Any) -> kernel.Kernel:
+    for name, platform in PLATFORMS.items():
+        # jax.export refuses Triton code unless its caller waives a check.
+        if platform != target.platform or (name == "pallas" and target.is_exported):
+            continue
+        if not (obstacle := _obstacle(name, target, q, v)):
+            if (error := target.lowering_error(_module(name).KERNEL)) is None:
+                return _module(name).KERNEL
+            first_line = str(error).partition("\n")[0]
+            obstacle = f"failed to lower ({type(error).__name__}: {first_line})"
+        _warn_once(name, obstacle)
+    return TILED
+
+
+@functools.cache
+def _warn_once(name: str, obstacle: str) -> None:
+    warnings.warn(
+        f'segment_attention falls back to the slower "xla", because "{name}" {obstacle}. '
+        'Pass implementation="xla" to silence this.',
+        stacklevel=1,
+    )
+
+
+def _by_name(name: Implementation, target: Target, q: Any, v: Any) -> kernel.Kernel:
+    if obstacle := _obstacle(name, target, q, v):
+        raise ValueError(
+            f'implementation="{name}" {obstacle}. Leave implementation out to fall back to "xla".'
+        )
+    return _module(name).KERNEL
+
+
+def _obstacle(name: Implementation, target: Target, q: Any, v: Any) -> str | None:
+    if target.platform != PLATFORMS[name]:
+        return f"runs on {PLATFORMS[name]}, but this program is for {target.platform}"
+    if target.is_partitioned:
+        return (
+            "cannot be split between devices by the compiler: "
+            "call it in a jax.shard_map over every mesh axis"
+        )
+    try:
+        module = _module(name)
+    except (ImportError, AttributeError) as error:
+        return f"needs a part of Pallas that JAX {jax.__version__} lacks ({error})"
+    return module.obstacle(q, v)
+
+
+def _module(name: str) -> Any:
+    """Imported on first use, since Pallas is slow to load."""
+    return importlib.import_module(f"jaxpack._jax.attention.{name}")

@@ -1,0 +1,111 @@
+"""A kernel that is chosen, and traced, only once the program's platform and devices are known.
+
+`lax.platform_dependent` would trace every platform's kernel, and so import Pallas, on each call.
+Nor can its branches tell whether the compiler is going to partition them.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple, NoReturn
+
+import jax
+import jax.numpy as jnp
+from jax.extend.core import Primitive
+from jax.interpreters import ad, mlir
+from jax.sharding import AbstractMesh, ManualAxisType, PartitionSpec
+from jaxtyping import Array
+
+from jaxpack._jax.attention.kernel import Kernel, Options
+
+
+class Target(NamedTuple):
+    """What a program is being lowered for."""
+
+    platform: str
+    is_partitioned: bool
+    """Whether the compiler may still split this call between devices."""
+    is_exported: bool
+    lowering_error: Callable[[Kernel], Exception | None]
+    """Try a kernel in a program of its own, which a failure cannot leave half written."""
+
+
+Choose = Callable[[Target, Any, Any], Kernel]
+"""`(target, q, v) -> kernel`, where `q` and `v` have a shape and a dtype but no values."""
+
+
+def chosen_when_lowered(choose: Choose) -> Kernel:
+    def bind(half: str, options: Options, *arrays: Array) -> Any:
+        return tuple(_attention_p.bind(*arrays, choose=choose, half=half, options=options))
+
+    return Kernel(functools.partial(bind, "forward"), functools.partial(bind, "backward"))
+
+
+def _result_types(ids: Any, q: Any, k: Any, v: Any, *saved: Any, half: str, **_: Any) -> list[Any]:
+    def like_q(shape: tuple[int, ...], dtype: Any) -> Any:
+        whole = q.sharding.update(spec=PartitionSpec())
+        return q.update(shape=shape, dtype=dtype, weak_type=False, sharding=whole)
+
+    if half == "backward":
+        return [like_q(x.shape, q.dtype) for x in (q, k, v)]
+    wide = jnp.promote_types(q.dtype, jnp.float32)
+    return [like_q((*q.shape[:-1], v.shape[-1]), q.dtype), like_q(q.shape[:-1], wide)]
+
+
+def _is_partitioned(context: Any) -> bool:
+    if isinstance(context, mlir.SPMDAxisContext):
+        return bool({*context.mesh.axis_names} - {*context.manual_axes, *context.mesh.manual_axes})
+    return getattr(context, "num_devices", 1) > 1
+
+
+def _lower(ctx: Any, *operands: Any, choose: Choose, half: str, options: Options) -> Any:
+    module = ctx.module_context
+    platform = (ctx.platforms or module.platforms)[0]
+    is_exported = module.lowering_parameters.for_export
+
+    def bound(kernel: Kernel) -> Callable[..., Any]:
+        return functools.partial(kernel.forward if half == "forward" else kernel.backward, options)
+
+    def lowering_error(kernel: Kernel) -> Exception | None:
+        shapes = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in ctx.avals_in]
+        device = jax.sharding.get_abstract_mesh().abstract_device
+        try:
+            with jax.sharding.use_abstract_mesh(AbstractMesh((), (), abstract_device=device)):
+                jax.jit(bound(kernel)).trace(*shapes).lower(lowering_platforms=(platform,))
+        except Exception as error:
+            return error
+        return None
+
+    target = Target(platform, _is_partitioned(module.axis_context), is_exported, lowering_error)
+    _, q, _, v, *_ = ctx.avals_in
+    function = bound(choose(target, q, v))
+    # A kernel runs no collective, so it need not know which mesh axes its inputs vary over.
+    local = [x.update(manual_axis_type=ManualAxisType()) for x in ctx.avals_in]
+    return mlir.lower_fun(function)(ctx.replace(avals_in=local), *operands)
+
+
+def _run_now(*arrays: Array, **params: Any) -> Any:
+    with jax.disable_jit(False):
+        return _bind_jitted(*arrays, **params)
+
+
+@jax.jit(static_argnames=("choose", "half", "options"))
+def _bind_jitted(*arrays: Array, **params: Any) -> Any:
+    return _attention_p.bind(*arrays, **params)
+
+
+def _refuse_derivative(*_: Any, **__: Any) -> NoReturn:
+    raise TypeError(
+        "segment_attention has only a first, reverse-mode derivative. "
+        'For others, pass implementation="dense".'
+    )
+
+
+_attention_p = Primitive("segment_attention")
+_attention_p.multiple_results = True
+_attention_p.def_impl(_run_now)
+_attention_p.def_abstract_eval(_result_types)
+ad.primitive_jvps[_attention_p] = _refuse_derivative
+mlir.register_lowering(_attention_p, _lower)
+for _platform in ("cuda", "tpu"):
+    # A rule of its own gives each its own kernel in a program exported for several platforms.
+    mlir.register_lowering(_attention_p, functools.partial(_lower), platform=_platform)

@@ -1,0 +1,145 @@
+"""JAX's splash attention for TPUs, made to skip the tiles of other segments.
+
+Given segment ids, splash only masks, and its dynamic masks are `(tokens, tokens)` arrays. But it
+reads the tiles to visit from a small table at run time, so the table is built here from the ids.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental.pallas.ops.tpu.splash_attention import splash_attention_kernel as splash
+from jax.experimental.pallas.ops.tpu.splash_attention.splash_attention_mask_info import MaskInfo
+from jaxtyping import Array
+
+from jaxpack._core.segments import within_reach
+from jaxpack._core.sizes import round_up
+from jaxpack._jax.attention import fused
+from jaxpack._jax.attention.kernel import Kernel, Options
+from jaxpack._jax.attention.masking import row_by_row
+
+LANES = 128
+LARGEST_TILE = 512
+MAX_DIM = 256
+MAX_TOKENS = 256 * LARGEST_TILE
+"""The widest table has `tiles ** 2` entries, and must fit in scalar memory."""
+
+_TILE_NAMES = ("q", "kv", "q_dq", "kv_dq", "q_dkv", "kv_dkv")
+
+
+def obstacle(q: Any, v: Any) -> str | None:
+    if q.dtype not in (jnp.bfloat16, jnp.float32):
+        return f"takes bfloat16 or float32, got {q.dtype}"
+    if (dim := max(q.shape[-1], v.shape[-1])) > MAX_DIM:
+        return f"takes a head dim up to {MAX_DIM}, got {dim}"
+    if q.shape[1] > MAX_TOKENS:
+        return f"takes up to {MAX_TOKENS} tokens in a row, got {q.shape[1]}"
+    for device in fused.local_devices("tpu"):
+        if device.device_kind in ("TPU v2", "TPU v3"):
+            return f"needs TPU v4 or later, got {device.device_kind}"
+    return None
+
+
+def table_widths(tiles: int) -> list[int]:
+    """A skipped entry still costs a step of the grid, so a row runs on the narrowest that fits."""
+    return [*(4**n for n in range(1, tiles.bit_length()) if 4**n < tiles), tiles]
+
+
+class _Row:
+    """One row as splash takes it: whole tiles, heads first, and q already scaled."""
+
+    def __init__(self, options: Options, segment_ids: Array, *qkv: Array) -> None:
+        q, k, v = qkv
+        self.options, self.tokens = options, len(q)
+        self.tile = min(LARGEST_TILE, round_up(len(q), LANES))
+        self.ids = fused.pad_tokens(fused.int32_ids(segment_ids), self.tile)
+        qkv = tuple(map(self.heads_first, (self.scaled(q), k, v)))
+        self.inputs = (*qkv, splash.SegmentIds(self.ids, self.ids))
+        self.has_reach = options.left is not None or options.right is not None
+        reach = functools.partial(within_reach, left=options.left, right=options.right)
+        self.precision = fused.matmul_precision(options.precision, q.dtype)
+        tiles: dict[str, Any] = {f"block_{name}": self.tile for name in _TILE_NAMES}
+        self.settings: dict[str, Any] = {
+            "is_mqa": False,
+            "block_sizes": splash.BlockSizes(**tiles),
+            "mask_value": splash.DEFAULT_MASK_VALUE,
+            "mask_function": reach if self.has_reach else None,
+            "attn_logits_soft_cap": None,
+            "residual_checkpoint_name": None,
+            "interpret": False,
+        }
+
+    def scaled(self, x: Array) -> Array:
+        return (x.astype(jnp.float32) * self.options.scale).astype(x.dtype)
+
+    def heads_first(self, x: Array) -> Array:
+        return fused.pad_tokens(x.reshape(self.tokens, -1, x.shape[-1]), self.tile).swapaxes(0, 1)
+
+    def tokens_first(self, x: Array, shape: tuple[int, ...]) -> Array:
+        return x.swapaxes(0, 1)[: self.tokens].reshape(shape)
+
+    def table(self, first: Array, count: Array, width: int) -> MaskInfo:
+        """`(1, tiles, width)`. A skipped entry names the tile before it, so nothing is fetched."""
+        steps, first, count = jnp.arange(width, dtype=jnp.int32), first[:, None], count[:, None]
+        visited = first + jnp.minimum(steps, jnp.maximum(count - 1, 0))
+        slots: Any = jnp.arange(len(self.ids), dtype=jnp.int32)
+        return MaskInfo(
+            data_next=visited.astype(jnp.int16)[None],
+            mask_next=None,
+            block_mask=(steps < count).astype(jnp.int8)[None],
+            partial_mask_blocks=None,
+            q_sequence=slots if self.has_reach else None,
+        )
+
+    def run(self, function: Callable[..., Any], *reaches: tuple[int | None, int | None]) -> Any:
+        """Call `function` with one table for each `(left, right)`."""
+        ranges = [fused.tile_ranges(self.ids, self.tile, *reach) for reach in reaches]
+        widths = table_widths(len(self.ids) // self.tile)
+        needed = jnp.stack([count for _, count in ranges]).max()
+
+        def at_width(width: int) -> Any:
+            return function(*(self.table(first, count, width) for first, count in ranges))
+
+        too_narrow = (jnp.array(widths, jnp.int32) < needed).sum(dtype=jnp.int32)
+        with jax.default_matmul_precision(self.precision), fused.plain_types():
+            return lax.switch(too_narrow, [functools.partial(at_width, w) for w in widths])
+
+
+def _forward(options: Options, segment_ids: Array, q: Array, k: Array, v: Array) -> Any:
+    row = _Row(options, segment_ids, q, k, v)
+
+    def attend(table: MaskInfo) -> Any:
+        call = splash.SplashAttentionKernel(table, None, None, save_residuals=True, **row.settings)
+        return call(*row.inputs)
+
+    out, (log_totals,) = row.run(attend, (options.left, options.right))
+    # A tile of filler visits nothing, and divides 0 by 0.
+    real = row.ids[None] != 0
+    out, log_totals = jnp.where(real[..., None], out, 0), jnp.where(real, log_totals, 0)
+    heads = q.shape[:-1]
+    return row.tokens_first(out, (*heads, -1)), row.tokens_first(log_totals, heads)
+
+
+def _backward(options: Options, segment_ids: Array, *arrays: Array) -> Any:
+    q, k, v, out, log_totals, d_out = arrays
+    row = _Row(options, segment_ids, q, k, v)
+    out, log_totals, d_out = map(row.heads_first, (out, log_totals[..., None], d_out))
+
+    def pull(by_query: MaskInfo, by_key: Any) -> Any:
+        by_key = by_key._replace(data_next=by_key.data_next.mT, block_mask=by_key.block_mask.mT)
+        saved: Any = (*row.inputs, None, out, log_totals[..., 0], by_query, by_key)
+        # The public route, jax.vjp, would run the forward kernel a second time.
+        gradients = splash._splash_attention_bwd(
+            save_residuals=False, res=saved, do=d_out, **row.settings
+        )
+        return gradients[3:6]
+
+    dq, dk, dv = row.run(pull, (options.left, options.right), (options.right, options.left))
+    return tuple(row.tokens_first(d, x.shape) for d, x in ((row.scaled(dq), q), (dk, k), (dv, v)))
+
+
+ONE_ROW = Kernel(_forward, _backward)
+KERNEL = row_by_row(ONE_ROW)

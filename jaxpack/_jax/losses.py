@@ -1,0 +1,77 @@
+"""Averaging per-token losses so that packing, accumulation and sharding change nothing."""
+
+from typing import Literal, get_args
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, ArrayLike, Float, Int, Shaped
+
+from jaxpack._core.masks import check_same_shape
+from jaxpack._core.segments import check_choice, is_start
+from jaxpack._jax.arrays import exact
+from jaxpack._jax.segments import read_ids
+
+MeanBy = Literal["token", "sequence"]
+
+
+def mean_loss(
+    losses: Float[ArrayLike, "*rows tokens"],
+    segment_ids: Int[ArrayLike, "*rows tokens"],
+    *,
+    weights: Shaped[ArrayLike, "*rows tokens"] | None,
+    by: MeanBy = "token",
+) -> Float[Array, ""]:
+    """The weighted mean of per-token losses. It is 0 if no token counts.
+
+    >>> losses, ids = [4.0, 1.0, 1.0, 1.0, 9.0], [1, 2, 2, 2, 0]
+    >>> [float(mean_loss(losses, ids, weights=None, by=by)) for by in ("token", "sequence")]
+    [1.75, 2.5]
+
+    Args:
+        weights: usually `labels != -100`, and with a response mask to train on responses only.
+            It has no default because a sequence's last token has no label, and counting it would
+            shrink the loss. `None` counts every real token. Filler never counts.
+        by: `"sequence"` takes the mean of each sequence's mean, over those with any weight.
+    """
+    total, count = loss_sum_and_count(losses, segment_ids, weights=weights, by=by)
+    return total / jnp.where(count == 0, 1, count)
+
+
+def loss_sum_and_count(
+    losses: Float[ArrayLike, "*rows tokens"],
+    segment_ids: Int[ArrayLike, "*rows tokens"],
+    *,
+    weights: Shaped[ArrayLike, "*rows tokens"] | None,
+    by: MeanBy = "token",
+) -> tuple[Float[Array, ""], Float[Array, ""]]:
+    """The two halves of `mean_loss`, in float32 or wider.
+
+    Add each over micro-batches or devices, then divide. A mean of means would overweight the
+    parts with few tokens.
+
+    >>> print(*loss_sum_and_count([4.0, 1.0, 9.0], [1, 1, 0], weights=None))
+    5.0 2.0
+    """
+    check_choice("by", by, get_args(MeanBy))
+    values, ids = exact("losses", losses), read_ids(segment_ids)
+    check_same_shape("losses", values.shape, "segment_ids", ids.shape)
+    factors = ids != 0 if weights is None else exact("weights", weights)
+    check_same_shape("weights", factors.shape, "segment_ids", ids.shape)
+    return _sum_and_count(values, ids, factors, by)
+
+
+@jax.jit(static_argnums=3)
+def _sum_and_count(losses: Array, ids: Array, weights: Array, by: MeanBy) -> tuple[Array, Array]:
+    dtype = jnp.promote_types(losses.dtype, jnp.float32)
+    weights = jnp.where(ids != 0, weights.astype(dtype), 0)
+    weighted = jnp.where(weights != 0, losses.astype(dtype), 0) * weights
+    if by == "token":
+        return weighted.sum(), weights.sum()
+
+    def for_each_sequence(values: Array, ids: Array) -> Array:
+        if ids.ndim > 1:
+            return jax.vmap(for_each_sequence)(values, ids)
+        return jax.ops.segment_sum(values, is_start(ids).cumsum() - 1, len(ids))
+
+    totals, counts = for_each_sequence(weighted, ids), for_each_sequence(weights, ids)
+    return (totals / jnp.where(counts == 0, 1, counts)).sum(), (counts != 0).sum(dtype=dtype)

@@ -1,0 +1,116 @@
+"""Packing for tensor parallelism, in the shapes that MindSpeed-RL and verl use."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, ArrayLike, Int, Shaped
+
+from jaxpack._core.buckets import Buckets
+from jaxpack._core.fills import Scalar, fill_for
+from jaxpack._core.masks import check_same_shape
+from jaxpack._core.packed_seqs import (
+    check_span_shapes,
+    kept_spans,
+    span_faults,
+    warn_of_long_prompts,
+)
+from jaxpack._core.sizes import refuse_past_int32, static_int
+from jaxpack._jax.arrays import exact, integers, is_traced
+from jaxpack._jax.checks import verify
+from jaxpack._jax.packing import gather_grid, pack, take_rows
+from jaxpack._jax.planner import Request, plan_traced, read_mask
+
+
+def preprocess_packed_seqs(
+    input_ids: Shaped[ArrayLike, "batch seq_len"],
+    labels: Shaped[ArrayLike, "batch seq_len"] | None,
+    attention_mask_1d: Shaped[ArrayLike, "batch seq_len"],
+    tp_size: int,
+    *,
+    capacity: int | Buckets | None = None,
+    label_pad_value: Scalar = 0,
+    check: bool = True,
+) -> tuple[Array, Array, Array | None, Array, Array]:
+    """Pack a batch into one row, with each sequence filled to a multiple of `tp_size`.
+
+    Returns ids, positions and labels, each `(1, capacity)`, then `seqlens` and
+    `cu_seqlens_padded`. Positions keep counting through a sequence's filler, where ids hold 0 and
+    labels hold `label_pad_value`. `capacity` and `check` are as in `plan`.
+
+    >>> ids = np.array([[0, 0, 5], [6, 7, 8]])
+    >>> packed, positions, _, _, offsets = preprocess_packed_seqs(ids, None, ids != 0, 2)
+    >>> print(packed, positions, offsets)
+    [[5 0 6 7 8 0]] [[0 1 0 1 2 3]] [0 2 6]
+    """
+    align = static_int("tp_size", tp_size, minimum=1)
+    mask, request = read_mask("attention_mask_1d", attention_mask_1d, capacity, align, check)
+    ids = exact("input_ids", input_ids)
+    check_same_shape("input_ids", ids.shape, "attention_mask_1d", mask.shape)
+    if labels is None:
+        return _preprocess(ids, None, None, mask, request)
+    targets = exact("labels", labels)
+    check_same_shape("labels", targets.shape, "input_ids", ids.shape)
+    fill = fill_for("label_pad_value", label_pad_value, targets.dtype)
+    return _preprocess(ids, targets, fill, mask, request)
+
+
+@jax.jit(static_argnums=4)
+def _preprocess(ids: Array, labels: Array | None, fill: Any, mask: Array, request: Request) -> Any:
+    layout, planner = plan_traced(mask, request)
+    return (
+        pack(ids, layout)[None],
+        planner.aligned_positions[None],
+        None if labels is None else gather_grid(labels, layout.indices, fill)[None],
+        layout.seqlens,
+        layout.cu_seqlens_padded,
+    )
+
+
+def postprocess_packed_seqs(
+    output: Shaped[ArrayLike, "1 capacity *features"],
+    seqlens_in_batch: Int[ArrayLike, " batch"],
+    cu_seqlens_padded: Int[ArrayLike, " batch+1"],
+    seq_len: int,
+    prompt_length: Int[ArrayLike, " batch"] | int | None = None,
+    *,
+    check: bool = True,
+) -> Shaped[Array, "batch seq_len *features"]:
+    """Put a packed output back into rows, aligned to the left and padded with zeros.
+
+    A `prompt_length` p keeps `sequence[p - 1 : -1]`, the outputs that predict the response. A row
+    shorter than its p stays whole, with a warning outside `jit`.
+
+    >>> postprocess_packed_seqs([[5, 0, 6, 7, 8, 0]], [1, 3], [0, 2, 6], 3)
+    Array([[5, 0, 0],
+           [6, 7, 8]], dtype=int32)
+    """
+    packed = exact("output", output)
+    seq_len = static_int("seq_len", seq_len)
+    spans = [
+        integers("seqlens_in_batch", seqlens_in_batch),
+        integers("cu_seqlens_padded", cu_seqlens_padded),
+        *([] if prompt_length is None else [integers("prompt_length", prompt_length)]),
+    ]
+    spans = [array.astype(np.int32) for array in spans]
+    prompts = None if prompt_length is None else spans[2]
+    check_span_shapes(
+        packed.shape, spans[0].shape, spans[1].shape, () if prompts is None else prompts.shape
+    )
+    refuse_past_int32("the padded output", len(spans[0]) * seq_len)
+    if check:
+        verify(functools.partial(span_faults, packed.shape[1], seq_len), *spans)
+        if prompts is not None and not is_traced(spans[0], prompts):
+            warn_of_long_prompts(np.asarray(spans[0]), np.asarray(prompts))
+    return _postprocess(packed, spans, seq_len)
+
+
+@jax.jit(static_argnums=2)
+def _postprocess(output: Array, spans: list[Array], seq_len: int) -> Array:
+    starts, kept = kept_spans(*spans)
+    columns = jnp.arange(seq_len, dtype=jnp.int32)[None]
+    sources = jnp.where(columns < kept[:, None], starts[:, None] + columns, output.shape[1])
+    rows = take_rows(output[0], sources.ravel(), jnp.zeros((), output.dtype))
+    return rows.reshape(*sources.shape, *output.shape[2:])

@@ -1,0 +1,118 @@
+"""`plan`: from a mask to a `Layout`."""
+
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import ArrayLike, Shaped
+
+from jaxpack._core.buckets import Buckets
+from jaxpack._core.layout import Layout
+from jaxpack._core.masks import (
+    Capacity,
+    capacity_faults,
+    check_grid,
+    choose_capacity,
+    fixed_capacity,
+    mask_faults,
+    measure,
+)
+from jaxpack._core.planner import Planner
+from jaxpack._core.primitives import offsets_of
+from jaxpack._core.sizes import round_up, static_int
+from jaxpack._jax.arrays import is_traced, readable
+from jaxpack._jax.checks import Faults, raise_first, verify
+
+
+class Request(NamedTuple):
+    """The static side of a plan. `check` is what remains to be checked at run time."""
+
+    name: str
+    align: int
+    capacity: int
+    check: bool
+
+
+def plan(
+    mask: Shaped[ArrayLike, "batch seq_len"],
+    *,
+    capacity: int | Buckets | None = None,
+    align: int = 1,
+    check: bool = True,
+) -> Layout[jax.Array]:
+    """Work out where each real token of a padded batch goes in a packed buffer.
+
+    >>> layout = plan([[0, 1, 0], [1, 1, 1]], capacity=8, align=2)
+    >>> layout.segment_ids
+    Array([1, 0, 2, 2, 2, 0, 0, 0], dtype=int32)
+
+    Args:
+        mask: bool, or 0/1 in any dtype. Padding may be on the left, on the right or in holes.
+        capacity: the buffer's length, `Buckets` to pick it from, or `None` for the exact total.
+            The last two read the mask's values, so they cannot be used under `jit`.
+        align: each row starts at a multiple of this.
+        check: stop on a mask that is not 0/1 or does not fit. Unchecked, an overflow drops the
+            tail, clips the lengths and is counted in `layout.overflow`.
+    """
+    mask, request = read_mask("mask", mask, capacity, static_int("align", align, minimum=1), check)
+    return _plan(mask, request)
+
+
+def read_mask(
+    name: str, mask: Any, capacity: Capacity, align: int, check: bool
+) -> tuple[Any, Request]:
+    """Settle the capacity, and make on the host every check that can be made there."""
+    mask = readable(name, mask)
+    check_grid(name, mask.shape, align)
+    sized_by_values = capacity is None or isinstance(capacity, Buckets)
+    if is_traced(mask):
+        if sized_by_values:
+            raise TypeError(
+                f"capacity={capacity} is worked out from the values of {name}, which is traced. "
+                "Pass an int as a static argument, or plan outside jit."
+            )
+        return mask, Request(name, align, fixed_capacity(capacity), check)
+    if not check and not sized_by_values:
+        return mask, Request(name, align, fixed_capacity(capacity), False)
+    values = np.asarray(mask)
+    if check:
+        raise_first(mask_faults(name, values))
+    real = values.astype(bool)
+    size = choose_capacity(measure(real).lengths, align, capacity)
+    return mask if isinstance(mask, jax.Array) else real, Request(name, align, size, False)
+
+
+def plan_traced(mask: jax.Array, request: Request) -> tuple[Layout[jax.Array], Planner]:
+    name, align, capacity, check = request
+    rows = measure(mask)
+    lengths = rows.lengths
+    if check:
+
+        def faults(mask: Any, lengths: Any) -> Faults:
+            yield from mask_faults(name, mask)
+            yield from capacity_faults(lengths, align, capacity)
+
+        verify(faults, mask, lengths)
+    room = capacity - offsets_of(round_up(lengths, align))[:-1]
+    kept = jnp.clip(room, 0, lengths)
+    planner = Planner(mask, rows._replace(lengths=kept), align, capacity)
+    layout = Layout(
+        indices=planner.indices,
+        segment_ids=planner.segment_ids,
+        positions=planner.positions,
+        seqlens=kept,
+        cu_seqlens=planner.cu_seqlens,
+        cu_seqlens_padded=planner.cu_seqlens_padded,
+        overflow=(lengths - kept).sum(dtype=jnp.int32),
+        batch=mask.shape[0],
+        seq_len=mask.shape[1],
+        capacity=capacity,
+    )
+    return layout, planner
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def _plan(mask: jax.Array, request: Request) -> Layout[jax.Array]:
+    return plan_traced(mask, request)[0]

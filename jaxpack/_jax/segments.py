@@ -1,0 +1,155 @@
+"""Positions, labels, masks and pooling from segment ids of shape `(..., tokens)`."""
+
+import functools
+from typing import Any, Literal
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, ArrayLike, Bool, Int, Shaped
+
+from jaxpack._core import segments as boundaries
+from jaxpack._core.fills import IGNORED_LABEL, Scalar, fill_for
+from jaxpack._core.masks import check_leading, check_same_shape, fixed_capacity
+from jaxpack._core.sizes import static_int
+from jaxpack._jax.arrays import exact, integers
+from jaxpack._jax.checks import verify
+from jaxpack._jax.packing import take_rows
+
+PoolMode = Literal["sum", "mean", "max", "first", "last"]
+
+_ranks = jax.jit(boundaries.ranks)
+_ids_from_positions = jax.jit(boundaries.ids_from_positions)
+_ids_from_offsets = jax.jit(boundaries.ids_from_offsets, static_argnums=1)
+
+
+def read_ids(value: Any, name: str = "segment_ids") -> Any:
+    ids = integers(name, value)
+    boundaries.check_tokens_axis(name, ids.shape)
+    return ids
+
+
+def segment_positions(segment_ids: Int[ArrayLike, "*rows tokens"]) -> Int[Array, "*rows tokens"]:
+    """Each token's rank in its segment, whose tokens are adjacent; 0 on filler.
+
+    >>> segment_positions([1, 1, 1, 0, 2, 2])
+    Array([0, 1, 2, 0, 0, 1], dtype=int32)
+    """
+    return _ranks(read_ids(segment_ids))
+
+
+def next_token_labels(
+    tokens: Shaped[ArrayLike, "*rows tokens"],
+    segment_ids: Int[ArrayLike, "*rows tokens"],
+    *,
+    ignore_index: Scalar = IGNORED_LABEL,
+) -> Shaped[Array, "*rows tokens"]:
+    """Each token's successor in its segment; `ignore_index` on a last token and on filler.
+
+    >>> next_token_labels([1, 2, 3, 0, 4, 5], [1, 1, 1, 0, 2, 2])
+    Array([   2,    3, -100, -100,    5, -100], dtype=int32)
+    """
+    values, ids = exact("tokens", tokens), read_ids(segment_ids)
+    check_same_shape("tokens", values.shape, "segment_ids", ids.shape)
+    return _shift(values, ids, fill_for("ignore_index", ignore_index, values.dtype))
+
+
+@jax.jit
+def _shift(tokens: Array, segment_ids: Array, ignored: Array) -> Array:
+    return jnp.where(boundaries.has_next(segment_ids), jnp.roll(tokens, -1, axis=-1), ignored)
+
+
+def segment_ids_from_positions(
+    positions: Int[ArrayLike, "*rows tokens"],
+) -> Int[Array, "*rows tokens"]:
+    """Start a new segment wherever a position is not the one before it plus 1.
+
+    Positions cannot mark filler: a tail of zeros becomes segments of one token each.
+
+    >>> segment_ids_from_positions([2, 3, 4, 2, 3])
+    Array([1, 1, 1, 2, 2], dtype=int32)
+    """
+    return _ids_from_positions(read_ids(positions, "positions"))
+
+
+def segment_ids_from_cu_seqlens(
+    cu_seqlens: Int[ArrayLike, " segments+1"], *, capacity: int, check: bool = True
+) -> Int[Array, " capacity"]:
+    """Segment ids from running totals that start at 0. Slots past the last total are filler.
+
+    >>> segment_ids_from_cu_seqlens([0, 3, 5], capacity=6)
+    Array([1, 1, 1, 2, 2, 0], dtype=int32)
+    """
+    offsets, capacity = integers("cu_seqlens", cu_seqlens), fixed_capacity(capacity)
+    boundaries.check_offsets_shape(offsets.shape)
+    if check:
+        verify(functools.partial(boundaries.offset_faults, capacity), offsets)
+    return _ids_from_offsets(offsets.astype(jnp.int32), capacity)
+
+
+def segment_mask(
+    segment_ids: Int[ArrayLike, "*rows tokens"],
+    *,
+    causal: bool = False,
+    window: tuple[int, int] | None = None,
+) -> Bool[Array, "*rows 1 tokens tokens"]:
+    """A dense attention mask, for models that take nothing else. It gives up packing's speed.
+
+    True means that the query may see the key. Filler sees only itself, so no row is empty.
+
+    >>> segment_mask([1, 1, 0], causal=True).astype(int)
+    Array([[[1, 0, 0],
+            [1, 1, 0],
+            [0, 0, 1]]], dtype=int32)
+    """
+    ids = jnp.asarray(read_ids(segment_ids))
+    reach = boundaries.read_window(window, causal)
+    return boundaries.dense_mask(ids, jnp.arange(ids.shape[-1]), *reach)
+
+
+def segment_pool(
+    x: Shaped[ArrayLike, "..."],
+    segment_ids: Int[ArrayLike, "*rows tokens"],
+    *,
+    num_segments: int,
+    mode: PoolMode = "mean",
+    check: bool = True,
+) -> Shaped[Array, "..."]:
+    """Reduce each segment to one vector: row `i` is segment `i + 1`. An empty one gives zeros.
+
+    `x` is `(*rows, tokens, *features)` and the result `(*rows, num_segments, *features)`. Half
+    precision is summed in float32. An id above `num_segments` is an error; unchecked, its tokens
+    are left out.
+
+    >>> segment_pool([2.0, 4.0, 6.0, 9.0], [1, 1, 3, 0], num_segments=3)
+    Array([3., 0., 6.], dtype=float32)
+    """
+    values, ids = exact("x", x), read_ids(segment_ids)
+    num_segments = static_int("num_segments", num_segments, minimum=min(ids.size, 1))
+    boundaries.check_choice("mode", mode, boundaries.POOL_MODES)
+    check_leading("x", values.shape, ids.shape, "the shape of segment_ids")
+    if check:
+        verify(functools.partial(boundaries.segment_count_faults, num_segments), ids)
+    return _pool(values, ids, num_segments, mode)
+
+
+@jax.jit(static_argnums=(2, 3))
+def _pool(x: Array, segment_ids: Array, size: int, mode: PoolMode) -> Array:
+    if segment_ids.ndim > 1:
+        return jax.vmap(lambda x, ids: _pool(x, ids, size, mode))(x, segment_ids)
+    targets = boundaries.pool_targets(segment_ids, size)
+    zero = jnp.zeros((), x.dtype)
+    if mode in ("first", "last"):
+        return take_rows(x, boundaries.end_tokens(targets, size, last=mode == "last"), zero)
+    counts = jax.ops.segment_sum(jnp.ones_like(targets), targets, size)
+    counts = jnp.expand_dims(counts, range(1, x.ndim))
+    if mode == "max":
+        real = jnp.where(jnp.expand_dims(targets < size, range(1, x.ndim)), x, zero)
+        return jnp.where(counts > 0, jax.ops.segment_max(real, targets, size), zero)
+    if mode == "mean" and not jnp.issubdtype(x.dtype, jnp.inexact):
+        x = x.astype(jnp.float32)
+    inexact = jnp.issubdtype(x.dtype, jnp.inexact)
+    wide = x.astype(jnp.float32 if inexact else int) if x.dtype.itemsize < 4 else x
+    total = jax.ops.segment_sum(wide, targets, size)
+    if mode == "mean":
+        total = total / jnp.maximum(counts, 1)
+    return total.astype(x.dtype) if inexact else total

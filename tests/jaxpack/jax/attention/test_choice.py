@@ -1,0 +1,237 @@
+"""Which kernel a program gets, read off the program once it is lowered for each platform."""
+
+import functools
+import re
+import subprocess
+import sys
+from types import SimpleNamespace
+from unittest import mock
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.sharding import AbstractDevice, AbstractMesh, AxisType, NamedSharding, PartitionSpec
+
+import jaxpack
+from jaxpack._jax.attention import choice, fused, pallas
+from tests.jaxpack.jax.attention.interpreter import assert_close, inputs, with_gradients
+
+CALLS = {"splash": "@tpu_custom_call", "pallas": "triton"}
+each_kernel = pytest.mark.parametrize(("name", "platform"), choice.PLATFORMS.items())
+
+
+@pytest.fixture(autouse=True)
+def _nothing_said_yet():
+    choice._warn_once.cache_clear()
+
+
+def assert_falls_back(reason, platform, arguments, mesh=None):
+    """Both passes get "xla", and one warning between them."""
+    q, k, v, ids = arguments
+    with pytest.warns(UserWarning, match=f'falls back to the slower "xla".*{reason}') as said:
+        assert kernels_in(lowered(with_gradients(None), platform, (ids, q, k, v, q), mesh)) == []
+    assert len([warning for warning in said if warning.category is UserWarning]) == 1
+
+
+def kernels_in(text):
+    calls = [line.split("(")[0] for line in text.splitlines() if "stablehlo.custom_call" in line]
+    return [name for name, target in CALLS.items() for call in calls if target in call]
+
+
+def attend(implementation=None):
+    return functools.partial(jaxpack.segment_attention, implementation=implementation)
+
+
+def shapes(tokens=(256,), dim=64, dtype=jnp.bfloat16, sharding=None):
+    q = jax.ShapeDtypeStruct((*tokens, 2, dim), dtype, sharding=sharding)
+    return q, q, q, jax.ShapeDtypeStruct(tokens, jnp.int32, sharding=sharding)
+
+
+def mesh_for(platform, sizes=(), names=(), types=()):
+    """Newer JAX lowers Triton code without a GPU only when it is told which card to assume."""
+    device = AbstractDevice("NVIDIA H100", None, "gpu") if platform == "cuda" else None
+    return AbstractMesh(sizes, names, types, abstract_device=device)
+
+
+def lowered(function, platform, arguments, mesh=None):
+    with jax.sharding.use_abstract_mesh(mesh or mesh_for(platform)):
+        return jax.jit(function).trace(*arguments).lower(lowering_platforms=(platform,)).as_text()
+
+
+@pytest.mark.parametrize(
+    ("platform", "dtype", "expected"),
+    [
+        ("tpu", jnp.bfloat16, ["splash"]),
+        ("tpu", jnp.float32, ["splash"]),
+        ("cuda", jnp.bfloat16, ["pallas"]),
+        ("cuda", jnp.float16, ["pallas"]),
+        ("cuda", jnp.float32, ["pallas"]),
+        ("rocm", jnp.bfloat16, []),
+        ("cpu", jnp.bfloat16, []),
+    ],
+)
+def test_the_default_follows_the_platform_lowered_for(platform, dtype, expected):
+    q, k, v, ids = shapes(dtype=dtype)
+    text = lowered(with_gradients(None, causal=True), platform, (ids, q, k, v, q))
+    assert kernels_in(text) == expected * 3, "one kernel each for the output, dq, and dk with dv"
+
+
+@each_kernel
+def test_xla_by_name_is_never_replaced(name, platform):
+    assert kernels_in(lowered(attend("xla"), platform, shapes())) == []
+
+
+@pytest.mark.parametrize(
+    ("name", "arguments", "reason"),
+    [
+        ("splash", {"dtype": jnp.float16}, "bfloat16 or float32, got float16"),
+        ("splash", {"dim": 264}, "head dim up to 256, got 264"),
+        ("splash", {"tokens": (2**17 + 1,)}, "up to 131072 tokens in a row, got 131073"),
+        ("pallas", {"dtype": jnp.float64}, "float16 or float32, got float64"),
+        ("pallas", {"dim": 264}, "head dim up to 256 in bfloat16, got 264"),
+        ("pallas", {"dim": 136, "dtype": jnp.float32}, "head dim up to 128 in float32, got 136"),
+    ],
+)
+def test_past_a_limit_the_default_falls_back_and_the_name_is_refused(name, arguments, reason):
+    platform = choice.PLATFORMS[name]
+    with jax.enable_x64(arguments.get("dtype") == jnp.float64):
+        assert_falls_back(reason, platform, shapes(**arguments))
+        with pytest.raises(ValueError, match=f'implementation="{name}" takes .*{reason}'):
+            lowered(attend(name), platform, shapes(**arguments))
+
+
+@each_kernel
+def test_old_hardware_falls_back_and_is_refused_by_name(name, platform):
+    old = SimpleNamespace(compute_capability="7.5", device_kind="TPU v3")
+    arguments = shapes(tokens=(77,))
+    with mock.patch.object(fused, "local_devices", return_value=[old]):
+        assert_falls_back("or later", platform, arguments)
+        with pytest.raises(ValueError, match=r"or later, got (7\.5|TPU v3)"):
+            lowered(attend(name), platform, arguments)
+
+
+@each_kernel
+def test_a_jax_without_the_kernel_falls_back_and_is_refused_by_name(name, platform):
+    arguments = shapes(tokens=(78,))
+    with mock.patch.dict(sys.modules, {f"jaxpack._jax.attention.{name}": None}):
+        assert_falls_back("needs a part of Pallas", platform, arguments)
+        with pytest.raises(ValueError, match="needs a part of Pallas"):
+            lowered(attend(name), platform, arguments)
+
+
+def test_a_kernel_that_fails_to_lower_falls_back_and_fails_by_name(monkeypatch):
+    # Triton has no sort, and says so only once the kernel is lowered.
+    monkeypatch.setattr(pallas, "_is_finite", lambda x: jnp.sort(x) > 0)
+    assert_falls_back("failed to lower.*sort", "cuda", shapes(tokens=(79,)))
+    with pytest.raises(NotImplementedError, match="sort"):
+        lowered(attend("pallas"), "cuda", shapes(tokens=(79,)))
+
+
+def test_on_cuda_all_rows_share_a_launch_and_nothing_masks_the_inputs():
+    q, k, v, ids = shapes(tokens=(3, 2, 256))
+    text = lowered(with_gradients(None, causal=True), "cuda", (ids, q, k, v, q))
+    assert kernels_in(text) == ["pallas"] * 3 and "stablehlo.while" not in text
+    assert not re.search(r"stablehlo\.(select|is_finite).*x64xbf16", text)
+    assert re.search(r"stablehlo\.select.*x64xbf16", lowered(attend("xla"), "cuda", (q, k, v, ids)))
+
+
+@each_kernel
+def test_a_kernel_is_refused_on_another_platform(name, platform):
+    arrays = jax.device_put((*inputs((4,))[:3], np.ones(4, np.int32)), jax.devices("cpu")[0])
+    with pytest.raises(ValueError, match=f"runs on {platform}, but this program is for cpu"):
+        attend(name)(*arrays)
+
+
+@each_kernel
+def test_a_kernel_lowers_with_64_bit_types_on(name, platform):
+    q, k, v, ids = shapes()
+    with jax.enable_x64(True):
+        arguments = (ids.update(dtype=np.dtype("int64")), q, k, v, q)
+        text = lowered(with_gradients(None, window=(3, 4)), platform, arguments)
+    assert kernels_in(text) == [name] * 3
+
+
+def sharded(platform, axis_type, tokens, spec):
+    mesh = mesh_for(platform, (2,), ("rows",), (axis_type,))
+    return mesh, shapes(tokens, sharding=NamedSharding(mesh, spec))
+
+
+@each_kernel
+def test_each_shard_of_a_shard_map_gets_the_kernel(name, platform):
+    rows = PartitionSpec("rows")
+    mesh, (q, k, v, ids) = sharded(platform, AxisType.Auto, (2, 256), rows)
+    run = jax.shard_map(with_gradients(None), mesh=mesh, in_specs=rows, out_specs=rows)
+    assert kernels_in(lowered(run, platform, (ids, q, k, v, q), mesh)) == [name] * 3
+
+
+@each_kernel
+def test_explicitly_sharded_rows_get_the_kernel(name, platform):
+    mesh, arguments = sharded(platform, AxisType.Explicit, (2, 256), PartitionSpec("rows"))
+    assert kernels_in(lowered(attend(), platform, arguments, mesh)) == [name]
+
+
+@each_kernel
+def test_a_row_left_to_the_partitioner_falls_back_and_is_refused_by_name(name, platform):
+    mesh, arguments = sharded(platform, AxisType.Auto, (256,), PartitionSpec())
+    assert_falls_back("cannot be split", platform, arguments, mesh)
+    with pytest.raises(ValueError, match=r"call it in a jax\.shard_map"):
+        lowered(attend(name), platform, arguments, mesh)
+
+
+def test_a_tpu_program_never_asks_for_custom_partitioning():
+    program = """
+import jax, jaxpack
+jax.config.update("jax_platforms", "cpu")
+jax.config.update("jax_num_cpu_devices", 2)
+rows = jax.NamedSharding(jax.sharding.Mesh(jax.devices(), ("rows",)), jax.P("rows"))
+x, ids = jax.device_put((jax.numpy.ones((2, 8, 1, 1)), jax.numpy.ones((2, 8), int)), rows)
+for platform in ("cpu", "tpu"):
+    traced = jax.jit(jaxpack.segment_attention).trace(x, x, x, ids)
+    text = traced.lower(lowering_platforms=(platform,)).as_text()
+    assert ("CustomSPMDPartitioning" in text) == (platform == "cpu"), platform
+"""
+    subprocess.run([sys.executable, "-c", program], check=True)
+
+
+@pytest.mark.parametrize(
+    ("asked", "dtype", "expected"),
+    [
+        ("default", jnp.float32, "default"),
+        ("float32", jnp.float32, "highest"),
+        ("high", jnp.float32, "highest"),
+        ("highest", jnp.bfloat16, "default"),
+    ],
+)
+def test_a_precision_set_inside_the_traced_function_reaches_the_kernel(asked, dtype, expected):
+    def run(*arrays):
+        with jax.default_matmul_precision(asked):
+            return attend()(*arrays)
+
+    with mock.patch.object(jnp, "dot", wraps=jnp.dot) as dot:
+        lowered(run, "cuda", shapes(tokens=(33,), dtype=dtype))
+    assert {call.kwargs["precision"] for call in dot.call_args_list} == {expected}
+
+
+def test_the_default_runs_with_jit_disabled():
+    ids, arrays = np.array([1, 1, 2, 0]), inputs((4,))
+    with jax.disable_jit():
+        got = with_gradients(None)(ids, *arrays)
+    assert_close(got, with_gradients("dense")(ids, *arrays))
+
+
+def test_a_second_derivative_is_refused_with_the_way_to_get_one():
+    q, k, v, _ = inputs((4,))
+    with pytest.raises(TypeError, match='implementation="dense"'):
+        jax.hessian(lambda q: attend()(q, k, v, np.ones(4, np.int32)).sum())(q)
+
+
+def test_attention_on_a_cpu_never_imports_pallas():
+    program = """
+import sys, jax, jaxpack
+jax.config.update("jax_platforms", "cpu")
+x = jax.numpy.ones((2, 1, 1))
+jaxpack.segment_attention(x, x, x, [1, 1])
+assert "jax.experimental.pallas" not in sys.modules
+"""
+    subprocess.run([sys.executable, "-c", program], check=True)

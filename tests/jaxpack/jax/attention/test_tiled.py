@@ -1,0 +1,104 @@
+"""The XLA path against the dense one, at sizes that span many tiles."""
+
+import functools
+import re
+
+import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from jaxpack import segment_attention
+from jaxpack._jax.attention.ranges import key_ranges
+from tests import reference
+from tests.backends import ints, normal
+from tests.compilations import compilations
+
+IDS = ints(np.repeat([3, 0, 1, 2, 0, 7, 0], [70, 3, 130, 1, 70, 20, 7]))
+Q, K, V = normal(0, 301, 4, 8), normal(1, 301, 2, 8), normal(2, 301, 2, 8)
+
+
+def with_gradients(attend, *qkv):
+    out, pull = jax.vjp(attend, *qkv)
+    return out, pull(jnp.cos(jnp.arange(out.size)).reshape(out.shape).astype(out.dtype))
+
+
+def run(ids, *qkv, **options):
+    attend = functools.partial(segment_attention, segment_ids=ids, **options)
+    return jax.jit(functools.partial(with_gradients, attend))(*qkv)
+
+
+@pytest.mark.parametrize("ids", [IDS, np.random.default_rng(0).permutation(IDS)])
+@pytest.mark.parametrize("options", [{}, {"causal": True}, {"window": (65, 2)}, {"window": (0, 0)}])
+def test_values_and_gradients(ids, options):
+    with jax.numpy_rank_promotion("raise"):
+        got = run(ids, Q, K, V, implementation="xla", **options)
+    expected = run(ids, Q, K, V, implementation="dense", **options)
+    chex.assert_trees_all_close(got, expected, atol=1e-5)
+    np.testing.assert_allclose(
+        got[0], reference.segment_attention(Q, K, V, ids, **options), atol=1e-5
+    )
+
+
+def test_one_segment_is_jax_attention_with_the_same_window():
+    got = segment_attention(Q, K, V, np.ones_like(IDS), window=(5, 2))
+    expected = jax.nn.dot_product_attention(Q, K, V, local_window_size=(5, 2))
+    np.testing.assert_allclose(got, expected, atol=1e-5)
+
+
+def test_bfloat16_accumulates_in_float32():
+    v = jnp.full((2048, 1, 8), 3, jnp.bfloat16)
+    out = segment_attention(0 * v, v, v, np.ones(2048, np.int32))
+    assert out.dtype == jnp.bfloat16 and (out == 3).all()
+    half = [jnp.asarray(x, jnp.bfloat16) for x in (Q, K, V)]
+    got, expected = run(IDS, *half), run(IDS, *(x.astype(jnp.float32) for x in half))
+    assert {x.dtype for x in jax.tree.leaves(got)} == {np.dtype(jnp.bfloat16)}
+    chex.assert_trees_all_close(jax.tree.map(np.float32, got), expected, atol=0.04)
+
+
+def test_large_scores_stay_finite():
+    got, expected = (run(IDS, 30 * Q, 30 * K, V, implementation=i)[0] for i in ("xla", "dense"))
+    np.testing.assert_allclose(got, expected, atol=2e-3)
+
+
+def test_vmap_scan_and_remat_with_shared_arguments():
+    def program(q, k, v, name):
+        attend = jax.checkpoint(functools.partial(segment_attention, implementation=name))
+        mapped = jax.vmap(attend, (0, None, None, 0))
+        ids = jnp.stack([IDS, IDS[::-1]])
+        return jax.lax.scan(
+            lambda q, _: (mapped(q, k, v, ids), None), jnp.stack([q, -q]), length=2
+        )[0]
+
+    got, expected = (
+        with_gradients(functools.partial(program, name=n), Q, K, V) for n in ("xla", "dense")
+    )
+    chex.assert_trees_all_close(got, expected, atol=1e-5)
+
+
+def test_only_the_keys_of_a_tiles_own_segments_are_read():
+    ids = ints(np.repeat([2, 1, 0, 3], [3, 5, 4, 4]))
+
+    def ranges(*reach):
+        return np.transpose(key_ranges(ids, 4, *reach)).tolist()
+
+    assert ranges(None, None) == [[0, 8], [3, 8], [16, 0], [12, 16]]
+    assert ranges(0, 0) == [[0, 4], [4, 8], [16, 0], [12, 16]]
+
+
+def test_no_array_is_quadratic_in_the_tokens():
+    def largest_array(name):
+        x, ids = jnp.zeros((4096, 1, 8)), jnp.ones(4096, jnp.int32)
+        loss = jax.grad(lambda x, ids: segment_attention(x, x, x, ids, implementation=name).sum())
+        shapes = re.findall(r"tensor<((?:\d+x)+)", jax.jit(loss).lower(x, ids).as_text())
+        return max(np.prod([int(n) for n in shape.split("x")[:-1]]) for shape in shapes)
+
+    assert largest_array("xla") < 4096**2 / 16 < largest_array("dense")
+
+
+def test_one_compilation_serves_every_mix_of_lengths():
+    with compilations() as seen:
+        for shift in (0, 50, 200):
+            segment_attention(Q, K, V, np.roll(IDS, shift), scale=0.123)
+    assert len(seen) == 1

@@ -1,0 +1,1 @@
+"""Crossing between torch and JAX, and between torch and its compiler."""

@@ -1,0 +1,147 @@
+"""Handing arrays between PyTorch and JAX through DLPack."""
+
+import functools
+import warnings
+from typing import Any
+
+import jax
+import numpy as np
+import torch
+from torch import Tensor
+
+from jaxpack._core.forks import refuse_after_fork
+
+WIDE_DTYPES = frozenset((torch.int64, torch.uint64, torch.float64, torch.complex128))
+_XLA_ALIGNMENT = 16
+_READS_DLPACK_1 = torch.__version__ >= "2.9"
+
+
+def to_jax(tree: Any, *, allow_host_copy: bool = False) -> Any:
+    """Turn each tensor of a tree into a JAX array of the same dtype. No gradient follows it.
+
+    The array shares the tensor's memory if that is contiguous and aligned, so do not write to the
+    tensor while JAX may read it. A tensor on a device that JAX lacks is an error, unless
+    `allow_host_copy` is set.
+
+    >>> to_jax({"x": torch.ones(2, dtype=torch.bfloat16)})
+    {'x': Array([1, 1], dtype=bfloat16)}
+    """
+    refuse_after_fork()
+
+    def convert(leaf: Any) -> Any:
+        if not isinstance(leaf, Tensor):
+            return leaf
+        tensor = reachable(leaf, allow_host_copy)
+        if not jax.enable_x64.value:
+            _warn_if_narrowing_changes(tensor)
+        with jax.enable_x64(True):
+            return share(tensor)
+
+    return jax.tree.map(convert, tree)
+
+
+def to_torch(tree: Any) -> Any:
+    """Turn each JAX array of a tree into a tensor, once JAX has computed it.
+
+    The tensor shares the array's memory: clone it before writing to it if the array is still used.
+
+    >>> to_torch([jnp.arange(3)])
+    [tensor([0, 1, 2], dtype=torch.int32)]
+    """
+    return jax.tree.map(lambda x: adopt(x) if isinstance(x, jax.Array) else x, tree)
+
+
+def adopt(array: jax.Array) -> Tensor:
+    if isinstance(array, jax.core.Tracer):
+        raise TypeError("a traced array has no memory to share. Call to_torch outside jit.")
+    if _READS_DLPACK_1 and only_cpu():
+        # NumPy's view waits for the array too, and exports it in a fifth of the time.
+        try:
+            return torch.from_dlpack(np.asarray(array).__dlpack__(max_version=(1, 0)))
+        except BufferError:
+            pass
+    array.block_until_ready()
+    if len(array.sharding.device_set) > 1:
+        array = jax.device_put(array, array.addressable_shards[0].device)
+    return torch.from_dlpack(array)
+
+
+def share(tensor: Tensor) -> jax.Array:
+    """Passing the tensor, not a capsule, makes JAX's stream wait for torch's current one."""
+    # torch exports a lazily negated tensor with the wrong sign, and refuses a conjugated one.
+    tensor = tensor.detach().resolve_conj().resolve_neg().contiguous()
+    if tensor.is_cpu and torch.cuda.is_initialized() and tensor.is_pinned():
+        tensor = tensor.clone()
+    if not tensor.is_cuda:
+        return jax.dlpack.from_dlpack(tensor)
+    # JAX copies a misaligned buffer on the CPU, but refuses it on a GPU.
+    if tensor.data_ptr() % _XLA_ALIGNMENT:
+        tensor = tensor.clone()
+    # torch exports a tensor only from the current device.
+    with torch.cuda.device(tensor.device):
+        return jax.dlpack.from_dlpack(tensor)
+
+
+def check_reachable(tensor: Tensor, allow_host_copy: bool) -> None:
+    if not (allow_host_copy or jax_shares(tensor)):
+        raise ValueError(
+            f"JAX has no backend for a tensor on {tensor.device}. Use plan, pack and unpack, which "
+            "leave it there, or pass allow_host_copy=True."
+        )
+
+
+def reachable(tensor: Tensor, allow_host_copy: bool) -> Tensor:
+    """The tensor, on a device that JAX has."""
+    check_reachable(tensor, allow_host_copy)
+    return tensor if jax_shares(tensor) else tensor.cpu()
+
+
+def jax_shares(tensor: Tensor) -> bool:
+    """Whether JAX can work on this tensor's memory."""
+    return tensor.is_cpu or (tensor.is_cuda and _jax_platform() == "gpu")
+
+
+def only_cpu() -> bool:
+    return _jax_platform() == "cpu"
+
+
+@functools.cache
+def _jax_platform() -> str:
+    return jax.default_backend()
+
+
+@functools.cache
+def jax_cpu() -> Any:
+    return jax.local_devices(backend="cpu")[0]
+
+
+def to_host(tensor: Tensor) -> np.ndarray:
+    """A mask or other small tensor as a NumPy array; a view, for a tensor on the CPU."""
+    try:
+        return np.from_dlpack((tensor if tensor.is_cpu else tensor.cpu()).resolve_neg())
+    except (BufferError, RuntimeError):
+        tensor = tensor.detach().cpu()
+        return (tensor.float() if tensor.dtype == torch.bfloat16 else tensor).numpy(force=True)
+
+
+def from_host(array: np.ndarray, like: Tensor) -> Tensor:
+    return torch.from_numpy(array) if like.is_cpu else upload(array, like.device, like.is_cuda)
+
+
+def upload(array: np.ndarray, device: torch.device, non_blocking: bool) -> Tensor:
+    """`array` on `device`, fit to be saved for a backward pass even if made in inference mode.
+
+    CUDA copies the bytes aside before it returns, so there it is safe not to block.
+    """
+    with torch.inference_mode(False):
+        return torch.from_numpy(array).to(device, non_blocking=non_blocking)
+
+
+def _warn_if_narrowing_changes(tensor: Tensor) -> None:
+    narrow = {torch.int64: torch.int32, torch.uint64: torch.uint32}.get(tensor.dtype)
+    if narrow is not None and not torch.equal(tensor.to(narrow).to(tensor.dtype), tensor):
+        warnings.warn(
+            "this tensor holds integers beyond 32 bits. The array is exact, but JAX operations "
+            "will narrow it unless they run under jax.enable_x64(True).",
+            stacklevel=2,
+        )

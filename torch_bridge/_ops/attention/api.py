@@ -1,0 +1,88 @@
+"""`segment_attention`."""
+
+import torch
+from torch import Tensor
+
+from jaxpack._core.segments import check_choice, read_window
+from jaxpack._jax.attention.shapes import check_attention_shapes
+from torch_bridge._ops.arrays import tensor
+from torch_bridge._ops.attention import compiled
+from torch_bridge._ops.attention.choice import KERNELS, Implementation, attend
+from torch_bridge._ops.attention.kernel import Options
+from torch_bridge._ops.attention.known_ids import segments_of
+from torch_bridge._ops.segments import read_ids
+
+
+def segment_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    segment_ids: Tensor,
+    *,
+    causal: bool = False,
+    window: tuple[int, int] | None = None,
+    scale: float | None = None,
+    dropout: float = 0.0,
+    implementation: Implementation | None = None,
+) -> Tensor:
+    """Attention in which a token sees only its own segment. Filler gives zeros.
+
+    On CUDA and on Ascend it is one fused call. It works under `torch.compile(fullgraph=True)`.
+
+    >>> v = torch.tensor([2.0, 4.0, 10.0]).view(3, 1, 1)
+    >>> segment_attention(0 * v, 0 * v, v, torch.tensor([1, 1, 2])).flatten()
+    tensor([ 3.,  3., 10.])
+
+    Args:
+        q: `(*rows, tokens, heads, dim)`.
+        k: `(*rows, tokens, key_heads, dim)`, where `key_heads` divides `heads`.
+        v: `(*rows, tokens, key_heads, value_dim)`.
+        segment_ids: `(*rows, tokens)` integers, 0 on filler. The call does not wait for the device
+            if they are on the CPU, or on CUDA and come from `plan`.
+        causal: hide the tokens to a query's right.
+        window: how many slots a query sees to its `(left, right)`, besides its own.
+        scale: multiplies the scores; `dim ** -0.5` by default.
+        dropout: the chance that each attention weight is dropped.
+        implementation: `"varlen"` insists on a fused CUDA kernel, `"npu"` on Ascend's, and
+            `"sdpa"` uses neither. By default the first of these that can run is taken.
+
+    Returns:
+        `(*rows, tokens, heads, value_dim)`, in the dtype of the inputs or of autocast.
+
+    Raises:
+        ValueError: if the shapes do not fit together, or the named implementation cannot run.
+        TypeError: if `q` does not hold floats, or `segment_ids` integers.
+    """
+    q, k, v, ids = tensor("q", q), tensor("k", k), tensor("v", v), read_ids(segment_ids)
+    check_attention_shapes(q, k, v, ids)
+    if not q.is_floating_point():
+        raise TypeError(f"q, k and v must be floats, got dtype {q.dtype}.")
+    check_choice("implementation", implementation, tuple(KERNELS))
+    options = read_options(causal, window, scale, dropout)
+    flat = in_one_dtype(*(x.flatten(0, -3) for x in (q, k, v)))
+    if torch.compiler.is_compiling():
+        out = compiled.attend(*flat, ids, options, implementation)
+    else:
+        segments = segments_of(ids)
+        out = attend(*flat, segments, options, implementation).contiguous()
+        if out.is_cuda and out.requires_grad and sum(segments.lengths) == segments.tokens:
+            # The kernel keeps its output for the backward pass, and callers may write to theirs.
+            out = out.clone()
+    return out.view(*q.shape[:-1], v.shape[-1])
+
+
+def read_options(
+    causal: bool, window: tuple[int, int] | None, scale: float | None, dropout: float
+) -> Options:
+    if not 0 <= dropout < 1:
+        raise ValueError(f"dropout must be at least 0 and below 1, got {dropout}.")
+    left, right = read_window(window, causal)
+    return Options(left, right, None if scale is None else float(scale), float(dropout))
+
+
+def in_one_dtype(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The widest of the three dtypes, or autocast's where that is on."""
+    dtype, device = torch.promote_types(torch.promote_types(q.dtype, k.dtype), v.dtype), q.device
+    if device.type != "meta" and torch.is_autocast_enabled(device.type) and dtype != torch.float64:
+        dtype = torch.get_autocast_dtype(device.type)
+    return q.to(dtype), k.to(dtype), v.to(dtype)

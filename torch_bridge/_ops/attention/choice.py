@@ -1,0 +1,59 @@
+"""Choosing the kernel for a call, and running it on the real tokens."""
+
+from typing import Literal
+
+from torch import Tensor
+
+from jaxpack._core.attention import Segments
+from torch_bridge._ops.attention import efficient, flash, npu, sdpa, tiled
+from torch_bridge._ops.attention.kernel import Call, Kernel, Options
+from torch_bridge._ops.attention.placed import place
+
+Implementation = Literal["sdpa", "varlen", "npu"]
+
+KERNELS: dict[str | None, tuple[Kernel, ...]] = {
+    None: (flash.KERNEL, efficient.KERNEL, npu.KERNEL, sdpa.KERNEL, tiled.KERNEL),
+    "sdpa": (sdpa.KERNEL, tiled.KERNEL),
+    "varlen": (flash.KERNEL, efficient.KERNEL),
+    "npu": (npu.KERNEL,),
+}
+"""The kernels that each `implementation` tries, in order."""
+
+
+def attend(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    segments: Segments,
+    options: Options,
+    implementation: str | None = None,
+) -> Tensor:
+    """Attention on `(tokens, heads, dim)` in one dtype."""
+    return run(choose(implementation, q, v, segments, options), q, k, v, segments, options)
+
+
+def choose(name: str | None, q: Tensor, v: Tensor, segments: Segments, options: Options) -> Kernel:
+    call, obstacles = make_call(q, segments, options), []
+    for kernel in KERNELS[name]:
+        if not (obstacle := kernel.obstacle(call, q, v)):
+            return kernel
+        obstacles.append(obstacle)
+    reasons = ", and ".join(dict.fromkeys(obstacles))
+    raise ValueError(f'implementation="{name}" cannot run here: {reasons}. Use "sdpa".')
+
+
+def run(
+    kernel: Kernel, q: Tensor, k: Tensor, v: Tensor, segments: Segments, options: Options
+) -> Tensor:
+    if not (segments.lengths and q.shape[1] and v.shape[2]):
+        # Zeros that still depend on the inputs, so that each gets a gradient.
+        nothing = (q[:0].sum() + k[:0].sum() + v[:0].sum()).to(q.dtype)
+        return nothing + q.new_zeros(*q.shape[:-1], v.shape[-1])
+    if kernel is sdpa.KERNEL:
+        segments = sdpa.in_best_order(segments, q)
+    call = make_call(q, segments, options)
+    return call.segments.scatter(kernel.attend(call, *map(call.segments.gather, (q, k, v))))
+
+
+def make_call(q: Tensor, segments: Segments, options: Options) -> Call:
+    return Call.of(place(segments, q), options, q.shape[2])

@@ -1,0 +1,137 @@
+"""torch's memory-efficient attention on CUDA, for what flash cannot take, such as float32.
+
+Given offsets, this kernel has only causal windows, and its backward pass draws another dropout mask
+than its forward pass. For those calls it gets a batch of padded tiles instead, still in one call.
+"""
+
+import dataclasses
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from jaxpack._core.sizes import INT32_MAX, round_up
+from torch_bridge._interop import compat
+from torch_bridge._ops.attention.flash import MAX_SEGMENTS, device_obstacle
+from torch_bridge._ops.attention.kernel import Call, Kernel, aligned, repeat_heads, trimmed
+from torch_bridge._ops.attention.placed import PlacedSegments
+from torch_bridge._ops.attention.tiles import take
+from torch_bridge._ops.moves import spread_rows
+
+_SMALLEST_TILE = 128
+# The kernel keeps scratch space for each sequence as if it were the longest. In one call that may
+# come to this many times the tokens, or to this many slots, whichever is more.
+_MOST_PADDING, _FEW_SLOTS = 8, 1 << 17
+
+
+def _takes_offsets(call: Call) -> bool:
+    return not (call.dropout or call.has_gaps_in_window or (call.has_window and not call.is_causal))
+
+
+def _tile_size(call: Call, longest: int) -> int:
+    """A whole segment, unless a window makes smaller tiles cheaper."""
+    if _takes_offsets(call) or call.left is None or call.right is None:
+        return longest
+    return min(longest, max(_SMALLEST_TILE, call.left + call.right))
+
+
+def _fits_one_call(call: Call, heads: int, segments: int, tokens: int, longest: int) -> bool:
+    size = _tile_size(call, longest)
+    tiles = segments if size == longest else segments + tokens // size
+    # The kernel's dropout counts the scores in 32 bits.
+    scores = tiles * heads * size * round_up(min(2 * size, longest), 16) if call.dropout else 0
+    is_small = tiles * size <= max(_MOST_PADDING * tokens, _FEW_SLOTS)
+    return is_small and tiles <= MAX_SEGMENTS and scores <= INT32_MAX
+
+
+def _parts(call: Call, heads: int) -> Iterator[PlacedSegments]:
+    """Runs of segments, each as long as one call can take."""
+    start = tokens = longest = 0
+    for at, length in enumerate(call.segments.lengths):
+        tokens, longest = tokens + length, max(longest, length)
+        if at > start and not _fits_one_call(call, heads, at + 1 - start, tokens, longest):
+            yield call.segments.part(start, at)
+            start, tokens, longest = at, length, length
+    yield call.segments.part(start, len(call.segments.lengths))
+
+
+def _obstacle(call: Call, q: Tensor, v: Tensor) -> str | None:
+    if reason := device_obstacle(q):
+        return reason
+    if not compat.can_use_efficient(q.device, q.dtype, round_up(q.shape[2], 8), bool(call.dropout)):
+        return f"torch has no memory-efficient kernel for {q.dtype} here"
+    longest = call.segments.longest
+    if not _fits_one_call(call, q.shape[1], 1, longest, longest):
+        return f"its dropout cannot count the scores of {longest} tokens in 32 bits"
+    return None
+
+
+def _attend(call: Call, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    heads, segments = q.shape[1], call.segments
+    qkv = [aligned(repeat_heads(x, heads), round_up(x.shape[2], 8)) for x in (q, k, v)]
+    attend = _by_offsets if _takes_offsets(call) else _by_tiles
+    if _fits_one_call(call, heads, len(segments.lengths), segments.total, segments.longest):
+        return trimmed(attend(call, *qkv), v.shape[2])
+    calls = [dataclasses.replace(call, segments=part) for part in _parts(call, heads)]
+    pieces = (x.split_with_sizes([each.segments.total for each in calls]) for x in qkv)
+    return trimmed(torch.cat(list(map(attend, calls, *pieces))), v.shape[2])
+
+
+def _by_offsets(call: Call, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    settings = compat.EfficientSettings(
+        call.scale,
+        call.is_causal,
+        offsets=call.segments.offsets,
+        longest=call.segments.longest,
+        window=None if call.left is None else call.left + 1,
+    )
+    return _Efficient.apply(settings, q[None], k[None], v[None])[0].squeeze(0)
+
+
+def _by_tiles(call: Call, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    # Without a window a tile is a whole segment, and the kernel's own causal mask serves.
+    is_causal = call.is_causal and not call.has_window
+    size = _tile_size(call, call.segments.longest)
+    tiles = call.segments.tiles(size, call.left, None if is_causal else call.right)
+    grid, bias = tiles.grid(multiple=16), None
+    if not is_causal:
+        bias = q.new_zeros(grid.hidden.shape).masked_fill_(grid.hidden, -torch.inf)
+        bias = bias[:, None].expand(-1, q.shape[1], grid.queries.shape[1], -1)
+    settings = compat.EfficientSettings(call.scale, is_causal, call.dropout, bias)
+    out = _Efficient.apply(settings, take(q, grid.queries), take(k, grid.keys), take(v, grid.keys))
+    targets = grid.queries.masked_fill(grid.repeated, len(q))
+    return spread_rows(out[0].flatten(0, 1), targets.flatten(), (len(q),))
+
+
+class _Efficient(torch.autograd.Function):
+    """torch's own derivative of this operator leaves out the window."""
+
+    @staticmethod
+    def forward(settings: compat.EfficientSettings, *qkv: Tensor) -> tuple[Tensor, ...]:
+        return compat.efficient_forward(settings, *qkv)
+
+    @staticmethod
+    def setup_context(
+        ctx: Any,
+        inputs: tuple[compat.EfficientSettings, Tensor, Tensor, Tensor],
+        results: tuple[Tensor, ...],
+    ) -> None:
+        settings, *qkv = inputs
+        # As a saved tensor, the bias is freed under gradient checkpointing.
+        ctx.settings = settings._replace(bias=None)
+        ctx.mark_non_differentiable(*results[1:])
+        ctx.set_materialize_grads(False)
+        ctx.save_for_backward(settings.bias, *qkv, *results)
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, d_out: Tensor | None, *_: None) -> tuple[Tensor | None, ...]:
+        if d_out is None:
+            return None, None, None, None
+        bias, *saved = ctx.saved_tensors
+        d_out = aligned(d_out, d_out.shape[-1])
+        return None, *compat.efficient_backward(ctx.settings._replace(bias=bias), d_out, *saved)
+
+
+KERNEL = Kernel("memory-efficient", _obstacle, _attend)

@@ -1,0 +1,90 @@
+"""What an attention kernel is given, and what it provides.
+
+A kernel gets q, k and v as `(tokens, heads, dim)`, in one dtype, holding one segment after another
+and no filler. There is at least one token. k and v may have fewer heads.
+"""
+
+import dataclasses
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from torch_bridge._ops.attention.placed import PlacedSegments
+
+
+class Options(NamedTuple):
+    """What the caller asked for. A query sees `left` and `right` slots around it; `None` is all."""
+
+    left: int | None
+    right: int | None
+    scale: float | None
+    dropout: float
+    seed: int | None = None
+    """Makes dropout repeatable, for a backward pass that runs the kernel again."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Call:
+    """`Options` for one batch. A side of the window that hides nothing in it is `None`."""
+
+    segments: PlacedSegments
+    left: int | None
+    right: int | None
+    scale: float
+    dropout: float
+    seed: int | None
+
+    @classmethod
+    def of(cls, segments: PlacedSegments, options: Options, dim: int) -> "Call":
+        span = segments.longest if segments.adjacent else segments.tokens
+        left, right = (None if side and side >= span - 1 else side for side in options[:2])
+        scale = dim**-0.5 if options.scale is None else options.scale
+        return cls(segments, left, right, scale, options.dropout, options.seed)
+
+    @property
+    def is_causal(self) -> bool:
+        return self.right == 0
+
+    @property
+    def has_window(self) -> bool:
+        return self.left is not None or bool(self.right)
+
+    @property
+    def has_gaps_in_window(self) -> bool:
+        """A window counts slots. Once the gaps are closed, counting tokens gives another one."""
+        return self.has_window and not self.segments.adjacent
+
+
+GAPS_IN_WINDOW = "it cannot apply a window to segments whose tokens are not adjacent"
+
+
+class Kernel(NamedTuple):
+    name: str
+    obstacle: Callable[[Call, Tensor, Tensor], str | None]
+    """`(call, q, v) ->` why the kernel cannot run this call, or `None` if it can."""
+    attend: Callable[[Call, Tensor, Tensor, Tensor], Tensor]
+    """`(call, q, k, v) -> out`, with autograd."""
+
+
+def repeat_heads(x: Tensor, heads: int) -> Tensor:
+    """Keys or values with one head for each query head, for a kernel that cannot share them."""
+    if x.shape[1] == heads:
+        return x
+    return x[:, :, None].expand(-1, -1, heads // x.shape[1], -1).flatten(1, 2)
+
+
+def aligned(x: Tensor, dim: int) -> Tensor:
+    """`x` as CUDA's kernels read it, 8 elements at a time: `dim` wide, with zeros at the end."""
+    if x.shape[-1] != dim:
+        x = torch.nn.functional.pad(x, (0, dim - x.shape[-1]))
+    *strides, last = x.stride()
+    if last != 1 or any(step % 8 for step in (*strides, x.storage_offset())):
+        return x.clone(memory_format=torch.contiguous_format)
+    return x
+
+
+def trimmed(x: Tensor, dim: int) -> Tensor:
+    """Undo `aligned`. A slice that cuts nothing would still cost a copy in the backward pass."""
+    return x if x.shape[-1] == dim else x[..., :dim]

@@ -1,0 +1,89 @@
+"""Ascend's `npu_fusion_attention` in the TND layout: its limits, its arguments, and the call."""
+
+import functools
+import itertools
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from jaxpack._core.extras import require
+from torch_bridge._ops.attention.kernel import GAPS_IN_WINDOW, Call, Kernel
+
+# The documentation says "1K" and "1M". These are the smaller readings of both.
+MAX_SEQUENCES = 1000
+MAX_TOKENS = 1_000_000
+_MAX_HEADS = 256
+_MAX_DIM = 768
+_MASK_SIDE = 2048
+_FULL, _CAUSAL, _BAND = 0, 3, 4
+
+
+def _obstacle(call: Call, q: Tensor, v: Tensor) -> str | None:
+    if q.device.type != "npu":
+        return f"it needs npu tensors, and these are on {q.device}"
+    if q.dtype not in (torch.float16, torch.bfloat16, torch.float32):
+        return f"it needs float16, bfloat16 or float32, got {q.dtype}"
+    if q.shape[1] > _MAX_HEADS or q.shape[2] > _MAX_DIM or q.shape[2] != v.shape[2]:
+        return f"it takes at most {_MAX_HEADS} heads, of one dim up to {_MAX_DIM}"
+    if call.segments.longest > MAX_TOKENS:
+        return f"it takes at most {MAX_TOKENS} tokens in a sequence"
+    return GAPS_IN_WINDOW if call.has_gaps_in_window else None
+
+
+def arguments(lengths: list[int], reach: Any, device: torch.device) -> dict[str, Any]:
+    ends = list(itertools.accumulate(lengths))
+    found: dict[str, Any] = {
+        "input_layout": "TND",
+        "actual_seq_qlen": ends,
+        "actual_seq_kvlen": ends,
+        "sparse_mode": _FULL,
+    }
+    if reach != (None, None):
+        found.update(atten_mask=_hidden_triangle(device), sparse_mode=_CAUSAL)
+        if reach != (None, 0):
+            longest = max(lengths)
+            left, right = (longest if side is None else min(side, longest) for side in reach)
+            found.update(sparse_mode=_BAND, pre_tockens=left, next_tockens=right)
+    return found
+
+
+def _attend(call: Call, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    kernel = require("torch_npu", "npu").npu_fusion_attention
+    calls = list(_within_limits(call.segments.lengths))
+    pieces = zip(*(x.split_with_sizes(list(map(sum, calls))) for x in (q, k, v)), strict=True)
+    outputs = [
+        kernel(
+            *(x.contiguous() for x in qkv),
+            q.shape[1],
+            scale=call.scale,
+            keep_prob=1 - call.dropout,
+            **arguments(lengths, (call.left, call.right), q.device),
+        )[0]
+        for lengths, qkv in zip(calls, pieces, strict=True)
+    ]
+    return outputs[0] if len(outputs) == 1 else torch.cat(outputs)
+
+
+def _within_limits(lengths: list[int]) -> Iterator[list[int]]:
+    call: list[int] = []
+    tokens = 0
+    for length in lengths:
+        if len(call) == MAX_SEQUENCES or tokens + length > MAX_TOKENS:
+            yield call
+            call, tokens = [], 0
+        call.append(length)
+        tokens += length
+    yield call
+
+
+@functools.cache
+def _hidden_triangle(device: torch.device) -> Tensor:
+    """The kernel's compressed mask, the same for every length. True means hidden."""
+    # A tensor cached under inference_mode could never be saved for a later backward pass.
+    with torch.inference_mode(False):
+        return torch.ones(_MASK_SIDE, _MASK_SIDE, dtype=torch.bool, device="cpu").triu(1).to(device)
+
+
+KERNEL = Kernel("npu", _obstacle, _attend)

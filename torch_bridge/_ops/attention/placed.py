@@ -1,0 +1,78 @@
+"""A batch's segments on a device. What the kernels need of them is uploaded once."""
+
+import functools
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from jaxpack._core.attention import Segments
+from jaxpack._core.primitives import offsets_of
+from torch_bridge._interop.exchange import upload
+from torch_bridge._ops.attention.tiles import Tiles, cut
+from torch_bridge._ops.moves import spread_rows
+
+
+class PlacedSegments:
+    """The fields of `Segments`, with the tensors that go with them. Make one with `place`."""
+
+    def __init__(self, segments: Segments, device: torch.device, on_cuda: bool) -> None:
+        self.on_host, self.device = segments, device
+        self._upload = functools.partial(upload, device=device, non_blocking=on_cuda)
+        self.lengths, self.tokens = segments.lengths, segments.tokens
+        self.adjacent = segments.adjacent
+        self.total, self.longest = sum(self.lengths), max(self.lengths, default=0)
+        self._offsets = offsets_of(np.array(self.lengths, np.int32))
+        self.order = None if segments.order is None else self._upload(segments.order)
+        self.offsets = self._upload(self._offsets)
+        self._on_cuda = on_cuda
+        self._parts: dict[tuple[int, int], PlacedSegments] = {}
+        self._tiles: dict[tuple[int, int | None, int | None], Tiles] = {}
+
+    def gather(self, x: Tensor) -> Tensor:
+        """From the buffer's slots to one segment after another, without filler."""
+        if self.order is not None:
+            return x.index_select(0, self.order)
+        return x if self.total == self.tokens else x[: self.total]
+
+    def scatter(self, x: Tensor) -> Tensor:
+        """The inverse of `gather`, with zeros on filler."""
+        if self.order is not None:
+            return spread_rows(x, self.order, (self.tokens,))
+        if self.total == self.tokens:
+            return x
+        return torch.cat([x, x.new_zeros(self.tokens - self.total, *x.shape[1:])])
+
+    def part(self, start: int, stop: int) -> "PlacedSegments":
+        """Segments `start` to `stop`, for a kernel that takes them apart once they are gathered."""
+        if (key := (start, stop)) not in self._parts:
+            order, (first, end) = self.on_host.order, self._offsets[[start, stop]]
+            slots = None if order is None or self.adjacent else order[first:end]
+            segments = Segments(self.lengths[start:stop], self.tokens, slots, self.adjacent)
+            self._parts[key] = PlacedSegments(segments, self.device, self._on_cuda)
+        return self._parts[key]
+
+    def tiles(self, size: int, left: int | None, right: int | None) -> Tiles:
+        """Each segment in tiles of at most `size` queries, with the keys that they may see."""
+        if (key := (size, left, right)) not in self._tiles:
+            spans = cut(self._offsets, size, left, right)
+            slots = None if self.adjacent else self.order
+            self._tiles[key] = Tiles(spans, self._upload(spans), slots, left, right)
+        return self._tiles[key]
+
+
+def place(segments: Segments, like: Tensor) -> PlacedSegments:
+    """`segments` on the device of `like`. Every layer of a step gets the same object."""
+    if like.is_cuda and torch.cuda.is_current_stream_capturing():
+        raise RuntimeError(
+            "segment_attention cannot be captured in a CUDA graph: each replay would use the "
+            "lengths of this batch. Leave it out of the graph, as torch.compile does."
+        )
+    # An upload does not block, so only the stream that made it may count on it.
+    stream = torch.cuda.current_stream(like.device) if like.is_cuda else None
+    return _placed(segments, like.device, stream, getattr(like, "fake_mode", None))
+
+
+@functools.lru_cache(maxsize=32)
+def _placed(segments: Segments, device: torch.device, stream: object, _: object) -> PlacedSegments:
+    return PlacedSegments(segments, device, on_cuda=stream is not None)

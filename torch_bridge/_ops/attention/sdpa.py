@@ -1,0 +1,107 @@
+"""`scaled_dot_product_attention`, called once for each run of segments that have one length."""
+
+import contextlib
+import threading
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+from torch.nn.functional import scaled_dot_product_attention
+
+from jaxpack._core.attention import Segments
+from jaxpack._core.segments import within_reach
+from torch_bridge._interop import compat
+from torch_bridge._ops.attention.kernel import Call, Kernel, repeat_heads
+
+# Up to this length a segment may have its whole matrix of scores, or of a mask, in memory.
+MAX_UNFUSED_LENGTH = 512
+# One kernel call costs about as much as gathering this many elements of q, k, v and the output.
+_ELEMENTS_PER_CALL = 25_000
+_SHARES_HEADS = torch.__version__ >= "2.5"
+_cudnn_lock = threading.Lock()
+
+
+def in_best_order(segments: Segments, q: Tensor) -> Segments:
+    """The segments sorted by length, if the calls that this saves outweigh moving them."""
+    saved_calls = len(segments.batches) - len(set(segments.lengths))
+    return segments.by_length if saved_calls * _ELEMENTS_PER_CALL > q.numel() else segments
+
+
+def _obstacle(call: Call, q: Tensor, v: Tensor) -> str | None:
+    if call.seed is not None and q.is_cpu:
+        return "its dropout draws from a generator that every thread shares"
+    if call.segments.longest <= MAX_UNFUSED_LENGTH:
+        return None
+    if q.is_cuda:
+        is_fused = compat.can_use_efficient(q.device, q.dtype, q.shape[2], bool(call.dropout))
+    else:
+        is_fused = q.is_cpu and not call.dropout
+    if is_fused and q.shape[2] == v.shape[2] and not call.has_window:
+        return None
+    return "its memory would grow with the square of a segment's length"
+
+
+def _attend(call: Call, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    segments, options = call.segments, {}
+    if q.shape[1] != k.shape[1] and q.is_cpu and _SHARES_HEADS:
+        options = {"enable_gqa": True}
+    else:
+        k, v = repeat_heads(k, q.shape[1]), repeat_heads(v, q.shape[1])
+    batches = segments.on_host.batches
+    sizes = [count * length for count, length in batches]
+    # One split, where a slice for each batch would fill a whole gradient for each batch.
+    parts = (_fused_layout(x).split_with_sizes(sizes) for x in (q, k, v))
+    outputs, start = [], 0
+    with _without_cudnn() if q.is_cuda else contextlib.nullcontext():
+        for shape, *qkv in zip(batches, *parts, strict=True):
+            mask = _mask(call, start, *shape)
+            query, key, value = (x.unflatten(0, shape).transpose(1, 2) for x in qkv)
+            out = scaled_dot_product_attention(
+                query,
+                key,
+                value,
+                attn_mask=mask,
+                dropout_p=call.dropout,
+                is_causal=mask is None and call.is_causal,
+                scale=call.scale,
+                **options,
+            )
+            outputs.append(out.transpose(1, 2).flatten(0, 1))
+            start += len(outputs[-1])
+    return torch.cat(outputs)
+
+
+def _fused_layout(x: Tensor) -> Tensor:
+    """A last stride other than 1 gets torch's quadratic kernel.
+
+    With a stride of 0 between heads, its CUDA kernel can give the last query the first one's mask.
+    """
+    is_plain = x.stride(2) == 1 and x.stride(1) != 0
+    return x if is_plain else x.clone(memory_format=torch.contiguous_format)
+
+
+def _mask(call: Call, start: int, count: int, length: int) -> Tensor | None:
+    """Who sees whom in `count` segments from token `start`, if the window hides anything."""
+    segments = call.segments
+    if call.has_gaps_in_window and segments.order is not None:
+        slots = segments.order[start : start + count * length].view(count, 1, length)
+    elif any(side is not None and side < length - 1 for side in (call.left, call.right or None)):
+        slots = torch.arange(length, device=segments.device).view(1, 1, length)
+    else:
+        return None
+    return within_reach(slots[..., None], slots[..., None, :], call.left, call.right)
+
+
+@contextlib.contextmanager
+def _without_cudnn() -> Iterator[None]:
+    """cuDNN would build a plan for each new length. Its switch is the whole process's."""
+    with _cudnn_lock:
+        was_on = torch.backends.cuda.cudnn_sdp_enabled()
+        torch.backends.cuda.enable_cudnn_sdp(False)
+        try:
+            yield
+        finally:
+            torch.backends.cuda.enable_cudnn_sdp(was_on)
+
+
+KERNEL = Kernel("sdpa", _obstacle, _attend)

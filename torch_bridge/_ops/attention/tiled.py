@@ -1,0 +1,111 @@
+"""The last resort: attention in plain operators, a few tiles at a time, on any device.
+
+The backward pass works out each tile's weights again, so memory is linear in the tokens.
+"""
+
+import contextlib
+import dataclasses
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torch_bridge._ops.attention.kernel import Call, Kernel
+from torch_bridge._ops.attention.tiles import Grid, take
+
+_TILE = 128
+# The scores held at once: few enough for a CPU's cache, and enough to keep an accelerator busy.
+_CPU_SCORES, _DEVICE_SCORES = 1 << 20, 1 << 26
+
+
+class _Step:
+    """One grid of tiles. Its tensors are `(tiles, key_heads, rows, dim)`, in float32 or wider."""
+
+    def __init__(
+        self, call: Call, grid: Grid, q: Tensor, k: Tensor, v: Tensor, noise: torch.Generator | None
+    ) -> None:
+        self.grid, self.key_heads = grid, k.shape[1]
+        self.q = self.take(q, grid.queries) * call.scale
+        self.k, self.v = self.take(k, grid.keys), self.take(v, grid.keys)
+        scores = (self.q @ self.k.mT).unflatten(2, (-1, grid.queries.shape[1]))
+        scores.masked_fill_(grid.hidden[:, None, None], -torch.inf)
+        self.weights = self.kept = scores.flatten(2, 3).softmax(-1)
+        if noise is not None:
+            keep = torch.empty_like(self.weights).bernoulli_(1 - call.dropout, generator=noise)
+            self.kept = self.weights * keep.div_(1 - call.dropout)
+
+    def take(self, x: Tensor, tokens: Tensor) -> Tensor:
+        """The query heads that share a key head are stacked along the rows."""
+        tiles = take(x, tokens).to(_wide(x)).unflatten(2, (self.key_heads, -1))
+        return tiles.permute(0, 2, 3, 1, 4).flatten(2, 3)
+
+    def add(self, total: Tensor, tokens: Tensor, tiles: Tensor) -> None:
+        rows = tiles.unflatten(2, (-1, tokens.shape[1])).permute(0, 3, 1, 2, 4)
+        total.index_add_(0, tokens.flatten(), rows.reshape(-1, *total.shape[1:]))
+
+    def without_repeats(self, tiles: Tensor) -> Tensor:
+        repeated = self.grid.repeated[:, None, None, :, None]
+        return tiles.unflatten(2, (-1, repeated.shape[3])).masked_fill(repeated, 0).flatten(2, 3)
+
+
+def _steps(call: Call, q: Tensor, k: Tensor, v: Tensor) -> Iterator[_Step]:
+    is_random = call.seed is not None and not q.is_meta
+    noise = torch.Generator(q.device).manual_seed(call.seed or 0) if is_random else None
+    scores = (_CPU_SCORES if q.is_cpu else _DEVICE_SCORES) // q.shape[1]
+    for grid in call.segments.tiles(_TILE, call.left, call.right).grids(scores):
+        yield _Step(call, grid, q, k, v, noise)
+
+
+def _wide(x: Tensor) -> torch.dtype:
+    return torch.promote_types(x.dtype, torch.float32)
+
+
+def _without_autocast(x: Tensor) -> contextlib.AbstractContextManager[object]:
+    return contextlib.nullcontext() if x.is_meta else torch.autocast(x.device.type, enabled=False)
+
+
+class _Tiled(torch.autograd.Function):
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(call: Call, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        out = q.new_zeros(*q.shape[:2], v.shape[2], dtype=_wide(q))
+        with _without_autocast(q):
+            for step in _steps(call, q, k, v):
+                step.add(out, step.grid.queries, step.without_repeats(step.kept @ step.v))
+        return out.to(q.dtype)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Call, Tensor, Tensor, Tensor], _: Tensor) -> None:
+        ctx.call, *qkv = inputs
+        ctx.save_for_backward(*qkv)
+
+    @staticmethod
+    def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
+        q, k, v = ctx.saved_tensors
+        dq, dk, dv = (d_out.new_zeros(x.shape, dtype=_wide(x)) for x in (q, k, v))
+        with _without_autocast(q):
+            for step in _steps(ctx.call, q, k, v):
+                queries, keys = step.grid.queries, step.grid.keys
+                d_tiles = step.without_repeats(step.take(d_out, queries))
+                shares = step.kept * (d_tiles @ step.v.mT)
+                d_scores = shares.addcmul(step.weights, shares.sum(-1, keepdim=True), value=-1)
+                step.add(dq, queries, d_scores @ step.k * ctx.call.scale)
+                step.add(dk, keys, d_scores.mT @ step.q)
+                step.add(dv, keys, step.kept.mT @ d_tiles)
+        return None, dq.to(q.dtype), dk.to(q.dtype), dv.to(q.dtype)
+
+
+def draw_seed() -> Tensor:
+    """From the CPU's generator, which is read with no wait, and which checkpointing restores."""
+    return torch.randint(2**62, (), device="cpu")
+
+
+def _attend(call: Call, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    if call.dropout and call.seed is None:
+        call = dataclasses.replace(call, seed=int(draw_seed()))
+    return _Tiled.apply(call, q, k, v)
+
+
+KERNEL = Kernel("tiled", lambda call, q, v: None, _attend)

@@ -1,0 +1,84 @@
+"""Moving rows by a plan, on the tensor's own device, with operators that an NPU runs well."""
+
+import math
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from jaxpack._core.fills import Scalar
+
+# Below this many elements, taking the wide views costs more than they save.
+_WIDE_FROM = 1 << 16
+# From this many bytes NumPy's zeros come untouched from the system, so padding costs nothing.
+_LAZY_FROM = 1 << 26
+
+
+def take_rows(
+    rows: Tensor, sources: Tensor, blank: Tensor | None = None, fill: Scalar = 0
+) -> Tensor:
+    """`rows[sources]`, with `fill` in the slots that `blank` lists."""
+    if not torch.compiler.is_compiling() and not rows.shape[0]:
+        return torch.cat([rows, rows.new_full((sources.shape[0], *rows.shape[1:]), fill)])
+    taken = rows.index_select(0, beside(sources, rows))
+    return taken if blank is None else taken.index_fill_(0, beside(blank, rows), fill)
+
+
+def take_tokens(
+    grid: Tensor, sources: Tensor, blank: Tensor | None = None, fill: Scalar = 0
+) -> Tensor:
+    return take_rows(grid.flatten(0, 1), sources, blank, fill)
+
+
+def spread_rows(rows: Tensor, targets: Tensor, shape: tuple[int, ...], fill: Scalar = 0) -> Tensor:
+    """Rows of `fill` in this leading shape, with `rows` at the flat `targets`.
+
+    A target one past the end, the filler index, lands in a spare row that is left out.
+    """
+    features, size = rows.shape[1:], math.prod(shape)
+    spread = _filled(rows, (size + 1, *features), fill)
+    write_rows(spread, targets, rows)
+    return spread[:size].view(*shape, *features)
+
+
+def _filled(like: Tensor, shape: tuple[int, ...], fill: Scalar) -> Tensor:
+    if len(shape) > 1 and not torch.compiler.is_compiling() and type(fill) is int and not fill:
+        size = math.prod(shape) * like.itemsize
+        if size >= _LAZY_FROM and _is_plain(like):
+            return torch.from_numpy(np.zeros(size, np.uint8)).view(like.dtype).view(shape)
+    return like.new_full(shape, fill)
+
+
+def _is_plain(tensor: Tensor) -> bool:
+    return (
+        type(tensor) is Tensor and tensor.is_cpu and not torch._C._are_functorch_transforms_active()
+    )
+
+
+def write_rows(destination: Tensor, targets: Tensor, rows: Tensor) -> None:
+    """`destination[targets] = rows`."""
+    if (
+        rows.ndim > 1
+        and not torch.compiler.is_compiling()
+        and _can_widen(rows)
+        and _can_widen(destination)
+    ):
+        # On a CPU index_copy_ moves one element at a time, so 16-byte elements nearly double it.
+        destination, rows = destination.view(torch.complex128), rows.view(torch.complex128)
+    destination.index_copy_(0, beside(targets, destination), rows)
+
+
+def _can_widen(rows: Tensor) -> bool:
+    return (
+        rows.numel() >= _WIDE_FROM
+        and _is_plain(rows)
+        and rows.is_contiguous()
+        and not (rows.requires_grad or rows.is_conj() or rows.is_neg())
+        and torch.autograd.forward_ad.unpack_dual(rows).tangent is None
+        and rows.shape[-1] * rows.itemsize % 16 == 0
+        and rows.data_ptr() % 16 == rows.storage_offset() * rows.itemsize % 16 == 0
+    )
+
+
+def beside(indices: Tensor, rows: Tensor) -> Tensor:
+    return indices if indices.is_cpu and rows.is_cpu else indices.to(rows.device)

@@ -1,0 +1,152 @@
+"""Drop-ins for vLLM's multimodal merge."""
+
+from collections.abc import Collection
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from jaxpack._core.multimodal import (
+    Modality,
+    check_counts_shape,
+    check_merge_shapes,
+    count_faults,
+    flatten_batches,
+    read_modalities,
+)
+from jaxpack._core.primitives import true_indices
+from jaxpack._core.sizes import static_int
+from jaxpack._jax.arrays import is_number_list
+from jaxpack._jax.checks import raise_first
+from torch_bridge._interop.exchange import from_host, to_host
+from torch_bridge._interop.operators import opaque, unknown_size
+from torch_bridge._ops.arrays import integers, tensor
+from torch_bridge._ops.moves import write_rows
+from torch_bridge._ops.planner import planned, real_tokens, uses_jit
+
+
+def flatten_bn(x: Any, *, concat: bool = False) -> Any:
+    """As `jaxpack.flatten_bn`.
+
+    >>> flatten_bn(torch.ones(2, 3, 4)).shape
+    torch.Size([6, 4])
+    """
+    if isinstance(x, Tensor) and x.ndim > 1:
+        return x.flatten(0, 1)
+    return flatten_batches(x, concat, torch.cat)
+
+
+def merge_multimodal_embeddings(
+    input_ids: Tensor | None,
+    inputs_embeds: Tensor,
+    multimodal_embeddings: Any,
+    placeholder_token_id: int | Collection[int] | Tensor | None = None,
+    *,
+    mask: Tensor | None = None,
+    num_embeddings: Any = None,
+    offset: Any = None,
+    counts_per_row: Any = None,
+) -> Tensor:
+    """As `jaxpack.merge_multimodal_embeddings`, but writes into `inputs_embeds` and returns it.
+
+    >>> ids, text = torch.tensor([1, 9, 9]), torch.zeros(3, 1)
+    >>> merge_multimodal_embeddings(ids, text, torch.tensor([[4.0], [5.0]]), 9).flatten()
+    tensor([0., 4., 5.])
+    """
+    embeds = inputs_embeds
+    _check_writable(embeds)
+    ids = None if input_ids is None else tensor("input_ids", input_ids)
+    mask = None if mask is None else tensor("mask", mask)
+    options = {"num_embeddings": num_embeddings, "offset": offset, "counts_per_row": counts_per_row}
+    writes = [
+        _prepare(embeds, ids, mask, modality)
+        for modality in read_modalities(
+            multimodal_embeddings, placeholder_token_id, options, _parts
+        )
+    ]
+    flat = embeds.flatten(0, -2)
+    for targets, rows in writes:
+        write_rows(flat, targets, rows)
+    if embeds.ndim > 2 and not embeds.is_contiguous():
+        embeds.copy_(flat.view(embeds.shape))
+    return embeds
+
+
+def _check_writable(embeds: Any) -> None:
+    if not isinstance(embeds, Tensor):
+        raise TypeError(f"inputs_embeds must be a tensor, got {type(embeds).__name__}.")
+    if not embeds.is_contiguous() and any(
+        size > 1 and not stride for size, stride in zip(embeds.shape, embeds.stride(), strict=True)
+    ):
+        raise ValueError(
+            "inputs_embeds is expanded, so writing one token would change others. Clone it first."
+        )
+
+
+def _parts(embeddings: Any) -> list[Tensor]:
+    if isinstance(embeddings, Tensor):
+        return [embeddings]
+    if isinstance(embeddings, list | tuple) and not is_number_list(embeddings):
+        return [part for inner in embeddings for part in _parts(inner)]
+    return [] if embeddings is None else [tensor("multimodal_embeddings", embeddings)]
+
+
+def _prepare(embeds: Tensor, ids: Any, mask: Any, modality: Modality) -> tuple[Tensor, Tensor]:
+    check_merge_shapes(embeds, ids, mask, modality)
+    token_ids, parts, valid, offset, counts = modality
+    if counts is not None:
+        counts = integers("counts_per_row", counts)
+        check_counts_shape(counts, embeds)
+    valid = None if valid is None else static_int("num_embeddings", valid, minimum=None)
+    offset = None if offset is None else static_int("offset", offset, minimum=None)
+    found = None if token_ids is None else _matches(ids, token_ids)
+    shapes = [part.detach() for part in parts] if torch.compiler.is_compiling() else parts
+    (targets,) = _find_placeholders(found, mask, shapes, valid, offset, counts)
+    pieces = [part.flatten(0, -2) if part.ndim > 1 else part[None] for part in parts]
+    pieces = [piece.to(embeds) for piece in pieces] or [embeds.new_empty(0, embeds.shape[-1])]
+    rows = pieces[0] if len(pieces) == 1 else torch.cat(pieces)
+    if valid is not None or offset is not None:
+        rows = rows.narrow(0, offset or 0, targets.shape[0])
+    return targets, rows
+
+
+def _matches(ids: Tensor, token_ids: Any) -> Tensor:
+    # A narrow dtype would wrap a large placeholder id around to a small one.
+    ids = ids if ids.dtype == torch.int64 else ids.long()
+    if type(token_ids) is int:
+        return ids == token_ids
+    wanted = integers("placeholder_token_id", token_ids).to(ids.device).reshape(-1)
+    return (ids[..., None] == wanted).any(-1)
+
+
+def _target_shapes(found: Any, mask: Any, *_: Any) -> list[Tensor]:
+    return [(mask if found is None else found).new_empty(unknown_size(), dtype=torch.int64)]
+
+
+@opaque(
+    "(Tensor? found, Tensor? mask, Tensor[] parts, SymInt? valid, SymInt? offset, Tensor? counts)",
+    _target_shapes,
+)
+def _find_placeholders(
+    found: Tensor | None,
+    mask: Tensor | None,
+    parts: list[Tensor],
+    valid: int | None,
+    offset: int | None,
+    counts: Tensor | None,
+) -> list[Tensor]:
+    """The flat indices of the tokens both `found` and in the `mask`, if their count is right."""
+    chosen: Any = found if mask is None else mask if found is None else mask * found.to(mask.device)
+    if uses_jit():
+        targets, lengths = planned(
+            "mask", torch.atleast_2d(chosen).flatten(0, -2), "indices seqlens"
+        )
+        per_row: Any = to_host(lengths)
+    else:
+        real = real_tokens("mask", chosen)
+        targets = from_host(true_indices(real, total := int(np.count_nonzero(real))), chosen)
+        per_row = np.int64(total) if counts is None else real.sum(-1).ravel()
+    expected = None if counts is None else to_host(counts).ravel()
+    raise_first(count_faults([part.shape for part in parts], per_row, valid, offset, expected))
+    return [targets]

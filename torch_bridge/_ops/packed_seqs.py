@@ -1,0 +1,101 @@
+"""Drop-ins for MindSpeed-RL's packing."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from jaxpack._core.fills import Scalar
+from jaxpack._core.masks import check_same_shape
+from jaxpack._core.packed_seqs import (
+    check_span_shapes,
+    kept_spans,
+    span_faults,
+    span_targets,
+    warn_of_long_prompts,
+)
+from jaxpack._core.sizes import static_int
+from jaxpack._jax.checks import raise_first
+from torch_bridge._interop.exchange import to_host
+from torch_bridge._interop.operators import opaque, unknown_size
+from torch_bridge._ops.arrays import fill_for, integers, tensor
+from torch_bridge._ops.moves import beside, spread_rows, take_rows, take_tokens
+from torch_bridge._ops.planner import planned
+
+
+def preprocess_packed_seqs(
+    input_ids: Tensor,
+    labels: Tensor | None,
+    attention_mask_1d: Tensor,
+    tp_size: int,
+    *,
+    label_pad_value: Scalar = 0,
+) -> tuple[Tensor, Tensor, Tensor | None, Tensor, Tensor]:
+    """As `jaxpack.preprocess_packed_seqs`, at the exact packed length.
+
+    >>> ids = torch.tensor([[0, 0, 5], [6, 7, 8]])
+    >>> preprocess_packed_seqs(ids, None, ids != 0, 2)[0]
+    tensor([[5, 0, 6, 7, 8, 0]])
+    """
+    align = static_int("tp_size", tp_size, minimum=1)
+    ids, mask = tensor("input_ids", input_ids), tensor("attention_mask_1d", attention_mask_1d)
+    check_same_shape("input_ids", ids.shape, "attention_mask_1d", mask.shape)
+    if labels is not None:
+        labels = tensor("labels", labels)
+        check_same_shape("labels", labels.shape, "input_ids", ids.shape)
+        label_pad_value = fill_for("label_pad_value", label_pad_value, labels.dtype)
+    fields = "sources blank aligned_positions seqlens cu_seqlens_padded"
+    sources, blank, *rest = planned("attention_mask_1d", mask, fields, align)
+    positions, seqlens, offsets = [beside(part, ids) for part in rest]
+    if labels is not None:
+        labels = take_tokens(labels, sources, blank, label_pad_value)[None]
+    return take_tokens(ids, sources, blank)[None], positions[None], labels, seqlens, offsets
+
+
+def postprocess_packed_seqs(
+    output: Tensor,
+    seqlens_in_batch: Tensor,
+    cu_seqlens_padded: Tensor,
+    seq_len: int,
+    prompt_length: Tensor | Sequence[int] | int | None = None,
+) -> Tensor:
+    """As `jaxpack.postprocess_packed_seqs`.
+
+    >>> output = torch.tensor([[5, 0, 6, 7, 8, 0]])
+    >>> postprocess_packed_seqs(output, [1, 3], [0, 2, 6], 2, prompt_length=1)
+    tensor([[0, 0],
+            [6, 7]])
+    """
+    output, seq_len = tensor("output", output), static_int("seq_len", seq_len)
+    lengths = integers("seqlens_in_batch", seqlens_in_batch)
+    offsets = integers("cu_seqlens_padded", cu_seqlens_padded)
+    prompts = None if prompt_length is None else integers("prompt_length", prompt_length)
+    check_span_shapes(
+        output.shape, lengths.shape, offsets.shape, () if prompts is None else prompts.shape
+    )
+    sources, targets = _destinations(lengths, offsets, prompts, output.shape[1], seq_len)
+    rows = output[0]
+    if torch.compiler.is_compiling() or targets.shape[0] < rows.shape[0]:
+        rows = take_rows(rows, sources)
+    return spread_rows(rows, targets, (lengths.shape[0], seq_len))
+
+
+@opaque(
+    "(Tensor lengths, Tensor offsets, Tensor? prompts, SymInt slots, SymInt seq_len)",
+    lambda *_: list(map(torch.clone, torch.empty(2, unknown_size(), dtype=torch.int64))),
+)
+def _destinations(
+    lengths: Tensor, offsets: Tensor, prompts: Tensor | None, slots: int, seq_len: int
+) -> list[Tensor]:
+    """The slots to read, and where each goes. Unless most are dropped, that is all of them."""
+    spans = [to_host(x).astype(np.int64) for x in (lengths, offsets, prompts) if x is not None]
+    raise_first(span_faults(slots, seq_len, *spans))
+    if prompts is not None:
+        warn_of_long_prompts(spans[0], spans[2])
+    starts, kept = kept_spans(*spans)
+    targets = span_targets(starts, kept, slots, seq_len)
+    if 2 * np.add.reduce(kept) >= slots:
+        return [torch.arange(slots, device="cpu"), torch.from_numpy(targets)]
+    sources = np.flatnonzero(targets < len(kept) * seq_len)
+    return [torch.from_numpy(sources), torch.from_numpy(targets[sources])]

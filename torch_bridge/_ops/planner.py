@@ -1,0 +1,168 @@
+"""Getting jaxpack's plan for a tensor. Only the mask goes out, and only the plan comes back."""
+
+import contextlib
+from collections.abc import Iterator
+from contextvars import ContextVar
+from typing import Any, Literal, get_args
+
+import jax
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.data import get_worker_info
+
+from jaxpack._core.buckets import Buckets
+from jaxpack._core.forks import is_stranded
+from jaxpack._core.masks import (
+    Capacity,
+    Rows,
+    check_grid,
+    choose_capacity,
+    fixed_capacity,
+    mask_faults,
+    measure,
+)
+from jaxpack._core.planner import Planner
+from jaxpack._core.segments import check_choice
+from jaxpack._core.sizes import INT32_MAX, power_of_two, round_up
+from jaxpack._jax.checks import raise_first
+from torch_bridge._interop.exchange import adopt, from_host, reachable, share, to_host
+from torch_bridge._interop.operators import opaque, unknown_size
+from torch_bridge._ops.attention.known_ids import remember
+
+Route = Literal["numpy", "jit"]
+
+_ROUTE: ContextVar[Route] = ContextVar("torch_bridge.planning", default="numpy")
+_PER_ROW = {"seqlens": 0, "cu_seqlens": 1, "cu_seqlens_padded": 1}
+_PER_SLOT = ("indices", "sources", "segment_ids", "positions", "aligned_positions")
+_INT64 = ("indices", "blank")
+
+
+@contextlib.contextmanager
+def planning(route: Route) -> Iterator[None]:
+    """Choose where the bridge runs jaxpack's planner, for this thread or task, inside the block.
+
+    Both routes give the same plan. A forked worker always uses NumPy, since JAX would hang there.
+
+    >>> from torch_bridge import plan
+    >>> with planning("jit"):
+    ...     plan(torch.tensor([[0, 1], [1, 1]])).indices
+    tensor([1, 2, 3])
+
+    Args:
+        route: `"numpy"`, the default, plans on the host and never starts JAX. `"jit"` hands the
+            mask to the jitted planner by DLPack, on its own device if JAX has that, or on the CPU.
+
+    Returns:
+        A context manager. Blocks may be nested.
+
+    Raises:
+        ValueError: if `route` is neither of the two.
+    """
+    check_choice("route", route, get_args(Route))
+    token = _ROUTE.set(route)
+    try:
+        yield
+    finally:
+        _ROUTE.reset(token)
+
+
+def uses_jit() -> bool:
+    return _ROUTE.get() == "jit" and not is_stranded() and get_worker_info() is None
+
+
+def planned(
+    name: str, mask: Tensor, fields: str, align: int = 1, capacity: Capacity = None
+) -> list[Tensor]:
+    """The space-separated `fields` of a `Planner`, at their exact sizes, on the mask's device."""
+    check_grid(name, mask.shape, align)
+    if capacity is None:
+        return _plan(name, mask, fields, align, [], False)
+    if isinstance(capacity, Buckets):
+        return _plan(name, mask, fields, align, list(capacity.sizes), True)
+    return _plan(name, mask, fields, align, [fixed_capacity(capacity)], False)
+
+
+def _plan_shapes(
+    name: str, mask: Tensor, fields: str, align: int, sizes: list[int], is_buckets: bool
+) -> list[Tensor]:
+    slots = sizes[0] if len(sizes) == 1 else unknown_size()
+
+    def size(field: str) -> Any:
+        if field in _PER_ROW:
+            return mask.shape[0] + _PER_ROW[field]
+        return slots if field in _PER_SLOT else unknown_size()
+
+    return [mask.new_empty(size(field), dtype=_dtype(field)) for field in fields.split()]
+
+
+@opaque(
+    "(str name, Tensor mask, str fields, SymInt align, SymInt[] sizes, bool is_buckets)",
+    _plan_shapes,
+)
+def _plan(
+    name: str, mask: Tensor, fields: str, align: int, sizes: list[int], is_buckets: bool
+) -> list[Tensor]:
+    jitted = uses_jit()
+    real, rows = _read_for_jit(name, mask) if jitted else _read_on_host(name, mask)
+    size = None
+    if sizes:
+        size = choose_capacity(rows.lengths, align, Buckets(sizes) if is_buckets else sizes[0])
+    planner, names, parts = Planner(real, rows, align, size), fields.split(), {}
+    if jitted:
+        per_slot = tuple(field for field in names if field in _PER_SLOT)
+        parts = _jitted(real, per_slot, align, planner.capacity)
+        parts = {field: part.to(mask.device) for field, part in parts.items()}
+    for field in names:
+        if field not in parts:
+            values = getattr(planner, field)
+            values = values.astype(np.int64 if field in _INT64 else np.int32, copy=False)
+            parts[field] = from_host(values, mask)
+    if "segment_ids" in parts and not mask.is_cpu:
+        remember(parts["segment_ids"], planner.segment_ids)
+    return [parts[field] for field in names]
+
+
+def _read_on_host(name: str, mask: Tensor) -> tuple[Any, Rows]:
+    real = real_tokens(name, mask)
+    return real, measure(real)
+
+
+def _read_for_jit(name: str, mask: Tensor) -> tuple[Any, Rows]:
+    mask = reachable(mask, allow_host_copy=True)
+    real = mask.bool()
+    # Exact shapes need one wait for the device. The mask's faults ride along with the lengths.
+    lengths, faults = to_host(torch.stack([real.sum(1), (real != mask).sum(1)]).int())
+    if faults.any():
+        raise_first(mask_faults(name, to_host(mask)))
+    return real, Rows(lengths.copy())
+
+
+def _jitted(real: Tensor, names: tuple[str, ...], align: int, size: int) -> dict[str, Tensor]:
+    """Every size goes to a bucket: a torch user's change each step, and compiling is slow."""
+    rows, columns = real.shape
+    batch, width, capacity = map(power_of_two, (rows, columns, size))
+    if max(batch * round_up(width, align), capacity + align) >= INT32_MAX:
+        batch, width, capacity = rows, columns, size
+    widened = share(torch.nn.functional.pad(real, (0, width - columns, 0, batch - rows)))
+    parts = _slots(widened, np.array([rows, columns], np.int32), names, align, capacity)
+    return {name: adopt(parts[name])[:size].to(_dtype(name)) for name in names}
+
+
+@jax.jit(static_argnums=(2, 3, 4))
+def _slots(real: jax.Array, grid: jax.Array, names: Any, align: int, capacity: int) -> Any:
+    planner = Planner(real, measure(real), align, capacity, grid)
+    return {name: getattr(planner, name) for name in names}
+
+
+def real_tokens(name: str, mask: Tensor) -> np.ndarray:
+    """The mask on the host, as booleans, if it holds only 0 and 1."""
+    values = to_host(mask)
+    if values.dtype == np.bool_:
+        return values
+    raise_first(mask_faults(name, values))
+    return values.astype(np.bool_)
+
+
+def _dtype(field: str) -> torch.dtype:
+    return torch.int64 if field in _INT64 else torch.int32

@@ -1,0 +1,184 @@
+"""Positions, labels, masks and pooling from segment ids, on tensors."""
+
+import math
+from typing import Any
+
+import jax
+import numpy as np
+import torch
+from torch import Tensor
+
+from jaxpack._core import segments as boundaries
+from jaxpack._core.fills import IGNORED_LABEL, Scalar
+from jaxpack._core.masks import check_leading, check_same_shape, fixed_capacity
+from jaxpack._core.sizes import power_of_two, static_int
+from jaxpack._jax.checks import raise_first
+from jaxpack._jax.segments import PoolMode
+from torch_bridge._interop.exchange import adopt, from_host, reachable, share, to_host
+from torch_bridge._interop.operators import opaque
+from torch_bridge._ops.arrays import fill_for, integers, tensor
+from torch_bridge._ops.attention.known_ids import remember
+from torch_bridge._ops.moves import take_rows
+from torch_bridge._ops.planner import uses_jit
+
+
+def read_ids(value: Any, name: str = "segment_ids") -> Tensor:
+    ids = integers(name, value)
+    boundaries.check_tokens_axis(name, ids.shape)
+    return ids
+
+
+def segment_positions(segment_ids: Tensor) -> Tensor:
+    """As `jaxpack.segment_positions`.
+
+    >>> segment_positions(torch.tensor([1, 1, 0, 2, 2]))
+    tensor([0, 1, 0, 0, 1], dtype=torch.int32)
+    """
+    return _for_each_token("ranks", read_ids(segment_ids), torch.int32)[0]
+
+
+def next_token_labels(
+    tokens: Tensor, segment_ids: Tensor, *, ignore_index: Scalar = IGNORED_LABEL
+) -> Tensor:
+    """As `jaxpack.next_token_labels`.
+
+    >>> next_token_labels(torch.tensor([1, 2, 4, 5]), torch.tensor([1, 1, 2, 2]))
+    tensor([   2, -100,    5, -100])
+    """
+    tokens, ids = tensor("tokens", tokens), read_ids(segment_ids)
+    check_same_shape("tokens", tokens.shape, "segment_ids", ids.shape)
+    ignored = fill_for("ignore_index", ignore_index, tokens.dtype)
+    (has_next,) = _for_each_token("has_next", ids, torch.bool)
+    return tokens.roll(-1, -1).masked_fill(~has_next.to(tokens.device), ignored)
+
+
+def segment_ids_from_positions(positions: Tensor) -> Tensor:
+    """As `jaxpack.segment_ids_from_positions`.
+
+    >>> segment_ids_from_positions(torch.tensor([2, 3, 4, 2, 3]))
+    tensor([1, 1, 1, 2, 2], dtype=torch.int32)
+    """
+    return _for_each_token("ids_from_positions", read_ids(positions, "positions"), torch.int32)[0]
+
+
+@opaque(
+    "(str function, Tensor ids, ScalarType dtype)",
+    lambda function, ids, dtype: [ids.new_empty(ids.shape, dtype=dtype)],
+)
+def _for_each_token(function: str, ids: Tensor, dtype: torch.dtype) -> list[Tensor]:
+    """Run one of jaxpack's functions on segment ids. A tail of filler changes none of them."""
+    if not uses_jit():
+        values = np.ascontiguousarray(getattr(boundaries, function)(to_host(ids)))
+        result = from_host(values, ids).to(dtype)
+        if function == "ids_from_positions":
+            remember(result, values)
+        return [result]
+    tokens = ids.shape[-1]
+    missing = power_of_two(tokens) - tokens
+    widened = torch.nn.functional.pad(reachable(ids, allow_host_copy=True), (0, missing))
+    with jax.enable_x64(ids.dtype == torch.int64):
+        found = jax.jit(getattr(boundaries, function))(share(widened))
+    return [adopt(found)[..., :tokens].to(ids.device, dtype).contiguous()]
+
+
+def segment_ids_from_cu_seqlens(cu_seqlens: Tensor, *, capacity: int) -> Tensor:
+    """As `jaxpack.segment_ids_from_cu_seqlens`.
+
+    >>> segment_ids_from_cu_seqlens(torch.tensor([0, 3, 5]), capacity=6)
+    tensor([1, 1, 1, 2, 2, 0], dtype=torch.int32)
+    """
+    offsets = integers("cu_seqlens", cu_seqlens)
+    boundaries.check_offsets_shape(offsets.shape)
+    return _ids_from_offsets(offsets, fixed_capacity(capacity))[0]
+
+
+@opaque(
+    "(Tensor offsets, SymInt capacity)",
+    lambda offsets, capacity: [offsets.new_empty(capacity, dtype=torch.int32)],
+)
+def _ids_from_offsets(offsets: Tensor, capacity: int) -> list[Tensor]:
+    values = to_host(offsets)
+    raise_first(boundaries.offset_faults(capacity, values))
+    found = boundaries.ids_from_offsets(values, capacity)
+    ids = from_host(found, offsets)
+    remember(ids, found)
+    return [ids]
+
+
+def segment_mask(
+    segment_ids: Tensor, *, causal: bool = False, window: tuple[int, int] | None = None
+) -> Tensor:
+    """As `jaxpack.segment_mask`: `(..., 1, tokens, tokens)`, true where a query sees a key.
+
+    >>> segment_mask(torch.tensor([1, 1]), causal=True).tolist()
+    [[[True, False], [True, True]]]
+    """
+    ids = read_ids(segment_ids)
+    slots = torch.arange(ids.shape[-1], device=ids.device)
+    return boundaries.dense_mask(ids, slots, *boundaries.read_window(window, causal))
+
+
+def segment_pool(
+    x: Tensor,
+    segment_ids: Tensor,
+    *,
+    num_segments: int,
+    mode: PoolMode = "mean",
+    check: bool = True,
+) -> Tensor:
+    """As `jaxpack.segment_pool`.
+
+    >>> segment_pool(torch.tensor([2.0, 4.0, 6.0]), torch.tensor([1, 1, 3]), num_segments=3)
+    tensor([3., 0., 6.])
+    """
+    x, ids = tensor("x", x), read_ids(segment_ids)
+    num_segments = static_int("num_segments", num_segments, minimum=min(ids.numel(), 1))
+    boundaries.check_choice("mode", mode, boundaries.POOL_MODES)
+    check_leading("x", x.shape, ids.shape, "the shape of segment_ids")
+    indices, counts = [part.to(x.device) for part in _pool_plan(ids, num_segments, mode, check)]
+    features = x.shape[ids.ndim :]
+    pooled = _reduce(
+        x.flatten(0, ids.ndim - 1), indices, counts.view(-1, *[1] * len(features)), mode
+    )
+    return pooled.view(*ids.shape[:-1], num_segments, *features)
+
+
+def _reduce(x: Tensor, indices: Tensor, counts: Tensor, mode: PoolMode) -> Tensor:
+    if mode in ("first", "last"):
+        return take_rows(x, indices).masked_fill(counts == 0, 0)
+    with_spare_row = (counts.shape[0] + 1, *x.shape[1:])
+    inexact = x.dtype.is_floating_point or x.dtype.is_complex
+    if mode == "max":
+        targets = indices.view(-1, *counts.shape[1:])
+        real = x.masked_fill(targets == counts.shape[0], 0)
+        # torch shares a gradient with the initial value too, if that ties with the maximum.
+        start = x.new_full(with_spare_row, -math.inf if inexact else 0)
+        largest = start.scatter_reduce(0, targets.expand_as(x), real, "amax", include_self=False)
+        return largest[:-1].masked_fill(counts == 0, 0)
+    if mode == "mean" and not inexact:
+        x, inexact = x.float(), True
+    wide = x.to(torch.float32 if inexact else torch.int64) if x.itemsize < 4 else x
+    total = wide.new_zeros(with_spare_row).index_add(0, indices, wide)[:-1]
+    if mode == "mean":
+        total = total / counts.clamp(min=1)
+    return total.to(x.dtype) if inexact else total
+
+
+def _pool_shapes(ids: Tensor, num_segments: int, mode: str, check: bool) -> list[Tensor]:
+    size = math.prod(ids.shape[:-1]) * num_segments
+    sizes = (size if mode in ("first", "last") else ids.numel(), size)
+    return [ids.new_empty(n, dtype=torch.int64) for n in sizes]
+
+
+@opaque("(Tensor ids, SymInt num_segments, str mode, bool check)", _pool_shapes)
+def _pool_plan(ids: Tensor, num_segments: int, mode: str, check: bool) -> list[Tensor]:
+    """Each token's pooled row (each row's token, for first and last), and each row's count."""
+    values = to_host(ids)
+    if check:
+        raise_first(boundaries.segment_count_faults(num_segments, values))
+    size = math.prod(ids.shape[:-1]) * num_segments
+    indices = boundaries.pool_targets(values, num_segments)
+    counts = np.bincount(indices, minlength=size)[:size]
+    if mode in ("first", "last"):
+        indices = np.where(counts, boundaries.end_tokens(indices, size, last=mode == "last"), 0)
+    return [from_host(part.astype(np.int64), ids) for part in (indices, counts)]

@@ -1,0 +1,75 @@
+"""Drop-ins for ModernBERT's unpadding."""
+
+import contextlib
+
+import torch
+from torch import Tensor
+
+from jaxpack._core.fills import IGNORED_LABEL, Scalar
+from jaxpack._jax.checks import raise_first
+from jaxpack._jax.unpadding import check_pad_shapes, check_unpad_shapes, index_faults
+from torch_bridge._interop.exchange import to_host
+from torch_bridge._ops.arrays import fill_for, integers, tensor
+from torch_bridge._ops.moves import spread_rows, take_tokens
+from torch_bridge._ops.planner import planned
+
+
+def unpad_input(
+    inputs: Tensor,
+    attention_mask: Tensor,
+    position_ids: Tensor | None = None,
+    labels: Tensor | None = None,
+) -> tuple[Tensor, Tensor, Tensor, int, Tensor | None, Tensor | None]:
+    """As `jaxpack.unpad_input`, at the exact number of tokens. `indices` is int64.
+
+    >>> ids = torch.tensor([[5, 0], [6, 7]])
+    >>> unpad_input(ids, ids != 0)[:4]
+    (tensor([5, 6, 7]), tensor([0, 2, 3]), tensor([0, 1, 3], dtype=torch.int32), 2)
+    """
+    inputs, mask = tensor("inputs", inputs), tensor("attention_mask", attention_mask)
+    position_ids = None if position_ids is None else tensor("position_ids", position_ids)
+    labels = None if labels is None else tensor("labels", labels)
+    indices, offsets, seqlens = planned("attention_mask", mask, "indices cu_seqlens seqlens")
+    check_unpad_shapes(mask.shape, inputs, position_ids, labels)
+    if position_ids is not None:
+        grids = position_ids.expand(*position_ids.shape[:-2], *mask.shape)
+        position_ids = grids.flatten(-2).index_select(-1, indices.to(grids.device))
+    if labels is not None:
+        labels = take_tokens(labels, indices)
+    longest = max([0, *seqlens.tolist()])
+    return take_tokens(inputs, indices), indices, offsets, longest, position_ids, labels
+
+
+def pad_input(
+    inputs: Tensor,
+    indices: Tensor,
+    batch: int,
+    seqlen: int,
+    labels: Tensor | None = None,
+    ignore_index: Scalar = IGNORED_LABEL,
+) -> tuple[Tensor, Tensor | None]:
+    """As `jaxpack.pad_input`.
+
+    >>> pad_input(torch.tensor([5, 6, 7]), torch.tensor([0, 2, 3]), 2, 2)[0]
+    tensor([[5, 0],
+            [6, 7]])
+    """
+    inputs, indices = tensor("inputs", inputs), integers("indices", indices).long()
+    labels = None if labels is None else tensor("labels", labels)
+    grid = check_pad_shapes(inputs, indices, batch, seqlen, labels)
+    if labels is not None:
+        ignore_index = fill_for("ignore_index", ignore_index, labels.dtype)
+    if torch.compiler.is_compiling():
+        padded = spread_rows(inputs, indices, grid)
+    else:
+        padded = _spread_checked(inputs, indices, grid)
+    return padded, None if labels is None else spread_rows(labels, indices, grid, ignore_index)
+
+
+def _spread_checked(inputs: Tensor, indices: Tensor, grid: tuple[int, int]) -> Tensor:
+    """A CPU checks each index as it writes. A device may not, so its indices are read first."""
+    if inputs.is_cpu:
+        with contextlib.suppress(IndexError):
+            return spread_rows(inputs, indices, grid)
+    raise_first(index_faults(grid[0] * grid[1], to_host(indices)))
+    return spread_rows(inputs, indices, grid)

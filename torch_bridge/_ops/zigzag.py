@@ -1,0 +1,64 @@
+"""Context-parallel shards of packed tensors."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from jaxpack._core.layout import Layout
+from jaxpack._core.zigzag import alignment_faults, check_parts, shard_slots
+from jaxpack._jax.checks import raise_first
+from torch_bridge._interop.exchange import from_host, to_host
+from torch_bridge._interop.operators import opaque
+from torch_bridge._ops.moves import spread_rows, take_rows
+from torch_bridge._ops.packing import check_tensor_layout, map_leaves
+
+
+def zigzag_split(tree: Any, layout: Layout[Tensor], *, parts: int) -> Any:
+    """As `jaxpack.zigzag_split`. Index the result with this process's rank.
+
+    >>> from torch_bridge import plan
+    >>> zigzag_split(torch.tensor([1, 2, 3, 4]), plan(torch.ones(1, 4)), parts=2)[0]
+    tensor([1, 4])
+    """
+    slots = _slots(layout, parts)
+    return map_leaves(
+        lambda leaf, _: take_rows(leaf, slots.flatten()).unflatten(0, slots.shape),
+        tree,
+        0,
+        (layout.capacity,),
+        "the layout's capacity",
+    )
+
+
+def zigzag_join(tree: Any, layout: Layout[Tensor], *, parts: int) -> Any:
+    """As `jaxpack.zigzag_join`. Stack the gathered shards in rank order first.
+
+    >>> from torch_bridge import plan
+    >>> zigzag_join(torch.tensor([[1, 4], [2, 3]]), plan(torch.ones(1, 4)), parts=2)
+    tensor([1, 2, 3, 4])
+    """
+    slots = _slots(layout, parts)
+    return map_leaves(
+        lambda leaf, _: spread_rows(leaf.flatten(0, 1), slots.flatten(), (layout.capacity,)),
+        tree,
+        0,
+        slots.shape,
+        "(parts, capacity // parts)",
+    )
+
+
+def _slots(layout: Layout[Tensor], parts: int) -> Tensor:
+    check_tensor_layout(layout)
+    parts = check_parts(parts, layout.capacity)
+    return _shard_slots(layout.cu_seqlens_padded, parts, layout.capacity)[0]
+
+
+@opaque(
+    "(Tensor offsets, SymInt parts, SymInt capacity)",
+    lambda offsets, parts, size: [offsets.new_empty(parts, size // parts, dtype=torch.int64)],
+)
+def _shard_slots(offsets: Tensor, parts: int, capacity: int) -> list[Tensor]:
+    values = to_host(offsets)
+    raise_first(alignment_faults(parts, values))
+    return [from_host(shard_slots(values, parts, capacity), offsets).long()]
