@@ -1,6 +1,7 @@
 """Pack, unpad and merge token batches under `jit`. Importing this starts no JAX backend."""
 
 import importlib
+import sys
 from types import ModuleType
 
 from jaxpack._core.buckets import Buckets
@@ -30,6 +31,11 @@ from jaxpack._jax.segments import (
 )
 from jaxpack._jax.unpadding import pad_input, unpad_input
 from jaxpack._jax.zigzag import zigzag_join, zigzag_split
+
+__version__ = "0.1.0"
+
+# Older pickles of Buckets and Layout name these modules.
+sys.modules["jaxpack._buckets"] = sys.modules["jaxpack._layout"] = sys.modules[__name__]
 
 __all__ = [  # noqa: RUF022
     # Plan once, move anything.

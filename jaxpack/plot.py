@@ -1,24 +1,28 @@
 """Pictures of your own data. Each function returns a matplotlib figure. Needs the `plot` extra."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
+from jaxpack._core.attention import dense_mask, read_window
 from jaxpack._core.extras import require
 from jaxpack._core.layout import Layout, check_layout
-from jaxpack._core.segments import dense_mask, read_window
 from jaxpack._core.sizes import static_int
 from jaxpack._core.waste import waste_curve
+from jaxpack._jax.arrays import as_array
 from jaxpack._jax.attention.ranges import key_ranges
 from jaxpack._jax.segments import read_ids
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 __all__ = ["attention_tiles", "bucket_waste", "length_histogram", "padded_and_packed"]
 
 _MOST_PIXELS = 1024
 
 
-def length_histogram(lengths: ArrayLike) -> Any:
+def length_histogram(lengths: ArrayLike) -> "Figure":
     """The lengths of a dataset, and how much padding to the longest would waste.
 
     >>> length_histogram([1, 2, 2, 3]).axes[0].get_title()
@@ -35,7 +39,7 @@ def length_histogram(lengths: ArrayLike) -> Any:
     return figure
 
 
-def padded_and_packed(layout: Layout[Any]) -> Any:
+def padded_and_packed(layout: Layout[Any]) -> "Figure":
     """A batch's padded grid beside its packed buffer, wrapped to the same width. Grey is waste.
 
     >>> [axes.get_title() for axes in padded_and_packed(jaxpack.plan([[1, 0], [1, 1]])).axes]
@@ -67,7 +71,7 @@ def attention_tiles(
     causal: bool = False,
     window: tuple[int, int] | None = None,
     tile: int = 64,
-) -> Any:
+) -> "Figure":
     """The query-key pairs that count in one packed row, under the tiles that the XLA path visits.
 
     >>> attention_tiles([1, 1, 2, 2], tile=2).axes[0].get_title()
@@ -84,8 +88,8 @@ def attention_tiles(
         seen, cmap="Blues", interpolation="nearest", vmin=0, vmax=1.5, extent=(0, tokens, tokens, 0)
     )
     rectangle = require("matplotlib.patches", "plot").Rectangle
-    ranges: Any = key_ranges(read_ids(ids), tile, *reach)
-    for number, (start, stop) in enumerate(np.transpose(ranges)):
+    ranges = np.array(key_ranges(as_array("segment_ids", ids), tile, *reach))
+    for number, (start, stop) in enumerate(ranges.T):
         for key in range(start, stop, tile):
             axes.add_patch(
                 rectangle((key, number * tile), tile, tile, fill=False, color="C1", lw=0.5)
@@ -95,7 +99,7 @@ def attention_tiles(
     return figure
 
 
-def bucket_waste(lengths: ArrayLike, *, batch_size: int, align: int = 1) -> Any:
+def bucket_waste(lengths: ArrayLike, *, batch_size: int, align: int = 1) -> "Figure":
     """Filler against compilations, for the best 1 to 8 buckets on shuffled batches.
 
     >>> bucket_waste([8] * 10, batch_size=4).axes[0].lines[0].get_xydata()
@@ -118,7 +122,7 @@ def _read_lengths(lengths: ArrayLike) -> np.ndarray:
     return values.astype(np.int64)
 
 
-def _canvas(*grid: int, **options: Any) -> Any:
+def _canvas(*grid: int, **options: object) -> tuple["Figure", Any]:
     pyplot = require("matplotlib.pyplot", "plot")
     figure, axes = pyplot.subplots(*grid, layout="constrained", dpi=80, **options)
     # Left open, a notebook would show it twice and a loop would keep every one.

@@ -1,10 +1,11 @@
-"""jaxpack for PyTorch tensors, on any device. The index logic is jaxpack's own."""
+"""jaxpack for PyTorch tensors, on any device. The plans come from jaxpack's own planner."""
 
 # ruff: noqa: E402
 import importlib
 import os
-from types import ModuleType
+from typing import TYPE_CHECKING, Any
 
+from jaxpack import __version__ as __version__
 from jaxpack._core.extras import require
 
 require("torch", "torch")
@@ -18,7 +19,6 @@ from torch_bridge._ops.columns import (
     chunked_padded_forward,
     column_merging_disabled,
     embed_columns,
-    embed_columns_packed,
     embed_columns_padded,
     merge_feature_batches,
 )
@@ -36,6 +36,9 @@ from torch_bridge._ops.segments import (
 )
 from torch_bridge._ops.unpadding import pad_input, unpad_input
 from torch_bridge._ops.zigzag import zigzag_join, zigzag_split
+
+if TYPE_CHECKING:
+    from torch_bridge.hf._columns import embed_columns_packed
 
 __all__ = [  # noqa: RUF022
     # Tensors cross to JAX.
@@ -75,8 +78,10 @@ __all__ = [  # noqa: RUF022
 ]
 
 
-def __getattr__(name: str) -> ModuleType:
-    """Import a submodule on first use, since transformers is optional."""
+def __getattr__(name: str) -> Any:
+    """Import on first use what is slow to load."""
+    if name == "embed_columns_packed":
+        return importlib.import_module(f"{__name__}.hf._columns").embed_columns_packed
     if name in ("collate", "hf", "npu"):
         return importlib.import_module(f"{__name__}.{name}")
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -8,9 +8,11 @@ import numpy as np
 import torch
 
 from jaxpack._core.buckets import Buckets
+from jaxpack._core.fills import IGNORED_LABEL
+from jaxpack._core.primitives import int32_offsets
+from jaxpack._core.segments import ids_from_offsets, ranks
 from jaxpack._core.sizes import refuse_past_int32, static_int
 from torch_bridge.hf._attention import Row, install
-from torch_bridge.hf._batch import IGNORED
 from torch_bridge.hf._models import packable, refuse_long_positions
 
 __all__ = ["FlatteningCollator"]
@@ -47,7 +49,7 @@ class FlatteningCollator:
         return_position_ids: bool = True,
         return_flash_attn_kwargs: bool = False,
         return_seq_idx: bool = False,
-        separator_id: int = IGNORED,
+        separator_id: int = IGNORED_LABEL,
         position_ids_start: int = 0,
         return_tensors: str = "pt",
     ) -> None:
@@ -75,22 +77,20 @@ class FlatteningCollator:
         refuse_past_int32("the batch", capacity)
         # No segment of filler outgrows the longest sequence, so its positions fit the model.
         whole, rest = divmod(capacity - total, longest)
-        sizes = np.array(lengths + [longest] * whole + [rest] * bool(rest))
-        offsets = np.concatenate([[0], sizes.cumsum()])
+        offsets = int32_offsets(np.array(lengths + [longest] * whole + [rest] * bool(rest)))
+        segment_ids = ids_from_offsets(offsets, capacity)[None]
 
         batch: dict[str, Any] = {
             "input_ids": _join(ids, capacity, self._pad_token_id),
-            "labels": _join(labels, capacity, IGNORED),
+            "labels": _join(labels, capacity, IGNORED_LABEL),
         }
         batch["labels"][0, offsets[: len(lengths)]] = self._separator_id
         if self._with_positions:
-            starts = np.repeat(offsets[:-1] - self._first_position, sizes)
-            batch["position_ids"] = (np.arange(capacity, dtype=np.int64) - starts)[None]
+            batch["position_ids"] = ranks(segment_ids).astype(np.int64) + self._first_position
         if self._with_seq_idx:
-            batch["seq_idx"] = np.repeat(np.arange(len(sizes), dtype=np.int32), sizes)[None]
+            batch["seq_idx"] = segment_ids - 1
         if self._with_offsets:
-            batch["cu_seq_lens_q"] = offsets.astype(np.int32)
-            batch["cu_seq_lens_k"] = offsets.astype(np.int32)
+            batch.update(cu_seq_lens_q=offsets, cu_seq_lens_k=offsets.copy())
         if self._as_tensors:
             batch = {name: torch.from_numpy(value) for name, value in batch.items()}
         if self._with_offsets:
@@ -109,7 +109,7 @@ class FlatteningCollator:
                 f"{type(target.model).__name__}. Pad the batch, and run it with hf.packed_forward."
             )
         usual = self._with_positions and self._as_tensors and not self._first_position
-        if not usual or self._separator_id != IGNORED:
+        if not usual or self._separator_id != IGNORED_LABEL:
             raise ValueError(
                 "with a model, return_position_ids, position_ids_start, separator_id and "
                 "return_tensors must keep their defaults, or the loss would change. Leave them out."

@@ -4,8 +4,8 @@ from typing import Any
 
 from torch import Tensor
 
+from jaxpack._core.attention import read_window
 from jaxpack._core.layout import Layout
-from jaxpack._core.segments import read_window
 from torch_bridge._ops.attention import npu
 from torch_bridge._ops.packing import check_tensor_layout
 

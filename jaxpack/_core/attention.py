@@ -1,62 +1,57 @@
-"""Segments as host lists, for attention kernels that take one sequence after another."""
-
-import dataclasses
-import itertools
-from collections.abc import Sequence
-from functools import cached_property
+"""Who sees whom, and the arguments of `segment_attention`, on both backends."""
 
 import numpy as np
 
-from jaxpack._core.primitives import offsets_of
-from jaxpack._core.segments import is_start
+from jaxpack._core.arrays import ArrayOrTensorT, HasShape
+
+Reach = tuple[int | None, int | None]
+"""How far a query sees to its left and to its right; `None` for no limit."""
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
-class Segments:
-    """The segments that are not empty, in a flat buffer of `tokens` slots.
+def check_attention_shapes(q: HasShape, k: HasShape, v: HasShape, segment_ids: HasShape) -> None:
+    tokens = tuple(segment_ids.shape)
+    for name, x in (("q", q), ("k", k), ("v", v)):
+        if not tokens or tuple(x.shape[:-2]) != tokens:
+            raise ValueError(
+                f"{name} has shape {tuple(x.shape)}, but must be (..., tokens, heads, dim) with "
+                f"(..., tokens) = {tokens}, the shape of segment_ids."
+            )
+    if q.shape[-1] != k.shape[-1] or not q.shape[-1]:
+        raise ValueError(f"q and k must have one dim above 0, got {q.shape[-1]} and {k.shape[-1]}.")
+    heads, key_heads, value_heads = q.shape[-2], k.shape[-2], v.shape[-2]
+    if key_heads != value_heads or not key_heads or heads % key_heads:
+        raise ValueError(
+            "k and v must have one number of heads, which divides that of q; "
+            f"got {heads} in q, {key_heads} in k and {value_heads} in v."
+        )
 
-    `order` lists the slots of one segment after another. It is `None` if they already stand so
-    from slot 0. `adjacent` is false if some segment's slots have gaps between them.
-    """
 
-    lengths: list[int]
-    tokens: int
-    order: np.ndarray | None = None
-    adjacent: bool = True
+def read_window(window: tuple[int, int] | None, causal: bool) -> Reach:
+    left = right = None
+    if window is not None:
+        pair = isinstance(window, (tuple, list)) and len(window) == 2
+        if not pair or not all(isinstance(n, (int, np.integer)) and n >= 0 for n in window):
+            raise ValueError(f"window must be (left, right), two ints from 0 up, got {window!r}.")
+        left, right = (min(int(n), 2**30) for n in window)
+    return left, 0 if causal else right
 
-    @classmethod
-    def from_lengths(cls, lengths: Sequence[int], tokens: int | None = None) -> "Segments":
-        return cls([n for n in lengths if n], sum(lengths) if tokens is None else tokens)
 
-    @classmethod
-    def from_ids(cls, segment_ids: np.ndarray) -> "Segments":
-        """From ids of shape `(..., tokens)`. Equal ids in different rows are different segments."""
-        real = np.flatnonzero(segment_ids)
-        if not len(real):
-            return cls([], segment_ids.size)
-        rows, ids = real // segment_ids.shape[-1], segment_ids.ravel()[real]
-        runs = np.flatnonzero(is_start(segment_ids).ravel()[real])
-        adjacent = len(set(zip(rows[runs].tolist(), ids[runs].tolist(), strict=True))) == len(runs)
-        if not adjacent:
-            by_segment = np.lexsort((ids, rows))
-            real = real[by_segment]
-            runs = np.flatnonzero(is_start(ids[by_segment]) | is_start(rows[by_segment]))
-        in_place = adjacent and real[-1] == len(real) - 1
-        lengths = np.diff(runs, append=len(real)).tolist()
-        return cls(lengths, segment_ids.size, None if in_place else real, adjacent)
+def within_reach(
+    queries: ArrayOrTensorT, keys: ArrayOrTensorT, left: int | None, right: int | None
+) -> ArrayOrTensorT | bool:
+    """Whether a query at one slot may see a key at another. The two broadcast."""
+    if left is None:
+        return right is None or keys - queries <= right
+    seen = queries - keys <= left
+    return seen if right is None else seen & (keys - queries <= right)
 
-    @cached_property
-    def batches(self) -> list[tuple[int, int]]:
-        """`(count, length)` for each run of neighbours that have one length."""
-        return [(len(list(run)), length) for length, run in itertools.groupby(self.lengths)]
 
-    @cached_property
-    def by_length(self) -> "Segments":
-        """The same segments, shortest first, so that equal lengths form one batch."""
-        lengths = np.array(self.lengths, np.int32)
-        ranked = np.argsort(lengths, kind="stable")
-        shifts = offsets_of(lengths)[ranked] - offsets_of(lengths[ranked])[:-1]
-        order = np.arange(lengths.sum()) + shifts.repeat(lengths[ranked])
-        if self.order is not None:
-            order = self.order[order]
-        return Segments(lengths[ranked].tolist(), self.tokens, order, self.adjacent)
+def dense_mask(
+    segment_ids: ArrayOrTensorT, slots: ArrayOrTensorT, left: int | None, right: int | None
+) -> ArrayOrTensorT:
+    """`(..., 1, tokens, tokens)`, given `slots = arange(tokens)` of any array library."""
+    queries, keys = segment_ids[..., None, :, None], segment_ids[..., None, None, :]
+    slots = slots.reshape((1,) * (segment_ids.ndim - 1) + (1, 1, len(slots)))
+    rows = slots.swapaxes(-1, -2)
+    together = (queries == keys) & ((queries != 0) | (rows == slots))
+    return together & within_reach(rows, slots, left, right)

@@ -27,6 +27,8 @@ class Buckets:
     16
     """
 
+    __module__ = "jaxpack"
+
     sizes: tuple[int, ...]
 
     def __init__(self, sizes: Iterable[int]) -> None:

@@ -7,6 +7,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import DTypeLike
+
+from jaxpack._core.arrays import AnyArray
 
 Scalar = bool | int | float
 Fill = Scalar | Mapping[Any, Scalar]
@@ -14,7 +17,7 @@ Fill = Scalar | Mapping[Any, Scalar]
 IGNORED_LABEL = -100
 
 
-def fills_by_leaf(fill: Fill, paths: Sequence[Sequence[Any]]) -> list[Any]:
+def fills_by_leaf(fill: Fill, paths: Sequence[Sequence[object]]) -> list[Scalar]:
     """One value for each leaf. In a dict of fills, the innermost key on a leaf's path wins."""
     if not isinstance(fill, Mapping):
         return [fill] * len(paths)
@@ -28,7 +31,14 @@ def fills_by_leaf(fill: Fill, paths: Sequence[Sequence[Any]]) -> list[Any]:
     return [next((fill[key] for key in reversed(path) if key in fill), 0) for path in keys]
 
 
-def checked_fill(name: str, value: Any, dtype: Any, whole: bool, low: Any, high: Any) -> Scalar:
+def checked_fill(
+    name: str,
+    value: Scalar | np.generic | AnyArray,
+    dtype: object,
+    whole: bool,
+    low: float,
+    high: float,
+) -> Scalar:
     """`value` as a Python number, if a dtype that runs from `low` to `high` can hold it."""
     if not isinstance(value, bool | int | float):
         if isinstance(value, jax.core.Tracer) or getattr(value, "shape", None) != ():
@@ -44,7 +54,7 @@ def checked_fill(name: str, value: Any, dtype: Any, whole: bool, low: Any, high:
     return int(value) if whole else value
 
 
-def fill_for(name: str, value: Any, dtype: Any) -> np.ndarray:
+def fill_for(name: str, value: Scalar, dtype: DTypeLike) -> np.ndarray:
     """`value` as a scalar of a JAX dtype."""
     whole = not jnp.issubdtype(dtype, jnp.inexact)
     if dtype == np.bool_:

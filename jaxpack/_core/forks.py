@@ -2,19 +2,18 @@
 
 import os
 
-from jax._src import xla_bridge
+from jaxpack._core import compat
 
 _started_before_fork = False
-_stranded = False
+_forked_after_start = False
 
 
-def is_stranded() -> bool:
-    """Whether this process was forked from one that had started JAX."""
-    return _stranded
+def forked_after_jax_started() -> bool:
+    return _forked_after_start
 
 
 def refuse_after_fork() -> None:
-    if _stranded:
+    if _forked_after_start:
         raise RuntimeError(
             "JAX cannot run in a process forked after its parent started JAX: it would hang. "
             'Start workers with "spawn", or pack in them with jaxpack.data or torch_bridge.'
@@ -23,12 +22,12 @@ def refuse_after_fork() -> None:
 
 def _before_fork() -> None:
     global _started_before_fork
-    _started_before_fork = xla_bridge.backends_are_initialized()
+    _started_before_fork = compat.jax_has_started()
 
 
 def _in_child() -> None:
-    global _stranded
-    _stranded = _started_before_fork
+    global _forked_after_start
+    _forked_after_start = _started_before_fork
 
 
 if hasattr(os, "register_at_fork"):

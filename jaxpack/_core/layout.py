@@ -1,51 +1,63 @@
 """`Layout`, the plan of a packed batch."""
 
 import dataclasses
-from typing import Any, Generic, TypeVar
+import itertools
+from typing import Any, Generic, Protocol, TypeVar
 
 import jax
 
-from jaxpack._jax.arrays import is_traced
+from jaxpack._core.arrays import HasShape, is_traced
 
-ArrayT = TypeVar("ArrayT")
+
+class _Ints(HasShape, Protocol):
+    def tolist(self) -> Any: ...
+
+
+_IntsT = TypeVar("_IntsT", bound=_Ints)
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
-class Layout(Generic[ArrayT]):
+class Layout(Generic[_IntsT]):
     """Where each token of a padded batch lies in the packed buffer. Make one with `plan`.
 
-    A frozen pytree of int32 arrays; `batch`, `seq_len` and `capacity` are static.
+    It is a frozen pytree of int32 arrays or tensors, whose last three fields are static.
 
     >>> jaxpack.plan([[1, 1, 0, 0], [0, 1, 1, 1]], capacity=8)
     Layout(batch=2, seq_len=4, tokens=5, capacity=8, fill=62.5%)
+
+    Attributes:
+        indices: `(capacity,)`, each slot's flat index in the padded grid. Filler has
+            `batch * seq_len`.
+        segment_ids: `(capacity,)`, `i + 1` on the tokens of row `i`, and 0 on filler.
+        positions: `(capacity,)`, each token's rank in its sequence, and 0 on filler.
+        seqlens: `(batch,)`, the real tokens of each row.
+        cu_seqlens: `(batch + 1,)`, the running totals of `seqlens`.
+        cu_seqlens_padded: `(batch + 1,)`, the offset of each row in the buffer.
+        overflow: `()`, the tokens that did not fit. Only `check=False` lets it pass 0.
+        batch: the rows of the padded grid.
+        seq_len: the columns of the padded grid.
+        capacity: the length of the packed buffer.
     """
 
-    indices: ArrayT
-    """`(capacity,)`: each slot's flat index in the padded grid; `batch * seq_len` on filler."""
-    segment_ids: ArrayT
-    """`(capacity,)`: `i + 1` on the tokens of row `i`; 0 on filler."""
-    positions: ArrayT
-    """`(capacity,)`: each token's rank in its sequence; 0 on filler."""
-    seqlens: ArrayT
-    """`(batch,)`: the real tokens of each row."""
-    cu_seqlens: ArrayT
-    """`(batch + 1,)`: running totals of `seqlens`."""
-    cu_seqlens_padded: ArrayT
-    """`(batch + 1,)`: the offset of each row in the buffer."""
-    overflow: ArrayT
-    """`()`: the tokens that did not fit. Only `check=False` lets it pass 0."""
+    __module__ = "jaxpack"
+
+    indices: _IntsT
+    segment_ids: _IntsT
+    positions: _IntsT
+    seqlens: _IntsT
+    cu_seqlens: _IntsT
+    cu_seqlens_padded: _IntsT
+    overflow: _IntsT
     batch: int = dataclasses.field(metadata={"static": True})
     seq_len: int = dataclasses.field(metadata={"static": True})
     capacity: int = dataclasses.field(metadata={"static": True})
 
     def __repr__(self) -> str:
-        grid = f"batch={self.batch}, seq_len={self.seq_len}"
-        seqlens: Any = self.seqlens
-        overflow: Any = self.overflow
-        if is_traced(seqlens) or not hasattr(seqlens, "sum") or seqlens.shape != (self.batch,):
+        grid, seqlens = f"batch={self.batch}, seq_len={self.seq_len}", self.seqlens
+        if is_traced(seqlens) or not hasattr(seqlens, "tolist") or seqlens.shape != (self.batch,):
             return f"Layout({grid}, capacity={self.capacity})"
-        tokens, lost = int(seqlens.sum()), int(overflow)
+        tokens, lost = sum(seqlens.tolist()), self.overflow.tolist()
         fill = f"fill={tokens / max(self.capacity, 1):.1%}" + (f", overflow={lost}" if lost else "")
         return f"Layout({grid}, tokens={tokens}, capacity={self.capacity}, {fill})"
 
@@ -77,10 +89,8 @@ class Layout(Generic[ArrayT]):
         >>> jaxpack.plan([[1, 0, 0], [1, 1, 1]]).flash_attn_args(causal=False)["cu_seqlens_q"]
         Array([0, 1, 4], dtype=int32)
         """
-        longest = self._longest_span()
-        real: Any = self.cu_seqlens
-        padded: Any = self.cu_seqlens_padded
-        if not causal and real.tolist() != padded.tolist():
+        longest, padded = self._longest_span(), self.cu_seqlens_padded
+        if not causal and self.cu_seqlens.tolist() != padded.tolist():
             raise ValueError(
                 "this layout has alignment filler, which flash-attn would attend to when "
                 "causal=False. Plan with align=1."
@@ -94,13 +104,13 @@ class Layout(Generic[ArrayT]):
         }
 
     def _longest_span(self) -> int:
-        offsets: Any = self.cu_seqlens_padded
-        if is_traced(offsets):
+        if is_traced(self.cu_seqlens_padded):
             raise TypeError("these arguments hold Python ints. Ask for them outside jit.")
-        return max((offsets[1:] - offsets[:-1]).tolist(), default=0)
+        spans = itertools.pairwise(self.cu_seqlens_padded.tolist())
+        return max((end - start for start, end in spans), default=0)
 
 
-def check_layout(layout: Any) -> None:
+def check_layout(layout: object) -> None:
     if not isinstance(layout, Layout):
         raise TypeError(f"layout must be a Layout, got {type(layout).__name__}. Call plan(mask).")
     if layout.indices.ndim != 1:

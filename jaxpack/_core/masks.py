@@ -1,58 +1,42 @@
 """Reading a padding mask: its shape, its values, and the capacity that it needs."""
 
-from typing import Any, NamedTuple
+from typing import Generic, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jaxpack._core.arrays import AnyArray, ArrayT, Shape
 from jaxpack._core.buckets import Buckets
-from jaxpack._core.primitives import on_host
+from jaxpack._core.checks import Faults, raise_first
 from jaxpack._core.sizes import refuse_past_int32, round_up, static_int
-from jaxpack._jax.checks import Faults, raise_first
 
 Capacity = int | Buckets | None
 
 
-class Rows(NamedTuple):
-    """What one pass over a mask finds. On the host, `find_runs` adds the last two if needed."""
+class RowStats(NamedTuple, Generic[ArrayT]):
+    """What one pass over a mask finds. On the host, `find_runs` adds the runs only if needed."""
 
-    lengths: Any
-    first: Any = None
-    all_unbroken: Any = None
+    lengths: ArrayT
+    runs: tuple[ArrayT, ArrayT] | None = None
 
 
-def check_grid(name: str, shape: tuple[int, ...], align: int) -> None:
+def check_grid(name: str, shape: Shape, align: int) -> None:
     if len(shape) != 2:
         raise ValueError(f"{name} must have shape (batch, seq_len), got {tuple(shape)}.")
     refuse_past_int32(name, shape[0] * round_up(shape[1], align))
 
 
-def check_leading(name: str, shape: tuple[int, ...], expected: tuple[int, ...], of: str) -> None:
-    if shape[: len(expected)] != expected:
-        raise ValueError(
-            f"{name} has shape {tuple(shape)}, but must start with {tuple(expected)}, {of}."
-        )
-
-
-def check_same_shape(name: str, shape: tuple[int, ...], other: str, expected: Any) -> None:
-    if shape != expected:
-        raise ValueError(
-            f"{name} has shape {tuple(shape)}, but must have the shape of {other}, "
-            f"{tuple(expected)}."
-        )
-
-
-def mask_faults(name: str, mask: Any) -> Faults:
+def mask_faults(name: str, mask: AnyArray) -> Faults:
     if mask.dtype == bool or not mask.size:
-        yield False, str
-    elif on_host(mask) and mask.dtype.kind in "iu":
+        return
+    if isinstance(mask, np.ndarray) and mask.dtype.kind in "iu":
         yield not 0 <= np.bitwise_or.reduce(mask, None) <= 1, lambda: _not_binary(name, mask)
     else:
         yield ((mask != 0) & (mask != 1)).any(), lambda: _not_binary(name, mask)
 
 
-def _not_binary(name: str, mask: np.ndarray) -> str:
+def _not_binary(name: str, mask: AnyArray) -> str:
     value = float(mask[(mask != 0) & (mask != 1)][0])
     if value < 0:
         advice = "It looks additive: pass `mask == 0`."
@@ -63,7 +47,7 @@ def _not_binary(name: str, mask: np.ndarray) -> str:
     return f"{name} must hold only 0 and 1, but holds {value:g}. {advice}"
 
 
-def capacity_faults(lengths: Any, align: int, capacity: int) -> Faults:
+def capacity_faults(lengths: ArrayT, align: int, capacity: int) -> Faults:
     needed = round_up(lengths, align).sum()
     aligned = f" aligned to {align}" if align > 1 else ""
     yield (
@@ -88,7 +72,7 @@ def choose_capacity(lengths: np.ndarray, align: int, capacity: Capacity, check: 
     return capacity
 
 
-def fixed_capacity(capacity: Any) -> int:
+def fixed_capacity(capacity: object) -> int:
     if isinstance(capacity, list | tuple):
         raise TypeError(
             f"capacity must be an int, got {capacity}. Try jaxpack.Buckets({capacity})."
@@ -98,21 +82,21 @@ def fixed_capacity(capacity: Any) -> int:
     return capacity
 
 
-def find_runs(real: Any, rows: Rows) -> tuple[Any, Any]:
+def find_runs(real: ArrayT, rows: RowStats[ArrayT]) -> tuple[ArrayT, ArrayT | bool]:
     """The column of each row's first token, and whether no row has a hole."""
-    if rows.first is not None:
-        return rows.first, rows.all_unbroken
+    if rows.runs is not None:
+        return rows.runs
     if not real.size:
         return rows.lengths, True
     first = real.argmax(axis=1).astype(np.int32)
     return first, np.count_nonzero(real[:, 1:] > real[:, :-1]) == np.count_nonzero(first)
 
 
-def measure(real: Any) -> Rows:
-    if on_host(real):
+def measure_rows(real: ArrayT) -> RowStats[ArrayT]:
+    if isinstance(real, np.ndarray):
         # Counting packed bits is several times faster than summing booleans, once there are many.
         counts = np.bitwise_count(np.packbits(real, axis=1)) if real.size > 4096 else real
-        return Rows(np.add.reduce(counts, axis=1, dtype=np.int32))
+        return RowStats(np.add.reduce(counts, axis=1, dtype=np.int32))
     real, width = real.astype(bool), np.int32(real.shape[1])
     columns = lax.broadcasted_iota(jnp.int32, real.shape, 1)
     lengths, first, end = lax.reduce(
@@ -121,4 +105,4 @@ def measure(real: Any) -> Rows:
         lambda a, b: (a[0] + b[0], jnp.minimum(a[1], b[1]), jnp.maximum(a[2], b[2])),
         (1,),
     )
-    return Rows(lengths, first, (end - first <= lengths).all())
+    return RowStats(lengths, (first, (end - first <= lengths).all()))

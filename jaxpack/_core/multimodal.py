@@ -1,29 +1,35 @@
 """Reading and checking the arguments of a multimodal merge, for both backends."""
 
 import math
-from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Generic, NamedTuple
 
-from jaxpack._jax.checks import Faults
+from jaxpack._core.arrays import AnyArray, ArrayOrTensorT, HasShape, Shape, ShapedT
+from jaxpack._core.checks import Faults
+
+TokenIds = int | Collection[int] | HasShape
+Count = int | HasShape
+ByTokenId = Count | Mapping[int, Count] | None
+"""One value, or with several modalities a dict of them by placeholder id."""
 
 
-class Modality(NamedTuple):
+class Modality(NamedTuple, Generic[ShapedT]):
     """One set of embeddings, as a flat list of arrays, and the tokens that they replace."""
 
-    token_ids: Any
-    parts: list[Any]
-    num_embeddings: Any
-    offset: Any
-    counts_per_row: Any
+    token_ids: TokenIds | None
+    parts: list[ShapedT]
+    num_embeddings: ByTokenId
+    offset: ByTokenId
+    counts_per_row: ByTokenId
 
 
 def read_modalities(
-    embeddings: Any,
-    token_ids: Any,
-    options: Mapping[str, Any],
-    flatten: Callable[[Any], list[Any]],
-) -> list[Modality]:
-    """`options` are `num_embeddings`, `offset` and `counts_per_row`: by token id, for a dict."""
+    embeddings: object,
+    token_ids: TokenIds | None,
+    flatten: Callable[[object], list[ShapedT]],
+    **options: ByTokenId,
+) -> list[Modality[ShapedT]]:
+    """`options` are `num_embeddings`, `offset` and `counts_per_row`."""
     if isinstance(token_ids, set | frozenset | tuple | range):
         token_ids = list(token_ids)
     if not isinstance(embeddings, Mapping):
@@ -36,16 +42,20 @@ def read_modalities(
     for key in embeddings:
         if isinstance(key, bool) or not hasattr(key, "__index__"):
             raise TypeError(f"the keys of multimodal_embeddings must be token ids, got {key!r}.")
+    by_id: dict[str, Mapping[int, Count]] = {}
     for name, value in options.items():
         if value is not None and not (isinstance(value, Mapping) and set(value) <= set(embeddings)):
             raise TypeError(f"{name} must be a dict with keys among {list(embeddings)}.")
+        by_id[name] = value or {}
     return [
-        Modality(key, flatten(parts), **{n: (v or {}).get(key) for n, v in options.items()})
+        Modality(key, flatten(parts), **{name: values.get(key) for name, values in by_id.items()})
         for key, parts in embeddings.items()
     ]
 
 
-def check_merge_shapes(embeds: Any, input_ids: Any, mask: Any, modality: Modality) -> None:
+def check_merge_shapes(
+    embeds: HasShape, input_ids: HasShape | None, mask: HasShape | None, modality: Modality[ShapedT]
+) -> None:
     if modality.token_ids is None and mask is None:
         raise TypeError("pass placeholder_token_id or mask, to say which tokens to replace.")
     if modality.token_ids is not None and input_ids is None:
@@ -69,7 +79,7 @@ def check_merge_shapes(embeds: Any, input_ids: Any, mask: Any, modality: Modalit
             )
 
 
-def check_counts_shape(counts: Any, embeds: Any) -> None:
+def check_counts_shape(counts: HasShape, embeds: HasShape) -> None:
     if counts.shape != embeds.shape[:-2]:
         raise ValueError(
             f"counts_per_row has shape {tuple(counts.shape)}, but must have one count for each "
@@ -77,15 +87,15 @@ def check_counts_shape(counts: Any, embeds: Any) -> None:
         )
 
 
-def count_rows(shapes: Any) -> int:
-    return sum([math.prod(shape[:-1]) for shape in shapes])
-
-
 def count_faults(
-    shapes: Any, found: Any, num_embeddings: Any, offset: Any, counts_per_row: Any
+    shapes: Sequence[Shape],
+    found: AnyArray,
+    num_embeddings: AnyArray | int | None,
+    offset: AnyArray | int | None,
+    counts_per_row: AnyArray | None,
 ) -> Faults:
     """`shapes` are those of the embeddings, and `found` counts the placeholders of each row."""
-    rows, placeholders = count_rows(shapes), found.sum()
+    rows, placeholders = sum(math.prod(shape[:-1]) for shape in shapes), found.sum()
     valid = rows if num_embeddings is None else num_embeddings
 
     def mismatch() -> str:
@@ -118,7 +128,11 @@ def count_faults(
         )
 
 
-def flatten_batches(x: Any, concat: bool, concatenate: Callable[[Any], Any]) -> Any:
+def flatten_batches(
+    x: ArrayOrTensorT | list[ArrayOrTensorT] | tuple[ArrayOrTensorT, ...],
+    concat: bool,
+    concatenate: Callable[..., ArrayOrTensorT],
+) -> ArrayOrTensorT | list[ArrayOrTensorT]:
     """`flatten_bn`, given the backend's `concatenate`."""
     if isinstance(x, list | tuple):
         if concat and not x:

@@ -1,14 +1,14 @@
 """Which slots of a packed output `postprocess_packed_seqs` keeps, for both backends."""
 
 import warnings
-from typing import Any
 
 import numpy as np
 
-from jaxpack._jax.checks import Faults
+from jaxpack._core.arrays import ArrayT, Shape
+from jaxpack._core.checks import Faults
 
 
-def check_span_shapes(output: Any, lengths: Any, offsets: Any, prompts: Any) -> None:
+def check_span_shapes(output: Shape, lengths: Shape, offsets: Shape, prompts: Shape) -> None:
     if len(output) < 2 or output[0] != 1:
         raise ValueError(
             f"output must have shape (1, packed length, ...), got {tuple(output)}. "
@@ -25,7 +25,9 @@ def check_span_shapes(output: Any, lengths: Any, offsets: Any, prompts: Any) -> 
         )
 
 
-def kept_spans(lengths: Any, offsets: Any, prompts: Any = None) -> tuple[Any, Any]:
+def kept_spans(
+    lengths: ArrayT, offsets: ArrayT, prompts: ArrayT | None = None
+) -> tuple[ArrayT, ArrayT]:
     """Each row's first kept slot and their number. With a prompt: what predicts the response."""
     if prompts is None:
         return offsets[:-1], lengths
@@ -45,7 +47,7 @@ def span_targets(starts: np.ndarray, kept: np.ndarray, slots: int, seq_len: int)
 
 
 def span_faults(
-    slots: int, seq_len: int, lengths: Any, offsets: Any, prompts: Any = None
+    slots: int, seq_len: int, lengths: ArrayT, offsets: ArrayT, prompts: ArrayT | None = None
 ) -> Faults:
     misplaced = (lengths < 0) | (lengths > offsets[1:] - offsets[:-1]) | (offsets[:-1] < 0)
     yield (
@@ -79,7 +81,7 @@ def span_faults(
     )
 
 
-def warn_of_long_prompts(lengths: Any, prompts: Any) -> None:
+def warn_of_long_prompts(lengths: np.ndarray, prompts: np.ndarray) -> None:
     too_long = (prompts > lengths) & (lengths > 0)
     if too_long.any():
         warnings.warn(

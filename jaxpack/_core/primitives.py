@@ -4,48 +4,45 @@ The index arithmetic is written on these, so that the same code runs under `jit`
 dispatch would cost more than the work or JAX cannot run (a forked worker), on NumPy arrays.
 """
 
-from typing import Any
+from types import ModuleType
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-_NUMPY = (np.ndarray, np.generic)
+from jaxpack._core.arrays import AnyArray, ArrayT
 
 
-def on_host(array: Any) -> bool:
-    return isinstance(array, _NUMPY)
+def namespace(array: AnyArray) -> ModuleType:
+    return np if isinstance(array, np.ndarray) else jnp
 
 
-def namespace(array: Any) -> Any:
-    return np if isinstance(array, _NUMPY) else jnp
-
-
-def offsets_of(lengths: Any) -> Any:
-    """Running totals, with a leading zero."""
-    if on_host(lengths):
+def int32_offsets(lengths: ArrayT) -> ArrayT:
+    """Running totals, with a leading zero. The caller has made sure that they fit."""
+    if isinstance(lengths, np.ndarray):
         offsets = np.zeros(len(lengths) + 1, np.int32)
         np.add.accumulate(lengths, out=offsets[1:])
         return offsets
     return jnp.pad(jnp.cumsum(lengths, dtype=jnp.int32), (1, 0))
 
 
-def lookup(table: Any, indices: Any) -> Any:
+def lookup(table: ArrayT, indices: ArrayT) -> ArrayT:
     """`table[indices]`, with indices past the end reading the last entry."""
-    if on_host(indices):
+    if isinstance(indices, np.ndarray):
         return table.take(indices, mode="clip")
     return jnp.asarray(table).at[indices].get(mode="clip", wrap_negative_indices=False)
 
 
-def running_max(values: Any) -> Any:
-    if on_host(values):
+def running_max(values: ArrayT) -> ArrayT:
+    if isinstance(values, np.ndarray):
         return np.maximum.accumulate(values, axis=-1)
     return lax.cummax(values, axis=values.ndim - 1)
 
 
-def true_indices(flags: Any, size: int) -> Any:
+def true_indices(flags: ArrayT, size: int) -> ArrayT:
     """The flat indices of the first `size` true flags, then `flags.size` for each one missing."""
-    if on_host(flags):
+    if isinstance(flags, np.ndarray):
         found = flags.ravel().nonzero()[0][:size]
         missing = size - len(found)
         return np.append(found, np.full(missing, flags.size)) if missing else found
@@ -55,34 +52,34 @@ def true_indices(flags: Any, size: int) -> Any:
     return jnp.full(size, flags.size, jnp.int32).at[slots].set(indices, mode="drop")
 
 
-def owners(offsets: Any, size: int, longest: int) -> Any:
+def owners(offsets: jax.Array, size: int, longest: int) -> jax.Array:
     """For each of `size` slots, the `i` with `offsets[i] <= slot < offsets[i + 1]`.
 
     No span is longer than `longest`. Slots from the last offset on get at least the last `i`.
     """
 
-    def by_stamping() -> Any:
+    def by_stamping() -> jax.Array:
         # XLA's cumulative sum is ten times slower on a CPU than overwriting span after span.
-        def stamp(i: Any, slots: Any) -> Any:
+        def stamp(i: jax.Array, slots: jax.Array) -> jax.Array:
             run = jnp.full(longest, i, jnp.int32)
             return lax.dynamic_update_slice(slots, run, (offsets[i],))
 
-        blank = jnp.full_like(offsets, len(offsets), shape=size + longest)
-        return lax.fori_loop(0, len(offsets) - 1, stamp, blank)[:size]
+        unowned = jnp.full_like(offsets, len(offsets), shape=size + longest)
+        return lax.fori_loop(0, len(offsets) - 1, stamp, unowned)[:size]
 
     return lax.platform_dependent(cpu=by_stamping, default=lambda: count_passed(offsets[1:], size))
 
 
-def count_passed(marks: Any, size: int) -> Any:
+def count_passed(marks: ArrayT, size: int) -> ArrayT:
     """For each of `size` slots, how many of the sorted `marks` are at or before it."""
-    if on_host(marks):
+    if isinstance(marks, np.ndarray):
         return np.bincount(marks, minlength=size)[:size].cumsum(dtype=np.int32)
     return jnp.zeros(size, jnp.int32).at[marks].add(1, mode="drop").cumsum(dtype=jnp.int32)
 
 
-def extreme_by_id(values: Any, ids: Any, size: int, *, largest: bool, empty: int) -> Any:
+def extreme_by_id(values: ArrayT, ids: ArrayT, size: int, *, largest: bool, empty: int) -> ArrayT:
     """The largest or smallest of `values` for each id below `size`, starting from `empty`."""
-    if on_host(ids):
+    if isinstance(ids, np.ndarray):
         found = np.full(size, empty, values.dtype)
         (np.maximum if largest else np.minimum).at(found, ids, values)
         return found

@@ -1,64 +1,59 @@
 """Where segments start and end: index arithmetic on segment ids, for both backends."""
 
 import math
-from typing import Any
+from typing import Literal, get_args
 
 import numpy as np
 
+from jaxpack._core.arrays import AnyArray, ArrayT, HasShape, Shape
+from jaxpack._core.checks import Faults, check_choice, check_leading
 from jaxpack._core.primitives import count_passed, extreme_by_id, namespace, running_max
-from jaxpack._jax.checks import Faults
+from jaxpack._core.sizes import static_int
 
-Window = tuple[int, int] | None
-
-POOL_MODES = ("sum", "mean", "max", "first", "last")
+PoolMode = Literal["sum", "mean", "max", "first", "last"]
 
 
-def check_tokens_axis(name: str, shape: Any) -> None:
+def check_tokens_axis(name: str, shape: Shape) -> None:
     if not len(shape):
         raise ValueError(f"{name} must have shape (..., tokens), got a scalar.")
 
 
-def check_choice(name: str, value: Any, choices: tuple[Any, ...]) -> None:
-    if value not in choices:
-        raise ValueError(f"{name} must be one of {choices}, got {value!r}.")
-
-
-def is_start(segment_ids: Any) -> Any:
+def is_start(segment_ids: ArrayT) -> ArrayT:
     """True where a run of equal ids starts."""
     xp = namespace(segment_ids)
     changes = segment_ids[..., 1:] != segment_ids[..., :-1]
     return xp.concatenate([xp.ones_like(segment_ids[..., :1], bool), changes], axis=-1)
 
 
-def has_next(segment_ids: Any) -> Any:
+def has_next(segment_ids: ArrayT) -> ArrayT:
     """True on a real token whose right-hand neighbour is in its segment."""
     return ~namespace(segment_ids).roll(is_start(segment_ids), -1, axis=-1) & (segment_ids != 0)
 
 
-def ranks(segment_ids: Any) -> Any:
+def ranks(segment_ids: ArrayT) -> ArrayT:
     xp = namespace(segment_ids)
     slots = xp.broadcast_to(xp.arange(segment_ids.shape[-1], dtype="int32"), segment_ids.shape)
     starts = running_max(xp.where(is_start(segment_ids), slots, 0))
     return xp.where(segment_ids != 0, slots - starts, 0)
 
 
-def ids_from_positions(positions: Any) -> Any:
+def ids_from_positions(positions: ArrayT) -> ArrayT:
     xp = namespace(positions)
     slots = xp.broadcast_to(xp.arange(positions.shape[-1], dtype="int32"), positions.shape)
     return is_start(positions.astype("int32") - slots).cumsum(axis=-1, dtype="int32")
 
 
-def ids_from_offsets(offsets: Any, capacity: int) -> Any:
+def ids_from_offsets(offsets: ArrayT, capacity: int) -> ArrayT:
     passed = count_passed(offsets, capacity)
     return namespace(offsets).where(passed < len(offsets), passed, 0)
 
 
-def check_offsets_shape(shape: Any) -> None:
+def check_offsets_shape(shape: Shape) -> None:
     if len(shape) != 1 or not shape[0]:
         raise ValueError(f"cu_seqlens must have shape (segments + 1,), got {tuple(shape)}.")
 
 
-def offset_faults(capacity: int, offsets: Any) -> Faults:
+def offset_faults(capacity: int, offsets: AnyArray) -> Faults:
     yield (
         (offsets[0] != 0) | (offsets[1:] < offsets[:-1]).any(),
         lambda: f"cu_seqlens must start at 0 and never fall, got {offsets}.",
@@ -69,7 +64,7 @@ def offset_faults(capacity: int, offsets: Any) -> Faults:
     )
 
 
-def segment_count_faults(num_segments: int, segment_ids: Any) -> Faults:
+def segment_count_faults(num_segments: int, segment_ids: AnyArray) -> Faults:
     yield (
         (segment_ids < 0).any(),
         lambda: f"segment_ids holds {segment_ids.min()}. Segments count from 1, and 0 is filler.",
@@ -83,7 +78,7 @@ def segment_count_faults(num_segments: int, segment_ids: Any) -> Faults:
     )
 
 
-def pool_targets(segment_ids: Any, num_segments: int) -> Any:
+def pool_targets(segment_ids: ArrayT, num_segments: int) -> ArrayT:
     """Each token's row among all pooled rows, flattened. Filler gets one spare row, the last."""
     xp = namespace(segment_ids)
     rows = math.prod(segment_ids.shape[:-1])
@@ -92,7 +87,7 @@ def pool_targets(segment_ids: Any, num_segments: int) -> Any:
     return xp.where((ids > 0) & (ids <= num_segments), targets, rows * num_segments).ravel()
 
 
-def end_tokens(targets: Any, size: int, *, last: bool) -> Any:
+def end_tokens(targets: ArrayT, size: int, *, last: bool) -> ArrayT:
     """The first or last token of each of `size` pooled rows; `len(targets)` for an empty one."""
     xp, tokens = namespace(targets), len(targets)
     slots = xp.arange(tokens, dtype="int32")
@@ -100,31 +95,9 @@ def end_tokens(targets: Any, size: int, *, last: bool) -> Any:
     return xp.where(found < 0, tokens, found)[:size]
 
 
-def read_window(window: Any, causal: bool) -> tuple[int | None, int | None]:
-    """How far a query sees to its left and to its right; `None` for no limit."""
-    left = right = None
-    if window is not None:
-        pair = isinstance(window, (tuple, list)) and len(window) == 2
-        if not pair or not all(isinstance(n, (int, np.integer)) and n >= 0 for n in window):
-            raise ValueError(f"window must be (left, right), two ints from 0 up, got {window!r}.")
-        left, right = (min(int(n), 2**30) for n in window)
-    return left, 0 if causal else right
-
-
-def within_reach(queries: Any, keys: Any, left: int | None, right: int | None) -> Any:
-    """Whether a query at one slot may see a key at another. The two broadcast."""
-    seen = True
-    if left is not None:
-        seen = seen & (queries - keys <= left)
-    if right is not None:
-        seen = seen & (keys - queries <= right)
-    return seen
-
-
-def dense_mask(segment_ids: Any, slots: Any, left: int | None, right: int | None) -> Any:
-    """`(..., 1, tokens, tokens)`, given `slots = arange(tokens)` of any array library."""
-    queries, keys = segment_ids[..., None, :, None], segment_ids[..., None, None, :]
-    slots = slots.reshape((1,) * (segment_ids.ndim - 1) + (1, 1, len(slots)))
-    rows = slots.swapaxes(-1, -2)
-    together = (queries == keys) & ((queries != 0) | (rows == slots))
-    return together & within_reach(rows, slots, left, right)
+def check_pooling(x: HasShape, ids: HasShape, num_segments: int, mode: PoolMode) -> int:
+    """Return `num_segments` as an int."""
+    num_segments = static_int("num_segments", num_segments, minimum=min(math.prod(ids.shape), 1))
+    check_choice("mode", mode, get_args(PoolMode))
+    check_leading("x", x.shape, ids.shape, "the shape of segment_ids")
+    return num_segments

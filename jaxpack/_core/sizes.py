@@ -1,28 +1,31 @@
 """Static sizes: checking them, and rounding them."""
 
 import operator
-from typing import Any
+from typing import SupportsIndex, TypeVar, cast
+
+import jax
+import numpy as np
 
 INT32_MAX = 2**31 - 1
+SizeT = TypeVar("SizeT", int, np.ndarray, jax.Array)
 
 
-def static_int(name: str, value: Any, *, minimum: int | None = 0) -> int:
+def static_int(name: str, value: object, *, minimum: int | None = 0) -> int:
     """Return `value` as a Python int, or raise an error that calls it `name`."""
-    if type(value) is not int:
-        try:
-            if isinstance(value, bool):
-                raise TypeError
-            value = operator.index(value)
-        except TypeError:
-            raise TypeError(
-                f"{name} must be an int, got {value!r}. Under jit, make it a static argument."
-            ) from None
+    try:
+        if isinstance(value, bool):
+            raise TypeError
+        value = operator.index(cast(SupportsIndex, value))
+    except TypeError:
+        raise TypeError(
+            f"{name} must be an int, got {value!r}. Under jit, make it a static argument."
+        ) from None
     if minimum is not None and value < minimum:
         raise ValueError(f"{name} must be at least {minimum}, got {value}.")
     return value
 
 
-def round_up(size: Any, multiple: int) -> Any:
+def round_up(size: SizeT, multiple: int) -> SizeT:
     """Round an int, or each int of an array, up to a multiple."""
     return size if multiple == 1 else (size + (multiple - 1)) // multiple * multiple
 

@@ -4,14 +4,13 @@ Each sequence is cut into `2 * parts` chunks, and rank `r` holds chunk `r` and t
 `2 * parts - 1 - r`, so that every rank does the same work under a causal mask.
 """
 
-from typing import Any
-
+from jaxpack._core.arrays import AnyArray, ArrayT
+from jaxpack._core.checks import Faults
 from jaxpack._core.primitives import count_passed, lookup, namespace
 from jaxpack._core.sizes import static_int
-from jaxpack._jax.checks import Faults
 
 
-def check_parts(parts: Any, capacity: int) -> int:
+def check_parts(parts: int, capacity: int) -> int:
     parts = static_int("parts", parts, minimum=1)
     if capacity % parts:
         raise ValueError(
@@ -21,7 +20,7 @@ def check_parts(parts: Any, capacity: int) -> int:
     return parts
 
 
-def alignment_faults(parts: int, offsets: Any) -> Faults:
+def alignment_faults(parts: int, offsets: AnyArray) -> Faults:
     uneven = offsets[1:] % (2 * parts if parts > 1 else 1) != 0
     yield (
         uneven.any(),
@@ -32,7 +31,7 @@ def alignment_faults(parts: int, offsets: Any) -> Faults:
     )
 
 
-def shard_slots(offsets: Any, parts: int, capacity: int) -> Any:
+def shard_slots(offsets: ArrayT, parts: int, capacity: int) -> ArrayT:
     """`(parts, capacity // parts)`: the slots that each rank holds, in its order.
 
     The tail of filler is shared out like one more sequence.

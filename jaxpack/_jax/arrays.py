@@ -1,36 +1,18 @@
 """Turning what callers pass into arrays, without changing a value."""
 
 import numbers
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxpack._core.arrays import AnyArray, is_traced
 from jaxpack._core.forks import refuse_after_fork
 
-
-def is_traced(*values: Any) -> bool:
-    return any(isinstance(value, jax.core.Tracer) for value in values)
+Arrays = tuple[jax.Array, ...]
 
 
-def is_number_list(value: Any) -> bool:
-    """A nested list of Python numbers is one array, where any other list is a container."""
-    return (
-        isinstance(value, list)
-        and bool(value)
-        and all(
-            isinstance(item, numbers.Number | np.generic) or is_number_list(item) or _is_empty(item)
-            for item in value
-        )
-    )
-
-
-def _is_empty(value: Any) -> bool:
-    return isinstance(value, list) and not value
-
-
-def readable(name: str, value: Any) -> Any:
+def as_numbers(name: str, value: object) -> AnyArray:
     """`value` as a JAX or NumPy array of numbers, in its own dtype and without a transfer."""
     refuse_after_fork()
     if isinstance(value, jax.Array):
@@ -55,9 +37,9 @@ def readable(name: str, value: Any) -> Any:
     return array
 
 
-def exact(name: str, value: Any) -> Any:
-    """As `readable`, in the dtype that JAX will use. An integer that would change is an error."""
-    array = readable(name, value)
+def in_jax_dtype(name: str, value: object) -> AnyArray:
+    """As `as_numbers`, in the dtype that JAX will use. An integer that would change is an error."""
+    array = as_numbers(name, value)
     dtype = jax.dtypes.canonicalize_dtype(array.dtype)
     if dtype == array.dtype or is_traced(array):
         return array
@@ -72,13 +54,13 @@ def exact(name: str, value: Any) -> Any:
     return array.astype(dtype)
 
 
-def as_array(name: str, value: Any) -> jax.Array:
-    return jnp.asarray(exact(name, value))
+def as_array(name: str, value: object) -> jax.Array:
+    return jnp.asarray(in_jax_dtype(name, value))
 
 
-def integers(name: str, value: Any) -> Any:
-    """As `exact`, for an argument that must have an integer dtype."""
-    array = exact(name, value)
+def integers(name: str, value: object) -> AnyArray:
+    """As `in_jax_dtype`, for an argument that must have an integer dtype."""
+    array = in_jax_dtype(name, value)
     if not jnp.issubdtype(array.dtype, jnp.integer):
         raise TypeError(f"{name} must hold integers, got dtype {array.dtype}.")
     return array

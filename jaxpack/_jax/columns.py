@@ -2,20 +2,22 @@
 
 import functools
 from collections.abc import Iterable, Sequence
-from typing import Any
+from types import ModuleType
+from typing import Any, TypeGuard
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Shaped
 
+from jaxpack._core.arrays import AnyArray, is_traced
 from jaxpack._core.buckets import Buckets
 from jaxpack._core.columns.features import Features, Model, as_columns
 from jaxpack._core.columns.forward import embed_sentences, embed_token_columns, embed_tokens
 from jaxpack._core.columns.merge import merge, round_width
 from jaxpack._core.columns.packed import embed_packed
 from jaxpack._core.columns.switch import merging_disabled, traces_keep_columns_apart
-from jaxpack._jax.arrays import as_array, is_traced
+from jaxpack._jax.arrays import as_array
 from jaxpack._jax.packing import pack
 from jaxpack._jax.planner import plan
 
@@ -38,7 +40,7 @@ def merge_feature_batches(
     merged = merge(_JAX, as_columns(features_list), pad_token_id)
     if merged is None:
         return None
-    return _JAX.for_model(round_width(_JAX, merged, buckets, pad_token_id))
+    return dict(_JAX.for_model(round_width(_JAX, merged, buckets, pad_token_id)))
 
 
 def chunked_padded_forward(
@@ -144,40 +146,37 @@ def embed_columns_packed(
     return _as_arrays("sentence_embedding", embed_packed(_JAX, model, features_list, planner, pack))
 
 
-def _as_arrays(name: str, values: Iterable[Any]) -> list[Array]:
+def _as_arrays(name: str, values: Iterable[AnyArray]) -> list[Array]:
     return [as_array(name, value) for value in values]
 
 
 class _Jax:
     """NumPy arrays stay on the host until the model needs them, so a new width compiles nothing."""
 
-    def is_array(self, value: Any) -> bool:
+    def is_array(self, value: object) -> TypeGuard[AnyArray]:
         return isinstance(value, jax.Array) or (
             isinstance(value, np.ndarray) and value.dtype.kind not in "OSU"
         )
 
-    def is_traced(self, value: Any) -> bool:
-        return is_traced(value)
-
-    def is_inexact(self, array: Any) -> bool:
+    def is_inexact(self, array: AnyArray) -> bool:
         return jnp.issubdtype(array.dtype, jnp.inexact)
 
-    def holds(self, array: Any, value: int) -> bool:
+    def holds(self, array: AnyArray, value: int) -> bool:
         if not jnp.issubdtype(array.dtype, jnp.integer):
             return self.is_inexact(array)
         return jnp.iinfo(array.dtype).min <= value <= jnp.iinfo(array.dtype).max
 
-    def equal(self, left: Any, right: Any) -> bool:
+    def equal(self, left: AnyArray, right: AnyArray) -> bool:
         return np.array_equal(left, right)
 
-    def to_host(self, array: Any) -> np.ndarray:
+    def to_host(self, array: AnyArray) -> np.ndarray:
         return np.asarray(array)
 
-    def to_bool(self, array: Any) -> Any:
+    def to_bool(self, array: AnyArray) -> AnyArray:
         with jax.ensure_compile_time_eval():
             return array.astype(bool)
 
-    def join(self, arrays: Sequence[Any], width: int | None = None, fill: int = 0) -> Any:
+    def join(self, arrays: Sequence[AnyArray], width: int | None = None, fill: int = 0) -> AnyArray:
         if all(isinstance(array, np.ndarray) for array in arrays):
             return _join(np, arrays, width, fill)
         arrays = _as_arrays("a feature", arrays)
@@ -185,13 +184,13 @@ class _Jax:
         with jax.ensure_compile_time_eval():
             return _join_on_device(jnp, arrays, width, fill)
 
-    def split(self, array: Any, rows: list[int]) -> list[Any]:
+    def split(self, array: AnyArray, rows: list[int]) -> Sequence[AnyArray]:
         return jnp.split(as_array("the model's output", array), np.cumsum(rows[:-1], dtype=int))
 
-    def per_row(self, value: Any, mask: Any) -> Any:
+    def per_row(self, value: AnyArray | int, mask: AnyArray) -> AnyArray:
         return jnp.broadcast_to(as_array("prompt_length", value), (len(mask),))
 
-    def for_model(self, features: Features) -> Any:
+    def for_model(self, features: Features) -> Features:
         converted = {
             key: as_array(repr(key), value)
             for key, value in features.items()
@@ -205,13 +204,13 @@ class _Jax:
         )
 
 
-def _join(xp: Any, arrays: Sequence[Any], width: int | None, fill: int) -> Any:
-    def widen(array: Any) -> Any:
+def _join(xp: ModuleType, arrays: Sequence[AnyArray], width: int | None, fill: int) -> AnyArray:
+    def widen(array: AnyArray, width: int) -> AnyArray:
         margins = [(0, 0)] * array.ndim
         margins[1] = (0, width - array.shape[1])
         return xp.pad(array, margins, constant_values=np.asarray(fill).astype(array.dtype))
 
-    return xp.concatenate(arrays if width is None else [widen(array) for array in arrays])
+    return xp.concatenate(arrays if width is None else [widen(array, width) for array in arrays])
 
 
 _join_on_device = jax.jit(_join, static_argnums=(0, 2, 3))

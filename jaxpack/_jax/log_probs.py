@@ -1,7 +1,6 @@
 """Log-probabilities of labels, a chunk of the vocabulary at a time."""
 
 import functools
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -9,11 +8,12 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, ArrayLike, Float, Int
 
+from jaxpack._core.arrays import AnyArray
+from jaxpack._core.checks import Faults, check_same_shape
 from jaxpack._core.fills import IGNORED_LABEL
-from jaxpack._core.masks import check_same_shape
 from jaxpack._core.sizes import static_int
-from jaxpack._jax.arrays import exact, integers, vary_together
-from jaxpack._jax.checks import Faults, verify
+from jaxpack._jax.arrays import Arrays, in_jax_dtype, integers, vary_together
+from jaxpack._jax.checks import verify
 
 
 def token_log_probs(
@@ -34,7 +34,7 @@ def token_log_probs(
     >>> jnp.exp(token_log_probs(jnp.ones((2, 3)), jnp.zeros((3, 4)), [2, -100]))
     Array([0.25, 1.  ], dtype=float32)
     """
-    states, matrix = exact("hidden", hidden), exact("kernel", kernel)
+    states, matrix = in_jax_dtype("hidden", hidden), in_jax_dtype("kernel", kernel)
     targets = integers("labels", labels)
     if matrix.ndim != 2 or states.shape[-1:] != matrix.shape[:1] or not matrix.shape[1]:
         raise ValueError(
@@ -43,7 +43,7 @@ def token_log_probs(
         )
     vocabulary = matrix.shape[1]
     check_same_shape("labels", targets.shape, "hidden's tokens", states.shape[:-1])
-    shift = np.zeros(vocabulary, matrix.dtype) if bias is None else exact("bias", bias)
+    shift = np.zeros(vocabulary, matrix.dtype) if bias is None else in_jax_dtype("bias", bias)
     check_same_shape("bias", shift.shape, "the vocabulary", (vocabulary,))
     ignored = static_int("ignore_index", ignore_index, minimum=None)
     size = min(static_int("chunk_size", chunk_size, minimum=1), vocabulary)
@@ -53,7 +53,7 @@ def token_log_probs(
     return _log_probs(states, matrix, shift, targets, ignored, size)
 
 
-def _label_faults(vocabulary: int, ignored: int, labels: Any) -> Faults:
+def _label_faults(vocabulary: int, ignored: int, labels: AnyArray) -> Faults:
     outside = ((labels < 0) | (labels >= vocabulary)) & (labels != np.int32(ignored))
     yield (
         outside.any(),
@@ -76,11 +76,11 @@ def _log_probs(
     return jnp.where(counts, found, 0)
 
 
-def _wide(array: Array) -> Any:
+def _wide(array: Array) -> np.dtype:
     return jnp.promote_types(array.dtype, jnp.float32)
 
 
-def _chunk(i: Array, size: int, hidden: Array, kernel: Array, bias: Array) -> Any:
+def _chunk(i: Array, size: int, hidden: Array, kernel: Array, bias: Array) -> Arrays:
     """Chunk `i`: its first column, its part of the kernel, its columns, and their logits."""
     # The last chunk steps back to stay inside, and hides the columns that it would repeat.
     start = jnp.minimum(i * size, kernel.shape[1] - size)
@@ -98,8 +98,10 @@ def _chunked(size: int, hidden: Array, kernel: Array, bias: Array, labels: Array
     return _forward(size, hidden, kernel, bias, labels)[0]
 
 
-def _forward(size: int, hidden: Array, kernel: Array, bias: Array, labels: Array) -> Any:
-    def step(carry: Any, i: Array) -> Any:
+def _forward(
+    size: int, hidden: Array, kernel: Array, bias: Array, labels: Array
+) -> tuple[Array, Arrays]:
+    def step(carry: Arrays, i: Array) -> tuple[Arrays, None]:
         top, total, chosen = carry
         start, _, _, logits = _chunk(i, size, hidden, kernel, bias)
         new_top = jnp.maximum(top, logits.max(-1))
@@ -109,12 +111,12 @@ def _forward(size: int, hidden: Array, kernel: Array, bias: Array, labels: Array
         return (new_top, total, jnp.where(is_here, at_label, chosen)), None
 
     zeros = jnp.zeros_like(hidden[..., 0], _wide(hidden))
-    start = zeros + jnp.finfo(zeros.dtype).min, zeros, zeros - jnp.inf
+    start: Arrays = zeros + jnp.finfo(zeros.dtype).min, zeros, zeros - jnp.inf
     (top, total, chosen), _ = lax.scan(step, start, _chunks(size, kernel))
     return chosen - top - jnp.log(total), (hidden, kernel, bias, labels, top, total)
 
 
-def _backward(size: int, saved: Any, d_out: Array) -> Any:
+def _backward(size: int, saved: Arrays, d_out: Array) -> tuple[Array | None, ...]:
     hidden, kernel, bias, labels, top, total = saved
     tokens = tuple(range(labels.ndim))
     sharding = jax.typeof(kernel).sharding
@@ -127,7 +129,7 @@ def _backward(size: int, saved: Any, d_out: Array) -> Any:
         )
         return lax.dynamic_update_slice_in_dim(gradient, update, start, axis)
 
-    def step(carry: Any, i: Array) -> Any:
+    def step(carry: Arrays, i: Array) -> tuple[Arrays, None]:
         d_hidden, d_kernel, d_bias = carry
         start, part, columns, logits = _chunk(i, size, hidden, kernel, bias)
         probabilities = jnp.exp(logits - top[..., None]) / total[..., None]
@@ -141,7 +143,7 @@ def _backward(size: int, saved: Any, d_out: Array) -> Any:
             add(d_bias, d_logits.sum(tokens), start),
         ), None
 
-    zeros = jnp.zeros_like(hidden, _wide(hidden)), jnp.zeros_like(kernel), jnp.zeros_like(bias)
+    zeros: Arrays = jnp.zeros_like(hidden, _wide(hidden)), *map(jnp.zeros_like, (kernel, bias))
     (d_hidden, d_kernel, d_bias), _ = lax.scan(step, zeros, _chunks(size, kernel))
     return d_hidden.astype(hidden.dtype), d_kernel, d_bias, None
 

@@ -6,9 +6,9 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float, Int, Shaped
 
-from jaxpack._core.masks import check_same_shape
-from jaxpack._core.segments import check_choice, is_start
-from jaxpack._jax.arrays import exact
+from jaxpack._core.checks import check_choice, check_same_shape
+from jaxpack._core.segments import is_start
+from jaxpack._jax.arrays import in_jax_dtype
 from jaxpack._jax.segments import read_ids
 
 MeanBy = Literal["token", "sequence"]
@@ -53,9 +53,9 @@ def loss_sum_and_count(
     5.0 2.0
     """
     check_choice("by", by, get_args(MeanBy))
-    values, ids = exact("losses", losses), read_ids(segment_ids)
+    values, ids = in_jax_dtype("losses", losses), read_ids(segment_ids)
     check_same_shape("losses", values.shape, "segment_ids", ids.shape)
-    factors = ids != 0 if weights is None else exact("weights", weights)
+    factors = ids != 0 if weights is None else in_jax_dtype("weights", weights)
     check_same_shape("weights", factors.shape, "segment_ids", ids.shape)
     return _sum_and_count(values, ids, factors, by)
 

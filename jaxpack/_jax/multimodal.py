@@ -1,17 +1,19 @@
 """Writing image (or audio) embeddings over placeholder tokens."""
 
 import math
-from collections.abc import Collection
-from typing import Any
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Int, PyTree, Shaped
 
+from jaxpack._core.arrays import AnyArray, Shape, is_number_list, is_traced
+from jaxpack._core.checks import Faults
 from jaxpack._core.masks import mask_faults
 from jaxpack._core.multimodal import (
-    Modality,
+    ByTokenId,
+    TokenIds,
     check_counts_shape,
     check_merge_shapes,
     count_faults,
@@ -20,12 +22,12 @@ from jaxpack._core.multimodal import (
 )
 from jaxpack._core.primitives import true_indices
 from jaxpack._core.sizes import refuse_past_int32
-from jaxpack._jax.arrays import as_array, exact, integers, is_number_list, is_traced, readable
-from jaxpack._jax.checks import Faults, verify
-from jaxpack._jax.packing import take_rows
+from jaxpack._jax.arrays import as_array, as_numbers, in_jax_dtype, integers
+from jaxpack._jax.checks import verify
+from jaxpack._jax.moves import take_rows
 
 
-def flatten_bn(x: Any, *, concat: bool = False) -> Any:
+def flatten_bn(x: ArrayLike | Sequence[ArrayLike], *, concat: bool = False) -> Array | list[Array]:
     """Merge the batch and item axes: `(B, N, ...)` becomes `(B * N, ...)`.
 
     A list of `B` arrays becomes a list of their items, or one array with `concat=True`.
@@ -33,23 +35,24 @@ def flatten_bn(x: Any, *, concat: bool = False) -> Any:
     >>> flatten_bn([np.ones((2, 4)), np.ones((1, 4))], concat=True).shape
     (3, 4)
     """
-    if isinstance(x, list | tuple) and not is_number_list(x):
-        x = jax.tree.map(lambda item: as_array("x", item), x, is_leaf=is_number_list)
-    else:
-        x = as_array("x", x)
-    return flatten_batches(x, concat, jnp.concatenate)
+    arrays = jax.tree.map(lambda item: as_array("x", item), x, is_leaf=_is_one_array)
+    return flatten_batches(arrays, concat, jnp.concatenate)
+
+
+def _is_one_array(node: object) -> bool:
+    return is_number_list(node) or not isinstance(node, list | tuple)
 
 
 def merge_multimodal_embeddings(
     input_ids: Int[ArrayLike, "*rows tokens"] | None,
     inputs_embeds: Shaped[ArrayLike, "*rows tokens hidden"],
     multimodal_embeddings: PyTree,
-    placeholder_token_id: ArrayLike | Collection[int] | None = None,
+    placeholder_token_id: TokenIds | None = None,
     *,
     mask: Shaped[ArrayLike, "*rows tokens"] | None = None,
-    num_embeddings: Any = None,
-    offset: Any = None,
-    counts_per_row: Any = None,
+    num_embeddings: ByTokenId = None,
+    offset: ByTokenId = None,
+    counts_per_row: ByTokenId = None,
     check: bool = True,
 ) -> Shaped[Array, "*rows tokens hidden"]:
     """Replace the embeddings of placeholder tokens, in row-major order, padded or packed.
@@ -73,60 +76,58 @@ def merge_multimodal_embeddings(
         check: stop on a wrong count. Unchecked, spare placeholders keep their text embedding and
             spare embeddings go unused.
     """
-    embeds = exact("inputs_embeds", inputs_embeds)
-    ids = None if input_ids is None else exact("input_ids", input_ids)
-    chosen = None if mask is None else readable("mask", mask)
+    embeds = in_jax_dtype("inputs_embeds", inputs_embeds)
+    ids = None if input_ids is None else in_jax_dtype("input_ids", input_ids)
+    chosen = None if mask is None else as_numbers("mask", mask)
     refuse_past_int32("inputs_embeds", 2 * math.prod(embeds.shape[:-1]))
     options = {"num_embeddings": num_embeddings, "offset": offset, "counts_per_row": counts_per_row}
-    modalities = read_modalities(multimodal_embeddings, placeholder_token_id, options, _parts)
     writes = []
-    for modality in map(_with_arrays, modalities):
+    for modality in read_modalities(multimodal_embeddings, placeholder_token_id, _parts, **options):
+        token_ids = _integers("placeholder_token_id", modality.token_ids)
+        valid = _integers("num_embeddings", modality.num_embeddings, is_scalar=True)
+        skipped = _integers("offset", modality.offset, is_scalar=True)
+        counts = _integers("counts_per_row", modality.counts_per_row)
         check_merge_shapes(embeds, ids, chosen, modality)
-        if modality.counts_per_row is not None:
-            check_counts_shape(modality.counts_per_row, embeds)
-        is_placeholder = _placeholders(ids, modality.token_ids, chosen)
+        if counts is not None:
+            check_counts_shape(counts, embeds)
+        is_placeholder = _placeholders(ids, token_ids, chosen)
         if check:
-            _verify(is_placeholder, chosen, modality)
-        writes.append((is_placeholder, modality.parts, modality.num_embeddings, modality.offset))
+            found = is_placeholder.sum(axis=-1, dtype=np.int32)
+            _verify([part.shape for part in modality.parts], chosen, found, valid, skipped, counts)
+        writes.append((is_placeholder, modality.parts, valid, skipped))
     for write in writes:
         embeds = _overwrite(embeds, *write)
     return jnp.asarray(embeds)
 
 
-def _parts(embeddings: Any) -> list[Any]:
-    leaves = jax.tree.leaves(
-        embeddings, lambda node: is_number_list(node) or not isinstance(node, list | tuple)
-    )
-    return [exact("multimodal_embeddings", leaf) for leaf in leaves]
+def _parts(embeddings: object) -> list[AnyArray]:
+    leaves = jax.tree.leaves(embeddings, _is_one_array)
+    return [in_jax_dtype("multimodal_embeddings", leaf) for leaf in leaves]
 
 
-def _with_arrays(modality: Modality) -> Modality:
-    arrays = {}
-    for field in ("token_ids", "num_embeddings", "offset", "counts_per_row"):
-        if (value := getattr(modality, field)) is not None:
-            name = "placeholder_token_id" if field == "token_ids" else field
-            arrays[field] = integers(name, value)
-            if field in ("num_embeddings", "offset") and arrays[field].ndim:
-                raise ValueError(f"{name} must be one int, got shape {arrays[field].shape}.")
-    return modality._replace(**arrays)
+def _integers(name: str, value: object, is_scalar: bool = False) -> AnyArray | None:
+    array = None if value is None else integers(name, value)
+    if is_scalar and array is not None and array.ndim:
+        raise ValueError(f"{name} must be one int, got shape {array.shape}.")
+    return array
 
 
-def _placeholders(ids: Any, token_ids: Any, mask: Any) -> Any:
+def _placeholders(
+    ids: AnyArray | None, token_ids: AnyArray | None, mask: AnyArray | None
+) -> AnyArray:
     # Concrete inputs stay on the host even inside a trace, where their check needs no callback.
-    xp: Any = jnp if is_traced(ids, token_ids, mask) else np
+    xp = jnp if is_traced(ids, token_ids, mask) else np
     if token_ids is None:
         return xp.asarray(mask).astype(bool)
     found = xp.isin(xp.asarray(ids), xp.asarray(token_ids))
     return found if mask is None else found & xp.asarray(mask).astype(bool)
 
 
-def _verify(is_placeholder: Any, mask: Any, modality: Modality) -> None:
-    shapes = [part.shape for part in modality.parts]
-    found = is_placeholder.sum(axis=-1, dtype=np.int32)
-    given = (mask, found, modality.num_embeddings, modality.offset, modality.counts_per_row)
+def _verify(shapes: list[Shape], *given: AnyArray | None) -> None:
+    """`given` is the mask, and then the arguments of `count_faults`."""
     arrays, structure = jax.tree.flatten(given)
 
-    def faults(*arrays: Any) -> Faults:
+    def faults(*arrays: AnyArray) -> Faults:
         mask, *counts = jax.tree.unflatten(structure, arrays)
         if mask is not None:
             yield from mask_faults("mask", mask)
@@ -137,7 +138,11 @@ def _verify(is_placeholder: Any, mask: Any, modality: Modality) -> None:
 
 @jax.jit
 def _overwrite(
-    embeds: Array, is_placeholder: Array, parts: list[Array], valid: Any, offset: Any
+    embeds: Array,
+    is_placeholder: Array,
+    parts: list[Array],
+    valid: Array | None,
+    offset: Array | None,
 ) -> Array:
     tokens, hidden = is_placeholder.size, embeds.shape[-1]
     pieces = [
@@ -148,7 +153,7 @@ def _overwrite(
     if not pieces:
         return embeds
     rows = jnp.concatenate(pieces)
-    valid = len(rows) if valid is None else valid
+    count = len(rows) if valid is None else valid
     order = jnp.arange(min(len(rows), tokens), dtype=jnp.int32)
     if offset is None:
         rows, sources = rows[: len(order)], order
@@ -157,7 +162,7 @@ def _overwrite(
         rows = take_rows(rows, sources, jnp.zeros((), rows.dtype))
     targets = true_indices(is_placeholder, len(order))
     # Dropped rows get distinct indices past the end: unique indices make the gradient a gather.
-    targets = jnp.where((sources < valid) & (targets < tokens), targets, tokens + order)
+    targets = jnp.where((sources < count) & (targets < tokens), targets, tokens + order)
     flat = embeds.reshape(tokens, hidden).at[targets]
     written = flat.set(rows, mode="drop", unique_indices=True, wrap_negative_indices=False)
     return written.reshape(embeds.shape)

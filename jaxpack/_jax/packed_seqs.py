@@ -1,16 +1,16 @@
 """Packing for tensor parallelism, in the shapes that MindSpeed-RL and verl use."""
 
 import functools
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Int, Shaped
 
+from jaxpack._core.arrays import is_traced
 from jaxpack._core.buckets import Buckets
+from jaxpack._core.checks import check_same_shape
 from jaxpack._core.fills import Scalar, fill_for
-from jaxpack._core.masks import check_same_shape
 from jaxpack._core.packed_seqs import (
     check_span_shapes,
     kept_spans,
@@ -18,9 +18,10 @@ from jaxpack._core.packed_seqs import (
     warn_of_long_prompts,
 )
 from jaxpack._core.sizes import refuse_past_int32, static_int
-from jaxpack._jax.arrays import exact, integers, is_traced
+from jaxpack._jax.arrays import in_jax_dtype, integers
 from jaxpack._jax.checks import verify
-from jaxpack._jax.packing import gather_grid, pack, take_rows
+from jaxpack._jax.moves import gather_grid, take_rows
+from jaxpack._jax.packing import pack
 from jaxpack._jax.planner import Request, plan_traced, read_mask
 
 
@@ -47,18 +48,20 @@ def preprocess_packed_seqs(
     """
     align = static_int("tp_size", tp_size, minimum=1)
     mask, request = read_mask("attention_mask_1d", attention_mask_1d, capacity, align, check)
-    ids = exact("input_ids", input_ids)
+    ids = in_jax_dtype("input_ids", input_ids)
     check_same_shape("input_ids", ids.shape, "attention_mask_1d", mask.shape)
     if labels is None:
         return _preprocess(ids, None, None, mask, request)
-    targets = exact("labels", labels)
+    targets = in_jax_dtype("labels", labels)
     check_same_shape("labels", targets.shape, "input_ids", ids.shape)
     fill = fill_for("label_pad_value", label_pad_value, targets.dtype)
     return _preprocess(ids, targets, fill, mask, request)
 
 
 @jax.jit(static_argnums=4)
-def _preprocess(ids: Array, labels: Array | None, fill: Any, mask: Array, request: Request) -> Any:
+def _preprocess(
+    ids: Array, labels: Array | None, fill: ArrayLike | None, mask: Array, request: Request
+) -> tuple[Array, Array, Array | None, Array, Array]:
     layout, planner = plan_traced(mask, request)
     return (
         pack(ids, layout)[None],
@@ -87,7 +90,7 @@ def postprocess_packed_seqs(
     Array([[5, 0, 0],
            [6, 7, 8]], dtype=int32)
     """
-    packed = exact("output", output)
+    packed = in_jax_dtype("output", output)
     seq_len = static_int("seq_len", seq_len)
     spans = [
         integers("seqlens_in_batch", seqlens_in_batch),

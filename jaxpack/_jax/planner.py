@@ -1,14 +1,15 @@
 """`plan`: from a mask to a `Layout`."""
 
-import functools
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import ArrayLike, Shaped
 
+from jaxpack._core.arrays import AnyArray, ArrayT, is_traced
 from jaxpack._core.buckets import Buckets
+from jaxpack._core.checks import Faults, raise_first
 from jaxpack._core.layout import Layout
 from jaxpack._core.masks import (
     Capacity,
@@ -17,13 +18,13 @@ from jaxpack._core.masks import (
     choose_capacity,
     fixed_capacity,
     mask_faults,
-    measure,
+    measure_rows,
 )
 from jaxpack._core.planner import Planner
-from jaxpack._core.primitives import offsets_of
+from jaxpack._core.primitives import int32_offsets
 from jaxpack._core.sizes import round_up, static_int
-from jaxpack._jax.arrays import is_traced, readable
-from jaxpack._jax.checks import Faults, raise_first, verify
+from jaxpack._jax.arrays import as_numbers
+from jaxpack._jax.checks import verify
 
 
 class Request(NamedTuple):
@@ -61,10 +62,10 @@ def plan(
 
 
 def read_mask(
-    name: str, mask: Any, capacity: Capacity, align: int, check: bool
-) -> tuple[Any, Request]:
+    name: str, value: object, capacity: Capacity, align: int, check: bool
+) -> tuple[AnyArray, Request]:
     """Settle the capacity, and make on the host every check that can be made there."""
-    mask = readable(name, mask)
+    mask = as_numbers(name, value)
     check_grid(name, mask.shape, align)
     sized_by_values = capacity is None or isinstance(capacity, Buckets)
     if is_traced(mask):
@@ -80,22 +81,22 @@ def read_mask(
     if check:
         raise_first(mask_faults(name, values))
     real = values.astype(bool)
-    size = choose_capacity(measure(real).lengths, align, capacity)
+    size = choose_capacity(measure_rows(real).lengths, align, capacity)
     return mask if isinstance(mask, jax.Array) else real, Request(name, align, size, False)
 
 
-def plan_traced(mask: jax.Array, request: Request) -> tuple[Layout[jax.Array], Planner]:
+def plan_traced(mask: jax.Array, request: Request) -> tuple[Layout[jax.Array], Planner[jax.Array]]:
     name, align, capacity, check = request
-    rows = measure(mask)
+    rows = measure_rows(mask)
     lengths = rows.lengths
     if check:
 
-        def faults(mask: Any, lengths: Any) -> Faults:
+        def faults(mask: ArrayT, lengths: ArrayT) -> Faults:
             yield from mask_faults(name, mask)
             yield from capacity_faults(lengths, align, capacity)
 
         verify(faults, mask, lengths)
-    room = capacity - offsets_of(round_up(lengths, align))[:-1]
+    room = capacity - int32_offsets(round_up(lengths, align))[:-1]
     kept = jnp.clip(room, 0, lengths)
     planner = Planner(mask, rows._replace(lengths=kept), align, capacity)
     layout = Layout(
@@ -113,6 +114,6 @@ def plan_traced(mask: jax.Array, request: Request) -> tuple[Layout[jax.Array], P
     return layout, planner
 
 
-@functools.partial(jax.jit, static_argnums=1)
+@jax.jit(static_argnums=1)
 def _plan(mask: jax.Array, request: Request) -> Layout[jax.Array]:
     return plan_traced(mask, request)[0]

@@ -1,30 +1,30 @@
 """Positions, labels, masks and pooling from segment ids of shape `(..., tokens)`."""
 
 import functools
-from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Bool, Int, Shaped
 
-from jaxpack._core import segments as boundaries
+from jaxpack._core import segments as core
+from jaxpack._core.arrays import AnyArray
+from jaxpack._core.attention import dense_mask, read_window
+from jaxpack._core.checks import check_same_shape
 from jaxpack._core.fills import IGNORED_LABEL, Scalar, fill_for
-from jaxpack._core.masks import check_leading, check_same_shape, fixed_capacity
-from jaxpack._core.sizes import static_int
-from jaxpack._jax.arrays import exact, integers
+from jaxpack._core.masks import fixed_capacity
+from jaxpack._core.segments import PoolMode
+from jaxpack._jax.arrays import in_jax_dtype, integers
 from jaxpack._jax.checks import verify
-from jaxpack._jax.packing import take_rows
+from jaxpack._jax.moves import take_rows
 
-PoolMode = Literal["sum", "mean", "max", "first", "last"]
-
-_ranks = jax.jit(boundaries.ranks)
-_ids_from_positions = jax.jit(boundaries.ids_from_positions)
-_ids_from_offsets = jax.jit(boundaries.ids_from_offsets, static_argnums=1)
+_ranks = jax.jit(core.ranks)
+_ids_from_positions = jax.jit(core.ids_from_positions)
+_ids_from_offsets = jax.jit(core.ids_from_offsets, static_argnums=1)
 
 
-def read_ids(value: Any, name: str = "segment_ids") -> Any:
+def read_ids(value: object, name: str = "segment_ids") -> AnyArray:
     ids = integers(name, value)
-    boundaries.check_tokens_axis(name, ids.shape)
+    core.check_tokens_axis(name, ids.shape)
     return ids
 
 
@@ -48,14 +48,14 @@ def next_token_labels(
     >>> next_token_labels([1, 2, 3, 0, 4, 5], [1, 1, 1, 0, 2, 2])
     Array([   2,    3, -100, -100,    5, -100], dtype=int32)
     """
-    values, ids = exact("tokens", tokens), read_ids(segment_ids)
+    values, ids = in_jax_dtype("tokens", tokens), read_ids(segment_ids)
     check_same_shape("tokens", values.shape, "segment_ids", ids.shape)
     return _shift(values, ids, fill_for("ignore_index", ignore_index, values.dtype))
 
 
 @jax.jit
 def _shift(tokens: Array, segment_ids: Array, ignored: Array) -> Array:
-    return jnp.where(boundaries.has_next(segment_ids), jnp.roll(tokens, -1, axis=-1), ignored)
+    return jnp.where(core.has_next(segment_ids), jnp.roll(tokens, -1, axis=-1), ignored)
 
 
 def segment_ids_from_positions(
@@ -80,9 +80,9 @@ def segment_ids_from_cu_seqlens(
     Array([1, 1, 1, 2, 2, 0], dtype=int32)
     """
     offsets, capacity = integers("cu_seqlens", cu_seqlens), fixed_capacity(capacity)
-    boundaries.check_offsets_shape(offsets.shape)
+    core.check_offsets_shape(offsets.shape)
     if check:
-        verify(functools.partial(boundaries.offset_faults, capacity), offsets)
+        verify(functools.partial(core.offset_faults, capacity), offsets)
     return _ids_from_offsets(offsets.astype(jnp.int32), capacity)
 
 
@@ -102,8 +102,8 @@ def segment_mask(
             [0, 0, 1]]], dtype=int32)
     """
     ids = jnp.asarray(read_ids(segment_ids))
-    reach = boundaries.read_window(window, causal)
-    return boundaries.dense_mask(ids, jnp.arange(ids.shape[-1]), *reach)
+    reach = read_window(window, causal)
+    return dense_mask(ids, jnp.arange(ids.shape[-1]), *reach)
 
 
 def segment_pool(
@@ -123,12 +123,10 @@ def segment_pool(
     >>> segment_pool([2.0, 4.0, 6.0, 9.0], [1, 1, 3, 0], num_segments=3)
     Array([3., 0., 6.], dtype=float32)
     """
-    values, ids = exact("x", x), read_ids(segment_ids)
-    num_segments = static_int("num_segments", num_segments, minimum=min(ids.size, 1))
-    boundaries.check_choice("mode", mode, boundaries.POOL_MODES)
-    check_leading("x", values.shape, ids.shape, "the shape of segment_ids")
+    values, ids = in_jax_dtype("x", x), read_ids(segment_ids)
+    num_segments = core.check_pooling(values, ids, num_segments, mode)
     if check:
-        verify(functools.partial(boundaries.segment_count_faults, num_segments), ids)
+        verify(functools.partial(core.segment_count_faults, num_segments), ids)
     return _pool(values, ids, num_segments, mode)
 
 
@@ -136,10 +134,10 @@ def segment_pool(
 def _pool(x: Array, segment_ids: Array, size: int, mode: PoolMode) -> Array:
     if segment_ids.ndim > 1:
         return jax.vmap(lambda x, ids: _pool(x, ids, size, mode))(x, segment_ids)
-    targets = boundaries.pool_targets(segment_ids, size)
+    targets = core.pool_targets(segment_ids, size)
     zero = jnp.zeros((), x.dtype)
     if mode in ("first", "last"):
-        return take_rows(x, boundaries.end_tokens(targets, size, last=mode == "last"), zero)
+        return take_rows(x, core.end_tokens(targets, size, last=mode == "last"), zero)
     counts = jax.ops.segment_sum(jnp.ones_like(targets), targets, size)
     counts = jnp.expand_dims(counts, range(1, x.ndim))
     if mode == "max":

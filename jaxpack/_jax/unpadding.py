@@ -1,20 +1,20 @@
 """Removing and restoring padding, in the shapes that ModernBERT and flash-attn use."""
 
 import functools
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Int, Shaped
 
+from jaxpack._core.arrays import is_traced
 from jaxpack._core.buckets import Buckets
 from jaxpack._core.fills import IGNORED_LABEL, Scalar, fill_for
-from jaxpack._core.masks import check_leading, check_same_shape
-from jaxpack._core.sizes import refuse_past_int32, static_int
-from jaxpack._jax.arrays import exact, integers, is_traced
-from jaxpack._jax.checks import Faults, verify
-from jaxpack._jax.packing import gather_grid, pack, scatter_grid
+from jaxpack._core.unpadding import check_pad_shapes, check_unpad_shapes, index_faults
+from jaxpack._jax.arrays import in_jax_dtype, integers
+from jaxpack._jax.checks import verify
+from jaxpack._jax.moves import gather_grid, scatter_grid
+from jaxpack._jax.packing import pack
 from jaxpack._jax.planner import Request, plan_traced, read_mask
 
 
@@ -38,9 +38,9 @@ def unpad_input(
     [5 6 7] [0 2 3] [0 1 3] 2
     """
     mask, request = read_mask("attention_mask", attention_mask, capacity, 1, check)
-    values = exact("inputs", inputs)
-    positions = None if position_ids is None else exact("position_ids", position_ids)
-    targets = None if labels is None else exact("labels", labels)
+    values = in_jax_dtype("inputs", inputs)
+    positions = None if position_ids is None else in_jax_dtype("position_ids", position_ids)
+    targets = None if labels is None else in_jax_dtype("labels", labels)
     check_unpad_shapes(mask.shape, values, positions, targets)
     fill = None
     if targets is not None:
@@ -55,8 +55,13 @@ def unpad_input(
 
 @jax.jit(static_argnums=5)
 def _unpad(
-    inputs: Array, positions: Any, labels: Any, fill: Any, mask: Array, request: Request
-) -> Any:
+    inputs: Array,
+    positions: Array | None,
+    labels: Array | None,
+    fill: Array | None,
+    mask: Array,
+    request: Request,
+) -> tuple[Array | None, ...]:
     layout, _ = plan_traced(mask, request)
     if positions is not None:
         grids = jnp.broadcast_to(positions, positions.shape[:-2] + mask.shape)
@@ -84,46 +89,11 @@ def pad_input(
     Array([[5, 0],
            [6, 7]], dtype=int32)
     """
-    values, slots = exact("inputs", inputs), integers("indices", indices)
-    targets = None if labels is None else exact("labels", labels)
+    values, slots = in_jax_dtype("inputs", inputs), integers("indices", indices)
+    targets = None if labels is None else in_jax_dtype("labels", labels)
     grid = check_pad_shapes(values, slots, batch, seqlen, targets)
     fill = None if targets is None else fill_for("ignore_index", ignore_index, targets.dtype)
     if check:
         verify(functools.partial(index_faults, grid[0] * grid[1]), slots)
     padded = scatter_grid(values, slots, np.zeros((), values.dtype), grid)
     return padded, None if targets is None else scatter_grid(targets, slots, fill, grid)
-
-
-def check_unpad_shapes(grid: Any, inputs: Any, position_ids: Any, labels: Any) -> None:
-    check_leading("inputs", inputs.shape, grid, "the shape of attention_mask")
-    if labels is not None:
-        check_same_shape("labels", labels.shape, "attention_mask", grid)
-    if position_ids is not None and position_ids.shape[-2:] not in (grid, (1, grid[1])):
-        raise ValueError(
-            f"position_ids has shape {tuple(position_ids.shape)}, but must end with "
-            f"{tuple(grid)}, the shape of attention_mask, or with (1, {grid[1]})."
-        )
-
-
-def check_pad_shapes(
-    inputs: Any, indices: Any, batch: Any, seqlen: Any, labels: Any
-) -> tuple[int, int]:
-    grid = static_int("batch", batch), static_int("seqlen", seqlen)
-    refuse_past_int32("batch * seqlen", grid[0] * grid[1])
-    if indices.ndim != 1:
-        raise ValueError(f"indices must have shape (tokens,), got {tuple(indices.shape)}.")
-    check_leading("inputs", inputs.shape, indices.shape, "one row for each index")
-    if labels is not None:
-        check_same_shape("labels", labels.shape, "indices", indices.shape)
-    return grid
-
-
-def index_faults(filler: int, indices: Any) -> Faults:
-    outside = (indices < 0) | (indices > np.int32(filler))
-    yield (
-        outside.any(),
-        lambda: (
-            f"indices holds {indices[outside][0]}, outside a grid of {filler} slots. "
-            "Pass the batch and seqlen that unpad_input was given."
-        ),
-    )

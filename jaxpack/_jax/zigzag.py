@@ -9,7 +9,7 @@ from jaxtyping import Array, PyTree
 from jaxpack._core.layout import Layout, check_layout
 from jaxpack._core.zigzag import alignment_faults, check_parts, shard_slots
 from jaxpack._jax.checks import verify
-from jaxpack._jax.packing import map_leaves
+from jaxpack._jax.packing import map_jax_leaves
 
 _shard_slots = jax.jit(shard_slots, static_argnums=(1, 2))
 
@@ -26,7 +26,7 @@ def zigzag_split(tree: PyTree, layout: Layout[Array], *, parts: int, check: bool
            [0, 0, 8, 9, 3, 0]], dtype=int32)
     """
     slots = _slots(layout, parts, check)
-    return map_leaves(
+    return map_jax_leaves(
         lambda leaf, _: jnp.asarray(leaf)[slots], tree, 0, (slots.size,), "the layout's capacity"
     )
 
@@ -40,7 +40,7 @@ def zigzag_join(tree: PyTree, layout: Layout[Array], *, parts: int, check: bool 
     slots = _slots(layout, parts, check)
     order = jnp.arange(slots.size, dtype=jnp.int32)
     sources = order.at[slots.ravel()].set(order)
-    return map_leaves(
+    return map_jax_leaves(
         lambda leaf, _: jnp.asarray(leaf).reshape(slots.size, *leaf.shape[2:])[sources],
         tree,
         0,

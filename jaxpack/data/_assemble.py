@@ -1,7 +1,6 @@
 """The arrays of one batch, from the segments of its rows."""
 
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Callable, Mapping, Sized
 
 import numpy as np
 
@@ -23,8 +22,8 @@ def assemble(
     segments = [segment for row in rows for segment in row]
     batch, spans = _layout(rows, capacity, max_segments, options)
     # An empty list has neither a dtype nor trailing axes, so only segments with tokens count.
-    spoken = [segment for segment in segments if segment.length]
-    model = spoken[0] if spoken else specimen(options.tokens)
+    with_tokens = [segment for segment in segments if segment.length]
+    model = with_tokens[0] if with_tokens else specimen(options.tokens)
     names = _field_names(model, segments, list(batch), options)
     slots = [(at, slot) for at, row in enumerate(rows) for slot in range(len(row))]
     for name in names:
@@ -36,7 +35,7 @@ def assemble(
         else:
             arrays = [per_token(name, segment) for segment in segments]
             arrays = [array for array in arrays if len(array)] or [per_token(name, model)]
-            batch[name] = write(name, arrays, spoken, spans, (len(rows), capacity), options)
+            batch[name] = write(name, arrays, with_tokens, spans, (len(rows), capacity), options)
     for name in options.images:
         batch |= _images(name, rows, options, specimen)
     if "attention_mask" in names:
@@ -113,7 +112,7 @@ def _images(
     return {name: packed, f"num_{name}": used, f"{name}_segment_ids": owners}
 
 
-def _shows_shape(images: Any) -> bool:
+def _shows_shape(images: Sized | None) -> bool:
     return images is not None and (len(images) > 0 or hasattr(images, "dtype"))
 
 

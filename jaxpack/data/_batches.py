@@ -10,9 +10,10 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from jaxpack._core.buckets import Buckets
+from jaxpack._core.fills import Fill
 from jaxpack._core.sizes import static_int
 from jaxpack.data._assemble import Batch, assemble
-from jaxpack.data._examples import group_numbers, measure, read, sizes_of
+from jaxpack.data._examples import Examples, group_numbers, measure, read, sizes_of
 from jaxpack.data._fields import Segment
 from jaxpack.data._histogram import pack_kinds, sort_into_kinds
 from jaxpack.data._lengths import ranges
@@ -63,14 +64,14 @@ class PackedBatches(Sequence[Batch]):
             batches in every release and on every platform.
     """
 
+    __module__ = "jaxpack.data"
+
     counts: Counts
-    """What becomes of the examples in one epoch."""
     max_segments: int
-    """The static size of the per-example fields."""
 
     def __init__(
         self,
-        examples: Any,
+        examples: Examples,
         *,
         buckets: Buckets | Iterable[int] | int,
         rows: int | None = None,
@@ -87,7 +88,7 @@ class PackedBatches(Sequence[Batch]):
         tokens: str = "input_ids",
         per_example: Iterable[str] = (),
         images: Mapping[str, int] | None = None,
-        fill: Any = None,
+        fill: Fill | None = None,
         order_version: int = 1,
     ) -> None:
         if static_int("order_version", order_version, minimum=1) != 1:

@@ -10,6 +10,8 @@ from jaxpack._core.sizes import static_int
 from jaxpack.data._histogram import Bins, pack_kinds, sort_into_kinds
 from jaxpack.data._lengths import aligned_within, as_lengths
 
+_MANY_BINS = 20_000
+
 
 def bin_pack(
     lengths: ArrayLike, *, capacity: int, align: int = 1, max_segments: int | None = None
@@ -35,9 +37,11 @@ def as_lists(bins: Bins) -> list[list[int]]:
     edges = np.flatnonzero(np.diff(np.diff(bins.offsets), prepend=-1, append=-1))
     spans = itertools.pairwise(bins.offsets[edges].tolist())
     lists: list[list[int]] = []
-    # Lists of ints form no cycles, yet making many sets off collections of the whole heap.
-    collecting = gc.isenabled()
-    gc.disable()
+    # Lists of ints form no cycles, yet making many sets off collections of the whole heap,
+    # which would triple the time of a large call. Only such a call holds them off.
+    collecting = gc.isenabled() and len(bins.offsets) > _MANY_BINS
+    if collecting:
+        gc.disable()
     try:
         for count, (start, stop) in zip(np.diff(edges).tolist(), spans, strict=True):
             lists += bins.items[start:stop].reshape(count, -1).tolist()

@@ -1,8 +1,8 @@
 """Reading examples, and their lengths, from whatever holds them."""
 
 import sys
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from collections.abc import Hashable, Iterable, Mapping
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -12,7 +12,14 @@ from jaxpack.data._options import Options
 Record = Mapping[str, Any]
 
 
-def as_record(example: Any, options: Options) -> Record:
+class Examples(Protocol):
+    """A list, an array or a dataset."""
+
+    def __len__(self) -> int: ...
+    def __getitem__(self, index: int, /) -> object: ...
+
+
+def as_record(example: object, options: Options) -> Record:
     if isinstance(example, Mapping):
         return example
     if isinstance(example, tuple) and example and np.ndim(example[0]):
@@ -23,7 +30,7 @@ def as_record(example: Any, options: Options) -> Record:
     return {options.tokens: example}
 
 
-def read(examples: Any, ids: list[int], options: Options) -> list[Record]:
+def read(examples: Examples, ids: list[int], options: Options) -> list[Record]:
     """Hugging Face and torch datasets may offer `__getitems__`, which reads many at once."""
     read_many = getattr(examples, "__getitems__", None)
     found = read_many(ids) if ids and read_many else [examples[at] for at in ids]
@@ -56,7 +63,7 @@ def sizes_of(record: Record, example: int, options: Options) -> list[int]:
         ) from None
 
 
-def measure(examples: Any, lengths: Any, options: Options) -> np.ndarray:
+def measure(examples: Any, lengths: object, options: Options) -> np.ndarray:
     """`sizes_of` every example, as `(1 + image fields, examples)`."""
     names = [options.tokens, *options.images]
     if lengths is None and all(_is_arrow_column(examples, name) for name in names):
@@ -79,7 +86,7 @@ def measure(examples: Any, lengths: Any, options: Options) -> np.ndarray:
 
 def group_numbers(examples: Any, groups: Any, options: Options) -> np.ndarray:
     """Number the groups from 0, in the order in which they first appear."""
-    keys: Iterable[Any] = groups
+    keys: Iterable[object] = groups
     if isinstance(groups, str) and _is_arrow_column(examples, groups):
         keys = examples.with_format("arrow")[groups].to_pylist()
     elif isinstance(groups, str):
@@ -87,13 +94,13 @@ def group_numbers(examples: Any, groups: Any, options: Options) -> np.ndarray:
         keys = (field_of(record, groups, at) for at, record in enumerate(records))
     elif not isinstance(groups, Iterable):
         raise TypeError(f"groups must be a field's name or a key for each example, got {groups!r}.")
-    seen: dict[Any, int] = {}
+    seen: dict[Hashable, int] = {}
     numbers = np.fromiter((seen.setdefault(group_key(key), len(seen)) for key in keys), np.int64)
     _refuse_other_count("groups", numbers, examples)
     return numbers
 
 
-def group_key(value: Any) -> Any:
+def group_key(value: object) -> Hashable:
     """A tensor hashes by identity, so it is replaced by its value."""
     key = value.tolist() if hasattr(value, "tolist") else value
     if not isinstance(key, int | str | bytes | tuple):
@@ -101,7 +108,7 @@ def group_key(value: Any) -> Any:
     return key
 
 
-def _refuse_other_count(name: str, values: np.ndarray, examples: Sequence[Any]) -> None:
+def _refuse_other_count(name: str, values: np.ndarray, examples: Examples) -> None:
     if len(values) != len(examples):
         raise ValueError(
             f"{name} has {len(values)} entries for {len(examples)} examples. Give one for each."

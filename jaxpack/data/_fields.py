@@ -1,11 +1,11 @@
 """One field of a batch: each example's value as an array, written into filler."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from jaxpack._core.fills import IGNORED_LABEL, fill_for
+from jaxpack._core.fills import IGNORED_LABEL, Fill, fill_for
 from jaxpack.data._examples import Record
 from jaxpack.data._options import Options
 
@@ -24,11 +24,11 @@ class Segment(NamedTuple):
     total: int
 
 
-def is_scalar(value: Any) -> bool:
+def is_scalar(value: object) -> bool:
     return np.isscalar(value) or value is None or getattr(value, "ndim", None) == 0
 
 
-def per_example(values: list[Any]) -> list[np.ndarray]:
+def per_example(values: list[object]) -> list[np.ndarray]:
     """Numbers as arrays. If any value is something else, such as text, all stay objects."""
     arrays = [array for value in values if (array := _as_numbers(value)) is not None]
     if len(arrays) == len(values):
@@ -60,7 +60,7 @@ def numbers(name: str, segment: Segment) -> np.ndarray:
     return array
 
 
-def _as_numbers(value: Any) -> np.ndarray | None:
+def _as_numbers(value: object) -> np.ndarray | None:
     try:
         array = np.asarray(value)
     except ValueError:
@@ -90,7 +90,7 @@ def write(
     return packed
 
 
-def _filler(name: str, dtype: np.dtype, fill: Any) -> Any:
+def _filler(name: str, dtype: np.dtype, fill: Fill | None) -> np.ndarray | None:
     if dtype.kind == "O":
         return None
     fill = _DEFAULT_FILL if fill is None else fill

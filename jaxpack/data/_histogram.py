@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxpack.data._lengths import offsets_of, ranges
+from jaxpack.data._lengths import int64_offsets, ranges
 
 # The first bin, the number of bins, the items in each, and each one's room under every limit.
 _Run = tuple[int, int, int, tuple[int, ...]]
@@ -36,7 +36,7 @@ class Bins(NamedTuple):
 
     def sums(self, values: np.ndarray) -> np.ndarray:
         """For each bin, the sum of `values` over its items."""
-        return np.diff(offsets_of(values[self.items])[self.offsets])
+        return np.diff(int64_offsets(values[self.items])[self.offsets])
 
 
 def pack_kinds(
@@ -144,7 +144,7 @@ def _gather(placements: _Placements, items: np.ndarray) -> Bins:
     changes = np.zeros(placements.bins + 1, np.int64)
     np.add.at(changes, first, each)
     np.subtract.at(changes, first + bins, each)
-    offsets = offsets_of(changes.cumsum()[:-1])
+    offsets = int64_offsets(changes.cumsum()[:-1])
     starts = offsets[ranges(first, bins)]
     starts += np.repeat(held, bins)
     packed = np.empty_like(items)
@@ -182,4 +182,4 @@ def _counting_sort(sizes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         counts = np.bincount(chunk, minlength=len(repeats))
         items[ranges(free, counts)] = np.argsort(chunk.astype(np.uint16), kind="stable") + start
         free += counts
-    return items, offsets_of(repeats[repeats > 0][::-1])
+    return items, int64_offsets(repeats[repeats > 0][::-1])

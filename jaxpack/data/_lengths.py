@@ -1,13 +1,11 @@
 """Checking the lengths that a caller gives."""
 
-from typing import Any
-
 import numpy as np
 
 from jaxpack._core.sizes import INT32_MAX, round_up
 
 
-def as_lengths(name: str, values: Any) -> np.ndarray:
+def as_lengths(name: str, values: object) -> np.ndarray:
     """Return `values` as a vector of int64 counts, or raise an error that calls it `name`."""
     try:
         array = np.asarray(values)
@@ -40,8 +38,8 @@ def describe_slots(tokens: int, slots: int, align: int) -> str:
     return f"{slots} slots" + (f" ({tokens} tokens aligned to {align})" if slots != tokens else "")
 
 
-def offsets_of(counts: np.ndarray) -> np.ndarray:
-    """Where each run of `counts` starts, and then where the last one ends."""
+def int64_offsets(counts: np.ndarray) -> np.ndarray:
+    """Where each run of `counts` starts, and where the last ends. A dataset can pass 32 bits."""
     offsets = np.zeros(len(counts) + 1, np.int64)
     np.cumsum(counts, out=offsets[1:])
     return offsets
@@ -49,6 +47,6 @@ def offsets_of(counts: np.ndarray) -> np.ndarray:
 
 def ranges(starts: np.ndarray, counts: np.ndarray) -> np.ndarray:
     """`range(start, start + count)` for each pair, end to end."""
-    joined = np.repeat(starts - offsets_of(counts)[:-1], counts)
+    joined = np.repeat(starts - int64_offsets(counts)[:-1], counts)
     joined += np.arange(len(joined))
     return joined

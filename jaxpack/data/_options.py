@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any, Literal, get_args
 
 from jaxpack._core.buckets import Buckets
+from jaxpack._core.fills import Fill
 from jaxpack._core.sizes import refuse_past_int32, static_int
 
 Overlong = Literal["error", "truncate", "split", "drop"]
@@ -23,7 +24,7 @@ class Options:
     tokens: str
     per_example: Any
     images: Any
-    fill: Any
+    fill: Fill | None
 
     def __post_init__(self) -> None:
         if not isinstance(self.buckets, Buckets):

@@ -8,7 +8,7 @@ import hashlib
 import numpy as np
 
 from jaxpack.data._histogram import Bins
-from jaxpack.data._lengths import offsets_of
+from jaxpack.data._lengths import int64_offsets
 from jaxpack.data._options import Options
 
 
@@ -51,7 +51,7 @@ def whole_steps(rows: Bins, slots: np.ndarray, step_rows: int) -> Bins:
         elif held[donor := held.argmax()] > 1:
             held[donor] -= 1
             owners[rows.offsets[donor] + held[donor]] = new
-    offsets = offsets_of(np.bincount(owners, minlength=count + missing))
+    offsets = int64_offsets(np.bincount(owners, minlength=count + missing))
     return Bins(rows.items[np.argsort(owners, kind="stable")], offsets)
 
 

@@ -2,11 +2,12 @@
 
 import itertools
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from jaxpack._core.buckets import Buckets
+from jaxpack._core.fills import Fill
 from jaxpack._core.sizes import static_int
 from jaxpack.data._assemble import Batch, assemble
 from jaxpack.data._bin_pack import as_lists
@@ -19,7 +20,7 @@ from jaxpack.data._units import Counts, cut_units
 
 
 def pack_stream(
-    examples: Iterable[Any],
+    examples: Iterable[object],
     *,
     buckets: Buckets | Iterable[int] | int,
     max_segments: int,
@@ -34,7 +35,7 @@ def pack_stream(
     tokens: str = "input_ids",
     per_example: Iterable[str] = (),
     images: Mapping[str, int] | None = None,
-    fill: Any = None,
+    fill: Fill | None = None,
     counts: Counts | None = None,
 ) -> Iterator[Batch]:
     """Generate the kind of batch that `PackedBatches` holds, from any iterable.

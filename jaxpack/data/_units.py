@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxpack._core.sizes import round_up
-from jaxpack.data._lengths import describe_slots, offsets_of, ranges
+from jaxpack.data._lengths import describe_slots, int64_offsets, ranges
 from jaxpack.data._options import Options
 
 _log = logging.getLogger("jaxpack.data")
@@ -22,20 +22,15 @@ class Counts:
     0.75
     """
 
+    __module__ = "jaxpack.data"
+
     examples: int = 0
-    """Examples given, including those dropped."""
     tokens: int = 0
-    """Real tokens in the batches."""
     slots: int = 0
-    """Tokens plus filler."""
     truncated: int = 0
-    """Examples that lost their end."""
     split: int = 0
-    """Examples that became several segments."""
     dropped: int = 0
-    """Examples in no batch."""
     tokens_lost: int = 0
-    """Tokens truncated or dropped."""
 
     @property
     def fill(self) -> float:
@@ -67,7 +62,7 @@ def cut_units(
     if groups is None:
         examples, offsets = np.arange(total), np.arange(total + 1)
     else:
-        examples, offsets = np.argsort(groups, kind="stable"), offsets_of(np.bincount(groups))
+        examples, offsets = np.argsort(groups, kind="stable"), int64_offsets(np.bincount(groups))
     units = _units(examples, np.zeros(total, np.int64), sizes[0, examples], offsets, sizes, options)
     limits = np.array(options.limits, np.int64)[:, None]
     too_big = (units.slots > options.capacity) | (units.needs > limits).any(0)
@@ -81,7 +76,7 @@ def cut_units(
             _refuse_uncuttable(units, unit, options, first)
     if overlong == "drop":
         examples, starts, lengths = examples[~affected], starts[~affected], lengths[~affected]
-        offsets = offsets_of(np.diff(offsets)[~too_big])
+        offsets = int64_offsets(np.diff(offsets)[~too_big])
         counts.dropped += int(affected.sum())
     elif overlong == "truncate":
         for unit in np.flatnonzero(too_big).tolist():
@@ -91,7 +86,7 @@ def cut_units(
         pieces = np.where(affected, -(-lengths // options.capacity), 1)
         examples, starts = np.repeat(examples, pieces), ranges(starts, pieces) * options.capacity
         lengths = np.minimum(sizes[0, examples] - starts, options.capacity)
-        offsets = np.union1d(offsets_of(pieces)[offsets], np.flatnonzero(starts))
+        offsets = np.union1d(int64_offsets(pieces)[offsets], np.flatnonzero(starts))
         counts.split += int(affected.sum())
     counts.tokens_lost += int(units.lengths.sum() - lengths.sum())
     _log.warning(
@@ -110,7 +105,7 @@ def _units(
     options: Options,
 ) -> Units:
     by_segment = [round_up(lengths, options.align), *sizes[1:, examples]]
-    by_unit = [np.diff(offsets_of(values)[offsets]) for values in by_segment]
+    by_unit = [np.diff(int64_offsets(values)[offsets]) for values in by_segment]
     needs = np.stack([*by_unit[1:], np.diff(offsets)])[: len(options.limits)]
     return Units(examples, starts, lengths, offsets, by_unit[0], needs)
 

@@ -1,15 +1,17 @@
 """A small language model of stock Flax layers, and its loss on a padded and on a packed batch."""
 
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import optax
 from flax import nnx
+from jaxtyping import ArrayLike, PyTree
 
 import jaxpack
 from jaxpack.nn import SegmentMask, enable_packing
+
+Mask = jax.Array | SegmentMask
 
 
 class Block(nnx.Module):
@@ -20,8 +22,8 @@ class Block(nnx.Module):
         self.up = nnx.Linear(width, 4 * width, rngs=rngs)
         self.down = nnx.Linear(4 * width, width, rngs=rngs)
 
-    def __call__(self, x: jax.Array, mask: Any) -> jax.Array:
-        x += self.attention(self.attention_norm(x), mask=mask)
+    def __call__(self, x: jax.Array, mask: Mask) -> jax.Array:
+        x += self.attention(self.attention_norm(x), mask=mask)  # type: ignore[arg-type]
         return x + self.down(nnx.gelu(self.up(self.mlp_norm(x))))
 
 
@@ -34,7 +36,7 @@ class LanguageModel(nnx.Module):
         self.head = nnx.Linear(width, vocabulary, rngs=rngs)
         enable_packing(self)
 
-    def __call__(self, ids: jax.Array, positions: jax.Array, mask: Any) -> jax.Array:
+    def __call__(self, ids: jax.Array, positions: jax.Array, mask: Mask) -> jax.Array:
         x = self.tokens(ids) + self.positions(positions)
         for block in self.blocks:
             x = block(x, mask)
@@ -57,19 +59,23 @@ def packed_loss(
     return jaxpack.mean_loss(losses, segment_ids, weights=labels != -100)
 
 
-def pack_batch(ids: Any, mask: Any, capacity: Any) -> tuple[jax.Array, jax.Array, jax.Array]:
+def pack_batch(
+    ids: ArrayLike, mask: ArrayLike, capacity: int | jaxpack.Buckets
+) -> tuple[jax.Array, jax.Array, jax.Array]:
     """The arguments of `packed_loss`."""
     layout = jaxpack.plan(mask, capacity=capacity)
     return jaxpack.pack(ids, layout), layout.segment_ids, layout.positions
 
 
-def training_step(model: LanguageModel, loss: Callable[..., jax.Array]) -> tuple[Any, Any]:
+def training_step(
+    model: LanguageModel, loss: Callable[..., jax.Array]
+) -> tuple[jax.stages.Wrapped, PyTree]:
     """A jitted AdamW step, `(state, *batch) -> (state, loss)`, and its first state."""
     structure, parameters = nnx.split(model)
     optimizer = optax.adamw(1e-3)
 
     @jax.jit
-    def step(state: Any, *batch: jax.Array) -> Any:
+    def step(state: PyTree, *batch: jax.Array) -> tuple[PyTree, jax.Array]:
         parameters, moments = state
         value, gradients = jax.value_and_grad(lambda p: loss(nnx.merge(structure, p), *batch))(
             parameters

@@ -28,7 +28,9 @@ def report(sequences: list[np.ndarray]) -> None:
     xp, traces = torch or np, []
 
     @jax.jit(static_argnums=2)
-    def pack(ids: jax.Array, mask: jax.Array, capacity: int) -> Any:
+    def pack(
+        ids: jax.Array, mask: jax.Array, capacity: int
+    ) -> tuple[jax.Array, jax.Array, jax.Array | None, jax.Array, jax.Array]:
         traces.append(capacity)
         return jaxpack.preprocess_packed_seqs(ids, ids, mask, 1, capacity=capacity)
 
@@ -40,7 +42,7 @@ def report(sequences: list[np.ndarray]) -> None:
         packed, _, _, lengths, offsets = jitted()
         restored = jaxpack.postprocess_packed_seqs(packed, lengths, offsets, ids.shape[1])
         _check(np.array_equal(restored, ids), f"batch {number} changed on its round trip")
-        grids: Any = (ids, ids, mask)
+        grids = [ids, ids, mask]
         if torch is not None:
             grids = [torch.from_numpy(grid) for grid in grids]
             bridged = importlib.import_module("torch_bridge").preprocess_packed_seqs(*grids, 1)

@@ -1,9 +1,12 @@
 """Packing as it is written by hand today, for the demo and the benchmarks to race against."""
 
+from types import ModuleType
 from typing import Any
 
 
-def pack_row_by_row(xp: Any, ids: Any, labels: Any, mask: Any, align: int) -> tuple[Any, ...]:
+def pack_row_by_row(
+    xp: ModuleType, ids: Any, labels: Any, mask: Any, align: int
+) -> tuple[Any, ...]:
     """`preprocess_packed_seqs` for right padding, a loop for each result, in torch or NumPy."""
     like = {"device": ids.device}
     lengths = mask.sum(1, dtype=xp.int32)

@@ -70,7 +70,11 @@ def _batches(sequences: list[np.ndarray], steps: int) -> tuple[list[Any], int]:
 
 
 def _train(
-    name: str, model: LanguageModel, loss: Any, batches: list[Any], prepare: Callable[..., Any]
+    name: str,
+    model: LanguageModel,
+    loss: Callable[..., jax.Array],
+    batches: list[Any],
+    prepare: Callable[..., Any],
 ) -> Run:
     step, state = training_step(model, loss)
     run, compiled = Run(), {}

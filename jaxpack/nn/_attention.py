@@ -1,14 +1,17 @@
 """Flax's own multi-head attention, run packed."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any, NoReturn, TypeVar
 
 import jax
 from flax import linen, nnx
 from flax.linen.dtypes import promote_dtype
+from jax.lax import PrecisionLike
+from jax.typing import DTypeLike
 from jaxtyping import Array, ArrayLike, Int
 
-from jaxpack._jax.attention.api import attention_with_precision
+from jaxpack._jax.attention.api import checked_attention
 from jaxpack._jax.attention.choice import Implementation
 
 ModuleT = TypeVar("ModuleT", bound=nnx.Module)
@@ -27,6 +30,8 @@ class SegmentMask:
     >>> layer(jnp.ones((4, 8)), mask=SegmentMask(jnp.array([1, 1, 2, 0]), causal=True)).shape
     (4, 8)
     """
+
+    __module__ = "jaxpack.nn"
 
     segment_ids: Int[ArrayLike, "*rows tokens"]
     _: dataclasses.KW_ONLY
@@ -57,13 +62,13 @@ def attention(
     dropout_rng: Array | None = None,
     dropout_rate: float = 0.0,
     deterministic: bool = False,
-    dtype: Any = None,
-    precision: Any = None,
-    module: Any = None,
+    dtype: DTypeLike | None = None,
+    precision: PrecisionLike = None,
+    module: linen.Module | nnx.Module | None = None,
     is_causal: bool = False,
     force_fp32_for_softmax: bool | None = None,
-    qk_attn_weights_einsum: Any = None,
-    attn_weights_value_einsum: Any = None,
+    qk_attn_weights_einsum: Callable[..., Array] | None = None,
+    attn_weights_value_einsum: Callable[..., Array] | None = None,
 ) -> Array:
     """An `attention_fn` for NNX and Linen: packed under a `SegmentMask`, else Flax's own.
 
@@ -75,7 +80,7 @@ def attention(
     (4, 8)
     """
     if not isinstance(mask, SegmentMask):
-        options: Any = {
+        options: dict[str, Any] = {
             "broadcast_dropout": broadcast_dropout,
             "dropout_rng": dropout_rng,
             "dropout_rate": dropout_rate,
@@ -113,18 +118,8 @@ def attention(
                 f"{feature}. Drop it, or pass the dense mask=jaxpack.segment_mask(segment_ids)."
             )
     query, key, value = promote_dtype(query, key, value, dtype=dtype)
-    causal = mask.causal or is_causal
-    return attention_with_precision(
-        query,
-        key,
-        value,
-        mask.segment_ids,
-        causal,
-        mask.window,
-        None,
-        mask.implementation,
-        precision,
-    )
+    settings = mask.causal or is_causal, mask.window, None, mask.implementation, precision
+    return checked_attention((query, key, value), mask.segment_ids, *settings)
 
 
 def enable_packing(model: ModuleT) -> ModuleT:

@@ -22,6 +22,8 @@ class MultimodalEmbed(nnx.Embed):
     Array([7., 8.], dtype=float32)
     """
 
+    __module__ = "jaxpack.nn"
+
     def __init__(
         self,
         num_embeddings: int,
@@ -31,7 +33,7 @@ class MultimodalEmbed(nnx.Embed):
         **kwargs: Any,
     ) -> None:
         super().__init__(num_embeddings, features, **kwargs)
-        ids: Any = placeholder_token_id
+        ids = placeholder_token_id
         ids = list(ids) if isinstance(ids, set | frozenset) else ids
         self.placeholder_ids = tuple(integers("placeholder_token_id", ids).ravel().tolist())
 
@@ -43,10 +45,10 @@ class MultimodalEmbed(nnx.Embed):
     ) -> Float[Array, "*rows tokens features"]:
         """`options` are the keywords of `merge_multimodal_embeddings`."""
         ids = jnp.asarray(integers("input_ids", input_ids))
-        wanted: Any = self.placeholder_ids
+        wanted = self.placeholder_ids
         # nnx.Embed answers an id past the table with NaN, and a negative one with another row.
         outside = [token for token in wanted if not 0 <= token < self.num_embeddings]
-        readable = jnp.where(jnp.isin(ids, jnp.array(outside)), 0, ids) if outside else ids
+        in_table = jnp.where(jnp.isin(ids, jnp.array(outside)), 0, ids) if outside else ids
         if isinstance(multimodal_embeddings, Mapping):
             if not set(multimodal_embeddings) <= set(wanted):
                 raise ValueError(
@@ -54,8 +56,8 @@ class MultimodalEmbed(nnx.Embed):
                     f"placeholder ids are {list(wanted)}."
                 )
             multimodal_embeddings = {key: multimodal_embeddings.get(key, ()) for key in wanted}
-            wanted = None
-        text = super().__call__(readable)
+        text = super().__call__(in_table)
+        token_ids = None if isinstance(multimodal_embeddings, Mapping) else wanted
         return merge_multimodal_embeddings(
-            input_ids, text, multimodal_embeddings, wanted, **options
+            input_ids, text, multimodal_embeddings, token_ids, **options
         )

@@ -1,12 +1,52 @@
-"""The private interfaces of torch that the bridge uses. Each is looked up when it is needed."""
+"""The private interfaces of torch and of the libraries on it. Each is looked up when needed."""
 
 import contextlib
 import functools
+import sys
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from types import ModuleType
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 from torch import Tensor
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedConfig
+
+
+_THEIR_COLUMNS = "sentence_transformers.base.losses.merged_forward"
+
+
+def pytree() -> ModuleType:
+    """torch's registry of containers, which its compiler can trace."""
+    return torch.utils._pytree
+
+
+def is_inside_torch_func() -> bool:
+    return torch._C._are_functorch_transforms_active()
+
+
+def uncompiled(module: object) -> object:
+    """The module that `torch.compile` wrapped, or None if this is no such wrapper."""
+    return module._orig_mod if isinstance(module, torch._dynamo.OptimizedModule) else None
+
+
+def convolutions_and_batch_norms() -> tuple[type[torch.nn.Module], ...]:
+    return torch.nn.modules.conv._ConvNd, torch.nn.modules.batchnorm._NormBase
+
+
+def attention_implementation(config: "PreTrainedConfig") -> str | None:
+    return config._attn_implementation
+
+
+def their_column_switch() -> Callable[[], contextlib.AbstractContextManager[None]] | None:
+    """sentence-transformers' `column_merging_disabled`, if that is imported."""
+    return getattr(sys.modules.get(_THEIR_COLUMNS), "column_merging_disabled", None)
+
+
+def their_column_switch_is_on() -> bool:
+    state = getattr(sys.modules.get(_THEIR_COLUMNS), "_MERGING_DISABLED", None)
+    return state is not None and state.get()
 
 
 def write_count(tensor: Tensor) -> int:
@@ -17,15 +57,6 @@ def write_count(tensor: Tensor) -> int:
 def assert_on_device(holds: Tensor, message: str) -> None:
     """Stop the program if `holds` turns out false, without waiting for the answer."""
     torch._assert_async(holds, message)
-
-
-def host_operator(
-    name: str, schema: str
-) -> Callable[[Callable[..., object]], "torch.library.CustomOpDef"]:
-    """Define an operator that reads values on the host, which a CUDA graph must not replay."""
-    unsafe = getattr(torch.Tag, "cudagraph_unsafe", None)
-    tags = {} if unsafe is None else {"tags": (unsafe,)}
-    return torch.library.custom_op(f"jaxpack::{name}", mutates_args=(), schema=schema, **tags)
 
 
 @contextlib.contextmanager

@@ -2,11 +2,11 @@
 
 import functools
 import warnings
-from typing import Any
 
 import jax
 import numpy as np
 import torch
+from jaxtyping import PyTree
 from torch import Tensor
 
 from jaxpack._core.forks import refuse_after_fork
@@ -16,7 +16,7 @@ _XLA_ALIGNMENT = 16
 _READS_DLPACK_1 = torch.__version__ >= "2.9"
 
 
-def to_jax(tree: Any, *, allow_host_copy: bool = False) -> Any:
+def to_jax(tree: PyTree, *, allow_host_copy: bool = False) -> PyTree:
     """Turn each tensor of a tree into a JAX array of the same dtype. No gradient follows it.
 
     The array shares the tensor's memory if that is contiguous and aligned, so do not write to the
@@ -28,7 +28,7 @@ def to_jax(tree: Any, *, allow_host_copy: bool = False) -> Any:
     """
     refuse_after_fork()
 
-    def convert(leaf: Any) -> Any:
+    def convert(leaf: object) -> object:
         if not isinstance(leaf, Tensor):
             return leaf
         tensor = reachable(leaf, allow_host_copy)
@@ -40,7 +40,7 @@ def to_jax(tree: Any, *, allow_host_copy: bool = False) -> Any:
     return jax.tree.map(convert, tree)
 
 
-def to_torch(tree: Any) -> Any:
+def to_torch(tree: PyTree) -> PyTree:
     """Turn each JAX array of a tree into a tensor, once JAX has computed it.
 
     The tensor shares the array's memory: clone it before writing to it if the array is still used.
@@ -111,7 +111,7 @@ def _jax_platform() -> str:
 
 
 @functools.cache
-def jax_cpu() -> Any:
+def jax_cpu() -> jax.Device:
     return jax.local_devices(backend="cpu")[0]
 
 

@@ -1,14 +1,26 @@
 """Keeping `torch.compile` out of the functions that read values on the host."""
 
 from collections.abc import Callable
-from typing import Any, TypeVar, cast
+from typing import TypeVar, cast
 
 import torch
+from torch import Tensor
 
-FunctionT = TypeVar("FunctionT", bound=Callable[..., Any])
+FunctionT = TypeVar("FunctionT", bound=Callable[..., list[Tensor]])
 
 
-def opaque(arguments: str, shapes: Callable[..., Any]) -> Callable[[FunctionT], FunctionT]:
+def host_operator(
+    name: str, schema: str
+) -> Callable[[Callable[..., object]], "torch.library.CustomOpDef"]:
+    """Define an operator that reads values on the host, which a CUDA graph must not replay."""
+    unsafe = getattr(torch.Tag, "cudagraph_unsafe", None)
+    tags = {} if unsafe is None else {"tags": (unsafe,)}
+    return torch.library.custom_op(f"jaxpack::{name}", mutates_args=(), schema=schema, **tags)
+
+
+def opaque(
+    name: str, arguments: str, shapes: Callable[..., list[Tensor]]
+) -> Callable[[FunctionT], FunctionT]:
     """Compile a function, which returns a list of tensors, as one operator of these `shapes`.
 
     `arguments` is its schema, spelled out because older torch cannot infer one from `list[...]`.
@@ -16,26 +28,19 @@ def opaque(arguments: str, shapes: Callable[..., Any]) -> Callable[[FunctionT], 
     """
 
     def decorate(function: FunctionT) -> FunctionT:
-        @torch._disable_dynamo
-        def with_own_memory(*args: Any) -> Any:
+        @host_operator(name, f"{arguments} -> Tensor[]")
+        def operator(*args: object) -> list[Tensor]:
             return [tensor.clone() for tensor in function(*args)]
 
-        operator = torch.library.custom_op(
-            f"jaxpack::{function.__name__.strip('_')}",
-            with_own_memory,
-            mutates_args=(),
-            schema=f"{arguments} -> Tensor[]",
-        )
-        operator.register_fake(shapes)
-
-        def call(*args: Any) -> Any:
+        def call(*args: object) -> list[Tensor]:
             return operator(*args) if torch.compiler.is_compiling() else function(*args)
 
+        operator.register_fake(shapes)
         return cast(FunctionT, call)
 
     return decorate
 
 
-def unknown_size() -> Any:
+def unknown_size() -> torch.SymInt:
     """In a `shapes` function, a size that only the values will tell."""
     return torch.library.get_ctx().new_dynamic_size()

@@ -4,15 +4,18 @@ import functools
 import operator
 import uuid
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import torch
+from jax.tree_util import PyTreeDef
+from jaxtyping import PyTree
 from torch import Tensor
 
+from jaxpack._core.arrays import AnyArray
 from jaxpack._core.forks import refuse_after_fork
 from torch_bridge._interop.exchange import (
     WIDE_DTYPES,
@@ -42,10 +45,10 @@ def wrap(jax_fn: Callable[..., Any], *, allow_host_copy: bool = False) -> Callab
     >>> x.grad
     tensor([2., 4.])
     """
-    programs: dict[Any, _Program] = {}
+    programs: dict[Hashable, _Program] = {}
     positional = _Program(jax_fn, allow_host_copy)
 
-    def run(args: Any, kwargs: Any, compiling: bool) -> Any:
+    def run(args: tuple[PyTree, ...], kwargs: dict[str, PyTree], compiling: bool) -> PyTree:
         if not kwargs and set(map(type, args)) == {Tensor}:
             return positional(list(args), compiling)
         leaves, structure = jax.tree_util.tree_flatten((args, kwargs))
@@ -65,17 +68,19 @@ def wrap(jax_fn: Callable[..., Any], *, allow_host_copy: bool = False) -> Callab
         return program(tensors, compiling)
 
     @torch.compiler.allow_in_graph
-    def in_graph(args: Any, kwargs: Any) -> Any:
+    def in_graph(args: tuple[PyTree, ...], kwargs: dict[str, PyTree]) -> PyTree:
         return run(args, kwargs, True)
 
     @functools.wraps(jax_fn, updated=())
-    def wrapped(*args: Any, **kwargs: Any) -> Any:
+    def wrapped(*args: PyTree, **kwargs: PyTree) -> PyTree:
         return in_graph(args, kwargs) if torch.compiler.is_compiling() else run(args, kwargs, False)
 
     return wrapped
 
 
-def _call_with(jax_fn: Any, structure: Any, leaves: Any, *arrays: jax.Array) -> Any:
+def _call_with(
+    jax_fn: Callable[..., PyTree], structure: PyTreeDef, leaves: Sequence[Any], *arrays: jax.Array
+) -> PyTree:
     given = iter(arrays)
     args, kwargs = structure.unflatten(next(given) if x is _TENSOR else x[1] for x in leaves)
     return jax_fn(*args, **kwargs)
@@ -91,7 +96,7 @@ class _Program:
         self.name = uuid.uuid4().hex
         _PROGRAMS[self.name] = self
 
-    def __call__(self, tensors: list[Tensor], as_operator: bool) -> Any:
+    def __call__(self, tensors: list[Tensor], as_operator: bool) -> PyTree:
         if as_operator or (torch.is_grad_enabled() and any(map(_needs_gradient, tensors))):
             for tensor in tensors:
                 check_reachable(tensor, self.allow_host_copy)
@@ -100,7 +105,7 @@ class _Program:
         outputs, structure = self.run(tensors)
         return structure.unflatten(outputs)
 
-    def run(self, tensors: list[Tensor]) -> tuple[list[Tensor], Any]:
+    def run(self, tensors: list[Tensor]) -> tuple[list[Tensor], PyTreeDef]:
         refuse_after_fork()
         home, is_wide = None, False
         for tensor in tensors:
@@ -129,7 +134,7 @@ class _Program:
             outputs.append(output if home is None else output.to(home))
         return outputs, structure
 
-    def shapes(self, tensors: Sequence[Tensor]) -> Any:
+    def shapes(self, tensors: Sequence[Tensor]) -> PyTree:
         refuse_after_fork()
         is_wide = any(x.dtype in WIDE_DTYPES for x in tensors)
         with jax.enable_x64(is_wide or jax.enable_x64.value):
@@ -158,7 +163,7 @@ class _Program:
         return self._pullbacks[wanted]
 
 
-def _view(tensor: Tensor) -> Any:
+def _view(tensor: Tensor) -> AnyArray:
     """jit takes a NumPy view of a CPU tensor several times faster than it imports one."""
     try:
         return tensor.numpy()
@@ -182,7 +187,7 @@ def _operator_shapes(name: str, tensors: list[Tensor]) -> list[Tensor]:
     ]
 
 
-def _save(ctx: Any, inputs: Any, output: list[Tensor]) -> None:
+def _save(ctx: Any, inputs: tuple[str, list[Tensor]], output: list[Tensor]) -> None:
     name, tensors = inputs
     ctx.program = _PROGRAMS[name]
     ctx.wanted = tuple(i for i, x in enumerate(tensors) if x.requires_grad)

@@ -1,23 +1,18 @@
-"""The column functions for tensors: drop-ins for sentence-transformers' own, and a packed one."""
+"""The column functions for tensors: drop-ins for sentence-transformers' own."""
 
 import contextlib
-import sys
 from collections.abc import Iterable, Iterator, Sequence
-from operator import itemgetter
-from typing import Any
+from typing import Any, TypeGuard
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from jaxpack._core.columns import switch as _switch
+from jaxpack._core.columns import switch
 from jaxpack._core.columns.features import Features, Model, as_columns
 from jaxpack._core.columns.forward import embed_sentences, embed_token_columns, embed_tokens
 from jaxpack._core.columns.merge import merge
-from jaxpack._core.columns.packed import embed_packed
-from torch_bridge._ops.packing import pack, plan
-
-_THEIR_MODULE = "sentence_transformers.base.losses.merged_forward"
+from torch_bridge._interop import compat
 
 
 def merge_feature_batches(
@@ -88,29 +83,6 @@ def embed_columns_padded(
     )
 
 
-def embed_columns_packed(model: Model, features_list: Iterable[Features]) -> list[Tensor]:
-    """One `(batch, dim)` embedding for each column, from one pass over only the real tokens.
-
-    `model` is an unmodified `SentenceTransformer`, or a callable that takes packed features as in
-    `jaxpack.embed_columns_packed`.
-
-    >>> from torch_bridge import segment_pool
-    >>> def model(packed):
-    ...     ids, count = packed["input_ids"].float(), len(packed["seqlens"])
-    ...     return segment_pool(ids, packed["segment_ids"], num_segments=count)
-    >>> query = {"input_ids": torch.tensor([[5]]), "attention_mask": torch.tensor([[1]])}
-    >>> text = {"input_ids": torch.tensor([[6, 8, 0]]), "attention_mask": torch.tensor([[1, 1, 0]])}
-    >>> embed_columns_packed(model, [query, text])
-    [tensor([5.]), tensor([7.])]
-    """
-    if "sentence_transformers" in sys.modules:
-        from torch_bridge.hf import _sentences
-
-        if _sentences.unwrap(model) is not None:
-            return _sentences.embed_packed(model, as_columns(features_list))
-    return embed_packed(TORCH, model, features_list, plan, pack)
-
-
 @contextlib.contextmanager
 def column_merging_disabled() -> Iterator[None]:
     """Give every column a forward pass of its own inside this block.
@@ -123,20 +95,17 @@ def column_merging_disabled() -> Iterator[None]:
     ...     print(merge_feature_batches([column, column]))
     None
     """
-    theirs = getattr(sys.modules.get(_THEIR_MODULE), "column_merging_disabled", None)
+    theirs = compat.their_column_switch()
     with contextlib.ExitStack() as switches:
-        switches.enter_context(_switch.column_merging_disabled())
-        if theirs not in (None, column_merging_disabled):
+        switches.enter_context(switch.column_merging_disabled())
+        if theirs is not None and theirs is not column_merging_disabled:
             switches.enter_context(theirs())
         yield
 
 
 class _Torch:
-    def is_array(self, value: Any) -> bool:
-        return type(value) is Tensor or isinstance(value, Tensor)
-
-    def is_traced(self, value: Any) -> bool:
-        return False
+    def is_array(self, value: object) -> TypeGuard[Tensor]:
+        return isinstance(value, Tensor)
 
     def is_inexact(self, array: Tensor) -> bool:
         dtype = array.dtype
@@ -158,37 +127,21 @@ class _Torch:
         return array.bool()
 
     def join(self, arrays: Sequence[Tensor], width: int | None = None, fill: int = 0) -> Tensor:
-        if width is None:
-            return torch.cat(list(arrays))
-        first, shapes, rows = arrays[0], [], 0
-        dtype, features = first.dtype, tuple(first.shape)[2:]
-        for array in arrays:
-            shapes.append(shape := tuple(array.shape))
-            rows += shape[0]
-            # Autograd would copy the whole gradient once for each write into a shared buffer.
-            if array.requires_grad or array.dtype is not dtype or shape[2:] != features:
-                return torch.cat([_widen(array, width, fill) for array in arrays])
-        if min(shapes, key=itemgetter(1))[1] == width:
-            return torch.cat(list(arrays))
-        joined = first.new_full((rows, width, *features), fill)
-        strides, start = joined.stride(), 0
-        for array, shape in zip(arrays, shapes, strict=True):
-            joined.as_strided(shape, strides, start).copy_(array)
-            start += shape[0] * strides[0]
-        return joined
+        return torch.cat(
+            [array if width is None else _widen(array, width, fill) for array in arrays]
+        )
 
     def split(self, array: Tensor, rows: list[int]) -> list[Tensor]:
         return list(array.split_with_sizes(rows))
 
-    def per_row(self, value: Any, mask: Tensor) -> Tensor:
+    def per_row(self, value: Tensor | int, mask: Tensor) -> Tensor:
         return torch.as_tensor(value).to(mask.device).expand(len(mask))
 
-    def for_model(self, features: Features) -> Any:
+    def for_model(self, features: Features) -> Features:
         return features
 
     def merging_disabled(self, columns: Sequence[Features]) -> bool:
-        theirs = getattr(sys.modules.get(_THEIR_MODULE), "_MERGING_DISABLED", None)
-        return _switch.merging_disabled() or (theirs is not None and theirs.get())
+        return switch.merging_disabled() or compat.their_column_switch_is_on()
 
 
 def _widen(array: Tensor, width: int, fill: int) -> Tensor:

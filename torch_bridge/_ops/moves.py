@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from jaxpack._core.fills import Scalar
+from torch_bridge._interop import compat
 
 # Below this many elements, taking the wide views costs more than they save.
 _WIDE_FROM = 1 << 16
@@ -15,19 +16,23 @@ _LAZY_FROM = 1 << 26
 
 
 def take_rows(
-    rows: Tensor, sources: Tensor, blank: Tensor | None = None, fill: Scalar = 0
+    rows: Tensor, sources: Tensor, filler_slots: Tensor | None = None, fill: Scalar = 0
 ) -> Tensor:
-    """`rows[sources]`, with `fill` in the slots that `blank` lists."""
+    """`rows[sources]`, with `fill` in the slots that `filler_slots` lists."""
     if not torch.compiler.is_compiling() and not rows.shape[0]:
         return torch.cat([rows, rows.new_full((sources.shape[0], *rows.shape[1:]), fill)])
-    taken = rows.index_select(0, beside(sources, rows))
-    return taken if blank is None else taken.index_fill_(0, beside(blank, rows), fill)
+    taken = rows.index_select(0, on_device_of(sources, rows))
+    return (
+        taken
+        if filler_slots is None
+        else taken.index_fill_(0, on_device_of(filler_slots, rows), fill)
+    )
 
 
 def take_tokens(
-    grid: Tensor, sources: Tensor, blank: Tensor | None = None, fill: Scalar = 0
+    grid: Tensor, sources: Tensor, filler_slots: Tensor | None = None, fill: Scalar = 0
 ) -> Tensor:
-    return take_rows(grid.flatten(0, 1), sources, blank, fill)
+    return take_rows(grid.flatten(0, 1), sources, filler_slots, fill)
 
 
 def spread_rows(rows: Tensor, targets: Tensor, shape: tuple[int, ...], fill: Scalar = 0) -> Tensor:
@@ -50,9 +55,7 @@ def _filled(like: Tensor, shape: tuple[int, ...], fill: Scalar) -> Tensor:
 
 
 def _is_plain(tensor: Tensor) -> bool:
-    return (
-        type(tensor) is Tensor and tensor.is_cpu and not torch._C._are_functorch_transforms_active()
-    )
+    return type(tensor) is Tensor and tensor.is_cpu and not compat.is_inside_torch_func()
 
 
 def write_rows(destination: Tensor, targets: Tensor, rows: Tensor) -> None:
@@ -63,9 +66,9 @@ def write_rows(destination: Tensor, targets: Tensor, rows: Tensor) -> None:
         and _can_widen(rows)
         and _can_widen(destination)
     ):
-        # On a CPU index_copy_ moves one element at a time, so 16-byte elements nearly double it.
+        # On a CPU index_copy_ moves one element at a time, so it is faster on wide ones.
         destination, rows = destination.view(torch.complex128), rows.view(torch.complex128)
-    destination.index_copy_(0, beside(targets, destination), rows)
+    destination.index_copy_(0, on_device_of(targets, destination), rows)
 
 
 def _can_widen(rows: Tensor) -> bool:
@@ -80,5 +83,5 @@ def _can_widen(rows: Tensor) -> bool:
     )
 
 
-def beside(indices: Tensor, rows: Tensor) -> Tensor:
+def on_device_of(indices: Tensor, rows: Tensor) -> Tensor:
     return indices if indices.is_cpu and rows.is_cpu else indices.to(rows.device)

@@ -1,14 +1,16 @@
 """Drop-ins for vLLM's multimodal merge."""
 
-from collections.abc import Collection
-from typing import Any
-
 import numpy as np
 import torch
+from jaxtyping import PyTree
 from torch import Tensor
 
+from jaxpack._core.arrays import is_number_list
+from jaxpack._core.checks import raise_first
 from jaxpack._core.multimodal import (
+    ByTokenId,
     Modality,
+    TokenIds,
     check_counts_shape,
     check_merge_shapes,
     count_faults,
@@ -17,8 +19,6 @@ from jaxpack._core.multimodal import (
 )
 from jaxpack._core.primitives import true_indices
 from jaxpack._core.sizes import static_int
-from jaxpack._jax.arrays import is_number_list
-from jaxpack._jax.checks import raise_first
 from torch_bridge._interop.exchange import from_host, to_host
 from torch_bridge._interop.operators import opaque, unknown_size
 from torch_bridge._ops.arrays import integers, tensor
@@ -26,7 +26,9 @@ from torch_bridge._ops.moves import write_rows
 from torch_bridge._ops.planner import planned, real_tokens, uses_jit
 
 
-def flatten_bn(x: Any, *, concat: bool = False) -> Any:
+def flatten_bn(
+    x: Tensor | list[Tensor] | tuple[Tensor, ...], *, concat: bool = False
+) -> Tensor | list[Tensor]:
     """As `jaxpack.flatten_bn`.
 
     >>> flatten_bn(torch.ones(2, 3, 4)).shape
@@ -40,13 +42,13 @@ def flatten_bn(x: Any, *, concat: bool = False) -> Any:
 def merge_multimodal_embeddings(
     input_ids: Tensor | None,
     inputs_embeds: Tensor,
-    multimodal_embeddings: Any,
-    placeholder_token_id: int | Collection[int] | Tensor | None = None,
+    multimodal_embeddings: PyTree,
+    placeholder_token_id: TokenIds | None = None,
     *,
     mask: Tensor | None = None,
-    num_embeddings: Any = None,
-    offset: Any = None,
-    counts_per_row: Any = None,
+    num_embeddings: ByTokenId = None,
+    offset: ByTokenId = None,
+    counts_per_row: ByTokenId = None,
 ) -> Tensor:
     """As `jaxpack.merge_multimodal_embeddings`, but writes into `inputs_embeds` and returns it.
 
@@ -62,7 +64,7 @@ def merge_multimodal_embeddings(
     writes = [
         _prepare(embeds, ids, mask, modality)
         for modality in read_modalities(
-            multimodal_embeddings, placeholder_token_id, options, _parts
+            multimodal_embeddings, placeholder_token_id, _parts, **options
         )
     ]
     flat = embeds.flatten(0, -2)
@@ -73,7 +75,7 @@ def merge_multimodal_embeddings(
     return embeds
 
 
-def _check_writable(embeds: Any) -> None:
+def _check_writable(embeds: object) -> None:
     if not isinstance(embeds, Tensor):
         raise TypeError(f"inputs_embeds must be a tensor, got {type(embeds).__name__}.")
     if not embeds.is_contiguous() and any(
@@ -84,7 +86,7 @@ def _check_writable(embeds: Any) -> None:
         )
 
 
-def _parts(embeddings: Any) -> list[Tensor]:
+def _parts(embeddings: object) -> list[Tensor]:
     if isinstance(embeddings, Tensor):
         return [embeddings]
     if isinstance(embeddings, list | tuple) and not is_number_list(embeddings):
@@ -92,7 +94,9 @@ def _parts(embeddings: Any) -> list[Tensor]:
     return [] if embeddings is None else [tensor("multimodal_embeddings", embeddings)]
 
 
-def _prepare(embeds: Tensor, ids: Any, mask: Any, modality: Modality) -> tuple[Tensor, Tensor]:
+def _prepare(
+    embeds: Tensor, ids: Tensor | None, mask: Tensor | None, modality: Modality[Tensor]
+) -> tuple[Tensor, Tensor]:
     check_merge_shapes(embeds, ids, mask, modality)
     token_ids, parts, valid, offset, counts = modality
     if counts is not None:
@@ -100,7 +104,7 @@ def _prepare(embeds: Tensor, ids: Any, mask: Any, modality: Modality) -> tuple[T
         check_counts_shape(counts, embeds)
     valid = None if valid is None else static_int("num_embeddings", valid, minimum=None)
     offset = None if offset is None else static_int("offset", offset, minimum=None)
-    found = None if token_ids is None else _matches(ids, token_ids)
+    found = None if token_ids is None or ids is None else _matches(ids, token_ids)
     shapes = [part.detach() for part in parts] if torch.compiler.is_compiling() else parts
     (targets,) = _find_placeholders(found, mask, shapes, valid, offset, counts)
     pieces = [part.flatten(0, -2) if part.ndim > 1 else part[None] for part in parts]
@@ -111,7 +115,7 @@ def _prepare(embeds: Tensor, ids: Any, mask: Any, modality: Modality) -> tuple[T
     return targets, rows
 
 
-def _matches(ids: Tensor, token_ids: Any) -> Tensor:
+def _matches(ids: Tensor, token_ids: TokenIds) -> Tensor:
     # A narrow dtype would wrap a large placeholder id around to a small one.
     ids = ids if ids.dtype == torch.int64 else ids.long()
     if type(token_ids) is int:
@@ -120,11 +124,12 @@ def _matches(ids: Tensor, token_ids: Any) -> Tensor:
     return (ids[..., None] == wanted).any(-1)
 
 
-def _target_shapes(found: Any, mask: Any, *_: Any) -> list[Tensor]:
+def _target_shapes(found: Tensor | None, mask: Tensor, *_: object) -> list[Tensor]:
     return [(mask if found is None else found).new_empty(unknown_size(), dtype=torch.int64)]
 
 
 @opaque(
+    "find_placeholders",
     "(Tensor? found, Tensor? mask, Tensor[] parts, SymInt? valid, SymInt? offset, Tensor? counts)",
     _target_shapes,
 )
@@ -137,16 +142,16 @@ def _find_placeholders(
     counts: Tensor | None,
 ) -> list[Tensor]:
     """The flat indices of the tokens both `found` and in the `mask`, if their count is right."""
-    chosen: Any = found if mask is None else mask if found is None else mask * found.to(mask.device)
+    chosen = found if mask is None else mask if found is None else mask * found.to(mask.device)
+    assert chosen is not None
     if uses_jit():
-        targets, lengths = planned(
-            "mask", torch.atleast_2d(chosen).flatten(0, -2), "indices seqlens"
-        )
-        per_row: Any = to_host(lengths)
+        rows = torch.atleast_2d(chosen).flatten(0, -2)
+        targets, lengths = planned("mask", rows, ["indices", "seqlens"])
+        per_row = to_host(lengths)
     else:
         real = real_tokens("mask", chosen)
         targets = from_host(true_indices(real, total := int(np.count_nonzero(real))), chosen)
-        per_row = np.int64(total) if counts is None else real.sum(-1).ravel()
+        per_row = np.array([total]) if counts is None else real.sum(-1).ravel()
     expected = None if counts is None else to_host(counts).ravel()
     raise_first(count_faults([part.shape for part in parts], per_row, valid, offset, expected))
     return [targets]

@@ -6,8 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from jaxpack._core.checks import check_same_shape, raise_first
 from jaxpack._core.fills import Scalar
-from jaxpack._core.masks import check_same_shape
 from jaxpack._core.packed_seqs import (
     check_span_shapes,
     kept_spans,
@@ -16,12 +16,11 @@ from jaxpack._core.packed_seqs import (
     warn_of_long_prompts,
 )
 from jaxpack._core.sizes import static_int
-from jaxpack._jax.checks import raise_first
 from torch_bridge._interop.exchange import to_host
 from torch_bridge._interop.operators import opaque, unknown_size
 from torch_bridge._ops.arrays import fill_for, integers, tensor
-from torch_bridge._ops.moves import beside, spread_rows, take_rows, take_tokens
-from torch_bridge._ops.planner import planned
+from torch_bridge._ops.moves import on_device_of, spread_rows, take_rows, take_tokens
+from torch_bridge._ops.planner import Field, planned
 
 
 def preprocess_packed_seqs(
@@ -45,12 +44,18 @@ def preprocess_packed_seqs(
         labels = tensor("labels", labels)
         check_same_shape("labels", labels.shape, "input_ids", ids.shape)
         label_pad_value = fill_for("label_pad_value", label_pad_value, labels.dtype)
-    fields = "sources blank aligned_positions seqlens cu_seqlens_padded"
-    sources, blank, *rest = planned("attention_mask_1d", mask, fields, align)
-    positions, seqlens, offsets = [beside(part, ids) for part in rest]
+    fields: list[Field] = [
+        "sources",
+        "filler_slots",
+        "aligned_positions",
+        "seqlens",
+        "cu_seqlens_padded",
+    ]
+    sources, filler_slots, *rest = planned("attention_mask_1d", mask, fields, align)
+    positions, seqlens, offsets = [on_device_of(part, ids) for part in rest]
     if labels is not None:
-        labels = take_tokens(labels, sources, blank, label_pad_value)[None]
-    return take_tokens(ids, sources, blank)[None], positions[None], labels, seqlens, offsets
+        labels = take_tokens(labels, sources, filler_slots, label_pad_value)[None]
+    return take_tokens(ids, sources, filler_slots)[None], positions[None], labels, seqlens, offsets
 
 
 def postprocess_packed_seqs(
@@ -82,6 +87,7 @@ def postprocess_packed_seqs(
 
 
 @opaque(
+    "destinations",
     "(Tensor lengths, Tensor offsets, Tensor? prompts, SymInt slots, SymInt seq_len)",
     lambda *_: list(map(torch.clone, torch.empty(2, unknown_size(), dtype=torch.int64))),
 )

@@ -1,25 +1,27 @@
 """`plan`, `pack` and `unpack` on tensors."""
 
 import dataclasses
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import cast
 
 import jax
-import torch
+from jaxtyping import PyTree
 from torch import Tensor
-from torch.utils import _pytree as pytree
 
+from jaxpack._core.arrays import Shape, is_number_list
 from jaxpack._core.buckets import Buckets
+from jaxpack._core.checks import check_leading
 from jaxpack._core.fills import Fill, fills_by_leaf
 from jaxpack._core.layout import Layout, check_layout
-from jaxpack._core.masks import check_leading
 from jaxpack._core.sizes import static_int
-from jaxpack._jax.arrays import is_number_list
+from torch_bridge._interop import compat
 from torch_bridge._ops.arrays import fill_for, tensor
 from torch_bridge._ops.moves import spread_rows, take_tokens
-from torch_bridge._ops.planner import planned
+from torch_bridge._ops.planner import Field, planned
 
-_PLANNED = "indices segment_ids positions seqlens cu_seqlens cu_seqlens_padded"
+_FIELDS: tuple[Field, ...] = (
+    "indices", "segment_ids", "positions", "seqlens", "cu_seqlens", "cu_seqlens_padded",
+)  # fmt: skip
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -27,19 +29,18 @@ class _ReadyLayout(Layout[Tensor]):
     """A layout that has its gather worked out, so that `pack` never waits for the device."""
 
     sources: Tensor
-    blank: Tensor | None
+    filler_slots: Tensor | None
 
 
-def _flatten(layout: Any) -> Any:
-    arrays = [getattr(layout, field) for field in (*_PLANNED.split(), "overflow")]
-    return arrays, (layout.batch, layout.seq_len, layout.capacity)
-
-
-def _as_plain_layout(sizes: Any, arrays: Any) -> Any:
-    return Layout(*[*arrays, *sizes])
-
-
-jax.tree_util.register_pytree_node(_ReadyLayout, _flatten, _as_plain_layout)
+# To JAX it is a plain `Layout`.
+jax.tree_util.register_pytree_node(
+    cast(type[Layout[Tensor]], _ReadyLayout),
+    lambda x: (
+        [vars(x)[name] for name in (*_FIELDS, "overflow")],
+        (x.batch, x.seq_len, x.capacity),
+    ),
+    lambda sizes, arrays: Layout(*[*arrays, *sizes]),
+)
 
 
 def plan(
@@ -53,19 +54,17 @@ def plan(
     tensor([1, 3, 4, 5])
     """
     mask, align = tensor("mask", mask), static_int("align", align, minimum=1)
-    if capacity is None and align == 1:
-        fields: Any = planned("mask", mask, _PLANNED)
-        sources, blank = fields[0], None
-    else:
-        *fields, sources, blank = planned(
-            "mask", mask, f"{_PLANNED} sources blank", align, capacity
-        )
-    overflow = sources.new_zeros((), dtype=torch.int32)
-    fields += [overflow, *mask.shape, sources.shape[0], sources, blank]
-    return _ReadyLayout(*fields)
+    has_filler = capacity is not None or align > 1
+    wanted: Sequence[Field] = (*_FIELDS, "sources", "filler_slots") if has_filler else _FIELDS
+    indices, ids, positions, lengths, totals, offsets, *gather = planned(
+        "mask", mask, wanted, align, capacity
+    )
+    sources, filler_slots = gather if has_filler else (indices, None)
+    arrays = indices, ids, positions, lengths, totals, offsets, lengths.new_zeros(())
+    return _ReadyLayout(*arrays, mask.shape[0], mask.shape[1], ids.shape[0], sources, filler_slots)
 
 
-def pack(tree: Any, layout: Layout[Tensor], *, fill: Fill = 0) -> Any:
+def pack(tree: PyTree, layout: Layout[Tensor], *, fill: Fill = 0) -> PyTree:
     """As `jaxpack.pack`: each tensor goes from `(batch, seq_len, ...)` to `(capacity, ...)`.
 
     >>> ids = torch.tensor([[0, 11, 12], [21, 0, 0]])
@@ -74,13 +73,13 @@ def pack(tree: Any, layout: Layout[Tensor], *, fill: Fill = 0) -> Any:
     """
     check_tensor_layout(layout)
     if isinstance(layout, _ReadyLayout):
-        sources, blank = layout.sources, layout.blank
+        sources, filler_slots = layout.sources, layout.filler_slots
     else:
         is_filler = layout.segment_ids == 0
         sources = layout.indices.masked_fill(is_filler, 0)
-        (blank,) = planned("layout", is_filler[None], "indices")
-    return map_leaves(
-        lambda leaf, fill: take_tokens(leaf, sources, blank, fill),
+        (filler_slots,) = planned("layout", is_filler[None], ["indices"])
+    return map_torch_leaves(
+        lambda leaf, fill: take_tokens(leaf, sources, filler_slots, fill),
         tree,
         fill,
         (layout.batch, layout.seq_len),
@@ -88,7 +87,7 @@ def pack(tree: Any, layout: Layout[Tensor], *, fill: Fill = 0) -> Any:
     )
 
 
-def unpack(tree: Any, layout: Layout[Tensor], *, fill: Fill = 0) -> Any:
+def unpack(tree: PyTree, layout: Layout[Tensor], *, fill: Fill = 0) -> PyTree:
     """As `jaxpack.unpack`: each token returns to its own column.
 
     >>> unpack(torch.tensor([11, 12, 21]), plan(torch.tensor([[0, 1, 1], [1, 0, 0]])))
@@ -97,7 +96,7 @@ def unpack(tree: Any, layout: Layout[Tensor], *, fill: Fill = 0) -> Any:
     """
     check_tensor_layout(layout)
     targets, grid = layout.indices.long(), (layout.batch, layout.seq_len)
-    return map_leaves(
+    return map_torch_leaves(
         lambda leaf, fill: spread_rows(leaf, targets, grid, fill),
         tree,
         fill,
@@ -106,15 +105,17 @@ def unpack(tree: Any, layout: Layout[Tensor], *, fill: Fill = 0) -> Any:
     )
 
 
-def check_tensor_layout(layout: Any) -> None:
+def check_tensor_layout(layout: Layout[Tensor]) -> None:
     check_layout(layout)
     if not isinstance(layout.indices, Tensor):
         raise TypeError("layout holds JAX arrays. Use torch_bridge.plan, or to_torch(layout).")
 
 
-def map_leaves(
-    move: Callable[..., Tensor], tree: Any, fill: Fill, leading: Any, meaning: str
-) -> Any:
+def map_torch_leaves(
+    move: Callable[..., Tensor], tree: PyTree, fill: Fill, leading: Shape, meaning: str
+) -> PyTree:
+    """`move(leaf, its fill)` for each leaf that torch's registry finds."""
+    pytree = compat.pytree()
     found, structure = pytree.tree_flatten_with_path(tree, is_leaf=is_number_list)
     fills = fills_by_leaf(fill, [path for path, _ in found])
     moved = []

@@ -1,9 +1,9 @@
 """Getting jaxpack's plan for a tensor. Only the mask goes out, and only the plan comes back."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextvars import ContextVar
-from typing import Any, Literal, get_args
+from typing import Literal, get_args
 
 import jax
 import numpy as np
@@ -12,20 +12,19 @@ from torch import Tensor
 from torch.utils.data import get_worker_info
 
 from jaxpack._core.buckets import Buckets
-from jaxpack._core.forks import is_stranded
+from jaxpack._core.checks import check_choice, raise_first
+from jaxpack._core.forks import forked_after_jax_started
 from jaxpack._core.masks import (
     Capacity,
-    Rows,
+    RowStats,
     check_grid,
     choose_capacity,
     fixed_capacity,
     mask_faults,
-    measure,
+    measure_rows,
 )
 from jaxpack._core.planner import Planner
-from jaxpack._core.segments import check_choice
 from jaxpack._core.sizes import INT32_MAX, power_of_two, round_up
-from jaxpack._jax.checks import raise_first
 from torch_bridge._interop.exchange import adopt, from_host, reachable, share, to_host
 from torch_bridge._interop.operators import opaque, unknown_size
 from torch_bridge._ops.attention.known_ids import remember
@@ -33,9 +32,12 @@ from torch_bridge._ops.attention.known_ids import remember
 Route = Literal["numpy", "jit"]
 
 _ROUTE: ContextVar[Route] = ContextVar("torch_bridge.planning", default="numpy")
-_PER_ROW = {"seqlens": 0, "cu_seqlens": 1, "cu_seqlens_padded": 1}
-_PER_SLOT = ("indices", "sources", "segment_ids", "positions", "aligned_positions")
-_INT64 = ("indices", "blank")
+RowField = Literal["seqlens", "cu_seqlens", "cu_seqlens_padded"]
+SlotField = Literal["indices", "sources", "segment_ids", "positions", "aligned_positions"]
+Field = RowField | SlotField | Literal["filler_slots"]
+"""The parts of a `Planner`. They go by name, since an operator takes no functions."""
+
+_PER_ROW, _PER_SLOT, _INT64 = get_args(RowField), get_args(SlotField), ("indices", "filler_slots")
 
 
 @contextlib.contextmanager
@@ -68,19 +70,18 @@ def planning(route: Route) -> Iterator[None]:
 
 
 def uses_jit() -> bool:
-    return _ROUTE.get() == "jit" and not is_stranded() and get_worker_info() is None
+    return _ROUTE.get() == "jit" and not forked_after_jax_started() and get_worker_info() is None
 
 
 def planned(
-    name: str, mask: Tensor, fields: str, align: int = 1, capacity: Capacity = None
+    name: str, mask: Tensor, fields: Sequence[Field], align: int = 1, capacity: Capacity = None
 ) -> list[Tensor]:
-    """The space-separated `fields` of a `Planner`, at their exact sizes, on the mask's device."""
+    """These `fields` of the mask's plan, at their exact sizes, on the mask's device."""
     check_grid(name, mask.shape, align)
-    if capacity is None:
-        return _plan(name, mask, fields, align, [], False)
     if isinstance(capacity, Buckets):
-        return _plan(name, mask, fields, align, list(capacity.sizes), True)
-    return _plan(name, mask, fields, align, [fixed_capacity(capacity)], False)
+        return _plan(name, mask, " ".join(fields), align, list(capacity.sizes), True)
+    sizes = [] if capacity is None else [fixed_capacity(capacity)]
+    return _plan(name, mask, " ".join(fields), align, sizes, False)
 
 
 def _plan_shapes(
@@ -88,54 +89,53 @@ def _plan_shapes(
 ) -> list[Tensor]:
     slots = sizes[0] if len(sizes) == 1 else unknown_size()
 
-    def size(field: str) -> Any:
+    def size(field: str) -> int | torch.SymInt:
         if field in _PER_ROW:
-            return mask.shape[0] + _PER_ROW[field]
+            return mask.shape[0] + (field != "seqlens")
         return slots if field in _PER_SLOT else unknown_size()
 
     return [mask.new_empty(size(field), dtype=_dtype(field)) for field in fields.split()]
 
 
 @opaque(
+    "plan",
     "(str name, Tensor mask, str fields, SymInt align, SymInt[] sizes, bool is_buckets)",
     _plan_shapes,
 )
 def _plan(
     name: str, mask: Tensor, fields: str, align: int, sizes: list[int], is_buckets: bool
 ) -> list[Tensor]:
-    jitted = uses_jit()
-    real, rows = _read_for_jit(name, mask) if jitted else _read_on_host(name, mask)
-    size = None
-    if sizes:
-        size = choose_capacity(rows.lengths, align, Buckets(sizes) if is_buckets else sizes[0])
-    planner, names, parts = Planner(real, rows, align, size), fields.split(), {}
-    if jitted:
-        per_slot = tuple(field for field in names if field in _PER_SLOT)
-        parts = _jitted(real, per_slot, align, planner.capacity)
-        parts = {field: part.to(mask.device) for field, part in parts.items()}
+    names, parts = fields.split(), {}
+    capacity = Buckets(sizes) if is_buckets else next(iter(sizes), None)
+    if uses_jit():
+        flags, rows = _read_for_jit(name, mask)
+        size = choose_capacity(rows.lengths, align, capacity)
+        per_slot = _jitted(flags, tuple(x for x in names if x in _PER_SLOT), align, size)
+        parts = {field: part.to(mask.device) for field, part in per_slot.items()}
+        # What is left for the host needs only the lengths, and the mask's shape.
+        real = np.broadcast_to(False, mask.shape)
+    else:
+        rows = measure_rows(real := real_tokens(name, mask))
+        size = choose_capacity(rows.lengths, align, capacity)
+    planner = Planner(real, rows, align, size)
     for field in names:
         if field not in parts:
             values = getattr(planner, field)
             values = values.astype(np.int64 if field in _INT64 else np.int32, copy=False)
             parts[field] = from_host(values, mask)
-    if "segment_ids" in parts and not mask.is_cpu:
+    if "segment_ids" in parts and mask.is_cuda:
         remember(parts["segment_ids"], planner.segment_ids)
     return [parts[field] for field in names]
 
 
-def _read_on_host(name: str, mask: Tensor) -> tuple[Any, Rows]:
-    real = real_tokens(name, mask)
-    return real, measure(real)
-
-
-def _read_for_jit(name: str, mask: Tensor) -> tuple[Any, Rows]:
+def _read_for_jit(name: str, mask: Tensor) -> tuple[Tensor, RowStats[np.ndarray]]:
     mask = reachable(mask, allow_host_copy=True)
     real = mask.bool()
     # Exact shapes need one wait for the device. The mask's faults ride along with the lengths.
     lengths, faults = to_host(torch.stack([real.sum(1), (real != mask).sum(1)]).int())
     if faults.any():
         raise_first(mask_faults(name, to_host(mask)))
-    return real, Rows(lengths.copy())
+    return real, RowStats(lengths.copy())
 
 
 def _jitted(real: Tensor, names: tuple[str, ...], align: int, size: int) -> dict[str, Tensor]:
@@ -150,8 +150,10 @@ def _jitted(real: Tensor, names: tuple[str, ...], align: int, size: int) -> dict
 
 
 @jax.jit(static_argnums=(2, 3, 4))
-def _slots(real: jax.Array, grid: jax.Array, names: Any, align: int, capacity: int) -> Any:
-    planner = Planner(real, measure(real), align, capacity, grid)
+def _slots(
+    real: jax.Array, grid: jax.Array, names: tuple[str, ...], align: int, capacity: int
+) -> dict[str, jax.Array]:
+    planner = Planner(real, measure_rows(real), align, capacity, grid)
     return {name: getattr(planner, name) for name in names}
 
 

@@ -1,19 +1,20 @@
 """Positions, labels, masks and pooling from segment ids, on tensors."""
 
 import math
-from typing import Any
+from collections.abc import Callable
 
 import jax
 import numpy as np
 import torch
 from torch import Tensor
 
-from jaxpack._core import segments as boundaries
+from jaxpack._core import segments as core
+from jaxpack._core.attention import dense_mask, read_window
+from jaxpack._core.checks import check_same_shape, raise_first
 from jaxpack._core.fills import IGNORED_LABEL, Scalar
-from jaxpack._core.masks import check_leading, check_same_shape, fixed_capacity
-from jaxpack._core.sizes import power_of_two, static_int
-from jaxpack._jax.checks import raise_first
-from jaxpack._jax.segments import PoolMode
+from jaxpack._core.masks import fixed_capacity
+from jaxpack._core.segments import PoolMode
+from jaxpack._core.sizes import power_of_two
 from torch_bridge._interop.exchange import adopt, from_host, reachable, share, to_host
 from torch_bridge._interop.operators import opaque
 from torch_bridge._ops.arrays import fill_for, integers, tensor
@@ -22,9 +23,9 @@ from torch_bridge._ops.moves import take_rows
 from torch_bridge._ops.planner import uses_jit
 
 
-def read_ids(value: Any, name: str = "segment_ids") -> Tensor:
+def read_ids(value: object, name: str = "segment_ids") -> Tensor:
     ids = integers(name, value)
-    boundaries.check_tokens_axis(name, ids.shape)
+    core.check_tokens_axis(name, ids.shape)
     return ids
 
 
@@ -34,7 +35,7 @@ def segment_positions(segment_ids: Tensor) -> Tensor:
     >>> segment_positions(torch.tensor([1, 1, 0, 2, 2]))
     tensor([0, 1, 0, 0, 1], dtype=torch.int32)
     """
-    return _for_each_token("ranks", read_ids(segment_ids), torch.int32)[0]
+    return _ranks(read_ids(segment_ids))[0]
 
 
 def next_token_labels(
@@ -48,7 +49,7 @@ def next_token_labels(
     tokens, ids = tensor("tokens", tokens), read_ids(segment_ids)
     check_same_shape("tokens", tokens.shape, "segment_ids", ids.shape)
     ignored = fill_for("ignore_index", ignore_index, tokens.dtype)
-    (has_next,) = _for_each_token("has_next", ids, torch.bool)
+    (has_next,) = _has_next(ids)
     return tokens.roll(-1, -1).masked_fill(~has_next.to(tokens.device), ignored)
 
 
@@ -58,27 +59,35 @@ def segment_ids_from_positions(positions: Tensor) -> Tensor:
     >>> segment_ids_from_positions(torch.tensor([2, 3, 4, 2, 3]))
     tensor([1, 1, 1, 2, 2], dtype=torch.int32)
     """
-    return _for_each_token("ids_from_positions", read_ids(positions, "positions"), torch.int32)[0]
+    return _ids_from_positions(read_ids(positions, "positions"))[0]
 
 
-@opaque(
-    "(str function, Tensor ids, ScalarType dtype)",
-    lambda function, ids, dtype: [ids.new_empty(ids.shape, dtype=dtype)],
-)
-def _for_each_token(function: str, ids: Tensor, dtype: torch.dtype) -> list[Tensor]:
-    """Run one of jaxpack's functions on segment ids. A tail of filler changes none of them."""
-    if not uses_jit():
-        values = np.ascontiguousarray(getattr(boundaries, function)(to_host(ids)))
-        result = from_host(values, ids).to(dtype)
-        if function == "ids_from_positions":
-            remember(result, values)
-        return [result]
-    tokens = ids.shape[-1]
-    missing = power_of_two(tokens) - tokens
-    widened = torch.nn.functional.pad(reachable(ids, allow_host_copy=True), (0, missing))
-    with jax.enable_x64(ids.dtype == torch.int64):
-        found = jax.jit(getattr(boundaries, function))(share(widened))
-    return [adopt(found)[..., :tokens].to(ids.device, dtype).contiguous()]
+def _for_each_token(
+    function: Callable[[np.ndarray], np.ndarray], dtype: torch.dtype
+) -> Callable[[Tensor], list[Tensor]]:
+    """One of jaxpack's functions on segment ids, for tensors. A tail of filler changes none."""
+    jitted = jax.jit(function)
+
+    @opaque(function.__name__, "(Tensor ids)", lambda ids: [ids.new_empty(ids.shape, dtype=dtype)])
+    def run(ids: Tensor) -> list[Tensor]:
+        if not uses_jit():
+            values = np.ascontiguousarray(function(to_host(ids)))
+            result = from_host(values, ids).to(dtype)
+            if function is core.ids_from_positions:
+                remember(result, values)
+            return [result]
+        tokens = ids.shape[-1]
+        missing = power_of_two(tokens) - tokens
+        widened = torch.nn.functional.pad(reachable(ids, allow_host_copy=True), (0, missing))
+        with jax.enable_x64(ids.dtype == torch.int64):
+            return [adopt(jitted(share(widened)))[..., :tokens].to(ids.device, dtype).contiguous()]
+
+    return run
+
+
+_ranks = _for_each_token(core.ranks, torch.int32)
+_has_next = _for_each_token(core.has_next, torch.bool)
+_ids_from_positions = _for_each_token(core.ids_from_positions, torch.int32)
 
 
 def segment_ids_from_cu_seqlens(cu_seqlens: Tensor, *, capacity: int) -> Tensor:
@@ -88,18 +97,19 @@ def segment_ids_from_cu_seqlens(cu_seqlens: Tensor, *, capacity: int) -> Tensor:
     tensor([1, 1, 1, 2, 2, 0], dtype=torch.int32)
     """
     offsets = integers("cu_seqlens", cu_seqlens)
-    boundaries.check_offsets_shape(offsets.shape)
+    core.check_offsets_shape(offsets.shape)
     return _ids_from_offsets(offsets, fixed_capacity(capacity))[0]
 
 
 @opaque(
+    "ids_from_offsets",
     "(Tensor offsets, SymInt capacity)",
     lambda offsets, capacity: [offsets.new_empty(capacity, dtype=torch.int32)],
 )
 def _ids_from_offsets(offsets: Tensor, capacity: int) -> list[Tensor]:
     values = to_host(offsets)
-    raise_first(boundaries.offset_faults(capacity, values))
-    found = boundaries.ids_from_offsets(values, capacity)
+    raise_first(core.offset_faults(capacity, values))
+    found = core.ids_from_offsets(values, capacity)
     ids = from_host(found, offsets)
     remember(ids, found)
     return [ids]
@@ -115,7 +125,7 @@ def segment_mask(
     """
     ids = read_ids(segment_ids)
     slots = torch.arange(ids.shape[-1], device=ids.device)
-    return boundaries.dense_mask(ids, slots, *boundaries.read_window(window, causal))
+    return dense_mask(ids, slots, *read_window(window, causal))
 
 
 def segment_pool(
@@ -132,9 +142,7 @@ def segment_pool(
     tensor([3., 0., 6.])
     """
     x, ids = tensor("x", x), read_ids(segment_ids)
-    num_segments = static_int("num_segments", num_segments, minimum=min(ids.numel(), 1))
-    boundaries.check_choice("mode", mode, boundaries.POOL_MODES)
-    check_leading("x", x.shape, ids.shape, "the shape of segment_ids")
+    num_segments = core.check_pooling(x, ids, num_segments, mode)
     indices, counts = [part.to(x.device) for part in _pool_plan(ids, num_segments, mode, check)]
     features = x.shape[ids.ndim :]
     pooled = _reduce(
@@ -170,15 +178,15 @@ def _pool_shapes(ids: Tensor, num_segments: int, mode: str, check: bool) -> list
     return [ids.new_empty(n, dtype=torch.int64) for n in sizes]
 
 
-@opaque("(Tensor ids, SymInt num_segments, str mode, bool check)", _pool_shapes)
+@opaque("pool_plan", "(Tensor ids, SymInt num_segments, str mode, bool check)", _pool_shapes)
 def _pool_plan(ids: Tensor, num_segments: int, mode: str, check: bool) -> list[Tensor]:
     """Each token's pooled row (each row's token, for first and last), and each row's count."""
     values = to_host(ids)
     if check:
-        raise_first(boundaries.segment_count_faults(num_segments, values))
+        raise_first(core.segment_count_faults(num_segments, values))
     size = math.prod(ids.shape[:-1]) * num_segments
-    indices = boundaries.pool_targets(values, num_segments)
+    indices = core.pool_targets(values, num_segments)
     counts = np.bincount(indices, minlength=size)[:size]
     if mode in ("first", "last"):
-        indices = np.where(counts, boundaries.end_tokens(indices, size, last=mode == "last"), 0)
+        indices = np.where(counts, core.end_tokens(indices, size, last=mode == "last"), 0)
     return [from_host(part.astype(np.int64), ids) for part in (indices, counts)]

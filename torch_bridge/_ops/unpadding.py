@@ -5,9 +5,9 @@ import contextlib
 import torch
 from torch import Tensor
 
+from jaxpack._core.checks import raise_first
 from jaxpack._core.fills import IGNORED_LABEL, Scalar
-from jaxpack._jax.checks import raise_first
-from jaxpack._jax.unpadding import check_pad_shapes, check_unpad_shapes, index_faults
+from jaxpack._core.unpadding import check_pad_shapes, check_unpad_shapes, index_faults
 from torch_bridge._interop.exchange import to_host
 from torch_bridge._ops.arrays import fill_for, integers, tensor
 from torch_bridge._ops.moves import spread_rows, take_tokens
@@ -29,7 +29,9 @@ def unpad_input(
     inputs, mask = tensor("inputs", inputs), tensor("attention_mask", attention_mask)
     position_ids = None if position_ids is None else tensor("position_ids", position_ids)
     labels = None if labels is None else tensor("labels", labels)
-    indices, offsets, seqlens = planned("attention_mask", mask, "indices cu_seqlens seqlens")
+    indices, offsets, seqlens = planned(
+        "attention_mask", mask, ["indices", "cu_seqlens", "seqlens"]
+    )
     check_unpad_shapes(mask.shape, inputs, position_ids, labels)
     if position_ids is not None:
         grids = position_ids.expand(*position_ids.shape[:-2], *mask.shape)

@@ -1,20 +1,19 @@
 """Context-parallel shards of packed tensors."""
 
-from typing import Any
-
 import torch
+from jaxtyping import PyTree
 from torch import Tensor
 
+from jaxpack._core.checks import raise_first
 from jaxpack._core.layout import Layout
 from jaxpack._core.zigzag import alignment_faults, check_parts, shard_slots
-from jaxpack._jax.checks import raise_first
 from torch_bridge._interop.exchange import from_host, to_host
 from torch_bridge._interop.operators import opaque
 from torch_bridge._ops.moves import spread_rows, take_rows
-from torch_bridge._ops.packing import check_tensor_layout, map_leaves
+from torch_bridge._ops.packing import check_tensor_layout, map_torch_leaves
 
 
-def zigzag_split(tree: Any, layout: Layout[Tensor], *, parts: int) -> Any:
+def zigzag_split(tree: PyTree, layout: Layout[Tensor], *, parts: int) -> PyTree:
     """As `jaxpack.zigzag_split`. Index the result with this process's rank.
 
     >>> from torch_bridge import plan
@@ -22,7 +21,7 @@ def zigzag_split(tree: Any, layout: Layout[Tensor], *, parts: int) -> Any:
     tensor([1, 4])
     """
     slots = _slots(layout, parts)
-    return map_leaves(
+    return map_torch_leaves(
         lambda leaf, _: take_rows(leaf, slots.flatten()).unflatten(0, slots.shape),
         tree,
         0,
@@ -31,7 +30,7 @@ def zigzag_split(tree: Any, layout: Layout[Tensor], *, parts: int) -> Any:
     )
 
 
-def zigzag_join(tree: Any, layout: Layout[Tensor], *, parts: int) -> Any:
+def zigzag_join(tree: PyTree, layout: Layout[Tensor], *, parts: int) -> PyTree:
     """As `jaxpack.zigzag_join`. Stack the gathered shards in rank order first.
 
     >>> from torch_bridge import plan
@@ -39,7 +38,7 @@ def zigzag_join(tree: Any, layout: Layout[Tensor], *, parts: int) -> Any:
     tensor([1, 2, 3, 4])
     """
     slots = _slots(layout, parts)
-    return map_leaves(
+    return map_torch_leaves(
         lambda leaf, _: spread_rows(leaf.flatten(0, 1), slots.flatten(), (layout.capacity,)),
         tree,
         0,
@@ -55,6 +54,7 @@ def _slots(layout: Layout[Tensor], parts: int) -> Tensor:
 
 
 @opaque(
+    "shard_slots",
     "(Tensor offsets, SymInt parts, SymInt capacity)",
     lambda offsets, parts, size: [offsets.new_empty(parts, size // parts, dtype=torch.int64)],
 )

@@ -12,8 +12,8 @@ from typing import Any
 
 import torch
 
-from jaxpack._core.attention import Segments
 from jaxpack._core.extras import require
+from jaxpack._core.host_segments import Segments
 from torch_bridge._ops.attention.api import in_one_dtype, read_options
 from torch_bridge._ops.attention.choice import attend
 
@@ -55,13 +55,13 @@ def install() -> None:
 def _wrap_lookup(interface: Any) -> None:
     look_up = interface.get_interface
 
-    def get_interface(self: Any, *args: Any, **kwargs: Any) -> Callable[..., Any]:
+    def get_interface(self: object, *args: object, **kwargs: object) -> Callable[..., Any]:
         return functools.partial(_route, look_up(self, *args, **kwargs))
 
     interface.get_interface = get_interface
 
 
-def _route(usual: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+def _route(usual: Callable[..., Any], /, *args: Any, **kwargs: Any) -> object:
     row = kwargs.pop(KEYWORD, None)
     # A vision tower is handed the call's keywords too, but not its mask.
     if row is None or len(args) < 5 or args[4] is None or args[4].numel():
@@ -81,7 +81,7 @@ def _attend_row(
     scaling: float | None = None,
     sliding_window: int | None = None,
     is_causal: bool | None = None,
-    **others: Any,
+    **others: object,
 ) -> torch.Tensor:
     """Attend on (1, heads, tokens, dim), and return (1, tokens, heads, dim)."""
     for name in ("softcap", "s_aux", "position_bias"):

@@ -6,12 +6,11 @@ from typing import Any
 
 import torch
 
+from jaxpack._core.fills import IGNORED_LABEL
 from jaxpack._core.layout import Layout
 from torch_bridge._ops.packing import pack, plan, unpack
 from torch_bridge.hf._attention import Row
 from torch_bridge.hf._models import DECODERS, Head, Packable
-
-IGNORED = -100
 
 _PER_TOKEN = ("input_ids", "inputs_embeds", "position_ids", "token_type_ids")
 _IMAGES = (
@@ -57,7 +56,7 @@ class Batch:
         return mask, plan(mask)
 
 
-def pack_batch(target: Packable, attention_mask: Any, inputs: Mapping[str, Any]) -> Batch:
+def pack_batch(target: Packable, attention_mask: torch.Tensor, inputs: Mapping[str, Any]) -> Batch:
     """Pack the inputs that have a value for each token, and refuse any that is not understood."""
     if not isinstance(attention_mask, torch.Tensor):
         raise TypeError(
@@ -72,7 +71,7 @@ def pack_batch(target: Packable, attention_mask: Any, inputs: Mapping[str, Any])
     packed = {name: value[None] for name, value in pack(grids, layout).items()}
     if target.head is Head.NEXT_TOKEN and "labels" in packed:
         # The model shifts labels by one: a sequence's first would go to the sequence before it.
-        packed["labels"] = packed["labels"].masked_fill(layout.positions == 0, IGNORED)
+        packed["labels"] = packed["labels"].masked_fill(layout.positions == 0, IGNORED_LABEL)
     return Batch(layout, Row(layout.seqlens.tolist()), packed, others)
 
 
@@ -113,7 +112,7 @@ def _sort_inputs(
     return tokens, others
 
 
-def _on_grid(name: str, value: Any, mask: torch.Tensor) -> torch.Tensor:
+def _on_grid(name: str, value: object, mask: torch.Tensor) -> torch.Tensor:
     if not isinstance(value, torch.Tensor):
         raise TypeError(f"{name} must be a tensor, got {type(value).__name__}. Use torch.tensor.")
     if name in ("position_ids", "token_type_ids") and value.shape == (1, mask.shape[1]):

@@ -7,8 +7,9 @@ from typing import Any
 import torch
 from torch import nn
 
+from jaxpack._core.fills import IGNORED_LABEL
 from torch_bridge._ops.packing import pack
-from torch_bridge.hf._batch import IGNORED, pack_batch
+from torch_bridge.hf._batch import pack_batch
 from torch_bridge.hf._forward import run_batch
 from torch_bridge.hf._models import packable
 
@@ -41,7 +42,7 @@ def check_packed(
     batch = pack_batch(target, attention_mask, {"input_ids": input_ids, **inputs})
     mask, layout = batch.right_padded()
     pad = target.text_config.pad_token_id or 0
-    fills = {"input_ids": pad, "labels": IGNORED, "shift_labels": IGNORED}
+    fills = {"input_ids": pad, "labels": IGNORED_LABEL, "shift_labels": IGNORED_LABEL}
     padded = {k: batch.unpack(v, layout, fills.get(k, 0)) for k, v in batch.tokens.items()}
     with torch.no_grad(), _evaluating(model):
         got = run_batch(target, batch)

@@ -1,6 +1,6 @@
 """A padded batch in, the model's usual output out, and no work on padding in between."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import nn
@@ -10,10 +10,13 @@ from torch_bridge.hf._batch import Batch, pack_batch
 from torch_bridge.hf._models import Head, Packable, packable
 from torch_bridge.hf._packed import around_base, call, pool_each, row_inputs, zero_empty
 
+if TYPE_CHECKING:
+    from transformers.utils import ModelOutput
+
 
 @torch.compiler.disable
 def packed_forward(
-    model: nn.Module, input_ids: torch.Tensor | None, attention_mask: torch.Tensor, **inputs: Any
+    model: nn.Module, input_ids: torch.Tensor | None, attention_mask: torch.Tensor, **inputs: object
 ) -> Any:
     """Run an unmodified transformers model packed, and return its usual output, padded again.
 
@@ -38,7 +41,7 @@ def packed_forward(
     return output if as_dict else output.to_tuple()
 
 
-def run_batch(target: Packable, batch: Batch) -> Any:
+def run_batch(target: Packable, batch: Batch) -> "ModelOutput":
     packed = row_inputs(target, batch.row, batch.tokens)
     if target.head is Head.SEQUENCE:
         output = _classify(target, batch, packed)
@@ -49,7 +52,7 @@ def run_batch(target: Packable, batch: Batch) -> Any:
     return output
 
 
-def _classify(target: Packable, batch: Batch, packed: dict[str, Any]) -> Any:
+def _classify(target: Packable, batch: Batch, packed: dict[str, Any]) -> "ModelOutput":
     """Run the base model packed, and show its head the sequences padded on the right.
 
     There, every head finds the first token, the last and the mean as it would in a sequence alone.
@@ -67,22 +70,22 @@ def _classify(target: Packable, batch: Batch, packed: dict[str, Any]) -> Any:
     fill = (target.text_config.pad_token_id or 0) if name == "input_ids" else 0
     shown = {name: batch.unpack(packed[name], layout, fill), "attention_mask": mask, KEYWORD: row}
 
-    def pad_for_head(output: Any) -> None:
+    def pad_for_head(output: "ModelOutput") -> None:
         pool_each(target.model.base_model, output, row)
-        output["last_hidden_state"] = batch.unpack(output.last_hidden_state, layout)
+        output["last_hidden_state"] = batch.unpack(output["last_hidden_state"], layout)
 
     with around_base(target, row, inputs=packed, after=pad_for_head):
         output = call(target, row, {**batch.others, **shown})
-    output["logits"] = zero_empty(output.logits, row)
+    output["logits"] = zero_empty(output["logits"], row)
     return output
 
 
-def _pad_again(output: Any, batch: Batch) -> None:
+def _pad_again(output: "ModelOutput", batch: Batch) -> None:
     if output.get("last_hidden_state") is not None:
-        output["last_hidden_state"] = batch.unpack(output.last_hidden_state)
-    if output.get("logits") is not None and output.logits.ndim == 3:
-        output["logits"] = batch.unpack(output.logits)
+        output["last_hidden_state"] = batch.unpack(output["last_hidden_state"])
+    if output.get("logits") is not None and output["logits"].ndim == 3:
+        output["logits"] = batch.unpack(output["logits"])
     if output.get("hidden_states") is not None:
         output["hidden_states"] = tuple(
-            None if layer is None else batch.unpack(layer) for layer in output.hidden_states
+            None if layer is None else batch.unpack(layer) for layer in output["hidden_states"]
         )

@@ -4,12 +4,16 @@ import dataclasses
 import enum
 import inspect
 import sys
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, NoReturn, cast
 
 import torch
 from torch import nn
 
 from jaxpack._core.extras import require
+from torch_bridge._interop import compat
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedConfig, PreTrainedModel
 
 DECODERS = (
     "cohere", "gemma", "gemma3_text", "gpt2", "gpt_neox", "granite", "llama", "mistral", "mixtral",
@@ -44,12 +48,6 @@ _REFUSED_OPTIONS = {
     "output_router_logits": "the router's auxiliary loss reads the padded mask",
     "use_bidirectional_attention": "its mask and its attention layers disagree on what is visible",
 }
-_MIXING_LAYERS = (
-    nn.modules.conv._ConvNd,
-    nn.modules.batchnorm._NormBase,
-    nn.RNNBase,
-    nn.MultiheadAttention,
-)
 _TOKENWISE_ADAPTERS = ("LORA", "IA3")
 _FIXED_ROPE = ("default", "linear", "llama3", "proportional", "yarn")
 
@@ -59,13 +57,13 @@ class Packable:
     """A model that runs packed exactly. `outer` is what the user gave, `model` is unwrapped."""
 
     outer: nn.Module
-    model: Any
+    model: "PreTrainedModel"
     head: Head
     layers: int
     max_positions: int | None
 
     @property
-    def text_config(self) -> Any:
+    def text_config(self) -> "PreTrainedConfig":
         return self.model.config.get_text_config()
 
     @property
@@ -95,10 +93,10 @@ def packable(outer: nn.Module) -> Packable:
     head = _head(model)
     _check_options(model, config, head)
     text = model.get_decoder() if kind in WITH_IMAGES else model
-    layers = 0
+    layers, mixing = 0, (*compat.convolutions_and_batch_norms(), nn.RNNBase, nn.MultiheadAttention)
     for name, module in text.named_modules():
         layers += isinstance(module, transformers.GradientCheckpointingLayer)
-        if isinstance(module, _MIXING_LAYERS):
+        if isinstance(module, mixing):
             _refuse(model, f"{name} ({type(module).__name__}) mixes tokens outside attention")
     layers = min(layers, config.num_hidden_layers)
     return Packable(outer, model, head, layers, _max_positions(model, config))
@@ -113,7 +111,7 @@ def refuse_long_positions(max_positions: int | None, positions: torch.Tensor) ->
         )
 
 
-def finish_logits(config: Any, logits: torch.Tensor) -> torch.Tensor:
+def finish_logits(config: "PreTrainedConfig", logits: torch.Tensor) -> torch.Tensor:
     """What a language model does to the result of its output layer."""
     if config.model_type == "cohere":
         return logits * config.logit_scale
@@ -124,13 +122,13 @@ def finish_logits(config: Any, logits: torch.Tensor) -> torch.Tensor:
     return logits
 
 
-def _unwrap(model: Any, pretrained: type) -> Any:
+def _unwrap(model: object, pretrained: type["PreTrainedModel"]) -> "PreTrainedModel":
     peft = sys.modules.get("peft")
     while not isinstance(model, pretrained):
         if isinstance(model, nn.parallel.DistributedDataParallel):
             model = model.module
-        elif isinstance(model, torch._dynamo.OptimizedModule):
-            model = model._orig_mod
+        elif (inner := compat.uncompiled(model)) is not None:
+            model = inner
         elif peft is not None and isinstance(model, peft.PeftModel):
             _check_adapters(model)
             model = model.get_base_model()
@@ -143,7 +141,7 @@ def _unwrap(model: Any, pretrained: type) -> Any:
     return model
 
 
-def _check_adapters(model: Any) -> None:
+def _check_adapters(model: nn.Module) -> None:
     for name, adapter in getattr(model, "peft_config", {}).items():
         searches_row = getattr(adapter, "alora_invocation_tokens", None)
         if adapter.peft_type not in _TOKENWISE_ADAPTERS or searches_row:
@@ -152,11 +150,11 @@ def _check_adapters(model: Any) -> None:
             )
 
 
-def _head(model: Any) -> Head:
+def _head(model: "PreTrainedModel") -> Head:
     classes = (
         cls for cls in type(model).__mro__ if cls.__module__.startswith("transformers.models.")
     )
-    stock: Any = next(classes, None)
+    stock = cast(type[nn.Module] | None, next(classes, None))
     if stock is None or type(model).forward is not stock.forward:
         _refuse(model, "its forward is not transformers' own, so it is not known to be exact")
     if model.base_model is model:
@@ -171,11 +169,12 @@ def _head(model: Any) -> Head:
     )
 
 
-def _check_options(model: Any, config: Any, head: Head) -> None:
+def _check_options(model: "PreTrainedModel", config: "PreTrainedConfig", head: Head) -> None:
     for option, reason in _REFUSED_OPTIONS.items():
         if value := getattr(config, option, None) or getattr(model.config, option, None):
             _refuse(model, f"its config has {option}={value!r}, and {reason}")
-    if getattr(config, "reorder_and_upcast_attn", False) and config._attn_implementation == "eager":
+    is_eager = compat.attention_implementation(config) == "eager"
+    if getattr(config, "reorder_and_upcast_attn", False) and is_eager:
         _refuse(model, "with reorder_and_upcast_attn, its eager attention cannot be replaced")
     decoder = config.model_type in DECODERS
     stated = getattr(config, "is_causal", None)
@@ -187,7 +186,7 @@ def _check_options(model: Any, config: Any, head: Head) -> None:
         _refuse(model, "it predicts the next token, but its attention is not causal")
 
 
-def _max_positions(model: Any, config: Any) -> int | None:
+def _max_positions(model: nn.Module, config: "PreTrainedConfig") -> int | None:
     """The most positions at which rotary embeddings do not yet depend on the batch."""
     rope = getattr(config, "rope_parameters", None) or {}
     limits = []
@@ -202,5 +201,5 @@ def _max_positions(model: Any, config: Any) -> int | None:
     return min(limits, default=None)
 
 
-def _refuse(model: Any, reason: str) -> NoReturn:
+def _refuse(model: nn.Module, reason: str) -> NoReturn:
     raise ValueError(f"{type(model).__name__} cannot run packed: {reason}. Run it padded.")

@@ -3,13 +3,13 @@
 import contextlib
 import threading
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
 from torch import nn
 
-from jaxpack._core.primitives import offsets_of
+from jaxpack._core.primitives import int32_offsets
 from jaxpack._core.segments import ids_from_offsets, ranks
 from torch_bridge._interop.exchange import from_host
 from torch_bridge._ops.attention.placed import place
@@ -22,12 +22,15 @@ from torch_bridge.hf._models import (
     refuse_long_positions,
 )
 
+if TYPE_CHECKING:
+    from transformers.utils import ModelOutput
+
 _hook_lock = threading.Lock()
 
 
 def run_packed(
-    model: nn.Module, inputs: Mapping[str, torch.Tensor], lengths: list[int], **kwargs: Any
-) -> Any:
+    model: nn.Module, inputs: Mapping[str, torch.Tensor], lengths: list[int], **kwargs: object
+) -> "ModelOutput":
     """Run a base model on `inputs` of shape (1, tokens), which hold sequences of `lengths`.
 
     The output stays packed, except `pooler_output`, which has a row for each sequence.
@@ -53,13 +56,13 @@ def row_inputs(target: Packable, row: Row, inputs: Mapping[str, torch.Tensor]) -
         )
     positions = inputs.get("position_ids")
     if positions is None:
-        positions = _positions(target.text_config, inputs.get("input_ids"), row, tokens)
+        positions = _positions(target, inputs.get("input_ids"), row, tokens)
     refuse_long_positions(target.max_positions, positions)
     place(row.segments, tokens)
     return {**inputs, **row.keywords(tokens.device), "position_ids": positions, "use_cache": False}
 
 
-def call(target: Packable, row: Row, inputs: Mapping[str, Any]) -> Any:
+def call(target: Packable, row: Row, inputs: Mapping[str, Any]) -> "ModelOutput":
     """Call the model through its wrappers, and make sure that every layer attended packed."""
     install()
     output = target.outer(**{**inputs, "return_dict": True})
@@ -80,12 +83,12 @@ def zero_empty(values: torch.Tensor, row: Row) -> torch.Tensor:
     return values.masked_fill(empty, 0)
 
 
-def pool_each(base: Any, output: Any, row: Row) -> None:
+def pool_each(base: Any, output: "ModelOutput", row: Row) -> None:
     """Replace a `pooler_output` made from the row's first token with one for each sequence."""
     if output.get("pooler_output") is None:
         return
-    hidden = output.last_hidden_state.squeeze(0)
-    starts = offsets_of(np.array(row.lengths))[:-1]
+    hidden = output["last_hidden_state"].squeeze(0)
+    starts = int32_offsets(np.array(row.lengths))[:-1]
     first = from_host(starts.clip(max=len(hidden) - 1), hidden)
     output["pooler_output"] = zero_empty(base.pooler(hidden.index_select(0, first)[:, None]), row)
 
@@ -95,7 +98,7 @@ def around_base(
     target: Packable,
     row: Row,
     *,
-    after: Callable[[Any], None],
+    after: Callable[["ModelOutput"], None],
     inputs: Mapping[str, Any] | None = None,
 ) -> Iterator[None]:
     """While the head's forward runs for `row`, give its base model `inputs`, and call `after`.
@@ -107,11 +110,13 @@ def around_base(
         return len(rest) == size and rest[0].get(KEYWORD) is row
 
     @torch.compiler.disable
-    def enter(module: nn.Module, args: Any, *rest: Any) -> Any:
+    def enter(
+        module: nn.Module, args: object, *rest: Any
+    ) -> tuple[tuple[()], dict[str, object]] | None:
         return ((), {**rest[0], **inputs}) if inputs and is_ours(rest, 1) else None
 
     @torch.compiler.disable
-    def leave(module: nn.Module, args: Any, *rest: Any) -> None:
+    def leave(module: nn.Module, args: object, *rest: Any) -> None:
         if is_ours(rest, 2):
             after(rest[1])
 
@@ -124,10 +129,11 @@ def around_base(
 
 
 def _positions(
-    config: Any, input_ids: torch.Tensor | None, row: Row, like: torch.Tensor
+    target: Packable, input_ids: torch.Tensor | None, row: Row, like: torch.Tensor
 ) -> torch.Tensor:
     """The position ids that each sequence would get alone."""
-    segment_ids = ids_from_offsets(offsets_of(np.array(row.lengths)), sum(row.lengths))
+    config = target.text_config
+    segment_ids = ids_from_offsets(int32_offsets(np.array(row.lengths)), sum(row.lengths))
     positions = torch.from_numpy(ranks(segment_ids)).long()
     if config.model_type in COUNT_FROM_PADDING:
         first = torch.arange(len(positions)) - positions

@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -11,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 from jaxpack._core.sizes import static_int
 from torch_bridge._ops.packing import pack
 from torch_bridge.hf._batch import Batch, pack_batch
-from torch_bridge.hf._models import finish_logits, packable
+from torch_bridge.hf._models import Packable, finish_logits, packable
 from torch_bridge.hf._packed import around_base, call, row_inputs
 
 # The output layer is fastest on many rows, and a softmax on as few as stay in the cache.
@@ -25,6 +26,9 @@ class ResponseScores(NamedTuple):
     entropy: torch.Tensor | None
 
 
+ResponseScores.__module__ = "torch_bridge.hf"
+
+
 @torch.compiler.disable
 def response_log_probs(
     model: nn.Module,
@@ -35,7 +39,7 @@ def response_log_probs(
     temperature: float = 1.0,
     entropy: bool = False,
     chunk_size: int = 512,
-    **inputs: Any,
+    **inputs: object,
 ) -> ResponseScores:
     """Score the response tokens of a padded batch of prompts plus responses, running packed.
 
@@ -76,7 +80,7 @@ def response_log_probs(
     hidden = hidden.index_select(0, (slots - 1).to(hidden.device))
     targets = batch.tokens["input_ids"][0].index_select(0, slots).long()
 
-    score: Any = functools.partial(_score, target.model, temperature, entropy)
+    score: Callable[..., torch.Tensor] = functools.partial(_score, target, temperature, entropy)
     if torch.is_grad_enabled():
         score = functools.partial(checkpoint, score, use_reentrant=False)
     count = max(1, math.ceil(len(slots) / chunk_size))
@@ -89,7 +93,7 @@ def response_log_probs(
     return ResponseScores(grids[0], grids[1] if entropy else None)
 
 
-def _response_slots(response_mask: Any, mask: torch.Tensor, batch: Batch) -> torch.Tensor:
+def _response_slots(response_mask: object, mask: torch.Tensor, batch: Batch) -> torch.Tensor:
     """Where the response tokens lie in the packed row."""
     if not isinstance(response_mask, torch.Tensor):
         raise TypeError(
@@ -118,10 +122,10 @@ def _response_slots(response_mask: Any, mask: torch.Tensor, batch: Batch) -> tor
 
 
 def _score(
-    model: Any, temperature: float, entropy: bool, hidden: torch.Tensor, targets: torch.Tensor
+    target: Packable, temperature: float, entropy: bool, hidden: torch.Tensor, targets: torch.Tensor
 ) -> torch.Tensor:
     """(tokens, 1) log-probabilities, with the entropy as a second column if asked for."""
-    logits = finish_logits(model.config, model.lm_head(hidden))
+    logits = finish_logits(target.model.config, target.model.get_submodule("lm_head")(hidden))
     rows = _CPU_SOFTMAX_ROWS if logits.is_cpu else max(1, len(logits))
     blocks = zip(logits.split(rows), targets.split(rows), strict=True)
     return torch.cat([_from_logits(*block, temperature, entropy) for block in blocks])

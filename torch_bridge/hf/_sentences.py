@@ -12,19 +12,25 @@ import threading
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import torch
 from torch import Tensor, nn
 
-from jaxpack._core.columns.features import MASK, OFFSETS, Features
+from jaxpack._core.columns.features import MASK, OFFSETS, Features, Model
 from jaxpack._core.columns.packed import check_packable
+from torch_bridge._interop import compat
 from torch_bridge._ops.columns import TORCH
 from torch_bridge._ops.packing import pack, plan, unpack
 from torch_bridge.hf._models import packable
 from torch_bridge.hf._packed import run_packed
 
+if TYPE_CHECKING:
+    from sentence_transformers.sentence_transformer.modules import Transformer
+
 Outputs = dict[str, Any]
+
+_BASE_MODULE = "sentence_transformers.base.model"
 
 # A larger pass no longer fits a CPU's cache, and gains nothing in its matrix products.
 _CPU_TOKENS = 2048
@@ -34,16 +40,17 @@ _NOT_FOR_THE_BACKBONE = {
     "all_layer_embeddings", "modality", "offset_mapping", "prompt_length", "sentence_embedding",
     "special_tokens_mask", "task", "token_embeddings",
 }  # fmt: skip
-_IGNORE_PADDING = ("Dense", "Dropout", "LayerNorm", "Normalize", "Pooling", "WeightedLayerPooling")
 
-_SOURCE: ContextVar[tuple[Any, Callable[[Features], Outputs]] | None] = ContextVar(
+_SOURCE: ContextVar[tuple[nn.Module, Callable[[Features], Outputs]] | None] = ContextVar(
     "jaxpack.token_embeddings", default=None
 )
 _callers: Counter[nn.Module] = Counter()
 _lock = threading.Lock()
 
 
-def encode(model: nn.Module, sentences: Any, *, batch_size: int = 128, **options: Any) -> Any:
+def encode(
+    model: nn.Module, sentences: str | Sequence[str], *, batch_size: int = 128, **options: Any
+) -> Any:
     """Return what `model.encode(sentences, **options)` returns, without computing on padding.
 
     `model` is a `SentenceTransformer` on text. `batch_size` sentences are tokenised and pooled at
@@ -69,7 +76,7 @@ def encode(model: nn.Module, sentences: Any, *, batch_size: int = 128, **options
 
     def embed(features: Features) -> Outputs:
         if OFFSETS in features:
-            return type(transformer).forward(transformer, features)
+            return type(transformer).forward(transformer, dict(features))
         _check_column(transformer, features)
         limit = _CPU_TOKENS if features[MASK].device.type == "cpu" else None
         return _run_backbone(transformer.model, [features], limit)[0]
@@ -78,7 +85,7 @@ def encode(model: nn.Module, sentences: Any, *, batch_size: int = 128, **options
         return inner.encode(sentences, batch_size=batch_size, **options)
 
 
-def embed_packed(model: Any, columns: Sequence[Features]) -> list[Tensor]:
+def embed_packed(model: Model, columns: Sequence[Features]) -> list[Tensor]:
     """The sentence embeddings of each column, from one pass of the backbone over all of them."""
     if TORCH.merging_disabled(columns):
         return [model(column)["sentence_embedding"] for column in columns]
@@ -103,21 +110,25 @@ def embed_packed(model: Any, columns: Sequence[Features]) -> list[Tensor]:
     return embeddings
 
 
-def unwrap(model: Any) -> Any:
+def unwrap(model: object) -> Any:
     """The sentence-transformers model that `model` is or wraps, or None if there is none."""
-    base: Any = getattr(sys.modules.get("sentence_transformers.base.model"), "BaseModel", ())
+    base: type | tuple[()] = getattr(sys.modules.get(_BASE_MODULE), "BaseModel", ())
     inner = model
     while isinstance(inner, nn.Module) and not isinstance(inner, base):
         if isinstance(inner, nn.DataParallel) and unwrap(inner.module) is not None:
             _refuse("DataParallel copies it into threads; use DistributedDataParallel")
-        inner = getattr(inner, "_orig_mod", getattr(inner, "module", None))
+        inner = compat.uncompiled(inner) or getattr(inner, "module", None)
     return inner if isinstance(inner, base) else None
 
 
-def _packable_transformer(model: Any) -> Any:
+def _packable_transformer(model: object) -> "Transformer":
     """The first module of `model`, once every module is known to give the same numbers packed."""
-    library: Any = sys.modules.get("sentence_transformers")
-    if unwrap(model) is None or not isinstance(model, library.SentenceTransformer):
+    library = sys.modules.get("sentence_transformers")
+    if (
+        library is None
+        or unwrap(model) is None
+        or not isinstance(model, library.SentenceTransformer)
+    ):
         raise TypeError(
             f"model must be a SentenceTransformer, got {type(model).__name__}. Load it with "
             "sentence-transformers 6.3 or later, or use its own encode or embed_columns_padded."
@@ -129,19 +140,22 @@ def _packable_transformer(model: Any) -> Any:
     if transformer.backend != "torch":
         _refuse(f"its backend is {transformer.backend!r}, not 'torch'")
     packable(transformer.model)
-    known = [getattr(modules, name).forward for name in _IGNORE_PADDING]
+    known = (
+        *(modules.Dense, modules.Dropout, modules.LayerNorm, modules.Normalize),
+        *(modules.Pooling, modules.WeightedLayerPooling),
+    )
     for module in rest:
         if type(module).forward is modules.Router.forward:
             rest.extend(step for route in module.sub_modules.values() for step in route)
-        elif type(module).forward not in known:
+        elif type(module).forward not in [kind.forward for kind in known]:
             _refuse(
                 f"its module {type(module).__name__} may read the embeddings of padding. "
-                f"Those known not to are {', '.join(_IGNORE_PADDING)}"
+                f"Those known not to are {', '.join(kind.__name__ for kind in known)}"
             )
     return transformer
 
 
-def _check_column(transformer: Any, column: Features) -> None:
+def _check_column(transformer: "Transformer", column: Features) -> None:
     check_packable(TORCH, column)
     if unknown := column.keys() - {MASK, *_PER_TOKEN, *_NOT_FOR_THE_BACKBONE}:
         _refuse(f"only text is packed, and the features include {sorted(unknown)}")
@@ -162,7 +176,9 @@ def _check_column(transformer: Any, column: Features) -> None:
             _refuse("with absolute positions, its results on left padding depend on the batch")
 
 
-def _run_backbone(backbone: Any, columns: Sequence[Features], limit: int | None) -> list[Outputs]:
+def _run_backbone(
+    backbone: nn.Module, columns: Sequence[Features], limit: int | None
+) -> list[Outputs]:
     """The first module's outputs for each column, with zeros on padding."""
     target = packable(backbone)
     keys = [key for key in _PER_TOKEN if target.accepts(key) and any(key in c for c in columns)]
@@ -182,7 +198,7 @@ def _run_backbone(backbone: Any, columns: Sequence[Features], limit: int | None)
     for group in _group(lengths, limit):
         end = start + sum(group)
         output = run_packed(backbone, {k: v[:, start:end] for k, v in tokens.items()}, group)
-        passes.append([output.last_hidden_state, *(output.get("hidden_states") or ())])
+        passes.append([output["last_hidden_state"], *(output.get("hidden_states") or ())])
         start = end
     capacities = [layout.capacity for layout in layouts]
     states = [
@@ -232,7 +248,9 @@ def _embeddings_from(transformer: Any, source: Callable[[Features], Outputs]) ->
 
 
 @torch.compiler.disable
-def _forward(transformer: Any, features: dict[str, Any], **options: Any) -> dict[str, Any]:
+def _forward(
+    transformer: "Transformer", features: dict[str, Any], **options: Any
+) -> dict[str, Any]:
     owner, source = _SOURCE.get() or (None, None)
     if source is None or owner is not transformer:
         return type(transformer).forward(transformer, features, **options)

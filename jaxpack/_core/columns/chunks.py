@@ -1,10 +1,12 @@
 """Cut a padded, flattened or vision batch into chunks of rows."""
 
+from collections.abc import Sequence
 from itertools import pairwise
 from typing import Any
 
 import numpy as np
 
+from jaxpack._core.arrays import ShapedT, is_traced
 from jaxpack._core.buckets import Buckets
 from jaxpack._core.columns.features import (
     MASK,
@@ -40,7 +42,7 @@ class _Whole(Exception):
 
 
 def chunk(
-    backend: Backend, features: Features, size: int | None, buckets: Buckets | None
+    backend: Backend[ShapedT], features: Features, size: int | None, buckets: Buckets | None
 ) -> list[Features]:
     """Batches of `size` rows each. A batch that needs no cut, or allows none, comes back as is."""
     if size is None or (rows := count_rows(backend, features)) <= size:
@@ -55,18 +57,18 @@ def chunk(
     except _Whole as reason:
         log_once(f"A batch runs in one forward pass instead of in chunks, because {reason}.")
         return [features]
-    chunks: list[Any] = [dict(features) for _ in cuts[1:]]
+    chunks = [dict(features) for _ in cuts[1:]]
     for key, values in pieces.items():
         for part, value in zip(chunks, values, strict=True):
             if value is _ABSENT:
                 del part[key]
             else:
                 part[key] = value
-    return chunks
+    return [*chunks]
 
 
 def _cut_padded(
-    backend: Backend,
+    backend: Backend[ShapedT],
     features: Features,
     cuts: list[int],
     pieces: dict[str, Pieces],
@@ -94,14 +96,18 @@ def _cut_padded(
 
 
 def _used_widths(
-    backend: Backend, features: Features, cuts: list[int], width: int, buckets: Buckets | None
+    backend: Backend[ShapedT],
+    features: Features,
+    cuts: list[int],
+    width: int,
+    buckets: Buckets | None,
 ) -> list[int]:
     """Each chunk's width without its trailing padding. A chunk of only padding keeps it all."""
     masks = [features[MASK]]
     # ColBERT scores the expansion slots of a query, although its mask hides them.
     if backend.is_array(expansion := features.get("query_expansion_positions")):
         masks.append(expansion)
-    if any(map(backend.is_traced, masks)):
+    if is_traced(*masks):
         return [width] * (len(cuts) - 1)
     used = np.zeros((len(cuts) - 1, cuts[1], width), bool)
     by_row = used.reshape(-1, width)[: cuts[-1]]
@@ -114,7 +120,7 @@ def _used_widths(
 
 
 def _cut_flattened(
-    backend: Backend, features: Features, cuts: list[int], pieces: dict[str, Pieces]
+    backend: Backend[ShapedT], features: Features, cuts: list[int], pieces: dict[str, Pieces]
 ) -> None:
     for side in "qk":
         name = f"cu_seq_lens_{side}"
@@ -133,7 +139,7 @@ def _cut_flattened(
         if side == "q":
             starts = [offsets[cut] for cut in cuts]
 
-    ids: Any = features.get("input_ids")
+    ids = features.get("input_ids")
     width = ids.shape[-1] if backend.is_array(ids) else starts[-1]
     if width < starts[-1]:
         raise ValueError(
@@ -157,7 +163,7 @@ def _cut_flattened(
             pieces[key] = [piece - cut for piece, cut in zip(pieces[key], cuts, strict=False)]
 
 
-def _cut_media(backend: Backend, features: Features, cuts: list[int]) -> dict[str, Pieces]:
+def _cut_media(backend: Backend[ShapedT], features: Features, cuts: list[int]) -> dict[str, Pieces]:
     """Cut the entries that have a row for each image, video or patch."""
     pieces = {}
     for pixels, grid, per_sample, companions in _MEDIA:
@@ -202,7 +208,7 @@ def _cut_media(backend: Backend, features: Features, cuts: list[int]) -> dict[st
 
 
 def _uncut_arrays(
-    backend: Backend, features: Features, pieces: dict[str, Pieces]
+    backend: Backend[ShapedT], features: Features, pieces: dict[str, Pieces]
 ) -> list[tuple[str, Any, tuple[int, ...]]]:
     return [
         (key, value, value.shape)
@@ -211,9 +217,9 @@ def _uncut_arrays(
     ]
 
 
-def _counts(backend: Backend, features: Features, key: str) -> np.ndarray:
+def _counts(backend: Backend[ShapedT], features: Features, key: str) -> np.ndarray:
     value = features[key]
-    if backend.is_traced(value):
+    if is_traced(value):
         raise _Whole(f"{key!r} is traced, and a chunk needs a static size")
     return backend.to_host(value) if backend.is_array(value) else np.asarray(value)
 
@@ -223,6 +229,6 @@ def _running_total(counts: np.ndarray, cuts: list[int]) -> list[int]:
     return [totals[cut] for cut in cuts]
 
 
-def _slices(value: Any, cuts: list[int]) -> Pieces:
+def _slices(value: Sequence[object], cuts: list[int]) -> Pieces:
     """Models expect no pixels at all, rather than an empty array, in a chunk with only text."""
     return [value[a:b] if b > a else _ABSENT for a, b in pairwise(cuts)]

@@ -4,9 +4,11 @@ import enum
 import logging
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeGuard
 
 import numpy as np
+
+from jaxpack._core.arrays import ShapedT, is_traced
 
 Features = Mapping[str, Any]
 Model = Callable[..., Any]
@@ -14,41 +16,38 @@ Model = Callable[..., Any]
 MASK = "attention_mask"
 OFFSETS = "cu_seq_lens_q"
 PROMPT_LENGTH = "prompt_length"
-IGNORE_INDEX = -100
 
 _MEDIA = re.compile("pixel|grid|_sizes$|spatial_shapes|aspect_ratio|^(image|video)_position_ids$")
 _OTHER_STREAM = re.compile("^decoder_|^input_(features|values)|^feature_attention_mask$")
 
 
-class Backend(Protocol):
+class Backend(Protocol[ShapedT]):
     """The few things that differ between JAX arrays and tensors."""
 
-    def is_array(self, value: Any) -> bool: ...
+    def is_array(self, value: object) -> TypeGuard[ShapedT]: ...
 
-    def is_traced(self, value: Any) -> bool: ...
+    def is_inexact(self, array: ShapedT) -> bool: ...
 
-    def is_inexact(self, array: Any) -> bool: ...
-
-    def holds(self, array: Any, value: int) -> bool:
+    def holds(self, array: ShapedT, value: int) -> bool:
         """Whether the dtype of `array` can hold `value`."""
 
-    def equal(self, left: Any, right: Any) -> bool:
+    def equal(self, left: ShapedT, right: ShapedT) -> bool:
         """Whether two concrete arrays have the same shape and values."""
 
-    def to_host(self, array: Any) -> np.ndarray:
+    def to_host(self, array: ShapedT) -> np.ndarray:
         """The values of a concrete mask, or of concrete counts."""
 
-    def to_bool(self, array: Any) -> Any: ...
+    def to_bool(self, array: ShapedT) -> ShapedT: ...
 
-    def join(self, arrays: Sequence[Any], width: int | None = None, fill: int = 0) -> Any:
+    def join(self, arrays: Sequence[ShapedT], width: int | None = None, fill: int = 0) -> ShapedT:
         """Concatenate rows, after filling axis 1 on the right up to `width`, if that is given."""
 
-    def split(self, array: Any, rows: list[int]) -> list[Any]: ...
+    def split(self, array: ShapedT, rows: list[int]) -> Sequence[ShapedT]: ...
 
-    def per_row(self, value: Any, mask: Any) -> Any:
+    def per_row(self, value: ShapedT | int, mask: ShapedT) -> ShapedT:
         """An int or an array, broadcast to one value for each row of `mask`."""
 
-    def for_model(self, features: Features) -> Any:
+    def for_model(self, features: Features) -> Features:
         """`features` as the model takes them: the same object, unless an entry must change."""
 
     def merging_disabled(self, columns: Sequence[Features]) -> bool: ...
@@ -111,18 +110,18 @@ def spans_token_pairs(key: str, shape: Sequence[int], width: int | None) -> bool
     return len(shape) > 2 and shape[-1] == shape[-2] == width and role(key) is Role.PAIRS
 
 
-def mask_width(backend: Backend, features: Features) -> int | None:
+def mask_width(backend: Backend[ShapedT], features: Features) -> int | None:
     """The width of a `(batch, seq_len)` mask, or None if there is no such mask."""
-    mask: Any = features.get(MASK)
+    mask = features.get(MASK)
     return mask.shape[1] if backend.is_array(mask) and mask.ndim == 2 else None
 
 
-def count_rows(backend: Backend, features: Features) -> int:
+def count_rows(backend: Backend[ShapedT], features: Features) -> int:
     """The number of sequences in a padded or flattened batch."""
     if OFFSETS in features:
         return len(features[OFFSETS]) - 1
     for key in ("input_ids", MASK, *features):
-        value: Any = features.get(key)
+        value = features.get(key)
         if key != PROMPT_LENGTH and backend.is_array(value) and value.ndim:
             return value.shape[0]
     raise ValueError(
@@ -142,11 +141,11 @@ def as_columns(features_list: Iterable[Features]) -> list[Features]:
     return columns
 
 
-def same_metadata(backend: Backend, first: Any, other: Any) -> bool:
+def same_metadata(backend: Backend[ShapedT], first: object, other: object) -> bool:
     """Whether two values are known to be equal. Traced ones are only if they are one object."""
-    if first is other and (type(first) is str or backend.is_traced(first)):
+    if first is other and (type(first) is str or is_traced(first)):
         return True
-    if backend.is_traced(first) or backend.is_traced(other):
+    if is_traced(first, other):
         return False
     if backend.is_array(first) or backend.is_array(other):
         return backend.is_array(first) and backend.is_array(other) and backend.equal(first, other)

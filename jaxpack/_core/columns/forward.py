@@ -1,8 +1,8 @@
 """Run a model on merged or chunked columns, and hand each column its rows."""
 
 from collections.abc import Iterable, Mapping
-from typing import Any
 
+from jaxpack._core.arrays import ShapedT
 from jaxpack._core.buckets import Buckets
 from jaxpack._core.columns.chunks import chunk
 from jaxpack._core.columns.features import MASK, Backend, Features, Model, as_columns, count_rows
@@ -11,14 +11,14 @@ from jaxpack._core.sizes import static_int
 
 
 def embed_sentences(
-    backend: Backend,
+    backend: Backend[ShapedT],
     model: Model,
     features_list: Iterable[Features],
     separate_first: bool,
     pad_token_id: int,
     buckets: Buckets | None = None,
-) -> list[Any]:
-    def embed(features: Features) -> Any:
+) -> list[ShapedT]:
+    def embed(features: Features) -> ShapedT:
         features = round_width(backend, features, buckets, pad_token_id)
         return sentence_embedding(backend, model, features)
 
@@ -33,14 +33,14 @@ def embed_sentences(
 
 
 def embed_tokens(
-    backend: Backend,
+    backend: Backend[ShapedT],
     model: Model,
     features: Features,
     task: str | None,
     mini_batch_size: int | None,
     pad_token_id: int = 0,
     buckets: Buckets | None = None,
-) -> tuple[Any, Any]:
+) -> tuple[ShapedT, ShapedT]:
     size = _chunk_size(mini_batch_size)
     features = round_width(backend, features, buckets, pad_token_id)
     keywords = {} if task is None else {"task": task}
@@ -56,15 +56,15 @@ def embed_tokens(
 
 
 def embed_token_columns(
-    backend: Backend,
+    backend: Backend[ShapedT],
     model: Model,
     features_list: Iterable[Features],
     mini_batch_size: int | None,
     task_default: str | None,
     pad_token_id: int,
     buckets: Buckets | None = None,
-) -> tuple[list[Any], list[Any]]:
-    def embed(features: Features) -> tuple[Any, Any]:
+) -> tuple[list[ShapedT], list[ShapedT]]:
+    def embed(features: Features) -> tuple[ShapedT, ShapedT]:
         task = features.get("task", task_default)
         embeddings, mask = embed_tokens(backend, model, features, task, size, pad_token_id, buckets)
         return embeddings, backend.to_bool(mask)
@@ -79,25 +79,25 @@ def embed_token_columns(
     return split_rows(backend, embeddings, rows), split_rows(backend, mask, rows)
 
 
-def sentence_embedding(backend: Backend, model: Model, features: Features) -> Any:
+def sentence_embedding(backend: Backend[ShapedT], model: Model, features: Features) -> ShapedT:
     output = model(backend.for_model(features))
     return output if backend.is_array(output) else _entry(output, "sentence_embedding")
 
 
-def split_rows(backend: Backend, array: Any, rows: list[int]) -> list[Any]:
+def split_rows(backend: Backend[ShapedT], array: ShapedT, rows: list[int]) -> list[ShapedT]:
     if not array.ndim or array.shape[0] != sum(rows):
         raise ValueError(
             f"model returned shape {tuple(array.shape)} for {sum(rows)} sequences. "
             "Make it return one row for each sequence."
         )
-    return backend.split(array, rows)
+    return list(backend.split(array, rows))
 
 
 def _chunk_size(size: int | None) -> int | None:
     return None if size is None else static_int("mini_batch_size", size, minimum=1)
 
 
-def _entry(output: Any, key: str) -> Any:
+def _entry(output: Mapping[str, ShapedT], key: str) -> ShapedT:
     try:
         return output[key]
     except (KeyError, IndexError, TypeError):

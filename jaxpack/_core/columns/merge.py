@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from typing import Any
 
+from jaxpack._core.arrays import ShapedT, is_traced
 from jaxpack._core.buckets import Buckets
 from jaxpack._core.columns.features import (
-    IGNORE_INDEX,
     MASK,
     OFFSETS,
     PROMPT_LENGTH,
@@ -20,6 +20,7 @@ from jaxpack._core.columns.features import (
     spans_token_pairs,
     token_axis,
 )
+from jaxpack._core.fills import IGNORED_LABEL
 from jaxpack._core.sizes import static_int
 
 
@@ -28,7 +29,7 @@ class _Apart(Exception):
 
 
 def merge(
-    backend: Backend, columns: Sequence[Features], pad_token_id: int
+    backend: Backend[ShapedT], columns: Sequence[Features], pad_token_id: int
 ) -> dict[str, Any] | None:
     """One batch with the rows of each column in turn, or None if it could change a result."""
     pad_token_id = static_int("pad_token_id", pad_token_id, minimum=None)
@@ -56,7 +57,7 @@ def merge(
 
 
 def round_width(
-    backend: Backend, features: Features, buckets: Buckets | None, pad_token_id: int
+    backend: Backend[ShapedT], features: Features, buckets: Buckets | None, pad_token_id: int
 ) -> Features:
     """`features`, filled on the right up to a bucket wherever the model cannot read the fill."""
     if buckets is None:
@@ -92,22 +93,22 @@ def round_width(
         return features
 
 
-def _padded_rows(backend: Backend, features: Features) -> int | None:
+def _padded_rows(backend: Backend[ShapedT], features: Features) -> int | None:
     for key in ("input_ids", MASK):
-        value: Any = features.get(key)
+        value = features.get(key)
         if backend.is_array(value) and value.ndim >= 2:
             return value.shape[0]
     return None
 
 
 def _merge_entry(
-    backend: Backend,
+    backend: Backend[ShapedT],
     columns: Sequence[Features],
     key: str,
     rows: int,
     widths: list[int | None],
     pad_token_id: int,
-) -> Any:
+) -> object:
     values = [column[key] for column in columns]
     first = values[0]
     if key == PROMPT_LENGTH or not backend.is_array(first):
@@ -118,7 +119,7 @@ def _merge_entry(
         raise _Apart(f"{key!r} is an array in only some of them") from None
     shape = shapes[0]
     # jit turns a Python number into a traced scalar.
-    if not shape and backend.is_traced(first):
+    if not shape and is_traced(first):
         return _shared(backend, key, values)
     if not shape or shape[0] != rows or has_leading_axes(columns[0], key, shape):
         raise _Apart(f"{key!r} does not have one row for each sample")
@@ -139,7 +140,7 @@ def _merge_entry(
     return backend.join(values, max(own), fill)
 
 
-def _shared(backend: Backend, key: str, values: list[Any]) -> Any:
+def _shared(backend: Backend[ShapedT], key: str, values: Sequence[object]) -> object:
     first = values[0]
     for value in values[1:]:
         if not same_metadata(backend, first, value):
@@ -147,13 +148,13 @@ def _shared(backend: Backend, key: str, values: list[Any]) -> Any:
     return first
 
 
-def _fill(backend: Backend, key: str, values: list[Any], pad_token_id: int) -> int:
+def _fill(backend: Backend[ShapedT], key: str, values: list[Any], pad_token_id: int) -> int:
     if any(map(backend.is_inexact, values)):
         raise _Apart(f"{key!r} holds floats that would need padding")
     if role(key) is Role.LABELS:
-        if not all(backend.holds(value, IGNORE_INDEX) for value in values):
-            raise _Apart(f"the dtype of {key!r} cannot hold {IGNORE_INDEX}")
-        return IGNORE_INDEX
+        if not all(backend.holds(value, IGNORED_LABEL) for value in values):
+            raise _Apart(f"the dtype of {key!r} cannot hold {IGNORED_LABEL}")
+        return IGNORED_LABEL
     if key != "input_ids" or not pad_token_id:
         return 0
     for value in values:

@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
+from jaxpack._core.arrays import ShapedT
 from jaxpack._core.columns.features import (
-    IGNORE_INDEX,
     MASK,
     OFFSETS,
     PROMPT_LENGTH,
@@ -24,25 +24,27 @@ from jaxpack._core.columns.features import (
     token_axis,
 )
 from jaxpack._core.columns.forward import sentence_embedding, split_rows
+from jaxpack._core.fills import IGNORED_LABEL
+from jaxpack._core.layout import Layout
 
 _LAYOUT_FIELDS = ("segment_ids", "positions", "seqlens")
 _ALWAYS_PER_TOKEN = ("input_ids", "inputs_embeds", "position_ids", "token_type_ids")
 
 
 def embed_packed(
-    backend: Backend,
+    backend: Backend[ShapedT],
     model: Model,
     features_list: Iterable[Features],
-    plan: Callable[[Any], Any],
-    pack: Callable[..., Any],
-) -> list[Any]:
+    plan: Callable[..., Layout[Any]],
+    pack: Callable[..., Features],
+) -> list[ShapedT]:
     """One embedding array for each column. `plan` and `pack` are the backend's own."""
     columns = as_columns(features_list)
     for column in columns:
         check_packable(backend, column)
     groups = _groups(backend, columns)
     batches = [_pack(backend, [columns[i] for i in group], plan, pack) for group in groups]
-    embedded: dict[int, Any] = {}
+    embedded: dict[int, ShapedT] = {}
     for group, batch in zip(groups, batches, strict=True):
         rows = [len(columns[i][MASK]) for i in group]
         parts = split_rows(backend, sentence_embedding(backend, model, batch), rows)
@@ -50,7 +52,7 @@ def embed_packed(
     return [embedded[i] for i in range(len(columns))]
 
 
-def check_packable(backend: Backend, column: Features) -> None:
+def check_packable(backend: Backend[ShapedT], column: Features) -> None:
     """Raise unless `column` is a padded batch whose masked slots are only padding."""
     if OFFSETS in column:
         raise ValueError(
@@ -80,7 +82,7 @@ def check_packable(backend: Backend, column: Features) -> None:
         )
 
 
-def _groups(backend: Backend, columns: Sequence[Features]) -> list[list[int]]:
+def _groups(backend: Backend[ShapedT], columns: Sequence[Features]) -> list[list[int]]:
     """The columns that can share each pass: all of them, unless their metadata differs."""
     if backend.merging_disabled(columns):
         return [[i] for i in range(len(columns))]
@@ -100,7 +102,7 @@ def _groups(backend: Backend, columns: Sequence[Features]) -> list[list[int]]:
     return groups
 
 
-def _conflicts(backend: Backend, first: Features, other: Features) -> list[str]:
+def _conflicts(backend: Backend[ShapedT], first: Features, other: Features) -> list[str]:
     def agree(key: str) -> bool:
         if key not in first or key not in other:
             return False
@@ -111,7 +113,7 @@ def _conflicts(backend: Backend, first: Features, other: Features) -> list[str]:
     return [key for key in {**first, **other} if key != PROMPT_LENGTH and not agree(key)]
 
 
-def _has_rows(backend: Backend, value: Any) -> bool:
+def _has_rows(backend: Backend[ShapedT], value: object) -> bool:
     return backend.is_array(value) and value.ndim > 0
 
 
@@ -123,10 +125,10 @@ def _row_shape(column: Features, key: str) -> tuple[int | None, ...]:
 
 
 def _pack(
-    backend: Backend,
+    backend: Backend[ShapedT],
     columns: Sequence[Features],
-    plan: Callable[[Any], Any],
-    pack: Callable[..., Any],
+    plan: Callable[..., Layout[Any]],
+    pack: Callable[..., Features],
 ) -> dict[str, Any]:
     batch, tokens = dict(columns[0]), {}
     width = max(column[MASK].shape[1] for column in columns)
@@ -144,12 +146,13 @@ def _pack(
     del batch[MASK]
     layout = plan(tokens.pop(MASK))
     fill = {
-        key: IGNORE_INDEX
+        key: IGNORED_LABEL
         for key, value in tokens.items()
-        if role(key) is Role.LABELS and backend.holds(value, IGNORE_INDEX)
+        if role(key) is Role.LABELS and backend.holds(value, IGNORED_LABEL)
     }
     packed = pack(tokens, layout, fill=fill or 0)
-    return {**batch, **packed, **{name: getattr(layout, name) for name in _LAYOUT_FIELDS}}
+    fields = layout.segment_ids, layout.positions, layout.seqlens
+    return {**batch, **packed, **dict(zip(_LAYOUT_FIELDS, fields, strict=True))}
 
 
 def _check_rows(column: Features, key: str) -> None:
@@ -168,7 +171,7 @@ def _check_rows(column: Features, key: str) -> None:
         )
 
 
-def _prompt_lengths(backend: Backend, column: Features) -> Any:
+def _prompt_lengths(backend: Backend[ShapedT], column: Features) -> ShapedT:
     value, rows = column.get(PROMPT_LENGTH, 0), len(column[MASK])
     if (shape := tuple(np.shape(value))) not in ((), (1,), (rows,)):
         raise ValueError(

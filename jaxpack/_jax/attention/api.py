@@ -1,16 +1,15 @@
 """`segment_attention`."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
+from jax.lax import PrecisionLike
 from jaxtyping import Array, ArrayLike, Float, Int
 
-from jaxpack._core.segments import read_window
-from jaxpack._jax.arrays import exact, is_traced, vary_together
+from jaxpack._core.arrays import is_traced
+from jaxpack._core.attention import check_attention_shapes, read_window
+from jaxpack._jax.arrays import in_jax_dtype, vary_together
 from jaxpack._jax.attention.choice import Implementation, attend
 from jaxpack._jax.attention.kernel import Options
-from jaxpack._jax.attention.shapes import check_attention_shapes
 from jaxpack._jax.segments import read_ids
 
 
@@ -42,23 +41,20 @@ def segment_attention(
             else `"xla"`, which runs anywhere. `"dense"` is the quadratic reference, and the only
             one with forward-mode and higher derivatives.
     """
-    return attention_with_precision(
-        q, k, v, segment_ids, causal, window, scale, implementation, precision=None
-    )
+    return checked_attention((q, k, v), segment_ids, causal, window, scale, implementation)
 
 
-def attention_with_precision(
-    q: Any,
-    k: Any,
-    v: Any,
-    segment_ids: Any,
+def checked_attention(
+    qkv: tuple[object, object, object],
+    segment_ids: object,
     causal: bool,
-    window: Any,
-    scale: Any,
+    window: tuple[int, int] | None,
+    scale: float | None,
     implementation: Implementation | None,
-    precision: Any,
+    precision: PrecisionLike = None,
 ) -> Array:
-    q, k, v, ids = exact("q", q), exact("k", k), exact("v", v), read_ids(segment_ids)
+    """`segment_attention`, with the `precision` that a Flax layer may ask for."""
+    (q, k, v), ids = map(in_jax_dtype, "qkv", qkv), read_ids(segment_ids)
     check_attention_shapes(q, k, v, ids)
     if not jnp.issubdtype(jnp.result_type(q, k, v), jnp.floating):
         raise TypeError(f"q, k and v must be floats, got dtype {q.dtype}.")
@@ -70,7 +66,9 @@ def attention_with_precision(
 
 
 @jax.jit(static_argnums=(4, 5))
-def _attention(ids: Array, q: Array, k: Array, v: Array, options: Options, name: Any) -> Array:
+def _attention(
+    ids: Array, q: Array, k: Array, v: Array, options: Options, name: Implementation | None
+) -> Array:
     dtype, shape = jnp.result_type(q, k, v), (*q.shape[:-1], v.shape[-1])
     if 0 in shape:
         return jnp.zeros(shape, dtype)

@@ -3,13 +3,15 @@
 import functools
 import importlib
 import warnings
-from typing import Any, Literal, get_args
+from types import ModuleType
+from typing import Literal, get_args
 
 import jax
+from jax.core import ShapedArray
 from jax.lax import Precision
 from jaxtyping import Array
 
-from jaxpack._core.segments import check_choice
+from jaxpack._core.checks import check_choice
 from jaxpack._jax.attention import kernel
 from jaxpack._jax.attention.dense import dense
 from jaxpack._jax.attention.lowering import Target, chosen_when_lowered
@@ -40,7 +42,7 @@ def _kernel_for(name: Implementation | None) -> kernel.Kernel:
     return chosen_when_lowered(_fastest if name is None else functools.partial(_by_name, name))
 
 
-def _fastest(target: Target, q: Any, v: Any) -> kernel.Kernel:
+def _fastest(target: Target, q: ShapedArray, v: ShapedArray) -> kernel.Kernel:
     for name, platform in PLATFORMS.items():
         # jax.export refuses Triton code unless its caller waives a check.
         if platform != target.platform or (name == "pallas" and target.is_exported):
@@ -63,7 +65,7 @@ def _warn_once(name: str, obstacle: str) -> None:
     )
 
 
-def _by_name(name: Implementation, target: Target, q: Any, v: Any) -> kernel.Kernel:
+def _by_name(name: Implementation, target: Target, q: ShapedArray, v: ShapedArray) -> kernel.Kernel:
     if obstacle := _obstacle(name, target, q, v):
         raise ValueError(
             f'implementation="{name}" {obstacle}. Leave implementation out to fall back to "xla".'
@@ -71,7 +73,7 @@ def _by_name(name: Implementation, target: Target, q: Any, v: Any) -> kernel.Ker
     return _module(name).KERNEL
 
 
-def _obstacle(name: Implementation, target: Target, q: Any, v: Any) -> str | None:
+def _obstacle(name: Implementation, target: Target, q: ShapedArray, v: ShapedArray) -> str | None:
     if target.platform != PLATFORMS[name]:
         return f"runs on {PLATFORMS[name]}, but this program is for {target.platform}"
     if target.is_partitioned:
@@ -86,6 +88,6 @@ def _obstacle(name: Implementation, target: Target, q: Any, v: Any) -> str | Non
     return module.obstacle(q, v)
 
 
-def _module(name: str) -> Any:
+def _module(name: str) -> ModuleType:
     """Imported on first use, since Pallas is slow to load."""
-    return importlib.import_module(f"jaxpack._jax.attention.{name}")
+    return importlib.import_module(f"{__package__}.{name}")

@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from jaxpack._core.segments import dense_mask
+from jaxpack._core.attention import dense_mask
 from jaxpack._jax.attention.kernel import Options
 from jaxpack._jax.attention.masking import cleaned, on_real
 

@@ -2,14 +2,14 @@
 
 import contextlib
 from collections.abc import Iterator
-from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax._src.config import _check_vma
-from jax.lax import Precision
+from jax.lax import Precision, PrecisionLike
+from jax.typing import DTypeLike
 from jaxtyping import Array, Int
 
+from jaxpack._core import compat
 from jaxpack._jax.attention.ranges import key_ranges
 
 _FAST = (None, Precision.DEFAULT, "default", "fastest", "bfloat16")
@@ -18,11 +18,11 @@ _FAST = (None, Precision.DEFAULT, "default", "fastest", "bfloat16")
 @contextlib.contextmanager
 def plain_types() -> Iterator[None]:
     """Kernels index in 32 bits, and do not tell `shard_map` which mesh axes they vary over."""
-    with jax.enable_x64(False), _check_vma(False):
+    with jax.enable_x64(False), compat.without_varying_axes_check():
         yield
 
 
-def local_devices(platform: str) -> list[Any]:
+def local_devices(platform: str) -> list[jax.Device]:
     """Empty where the program is lowered for another machine."""
     try:
         return jax.local_devices(backend=platform)
@@ -30,7 +30,7 @@ def local_devices(platform: str) -> list[Any]:
         return []
 
 
-def matmul_precision(asked: Any, dtype: Any) -> str:
+def matmul_precision(asked: PrecisionLike, dtype: DTypeLike) -> str:
     """The kernels have two settings. Products of half-precision numbers are exact in either."""
     return "highest" if dtype == jnp.float32 and asked not in _FAST else "default"
 

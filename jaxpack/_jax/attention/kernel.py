@@ -14,11 +14,13 @@ for one clean row.
 
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
+from jax.lax import PrecisionLike
 from jaxtyping import Array
 
+from jaxpack._jax.arrays import Arrays
 from jaxpack._jax.attention.rows import over_rows
 
 
@@ -28,13 +30,13 @@ class Options(NamedTuple):
     left: int | None
     right: int | None
     scale: float
-    precision: Any = None
+    precision: PrecisionLike = None
 
 
 class Kernel(NamedTuple):
-    forward: Callable[..., tuple[Array, Array]]
+    forward: Callable[..., Arrays]
     """`(options, segment_ids, q, k, v) -> (out, log_totals)`"""
-    backward: Callable[..., tuple[Array, Array, Array]]
+    backward: Callable[..., Arrays]
     """`(options, segment_ids, q, k, v, out, log_totals, d_out) -> (dq, dk, dv)`"""
 
 
@@ -46,12 +48,14 @@ def run(
     return _forward(kernel, options, segment_ids, q, k, v)[0]
 
 
-def _forward(kernel: Kernel, options: Options, *inputs: Array) -> tuple[Array, Any]:
+def _forward(kernel: Kernel, options: Options, *inputs: Array) -> tuple[Array, Arrays]:
     out, log_totals = over_rows(functools.partial(kernel.forward, options), *inputs)
     return out, (*inputs, out, log_totals)
 
 
-def _backward(kernel: Kernel, options: Options, saved: Any, d_out: Array) -> Any:
+def _backward(
+    kernel: Kernel, options: Options, saved: Arrays, d_out: Array
+) -> tuple[Array | None, ...]:
     return None, *over_rows(functools.partial(kernel.backward, options), *saved, d_out)
 
 

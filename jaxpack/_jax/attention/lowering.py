@@ -5,17 +5,24 @@ Nor can its branches tell whether the compiler is going to partition them.
 """
 
 import functools
-from collections.abc import Callable
-from typing import Any, NamedTuple, NoReturn
+from collections.abc import Callable, Sequence
+from typing import Literal, NamedTuple, NoReturn, cast
 
 import jax
 import jax.numpy as jnp
+from jax.core import ShapedArray
 from jax.extend.core import Primitive
 from jax.interpreters import ad, mlir
 from jax.sharding import AbstractMesh, ManualAxisType, PartitionSpec
+from jax.typing import DTypeLike
 from jaxtyping import Array
 
+from jaxpack._core import compat
+from jaxpack._core.arrays import Shape
+from jaxpack._jax.arrays import Arrays
 from jaxpack._jax.attention.kernel import Kernel, Options
+
+Half = Literal["forward", "backward"]
 
 
 class Target(NamedTuple):
@@ -29,19 +36,21 @@ class Target(NamedTuple):
     """Try a kernel in a program of its own, which a failure cannot leave half written."""
 
 
-Choose = Callable[[Target, Any, Any], Kernel]
+Choose = Callable[[Target, ShapedArray, ShapedArray], Kernel]
 """`(target, q, v) -> kernel`, where `q` and `v` have a shape and a dtype but no values."""
 
 
 def chosen_when_lowered(choose: Choose) -> Kernel:
-    def bind(half: str, options: Options, *arrays: Array) -> Any:
+    def bind(half: Half, options: Options, *arrays: Array) -> Arrays:
         return tuple(_attention_p.bind(*arrays, choose=choose, half=half, options=options))
 
     return Kernel(functools.partial(bind, "forward"), functools.partial(bind, "backward"))
 
 
-def _result_types(ids: Any, q: Any, k: Any, v: Any, *saved: Any, half: str, **_: Any) -> list[Any]:
-    def like_q(shape: tuple[int, ...], dtype: Any) -> Any:
+def _result_types(*arrays: ShapedArray, half: Half, **_: object) -> list[ShapedArray]:
+    q, k, v = arrays[1:4]
+
+    def like_q(shape: Shape, dtype: DTypeLike) -> ShapedArray:
         whole = q.sharding.update(spec=PartitionSpec())
         return q.update(shape=shape, dtype=dtype, weak_type=False, sharding=whole)
 
@@ -51,22 +60,20 @@ def _result_types(ids: Any, q: Any, k: Any, v: Any, *saved: Any, half: str, **_:
     return [like_q((*q.shape[:-1], v.shape[-1]), q.dtype), like_q(q.shape[:-1], wide)]
 
 
-def _is_partitioned(context: Any) -> bool:
-    if isinstance(context, mlir.SPMDAxisContext):
-        return bool({*context.mesh.axis_names} - {*context.manual_axes, *context.mesh.manual_axes})
-    return getattr(context, "num_devices", 1) > 1
+def _lower(
+    ctx: mlir.LoweringRuleContext,
+    *operands: mlir.ir.Value,
+    choose: Choose,
+    half: Half,
+    options: Options,
+) -> Sequence[mlir.ir.Value]:
+    platform, avals = compat.platform(ctx), cast(list[ShapedArray], ctx.avals_in)
 
-
-def _lower(ctx: Any, *operands: Any, choose: Choose, half: str, options: Options) -> Any:
-    module = ctx.module_context
-    platform = (ctx.platforms or module.platforms)[0]
-    is_exported = module.lowering_parameters.for_export
-
-    def bound(kernel: Kernel) -> Callable[..., Any]:
+    def bound(kernel: Kernel) -> Callable[..., Arrays]:
         return functools.partial(kernel.forward if half == "forward" else kernel.backward, options)
 
     def lowering_error(kernel: Kernel) -> Exception | None:
-        shapes = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in ctx.avals_in]
+        shapes = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in avals]
         device = jax.sharding.get_abstract_mesh().abstract_device
         try:
             with jax.sharding.use_abstract_mesh(AbstractMesh((), (), abstract_device=device)):
@@ -75,25 +82,24 @@ def _lower(ctx: Any, *operands: Any, choose: Choose, half: str, options: Options
             return error
         return None
 
-    target = Target(platform, _is_partitioned(module.axis_context), is_exported, lowering_error)
-    _, q, _, v, *_ = ctx.avals_in
-    function = bound(choose(target, q, v))
+    target = Target(platform, compat.is_partitioned(ctx), compat.is_exported(ctx), lowering_error)
+    function = bound(choose(target, avals[1], avals[3]))
     # A kernel runs no collective, so it need not know which mesh axes its inputs vary over.
-    local = [x.update(manual_axis_type=ManualAxisType()) for x in ctx.avals_in]
+    local = [x.update(manual_axis_type=ManualAxisType()) for x in avals]
     return mlir.lower_fun(function)(ctx.replace(avals_in=local), *operands)
 
 
-def _run_now(*arrays: Array, **params: Any) -> Any:
+def _run_now(*arrays: Array, **params: object) -> Sequence[Array]:
     with jax.disable_jit(False):
         return _bind_jitted(*arrays, **params)
 
 
 @jax.jit(static_argnames=("choose", "half", "options"))
-def _bind_jitted(*arrays: Array, **params: Any) -> Any:
+def _bind_jitted(*arrays: Array, **params: object) -> Sequence[Array]:
     return _attention_p.bind(*arrays, **params)
 
 
-def _refuse_derivative(*_: Any, **__: Any) -> NoReturn:
+def _refuse_derivative(*_: object, **__: object) -> NoReturn:
     raise TypeError(
         "segment_attention has only a first, reverse-mode derivative. "
         'For others, pass implementation="dense".'

@@ -6,25 +6,30 @@ All rows go in one launch, and nothing masks the inputs before it.
 """
 
 import functools
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.core import ShapedArray
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import triton
+from jax.typing import DTypeLike
 from jaxtyping import Array
 
-from jaxpack._core.segments import within_reach
+from jaxpack._core.arrays import Shape
+from jaxpack._core.attention import Reach, within_reach
+from jaxpack._jax.arrays import Arrays
 from jaxpack._jax.attention import fused
 from jaxpack._jax.attention.kernel import Kernel, Options
 
 MAX_HEAD_BYTES = 512
 """Tiles of wider heads do not fit in the shared memory of every supported card."""
+Ranges = tuple[jax.Ref, jax.Ref]
+"""For each tile, the first tile that it reads, and how many."""
 
 
-def obstacle(q: Any, v: Any) -> str | None:
+def obstacle(q: ShapedArray, v: ShapedArray) -> str | None:
     if q.dtype not in (jnp.bfloat16, jnp.float16, jnp.float32):
         return f"takes bfloat16, float16 or float32, got {q.dtype}"
     limit = MAX_HEAD_BYTES // q.dtype.itemsize
@@ -65,7 +70,13 @@ class _Rows:
             shape
         )
 
-    def launch(self, kernel: Callable[..., None], reach: Any, inputs: Any, results: Any) -> Any:
+    def launch(
+        self,
+        kernel: Callable[..., None],
+        reach: Reach,
+        inputs: list[Array],
+        results: Sequence[tuple[Shape, DTypeLike]],
+    ) -> Arrays:
         """Run `kernel` once for each tile and head of its first result."""
         by_row = jax.vmap(lambda ids: fused.tile_ranges(ids, self.tile, *reach))
         first, count = by_row(self.ids.reshape(self.rows, -1))
@@ -80,10 +91,12 @@ class _Rows:
         with fused.plain_types():
             return call((first.ravel(), count.ravel()), self.ids, *inputs)
 
-    def slots(self, tile: Array) -> Any:
+    def slots(self, tile: Array) -> slice | pl.Slice:
         return pl.ds(tile * self.tile, self.tile)
 
-    def over_tiles(self, ranges: Any, own: Array, step: Callable[..., Any], carry: Any) -> Any:
+    def over_tiles(
+        self, ranges: Ranges, own: Array, step: Callable[..., Arrays], carry: Arrays
+    ) -> Arrays:
         first, count = (ref[own] for ref in ranges)
         return lax.fori_loop(first, first + count, step, carry)
 
@@ -92,7 +105,7 @@ class _Rows:
             a.astype(b.dtype), b, precision=self.precision, preferred_element_type=jnp.float32
         )
 
-    def seen(self, ids: Any, query_tile: Array, key_tile: Array, axis: int) -> Array:
+    def seen(self, ids: jax.Ref, query_tile: Array, key_tile: Array, axis: int) -> Array:
         """Who sees whom in a tile of scores whose queries lie along `axis`. Filler sees nobody."""
         offsets = jnp.arange(self.tile, dtype=jnp.int32)
         (query_ids, queries), (key_ids, keys) = (
@@ -111,23 +124,29 @@ def _without_nan(x: Array, is_careful: bool) -> Array:
     return jnp.where(_is_finite(x), x, jnp.zeros_like(x)) if is_careful else x
 
 
-def _carefully_if_needed(loop: Callable[[bool], tuple[Array, ...]]) -> tuple[Array, ...]:
+def _zeros(*like: Array) -> Arrays:
+    return tuple(jnp.zeros(x.shape, jnp.float32) for x in like)
+
+
+def _carefully_if_needed(
+    loop: Callable[..., Arrays], step: Callable[..., Arrays], start: Arrays
+) -> Arrays:
     """A weight of 0 does not hide a NaN, and looking for one would slow every step of a loop.
 
-    So only a tile whose results are not finite runs `loop` again, told to look.
+    So only a tile whose results are not finite runs `loop` again, with `step` told to look.
     """
-    results = loop(False)
+    results = loop(functools.partial(step, False), start)
     faults = sum(jnp.where(_is_finite(x), 0, 1).sum() for x in results)
-    return lax.cond(faults > 0, lambda: loop(True), lambda: results)
+    return lax.cond(faults > 0, lambda: loop(functools.partial(step, True), start), lambda: results)
 
 
-def _out(rows: _Rows, ranges: Any, ids: Any, *refs: Any) -> None:
+def _out(rows: _Rows, ranges: Ranges, ids: jax.Ref, *refs: jax.Ref) -> None:
     q_ref, k_ref, v_ref, out_ref, log_totals_ref = refs
     own, head = pl.program_id(0), pl.program_id(1)
     key_head = lax.div(head, rows.group)
     q = q_ref[rows.slots(own), head, :]
 
-    def step(is_careful: bool, tile: Array, carry: Any) -> Any:
+    def step(is_careful: bool, tile: Array, carry: Arrays) -> Arrays:
         out, top, total = carry
         k, v = (ref[rows.slots(tile), key_head, :] for ref in (k_ref, v_ref))
         scores = rows.dot(q, k.T) * rows.options.scale
@@ -140,46 +159,40 @@ def _out(rows: _Rows, ranges: Any, ids: Any, *refs: Any) -> None:
         out = out * decay[:, None] + rows.dot(weights, _without_nan(v, is_careful))
         return out, new_top, total * decay + weights.sum(1)
 
-    def loop(is_careful: bool) -> tuple[Array, ...]:
-        top = jnp.full(rows.tile, jnp.finfo(jnp.float32).min)
-        start = jnp.zeros((rows.tile, v_ref.shape[-1]), jnp.float32), top, jnp.zeros_like(top)
-        return rows.over_tiles(ranges, own, functools.partial(step, is_careful), start)
-
-    out, top, total = _carefully_if_needed(loop)
+    top = jnp.full(rows.tile, jnp.finfo(jnp.float32).min)
+    start = jnp.zeros((rows.tile, v_ref.shape[-1]), jnp.float32), top, jnp.zeros_like(top)
+    loop = functools.partial(rows.over_tiles, ranges, own)
+    out, top, total = _carefully_if_needed(loop, step, start)
     is_filler = total == 0
     total = jnp.where(is_filler, 1.0, total)
     out_ref[rows.slots(own), head, :] = (out / total[:, None]).astype(out_ref.dtype)
     log_totals_ref[head, rows.slots(own)] = jnp.where(is_filler, 0.0, top + jnp.log(total))
 
 
-def _dq(rows: _Rows, ranges: Any, ids: Any, *refs: Any) -> None:
+def _dq(rows: _Rows, ranges: Ranges, ids: jax.Ref, *refs: jax.Ref) -> None:
     q_ref, k_ref, v_ref, d_out_ref, *totals_refs, dq_ref = refs
     own, head = pl.program_id(0), pl.program_id(1)
     key_head = lax.div(head, rows.group)
     q, d_out = (ref[rows.slots(own), head, :] for ref in (q_ref, d_out_ref))
     log_total, d_total = (ref[head, rows.slots(own)][:, None] for ref in totals_refs)
 
-    def step(is_careful: bool, tile: Array, dq: Array) -> Array:
+    def step(is_careful: bool, tile: Array, carry: Arrays) -> Arrays:
         k, v = (ref[rows.slots(tile), key_head, :] for ref in (k_ref, v_ref))
         weights = jnp.exp(rows.dot(q, k.T) * rows.options.scale - log_total)
         d_scores = weights * (rows.dot(d_out, v.T) - d_total)
         d_scores = jnp.where(rows.seen(ids, own, tile, axis=0), d_scores, 0.0)
-        return dq + rows.dot(d_scores, _without_nan(k, is_careful))
+        return (carry[0] + rows.dot(d_scores, _without_nan(k, is_careful)),)
 
-    def loop(is_careful: bool) -> tuple[Array, ...]:
-        zeros = jnp.zeros(q.shape, jnp.float32)
-        return (rows.over_tiles(ranges, own, functools.partial(step, is_careful), zeros),)
-
-    (dq,) = _carefully_if_needed(loop)
+    (dq,) = _carefully_if_needed(functools.partial(rows.over_tiles, ranges, own), step, _zeros(q))
     dq_ref[rows.slots(own), head, :] = (dq * rows.options.scale).astype(dq_ref.dtype)
 
 
-def _dkv(rows: _Rows, ranges: Any, ids: Any, *refs: Any) -> None:
+def _dkv(rows: _Rows, ranges: Ranges, ids: jax.Ref, *refs: jax.Ref) -> None:
     q_ref, k_ref, v_ref, d_out_ref, *totals_refs, dk_ref, dv_ref = refs
     own, key_head = pl.program_id(0), pl.program_id(1)
     k, v = (ref[rows.slots(own), key_head, :] for ref in (k_ref, v_ref))
 
-    def step(is_careful: bool, head: Array, tile: Array, carry: Any) -> Any:
+    def step(is_careful: bool, head: Array, tile: Array, carry: Arrays) -> Arrays:
         dk, dv = carry
         q, d_out = (ref[rows.slots(tile), head, :] for ref in (q_ref, d_out_ref))
         log_total, d_total = (ref[head, rows.slots(tile)][None] for ref in totals_refs)
@@ -194,20 +207,19 @@ def _dkv(rows: _Rows, ranges: Any, ids: Any, *refs: Any) -> None:
             dv + rows.dot(weights, _without_nan(d_out, is_careful)),
         )
 
-    def loop(is_careful: bool) -> tuple[Array, ...]:
-        def add_head(i: Array, carry: Any) -> Any:
-            one_head = functools.partial(step, is_careful, key_head * rows.group + i)
+    def loop(step: Callable[..., Arrays], start: Arrays) -> Arrays:
+        def add_head(i: Array, carry: Arrays) -> Arrays:
+            one_head = functools.partial(step, key_head * rows.group + i)
             return rows.over_tiles(ranges, own, one_head, carry)
 
-        zeros = jnp.zeros(k.shape, jnp.float32), jnp.zeros(v.shape, jnp.float32)
-        return lax.fori_loop(0, rows.group, add_head, zeros)
+        return lax.fori_loop(0, rows.group, add_head, start)
 
-    dk, dv = _carefully_if_needed(loop)
+    dk, dv = _carefully_if_needed(loop, step, _zeros(k, v))
     dk_ref[rows.slots(own), key_head, :] = (dk * rows.options.scale).astype(dk_ref.dtype)
     dv_ref[rows.slots(own), key_head, :] = dv.astype(dv_ref.dtype)
 
 
-def _forward(options: Options, segment_ids: Array, q: Array, k: Array, v: Array) -> Any:
+def _forward(options: Options, segment_ids: Array, q: Array, k: Array, v: Array) -> Arrays:
     rows = _Rows(options, segment_ids, q, v)
     inputs = [rows.pad(x) for x in (q, k, v)]
     tokens, heads, _ = inputs[0].shape
@@ -217,7 +229,7 @@ def _forward(options: Options, segment_ids: Array, q: Array, k: Array, v: Array)
     return rows.trim(out, (*q.shape[:-1], v.shape[-1])), log_totals
 
 
-def _backward(options: Options, segment_ids: Array, *arrays: Array) -> Any:
+def _backward(options: Options, segment_ids: Array, *arrays: Array) -> Arrays:
     q, k, v, out, log_totals, d_out = arrays
     rows = _Rows(options, segment_ids, q, v)
     d_totals = (out.astype(jnp.float32) * d_out.astype(jnp.float32)).sum(-1)

@@ -5,16 +5,17 @@ the longest bound, and sharding it would have the devices agree on that bound at
 """
 
 import math
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterable, Sequence
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.custom_batching import custom_vmap
 from jax.experimental.custom_partitioning import custom_partitioning
-from jax.sharding import NamedSharding, PartitionSpec
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Array
+
+from jaxpack._core.arrays import HasShape
 
 Function = Callable[..., tuple[Array, ...]]
 
@@ -29,7 +30,9 @@ def over_rows(function: Function, *arrays: Array) -> tuple[Array, ...]:
         return _on_automatic_shards(function, arrays)
 
     @mapped.def_vmap
-    def one_more_axis(size: int, batched: Any, *arrays: Array) -> Any:
+    def one_more_axis(
+        size: int, batched: Sequence[bool], *arrays: Array
+    ) -> tuple[tuple[Array, ...], tuple[bool, ...]]:
         stacked = (
             x if is_batched else jnp.broadcast_to(x, (size, *x.shape))
             for x, is_batched in zip(arrays, batched, strict=True)
@@ -40,19 +43,19 @@ def over_rows(function: Function, *arrays: Array) -> tuple[Array, ...]:
     return mapped(*arrays)
 
 
-def _on_one_axis_of_rows(function: Function, arrays: Any) -> tuple[Array, ...]:
+def _on_one_axis_of_rows(function: Function, arrays: Sequence[Array]) -> tuple[Array, ...]:
     rows = arrays[0].shape[:-1]
     results = function(*(x.reshape(math.prod(rows), *x.shape[len(rows) :]) for x in arrays))
     return tuple(x.reshape(*rows, *x.shape[1:]) for x in results)
 
 
-def _specs(q_spec: Any, depth: int) -> tuple[PartitionSpec, PartitionSpec]:
+def _specs(q_spec: Iterable[str | None], depth: int) -> tuple[PartitionSpec, PartitionSpec]:
     """How to shard the ids, and all else: as q shards its rows and key heads, and no further."""
     axes = (*q_spec, *[None] * (depth + 2))
     return PartitionSpec(*axes[:depth]), PartitionSpec(*axes[:depth], None, axes[depth + 1])
 
 
-def _on_explicit_shards(function: Function, arrays: Any) -> tuple[Array, ...]:
+def _on_explicit_shards(function: Function, arrays: Sequence[Array]) -> tuple[Array, ...]:
     sharding = jax.typeof(arrays[1]).sharding
     ids_spec, spec = _specs(sharding.spec, arrays[0].ndim - 1)
     specs = (ids_spec, *[spec] * (len(arrays) - 1))
@@ -67,7 +70,7 @@ def _on_explicit_shards(function: Function, arrays: Any) -> tuple[Array, ...]:
     )(*placed)
 
 
-def _on_automatic_shards(function: Function, arrays: Any) -> tuple[Array, ...]:
+def _on_automatic_shards(function: Function, arrays: Sequence[Array]) -> tuple[Array, ...]:
     def local(*arrays: Array) -> tuple[Array, ...]:
         return _on_one_axis_of_rows(function, arrays)
 
@@ -77,12 +80,14 @@ def _on_automatic_shards(function: Function, arrays: Any) -> tuple[Array, ...]:
         return local(*arrays)
     depth = arrays[0].ndim - 1
 
-    def partition(mesh: Any, inputs: Any, outputs: Any) -> Any:
+    def partition(
+        mesh: Mesh, inputs: Sequence[jax.ShapeDtypeStruct], outputs: Sequence[jax.ShapeDtypeStruct]
+    ) -> tuple[object, ...]:
         q_spec = getattr(inputs[1].sharding, "spec", ())
         for_ids, other = (NamedSharding(mesh, spec) for spec in _specs(q_spec, depth))
         return mesh, local, (other,) * len(outputs), (for_ids, *[other] * (len(inputs) - 1))
 
-    def sharding_rule(mesh: Any, inputs: Any, outputs: Any) -> str:
+    def sharding_rule(mesh: Mesh, inputs: Sequence[HasShape], outputs: Sequence[HasShape]) -> str:
         def axes(array: int, rank: int) -> str:
             shared = [*(f"row{i}" for i in range(depth)), f"tokens{array}", "heads"]
             return " ".join((shared + [f"axis{array}_{i}" for i in range(rank)])[:rank])

@@ -6,17 +6,21 @@ reads the tiles to visit from a small table at run time, so the table is built h
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
+from jax.core import ShapedArray
 from jax.experimental.pallas.ops.tpu.splash_attention import splash_attention_kernel as splash
 from jax.experimental.pallas.ops.tpu.splash_attention.splash_attention_mask_info import MaskInfo
 from jaxtyping import Array
 
-from jaxpack._core.segments import within_reach
+from jaxpack._core import compat
+from jaxpack._core.attention import Reach, within_reach
 from jaxpack._core.sizes import round_up
+from jaxpack._jax.arrays import Arrays
 from jaxpack._jax.attention import fused
 from jaxpack._jax.attention.kernel import Kernel, Options
 from jaxpack._jax.attention.masking import row_by_row
@@ -30,7 +34,7 @@ MAX_TOKENS = 256 * LARGEST_TILE
 _TILE_NAMES = ("q", "kv", "q_dq", "kv_dq", "q_dkv", "kv_dkv")
 
 
-def obstacle(q: Any, v: Any) -> str | None:
+def obstacle(q: ShapedArray, v: ShapedArray) -> str | None:
     if q.dtype not in (jnp.bfloat16, jnp.float32):
         return f"takes bfloat16 or float32, got {q.dtype}"
     if (dim := max(q.shape[-1], v.shape[-1])) > MAX_DIM:
@@ -85,7 +89,7 @@ class _Row:
         """`(1, tiles, width)`. A skipped entry names the tile before it, so nothing is fetched."""
         steps, first, count = jnp.arange(width, dtype=jnp.int32), first[:, None], count[:, None]
         visited = first + jnp.minimum(steps, jnp.maximum(count - 1, 0))
-        slots: Any = jnp.arange(len(self.ids), dtype=jnp.int32)
+        slots = cast(np.ndarray, jnp.arange(len(self.ids), dtype=jnp.int32))
         return MaskInfo(
             data_next=visited.astype(jnp.int16)[None],
             mask_next=None,
@@ -94,13 +98,13 @@ class _Row:
             q_sequence=slots if self.has_reach else None,
         )
 
-    def run(self, function: Callable[..., Any], *reaches: tuple[int | None, int | None]) -> Any:
+    def run(self, function: Callable[..., Arrays], *reaches: Reach) -> Arrays:
         """Call `function` with one table for each `(left, right)`."""
         ranges = [fused.tile_ranges(self.ids, self.tile, *reach) for reach in reaches]
         widths = table_widths(len(self.ids) // self.tile)
         needed = jnp.stack([count for _, count in ranges]).max()
 
-        def at_width(width: int) -> Any:
+        def at_width(width: int) -> Arrays:
             return function(*(self.table(first, count, width) for first, count in ranges))
 
         too_narrow = (jnp.array(widths, jnp.int32) < needed).sum(dtype=jnp.int32)
@@ -108,14 +112,15 @@ class _Row:
             return lax.switch(too_narrow, [functools.partial(at_width, w) for w in widths])
 
 
-def _forward(options: Options, segment_ids: Array, q: Array, k: Array, v: Array) -> Any:
+def _forward(options: Options, segment_ids: Array, q: Array, k: Array, v: Array) -> Arrays:
     row = _Row(options, segment_ids, q, k, v)
 
-    def attend(table: MaskInfo) -> Any:
+    def attend(table: MaskInfo) -> Arrays:
         call = splash.SplashAttentionKernel(table, None, None, save_residuals=True, **row.settings)
-        return call(*row.inputs)
+        out, (log_totals,) = call(*row.inputs)
+        return out, log_totals
 
-    out, (log_totals,) = row.run(attend, (options.left, options.right))
+    out, log_totals = row.run(attend, (options.left, options.right))
     # A tile of filler visits nothing, and divides 0 by 0.
     real = row.ids[None] != 0
     out, log_totals = jnp.where(real[..., None], out, 0), jnp.where(real, log_totals, 0)
@@ -123,23 +128,18 @@ def _forward(options: Options, segment_ids: Array, q: Array, k: Array, v: Array)
     return row.tokens_first(out, (*heads, -1)), row.tokens_first(log_totals, heads)
 
 
-def _backward(options: Options, segment_ids: Array, *arrays: Array) -> Any:
+def _backward(options: Options, segment_ids: Array, *arrays: Array) -> Arrays:
     q, k, v, out, log_totals, d_out = arrays
     row = _Row(options, segment_ids, q, k, v)
     out, log_totals, d_out = map(row.heads_first, (out, log_totals[..., None], d_out))
 
-    def pull(by_query: MaskInfo, by_key: Any) -> Any:
+    def pull(by_query: MaskInfo, by_key: Any) -> Arrays:
         by_key = by_key._replace(data_next=by_key.data_next.mT, block_mask=by_key.block_mask.mT)
-        saved: Any = (*row.inputs, None, out, log_totals[..., 0], by_query, by_key)
-        # The public route, jax.vjp, would run the forward kernel a second time.
-        gradients = splash._splash_attention_bwd(
-            save_residuals=False, res=saved, do=d_out, **row.settings
-        )
-        return gradients[3:6]
+        saved = (*row.inputs, None, out, log_totals[..., 0], by_query, by_key)
+        return compat.splash_backward(res=saved, do=d_out, **row.settings)
 
     dq, dk, dv = row.run(pull, (options.left, options.right), (options.right, options.left))
     return tuple(row.tokens_first(d, x.shape) for d, x in ((row.scaled(dq), q), (dk, k), (dv, v)))
 
 
-ONE_ROW = Kernel(_forward, _backward)
-KERNEL = row_by_row(ONE_ROW)
+KERNEL = row_by_row(Kernel(_forward, _backward))

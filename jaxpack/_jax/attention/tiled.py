@@ -1,14 +1,13 @@
 """Flash attention in plain XLA. Each tile of queries reads only the keys of its own segments."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array
 
-from jaxpack._core.segments import within_reach
+from jaxpack._core.attention import within_reach
 from jaxpack._core.sizes import round_up
+from jaxpack._jax.arrays import Arrays
 from jaxpack._jax.attention.kernel import Kernel, Options
 from jaxpack._jax.attention.masking import row_by_row
 from jaxpack._jax.attention.ranges import key_ranges
@@ -73,14 +72,14 @@ class _Tiles:
         return jnp.where(jnp.tile(seen, (1, self.group, 1)), scores, -jnp.inf)
 
 
-def _forward(options: Options, segment_ids: Array, q: Array, k: Array, v: Array) -> Any:
+def _forward(options: Options, segment_ids: Array, q: Array, k: Array, v: Array) -> Arrays:
     tiles = _Tiles(options, segment_ids, q)
     k, v = tiles.heads_first(k), tiles.heads_first(v)
 
-    def attend(tile: Any) -> tuple[Array, Array]:
+    def attend(tile: Arrays) -> Arrays:
         q, first_query, first_key, steps = tile
 
-        def step(i: Array, carry: Any) -> Any:
+        def step(i: Array, carry: Arrays) -> Arrays:
             out, top, total = carry
             start = first_key + i * tiles.size
             scores = tiles.scores(q, tiles.read(k, start), first_query, start)
@@ -100,16 +99,16 @@ def _forward(options: Options, segment_ids: Array, q: Array, k: Array, v: Array)
     return tiles.join(out), tiles.join(log_totals)[..., 0]
 
 
-def _backward(options: Options, segment_ids: Array, *arrays: Array) -> Any:
+def _backward(options: Options, segment_ids: Array, *arrays: Array) -> Arrays:
     q, k, v, out, log_totals, d_out = arrays
     tiles = _Tiles(options, segment_ids, q)
     k, v = tiles.heads_first(k), tiles.heads_first(v)
     d_totals = (out.astype(tiles.accumulator) * d_out.astype(tiles.accumulator)).sum(-1)
 
-    def attend(gradients: Any, tile: Any) -> Any:
+    def attend(gradients: list[Array], tile: Arrays) -> tuple[list[Array], Array]:
         q, d_out, log_total, d_total, first_query, first_key, steps = tile
 
-        def step(i: Array, carry: Any) -> Any:
+        def step(i: Array, carry: Arrays) -> Arrays:
             dq, dk, dv = carry
             start = first_key + i * tiles.size
             keys = tiles.read(k, start)

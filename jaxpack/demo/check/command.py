@@ -5,8 +5,8 @@ import importlib
 import importlib.util
 import itertools
 import platform
-from importlib.metadata import version
 
+import jaxpack
 from jaxpack.demo.check import on_jax
 from jaxpack.demo.check.cases import TOLERANCES
 from jaxpack.demo.check.results import HEADER
@@ -24,7 +24,7 @@ def main(argv: list[str]) -> None:
         backends.append(importlib.import_module("jaxpack.demo.check.on_torch"))
     limits = " and ".join(f"{limit:.0e} in {dtype}" for dtype, limit in TOLERANCES.items())
     print(
-        f"jaxpack {version('jaxpack')}, Python {platform.python_version()}, {platform.machine()}\n"
+        f"jaxpack {jaxpack.__version__}, Python {platform.python_version()}, {platform.machine()}\n"
         f"Errors are shares of the largest right value, and pass up to {limits}.\n"
         "Speed is against padded causal attention, forward and backward, with 30% real tokens."
     )

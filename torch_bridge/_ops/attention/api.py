@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from jaxpack._core.segments import check_choice, read_window
-from jaxpack._jax.attention.shapes import check_attention_shapes
+from jaxpack._core.attention import check_attention_shapes, read_window
+from jaxpack._core.checks import check_choice
 from torch_bridge._ops.arrays import tensor
 from torch_bridge._ops.attention import compiled
 from torch_bridge._ops.attention.choice import KERNELS, Implementation, attend

@@ -4,7 +4,7 @@ from typing import Literal
 
 from torch import Tensor
 
-from jaxpack._core.attention import Segments
+from jaxpack._core.host_segments import Segments
 from torch_bridge._ops.attention import efficient, flash, npu, sdpa, tiled
 from torch_bridge._ops.attention.kernel import Call, Kernel, Options
 from torch_bridge._ops.attention.placed import place

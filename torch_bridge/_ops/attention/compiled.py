@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from torch_bridge._interop import compat
+from torch_bridge._interop.operators import host_operator
 from torch_bridge._ops.attention import flash
 from torch_bridge._ops.attention.choice import KERNELS, choose, make_call, run
 from torch_bridge._ops.attention.kernel import Options
@@ -33,9 +34,7 @@ def attend(
     return _forward(implementation, q, k, v, ids, seed, *options[:4])[0]
 
 
-@compat.host_operator(
-    "attention", f"(str? name, {_INPUTS}, {_OPTIONS}) -> (Tensor, Tensor, Tensor)"
-)
+@host_operator("attention", f"(str? name, {_INPUTS}, {_OPTIONS}) -> (Tensor, Tensor, Tensor)")
 def _forward(
     name: str | None, q: Tensor, k: Tensor, v: Tensor, ids: Tensor, seed: Tensor | None, *rest: Any
 ) -> Triple:
@@ -65,7 +64,7 @@ def _forward_shapes(name: str | None, q: Tensor, k: Tensor, v: Tensor, *_: objec
     )
 
 
-@compat.host_operator(
+@host_operator(
     "attention_backward",
     f"(Tensor d_out, Tensor[] results, {_INPUTS}, {_OPTIONS}) -> (Tensor, Tensor, Tensor)",
 )

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from jaxpack._core.attention import Segments
+from jaxpack._core.host_segments import Segments
 from torch_bridge._interop import compat
 from torch_bridge._interop.exchange import to_host
 from torch_bridge._ops.attention.placed import place

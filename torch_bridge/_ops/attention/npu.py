@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from jaxpack._core.attention import Reach
 from jaxpack._core.extras import require
 from torch_bridge._ops.attention.kernel import GAPS_IN_WINDOW, Call, Kernel
 
@@ -32,7 +33,7 @@ def _obstacle(call: Call, q: Tensor, v: Tensor) -> str | None:
     return GAPS_IN_WINDOW if call.has_gaps_in_window else None
 
 
-def arguments(lengths: list[int], reach: Any, device: torch.device) -> dict[str, Any]:
+def arguments(lengths: list[int], reach: Reach, device: torch.device) -> dict[str, Any]:
     ends = list(itertools.accumulate(lengths))
     found: dict[str, Any] = {
         "input_layout": "TND",

@@ -6,8 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from jaxpack._core.attention import Segments
-from jaxpack._core.primitives import offsets_of
+from jaxpack._core.host_segments import Segments
+from jaxpack._core.primitives import int32_offsets
 from torch_bridge._interop.exchange import upload
 from torch_bridge._ops.attention.tiles import Tiles, cut
 from torch_bridge._ops.moves import spread_rows
@@ -22,7 +22,7 @@ class PlacedSegments:
         self.lengths, self.tokens = segments.lengths, segments.tokens
         self.adjacent = segments.adjacent
         self.total, self.longest = sum(self.lengths), max(self.lengths, default=0)
-        self._offsets = offsets_of(np.array(self.lengths, np.int32))
+        self._offsets = int32_offsets(np.array(self.lengths, np.int32))
         self.order = None if segments.order is None else self._upload(segments.order)
         self.offsets = self._upload(self._offsets)
         self._on_cuda = on_cuda

@@ -3,13 +3,14 @@
 import contextlib
 import threading
 from collections.abc import Iterator
+from typing import cast
 
 import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
-from jaxpack._core.attention import Segments
-from jaxpack._core.segments import within_reach
+from jaxpack._core.attention import within_reach
+from jaxpack._core.host_segments import Segments
 from torch_bridge._interop import compat
 from torch_bridge._ops.attention.kernel import Call, Kernel, repeat_heads
 
@@ -89,7 +90,7 @@ def _mask(call: Call, start: int, count: int, length: int) -> Tensor | None:
         slots = torch.arange(length, device=segments.device).view(1, 1, length)
     else:
         return None
-    return within_reach(slots[..., None], slots[..., None, :], call.left, call.right)
+    return cast(Tensor, within_reach(slots[..., None], slots[..., None, :], call.left, call.right))
 
 
 @contextlib.contextmanager

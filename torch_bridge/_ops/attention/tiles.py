@@ -11,8 +11,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from jaxpack._core.primitives import offsets_of
-from jaxpack._core.segments import within_reach
+from jaxpack._core.attention import within_reach
+from jaxpack._core.primitives import int32_offsets
 from jaxpack._core.sizes import round_up
 
 
@@ -20,7 +20,7 @@ def cut(offsets: np.ndarray, size: int, left: int | None, right: int | None) -> 
     """`(tiles, 4)`: each tile's first query, queries, first key and keys. The widest come first."""
     counts = -(-np.diff(offsets) // size)
     starts, ends = (x.astype(np.int64).repeat(counts) for x in (offsets[:-1], offsets[1:]))
-    queries = starts + size * (np.arange(len(starts)) - offsets_of(counts)[:-1].repeat(counts))
+    queries = starts + size * (np.arange(len(starts)) - int32_offsets(counts)[:-1].repeat(counts))
     query_ends = np.minimum(queries + size, ends)
     keys = starts if left is None else np.maximum(queries - left, starts)
     key_ends = ends if right is None else np.minimum(query_ends + right, ends)

@@ -126,7 +126,11 @@ def test_under_shard_map(name):
 )
 def test_hidden_tiles_are_never_read(name, ids, reach, monkeypatch):
     """A kernel that only masked them would multiply their NaN by a weight of 0."""
-    monkeypatch.setattr(pallas, "_carefully_if_needed", lambda loop: loop(False))
+    monkeypatch.setattr(
+        pallas,
+        "_carefully_if_needed",
+        lambda loop, step, start: loop(functools.partial(step, False), start),
+    )
     monkeypatch.setattr(masking, "cleaned", lambda ids, *qkv: qkv)
     kernel, options = choice._module(name).KERNEL, Options(reach, reach, 1.0)
     middle = np.arange(384) // 128 == 1

@@ -15,7 +15,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from tests.torch_bridge.ops.attention import cases
 from tests.torch_bridge.ops.attention.cases import assert_matches_dense, inputs, with_gradients
 from torch_bridge import segment_attention
-from torch_bridge._interop import compat as _compat
+from torch_bridge._interop import compat
 from torch_bridge._ops.attention import choice, sdpa, tiled
 
 X, IDS = inputs(7)[0], torch.tensor([1, 1, 1, 0, 2, 2, 0])
@@ -43,7 +43,7 @@ def test_dropout_drops_weights_and_keeps_their_mean():
     assert out.std() > 0.1 and abs(out.mean() - 1) < 0.03
 
 
-@pytest.mark.parametrize("can_use", [_compat.can_use_flash, _compat.can_use_efficient])
+@pytest.mark.parametrize("can_use", [compat.can_use_flash, compat.can_use_efficient])
 def test_torch_itself_answers_whether_it_has_a_kernel(can_use):
     assert can_use(torch.device("cpu"), torch.float16, 64, True) is False
 
@@ -60,15 +60,15 @@ class Arguments(TorchDispatchMode):
 
 
 def test_the_calls_of_the_cuda_operators_fit_this_release_of_torch():
-    flash = _compat.FlashSettings(IDS, 5, 0.25, False, 2.0, 3, None)
-    efficient = _compat.EfficientSettings(2.0, True, 0.25, offsets=IDS, longest=5, window=3)
+    flash = compat.FlashSettings(IDS, 5, 0.25, False, 2.0, 3, None)
+    efficient = compat.EfficientSettings(2.0, True, 0.25, offsets=IDS, longest=5, window=3)
     for_flash = {"max_k": 5, "is_causal": False, "window_size_left": 3, "window_size_right": -1}
     for_efficient = {"max_seqlen_k": 5, "custom_mask_type": 1, "window_size": 3, "bias": None}
     for call, settings, tensors, expected in (
-        (_compat.flash_forward, flash, 3, for_flash),
-        (_compat.flash_backward, flash, 6, for_flash),
-        (_compat.efficient_forward, efficient, 3, for_efficient | {"compute_log_sumexp": True}),
-        (_compat.efficient_backward, efficient, 8, for_efficient),
+        (compat.flash_forward, flash, 3, for_flash),
+        (compat.flash_backward, flash, 6, for_flash),
+        (compat.efficient_forward, efficient, 3, for_efficient | {"compute_log_sumexp": True}),
+        (compat.efficient_backward, efficient, 8, for_efficient),
     ):
         with Arguments() as seen:
             call(settings, *[X] * tensors)

@@ -13,7 +13,7 @@ from tests.stand_ins import STAND_IN
 from tests.torch_bridge.ops.attention import cases
 from tests.torch_bridge.ops.attention.cases import assert_matches_dense, inputs, with_gradients
 from torch_bridge import segment_attention
-from torch_bridge._interop import compat as _compat
+from torch_bridge._interop import compat
 from torch_bridge._ops.attention import efficient, flash, sdpa
 
 DEVICE = "gpu" if STAND_IN == "gpu" else "cuda"
@@ -120,7 +120,7 @@ def test_strides_that_the_kernels_refuse(dtype):
 @on_stand_in
 def test_a_card_without_flash_gets_the_efficient_kernel(monkeypatch):
     monkeypatch.setattr(card, "capability", 7.5)
-    monkeypatch.setattr(_compat, "_ask", _compat._ask.__wrapped__)
+    monkeypatch.setattr(compat, "_ask", compat._ask.__wrapped__)
     tensors = inputs(180, torch.float16, DEVICE)
     assert run_recorded(tensors, cases.GAPS, causal=True, window=(5, 0)) == {"efficient": (1, 1)}
 

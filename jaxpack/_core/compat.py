@@ -1,0 +1,45 @@
+"""The private interfaces of JAX that jaxpack uses. Each is looked up when it is needed."""
+
+import contextlib
+import sys
+from typing import Any
+
+from jax.interpreters import mlir
+
+
+def jax_has_started() -> bool:
+    return sys.modules["jax._src.xla_bridge"].backends_are_initialized()
+
+
+def without_varying_axes_check() -> contextlib.AbstractContextManager[None]:
+    """Inside `shard_map`, stop checking which mesh axes each value varies over."""
+    return sys.modules["jax._src.config"]._check_vma(False)
+
+
+def splash_backward(**arguments: Any) -> tuple[Any, ...]:
+    """dq, dk and dv. The public route, `jax.vjp`, would run the forward kernel a second time."""
+    from jax.experimental.pallas.ops.tpu.splash_attention import splash_attention_kernel
+
+    return splash_attention_kernel._splash_attention_bwd(save_residuals=False, **arguments)[3:6]
+
+
+def device_count(ctx: mlir.LoweringRuleContext) -> int:
+    """The devices of the program that is being lowered, whichever way it was sharded."""
+    context = ctx.module_context.axis_context
+    return context.mesh.size if hasattr(context, "mesh") else getattr(context, "num_devices", 1)
+
+
+def is_partitioned(ctx: mlir.LoweringRuleContext) -> bool:
+    """Whether the compiler may still split this call between devices."""
+    context = ctx.module_context.axis_context
+    if isinstance(context, mlir.SPMDAxisContext):
+        return bool({*context.mesh.axis_names} - {*context.manual_axes, *context.mesh.manual_axes})
+    return device_count(ctx) > 1
+
+
+def platform(ctx: mlir.LoweringRuleContext) -> str:
+    return (ctx.platforms or ctx.module_context.platforms)[0]
+
+
+def is_exported(ctx: mlir.LoweringRuleContext) -> bool:
+    return ctx.module_context.lowering_parameters.for_export
