@@ -1,19 +1,35 @@
 """Settings shared by the tests and the docstring examples."""
 
 import os
+import tempfile
 
 import hypothesis
 import jax
 import jax.numpy as jnp
+import jaxtyping
 import numpy as np
 import pytest
 import torch
 
-import jaxpack
+from tests import type_checks
+
+with jaxtyping.install_import_hook("jaxpack._jax", f"{type_checks.__name__}.after_the_call"):
+    import jaxpack
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 # A GPU would otherwise round float32 products to TF32, far past the tests' tolerances.
 jax.config.update("jax_default_matmul_precision", "highest")
+jax.config.update("jax_numpy_rank_promotion", "raise")
+
+# The arrays are tiny, so the time goes into compiling, and into threads that wait for each other.
+# Every process of one run shares a cache. The demo and the check run with the usual optimisations.
+if "JAXPACK_TEST_CACHE" not in os.environ:
+    _cache = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
+    os.environ["JAXPACK_TEST_CACHE"] = _cache.name
+jax.config.update("jax_compilation_cache_dir", os.environ["JAXPACK_TEST_CACHE"])
+jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+jax.config.update("jax_disable_most_optimizations", True)
+torch.set_num_threads(1)
 
 hypothesis.settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, max_examples=25

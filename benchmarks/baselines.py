@@ -1,4 +1,4 @@
-"""What people write today. The per-row packing loop is `jaxpack.demo.row_loop`."""
+"""What people write today."""
 
 import jax.numpy as jnp
 import torch
@@ -68,3 +68,25 @@ def merge_by_boolean_assignment(ids, embeds, images, placeholder):
 
 def _offsets(lengths):
     return torch.nn.functional.pad(lengths.cumsum(0, dtype=torch.int32), (1, 0))
+
+
+def pack_row_by_row(ids, labels, mask, align):
+    """`preprocess_packed_seqs` for right padding, a loop for each result, as written by hand."""
+    like = {"device": ids.device}
+    lengths = mask.sum(1, dtype=torch.int32)
+    offsets = torch.zeros(len(ids) + 1, dtype=torch.int32, **like)
+    offsets[1:] = (lengths + -lengths % align).cumsum(0)
+    total = offsets[-1].item()
+
+    def copy_rows(grid):
+        packed = torch.zeros(total, dtype=grid.dtype, **like)
+        for row in range(len(grid)):
+            start, length = offsets[row].item(), lengths[row].item()
+            packed[start : start + length] = grid[row, :length]
+        return packed[None]
+
+    positions = torch.zeros(total, dtype=torch.int32, **like)
+    for row in range(len(ids)):
+        start, stop = offsets[row].item(), offsets[row + 1].item()
+        positions[start:stop] = torch.arange(stop - start, dtype=torch.int32, **like)
+    return copy_rows(ids), positions[None], copy_rows(labels), lengths, offsets

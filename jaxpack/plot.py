@@ -27,6 +27,15 @@ def length_histogram(lengths: ArrayLike) -> "Figure":
 
     >>> length_histogram([1, 2, 2, 3]).axes[0].get_title()
     '4 sequences; padded to the longest, 33% is padding'
+
+    Args:
+        lengths: the number of tokens in each sequence.
+
+    Returns:
+        A matplotlib figure.
+
+    Raises:
+        ValueError: if `lengths` is not a list of ints from 0 up, or all are 0.
     """
     values = _read_lengths(lengths)
     figure, axes = _canvas(figsize=(7, 3))
@@ -40,28 +49,36 @@ def length_histogram(lengths: ArrayLike) -> "Figure":
 
 
 def padded_and_packed(layout: Layout[Any]) -> "Figure":
-    """A batch's padded grid beside its packed buffer, wrapped to the same width. Grey is waste.
+    """A batch's padded grid above its packed buffer. Each sequence has a colour, and waste is grey.
 
     >>> [axes.get_title() for axes in padded_and_packed(jaxpack.plan([[1, 0], [1, 1]])).axes]
     ['padded: 4 slots, 75% real', 'packed: 3 slots, 100% real']
+
+    Args:
+        layout: the result of `plan`, on either backend.
+
+    Returns:
+        A matplotlib figure.
+
+    Raises:
+        ValueError: if the layout has no slots.
     """
     check_layout(layout)
-    slots, width = layout.batch * layout.seq_len, layout.seq_len
+    slots = layout.batch * layout.seq_len
     if not slots or not layout.capacity:
         raise ValueError(f"{layout} has no slots to draw.")
     ids = np.array(layout.segment_ids.tolist())
     grid = np.zeros(slots + 1, int)
     grid[layout.indices.tolist()] = ids
+    padded = grid[:-1].reshape(layout.batch, layout.seq_len)
     colours = require("matplotlib", "plot").colormaps["tab10"]
-    figure, both = _canvas(1, 2, figsize=(9, 3), sharex=True, sharey=True)
-    for axes, name, flat in zip(both, ("padded", "packed"), (grid[:-1], ids), strict=True):
+    figure, both = _canvas(2, 1, figsize=(8, 3.5), height_ratios=(4, 1))
+    for axes, name, rows in zip(both, ("padded", "packed"), (padded, ids[None]), strict=True):
         # The palette's eighth colour is a grey, which would read as waste.
-        pixels = colours(np.array([0, 1, 2, 3, 4, 5, 6, 8, 9])[(flat - 1) % 9])
-        pixels[flat == 0] = 0.88, 0.88, 0.88, 1
-        rows = np.pad(pixels, ((0, -len(flat) % width), (0, 0))).reshape(-1, width, 4)
-        axes.imshow(rows, aspect="auto", interpolation="nearest")
-        axes.set_title(f"{name}: {len(flat):,} slots, {np.mean(flat != 0):.0%} real")
-    both[0].set_ylim(max(layout.batch, -(-layout.capacity // width)) - 0.5, -0.5)
+        pixels = colours(np.array([0, 1, 2, 3, 4, 5, 6, 8, 9])[(rows - 1) % 9])
+        pixels[rows == 0] = 0.88, 0.88, 0.88, 1
+        axes.imshow(pixels, aspect="auto", interpolation="nearest")
+        axes.set(title=f"{name}: {rows.size:,} slots, {np.mean(rows != 0):.0%} real", yticks=[])
     return figure
 
 
@@ -76,6 +93,18 @@ def attention_tiles(
 
     >>> attention_tiles([1, 1, 2, 2], tile=2).axes[0].get_title()
     '2 of 4 tiles visited'
+
+    Args:
+        segment_ids: `(tokens,)` integers, with 0 on filler.
+        causal: hide the tokens to a query's right.
+        window: how many slots a query sees to its `(left, right)`, besides its own.
+        tile: the tokens on each side of a tile.
+
+    Returns:
+        A matplotlib figure.
+
+    Raises:
+        ValueError: if `segment_ids` is not one row.
     """
     ids, tile = np.asarray(read_ids(segment_ids)), static_int("tile", tile, minimum=1)
     if ids.ndim != 1 or not ids.size:
@@ -104,6 +133,17 @@ def bucket_waste(lengths: ArrayLike, *, batch_size: int, align: int = 1) -> "Fig
 
     >>> bucket_waste([8] * 10, batch_size=4).axes[0].lines[0].get_xydata()
     array([[1., 0.]])
+
+    Args:
+        lengths: the number of tokens in each sequence.
+        batch_size: the sequences in a batch.
+        align: each length is rounded up to a multiple of this.
+
+    Returns:
+        A matplotlib figure.
+
+    Raises:
+        ValueError: if `lengths` is not a list of ints from 0 up, or all are 0.
     """
     size = static_int("batch_size", batch_size, minimum=1)
     curve = waste_curve(_read_lengths(lengths), size, align=static_int("align", align, minimum=1))

@@ -1,5 +1,6 @@
 """One way to run a program, `program(lib, *arrays)`, on every backend: NumPy in, NumPy out."""
 
+import contextlib
 import functools
 
 import jax
@@ -39,9 +40,15 @@ class Backend:
 
         return self.run(program, arrays)
 
+    @contextlib.contextmanager
     def raises(self, match):
+        """Every backend must raise a `ValueError`, or the type of a `(type, match)` pair."""
+        kind, match = match if isinstance(match, tuple) else (ValueError, match)
         at_run_time = (jax.errors.JaxRuntimeError,) if self.is_traced else ()
-        return pytest.raises((ValueError, TypeError, *at_run_time), match=match)
+        with pytest.raises((kind, *at_run_time), match=match) as caught:
+            yield
+        # A fault in traced values arrives inside JAX's error, which names the original.
+        assert caught.type is kind or f"{kind.__name__}: " in str(caught.value)
 
 
 class Reference(Backend):

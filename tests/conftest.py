@@ -1,6 +1,6 @@
 import pytest
 
-from jaxpack._core.columns.features import _LOGGED
+from jaxpack._core.columns.entries import _LOGGED
 from tests.jaxpack.core.columns.backends import Recorder, backend_named
 
 

@@ -1,10 +1,17 @@
 """The public names are a promise: `public_api.txt` may gain names and arguments, but lose none."""
 
-import importlib
+import doctest
+import importlib.metadata
 import inspect
+import re
 from pathlib import Path
 
+import pytest
 from flax import nnx
+
+import jaxpack
+import torch_bridge
+from tests.processes import output_of
 
 PINNED = Path(__file__).with_name("public_api.txt")
 MODULES = [
@@ -19,14 +26,17 @@ def public_names():
             yield module.__name__, name, getattr(module, name)
 
 
-def signature(function):
+def parameters(function):
     # Flax's metaclass hides a module's arguments behind *args.
     is_module = inspect.isclass(function) and issubclass(function, nnx.Module)
     found = list(
         inspect.signature(function.__init__ if is_module else function).parameters.values()
     )
-    found = found[1:] if is_module else found
-    return str(inspect.Signature([p.replace(annotation=p.empty) for p in found]))
+    return found[1:] if is_module else found
+
+
+def signature(function):
+    return str(inspect.Signature([p.replace(annotation=p.empty) for p in parameters(function)]))
 
 
 def lines():
@@ -46,9 +56,97 @@ def test_names_and_signatures_are_pinned():
     assert list(lines()) == PINNED.read_text().splitlines()
 
 
-def test_every_public_name_is_documented():
-    assert [name for _, name, value in public_names() if not value.__doc__] == []
+def documented():
+    """Each public function, class and method."""
+    for module, name, value in public_names():
+        yield f"{module}.{name}", value
+        if inspect.isclass(value):
+            for member in vars(value):
+                found = getattr(value, member) if member == "__call__" or member[0] != "_" else None
+                if inspect.isfunction(found) or inspect.ismethod(found):
+                    yield f"{module}.{name}.{member}", found
+
+
+DOCUMENTED = dict(documented())
+IN_CLASSES = [name for name, value in DOCUMENTED.items() if value.__qualname__[0].isupper()]
+
+
+@pytest.mark.parametrize("name", DOCUMENTED)
+def test_a_docstring_is_enough_on_its_own(name):
+    """The text that a dataclass or a named tuple generates describes no argument, so it fails."""
+    value = DOCUMENTED[name]
+    described = re.findall(r"^ {4}\**(\w+): \S", inspect.cleandoc(value.__doc__), re.M)
+    assert {p.name for p in parameters(value)} - {"self", *described} == set()
+    gives_result = inspect.signature(value).return_annotation is not None
+    assert inspect.isclass(value) or not gives_result or "Returns:" in value.__doc__
+
+
+@pytest.mark.parametrize("name", [name for name in IN_CLASSES if ">>>" in DOCUMENTED[name].__doc__])
+def test_the_examples_of_a_class(name, doctest_namespace):
+    """pytest misses these, since a public class reports another module than the one it is in."""
+    value = DOCUMENTED[name]
+    names = {**vars(inspect.getmodule(value)), **doctest_namespace}
+    example = doctest.DocTestParser().get_doctest(value.__doc__, names, name, None, None)
+    assert not doctest.DocTestRunner().run(example).failed
+
+
+def test_public_classes_report_their_public_module():
+    classes = {(m, value) for m, _, value in public_names() if inspect.isclass(value)}
+    assert [value for module, value in classes if value.__module__ != module] == []
+
+
+def test_buckets_that_the_first_release_pickled_still_load():
+    stored = (
+        b"ccopy_reg\n_reconstructor\np0\n(cjaxpack._buckets\nBuckets\np1\nc__builtin__\nobject\np2\n"
+        b"Ntp3\nRp4\n(dp5\nVsizes\np6\n(I8\nI16\ntp7\nsb."
+    )
+    program = f"import pickle; print(pickle.loads({stored!r}))"
+    assert output_of("-c", program) == "Buckets([8, 16])\n"
+
+
+def test_the_version_is_the_installed_one():
+    assert jaxpack.__version__ == torch_bridge.__version__ == importlib.metadata.version("jaxpack")
+
+
+def lost(old_lines, new_lines):
+    """The old lines that no new one continues. A signature may gain arguments with defaults."""
+    new = {line.partition("(")[0]: arguments_of(line) for line in new_lines}
+
+    def is_kept(name, before):
+        if name not in new:
+            return False
+        positional = before[: before.index("*")] if "*" in before else before
+        added = set(new[name]) - set(before)
+        return (
+            set(before) <= set(new[name])
+            and new[name][: len(positional)] == positional
+            and all("=" in argument or argument.startswith("*") for argument in added)
+        )
+
+    return [line for line in old_lines if not is_kept(line.partition("(")[0], arguments_of(line))]
+
+
+def arguments_of(line):
+    return [argument for argument in line.partition("(")[2][:-1].split(", ") if argument]
+
+
+@pytest.mark.parametrize(
+    ("new", "is_kept"),
+    [
+        ("f(a, b=1, c=2, *, d=3, e=4)", True),
+        ("g(a, b=1, *, d=3)", False),
+        ("f(a, *, d=3)", False),
+        ("f(a, b=2, *, d=3)", False),
+        ("f(a, c=2, b=1, *, d=3)", False),
+        ("f(a, *, b=1, d=3)", False),
+        ("f(a, b=1, *, d=3, e)", False),
+    ],
+)
+def test_a_refresh_may_only_add(new, is_kept):
+    assert (lost(["f(a, b=1, *, d=3)"], [new]) == []) == is_kept
 
 
 if __name__ == "__main__":
+    if gone := lost(PINNED.read_text().splitlines(), list(lines())):
+        raise SystemExit("\n".join(["These are promised, and would be lost:", *gone]))
     PINNED.write_text("\n".join(lines()) + "\n")

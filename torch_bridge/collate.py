@@ -30,14 +30,24 @@ class FlatteningCollator:
     >>> batch["position_ids"]
     tensor([[0, 1, 2, 0, 1, 0]])
 
-    Give it the `model` whenever you can. It then refuses one that is not exact when packed, and
-    adds the keys that make `model(**batch)` attend within each sequence, skip the rest and build
-    no cache. Without it the keys are transformers' own, and as there, the sequences see each other
-    unless the model runs with `use_cache=False`, which `Trainer` sets.
+    Args:
+        model: give it whenever you can. The collator then adds the keys that make `model(**batch)`
+            attend within each sequence, skip the rest and build no cache. Without it the keys are
+            transformers' own, and as there, the sequences see each other unless the model runs with
+            `use_cache=False`, which `Trainer` sets.
+        capacity: an int or `Buckets`. The row is filled up to it, in extra segments that have no
+            labels.
+        pad_token_id: the id of that filler.
+        return_position_ids: add `position_ids`, which start again at each sequence.
+        return_flash_attn_kwargs: add flash-attn's offsets and longest length.
+        return_seq_idx: add `seq_idx`, the number of each token's sequence.
+        separator_id: the label of each sequence's first token.
+        position_ids_start: the first position of each sequence.
+        return_tensors: `"pt"` for tensors, or `"np"` for NumPy arrays.
 
-    `capacity`, an int or `Buckets`, fills the row with `pad_token_id`, in extra segments that have
-    no labels. The other arguments are transformers'. An example holds `input_ids`, and may hold
-    `labels` and an `attention_mask`, whose padding is removed.
+    Raises:
+        ValueError: if `model` is not exact when packed, or is given with options that would change
+            its loss.
     """
 
     def __init__(
@@ -69,7 +79,19 @@ class FlatteningCollator:
         self._max_positions = None if model is None else self._prepare_for(model)
 
     def __call__(self, features: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
-        """One batch: `input_ids`, `labels` and `position_ids` are int64, (1, tokens)."""
+        """Pack examples into one row.
+
+        Args:
+            features: dicts with `input_ids`, and perhaps `labels` and an `attention_mask`, whose
+                padding is removed.
+
+        Returns:
+            A batch whose `input_ids`, `labels` and `position_ids` are int64, of shape `(1,
+            tokens)`.
+
+        Raises:
+            ValueError: if an example is malformed, all are empty, or they do not fit the capacity.
+        """
         ids, labels = _read(features)
         lengths = [len(sequence) for sequence in ids]
         total, longest = sum(lengths), max(lengths)

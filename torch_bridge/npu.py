@@ -15,15 +15,26 @@ __all__ = ["fusion_attention_args"]
 def fusion_attention_args(
     layout: Layout[Tensor], *, causal: bool = False, window: tuple[int, int] | None = None
 ) -> dict[str, Any]:
-    """The keywords of `torch_npu.npu_fusion_attention(q, k, v, heads, scale=..., **this)`.
+    """The arguments that run Ascend's fused attention on a packed buffer.
 
     The kernel's own `scale` defaults to 1, so pass one. It must be given exactly the layout's
     `capacity` tokens, so a tail of filler is one more sequence. Its output on filler is not zero.
-    A layout past the kernel's limits is an error; `segment_attention` splits those.
 
     >>> from torch_bridge import plan
     >>> fusion_attention_args(plan([[1, 0, 0], [1, 1, 1]]))["actual_seq_qlen"]
     [1, 4]
+
+    Args:
+        layout: the result of `torch_bridge.plan`.
+        causal: hide the tokens to a query's right.
+        window: how many slots a query sees to its `(left, right)`, besides its own.
+
+    Returns:
+        The keywords for `torch_npu.npu_fusion_attention(q, k, v, heads, scale=..., **this)`.
+
+    Raises:
+        ValueError: if the kernel would attend to alignment filler, or the layout is past its
+            limits. `segment_attention` handles both.
     """
     check_tensor_layout(layout)
     reach = read_window(window, causal)

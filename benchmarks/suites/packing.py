@@ -11,9 +11,9 @@ import torch
 import jaxpack
 import torch_bridge
 from benchmarks import baselines
+from benchmarks.baselines import pack_row_by_row
 from benchmarks.batches import FILLS, THIRD, padded_batch
 from benchmarks.harness import Figure, race
-from jaxpack.demo.row_loop import pack_row_by_row
 from tests.compilations import compilations
 
 ALIGN = 8
@@ -54,7 +54,7 @@ def _contenders(device: str, rows: int, width: int, fill: float, with_peers: boo
         )
 
     contenders = {
-        LOOP: partial(pack_row_by_row, torch, *tensors, ALIGN),
+        LOOP: partial(pack_row_by_row, *tensors, ALIGN),
         UNCHECKED: jitted(jaxpack.preprocess_packed_seqs, check=False),
         CHECKED: jitted(jaxpack.preprocess_packed_seqs),
         BRIDGE: partial(torch_bridge.preprocess_packed_seqs, *tensors, ALIGN),

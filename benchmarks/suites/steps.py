@@ -15,10 +15,10 @@ import transformers
 
 import jaxpack
 import torch_bridge
+from benchmarks.baselines import pack_row_by_row
 from benchmarks.batches import changing_lengths, in_turn, normal
 from benchmarks.harness import Figure, race
 from jaxpack._core.sizes import round_up
-from jaxpack.demo.row_loop import pack_row_by_row
 from torch_bridge import hf
 
 PACKED = "packed"
@@ -171,7 +171,7 @@ def _decoder(device: str):
 def _preprocess(device: str) -> Figure:
     masks = [np.arange(2048) < n[:, None] for n in changing_lengths(64, 2048, 0.3)]
     ids, *steps = (torch.tensor(x, device=device).long() for x in (_ids(masks), *masks))
-    loop = partial(pack_row_by_row, torch, ids, ids, align=8)
+    loop = partial(pack_row_by_row, ids, ids, align=8)
     ours = partial(torch_bridge.preprocess_packed_seqs, ids, ids, tp_size=8)
     contenders = {"per-row loop": in_turn(loop, steps), "bridge": in_turn(ours, steps)}
     raced = race("preprocess_packed_seqs, 64 x 2048", contenders)

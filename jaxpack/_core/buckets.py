@@ -18,13 +18,23 @@ _VERSION = 1
 
 @dataclasses.dataclass(frozen=True, init=False, repr=False)
 class Buckets:
-    """A sorted, hashable set of capacities. A jitted step compiles once for each one it meets.
+    """The capacities that a packed buffer may have. A jitted step compiles once for each.
 
     >>> buckets = Buckets([16, 8])
     >>> buckets
     Buckets([8, 16])
     >>> buckets.size_for(12)
     16
+
+    Attributes:
+        sizes: a sorted tuple without repeats.
+
+    Args:
+        sizes: the capacities, in any order.
+
+    Raises:
+        ValueError: if there is no size, or one is below 1.
+        TypeError: if a size is not an int.
     """
 
     __module__ = "jaxpack"
@@ -46,13 +56,23 @@ class Buckets:
     def geometric(
         cls, max_size: int, *, min_size: int = 128, max_waste: float = 0.125, multiple: int = 8
     ) -> "Buckets":
-        """Sizes from `min_size` to `max_size`, both rounded up to `multiple`.
-
-        A total above `min_size` leaves at most `max_waste` of its bucket as filler, unless a
-        single step of `multiple` is already more than that.
+        """Sizes that grow by a constant factor, for when you do not know your batches.
 
         >>> Buckets.geometric(1024, max_waste=0.5)
         Buckets([128, 256, 512, 1024])
+
+        Args:
+            max_size: the largest size, before it is rounded up.
+            min_size: the smallest.
+            max_waste: a total above `min_size` leaves at most this share of its bucket as filler,
+                unless a single step of `multiple` is already more.
+            multiple: every size is a multiple of this.
+
+        Returns:
+            The buckets.
+
+        Raises:
+            ValueError: if a size is below 1, or `max_waste` is not between 0 and 1.
         """
         multiple = static_int("multiple", multiple, minimum=1)
         largest = round_up(static_int("max_size", max_size, minimum=1), multiple)
@@ -67,12 +87,21 @@ class Buckets:
 
     @classmethod
     def fit(cls, totals: Iterable[int], *, count: int, multiple: int = 8) -> "Buckets":
-        """The `count` sizes that leave the least filler on `totals`, the tokens of each batch.
-
-        There are fewer if fewer already fit every total to the nearest `multiple`.
+        """The sizes that leave the least filler on batches that you have measured.
 
         >>> Buckets.fit([30, 31, 60, 100, 101], count=2)
         Buckets([32, 104])
+
+        Args:
+            totals: the number of real tokens in each batch.
+            count: how many sizes to choose.
+            multiple: every size is a multiple of this.
+
+        Returns:
+            `count` buckets, or fewer if fewer already fit every total to the nearest `multiple`.
+
+        Raises:
+            ValueError: if `totals` is empty.
         """
         count = static_int("count", count, minimum=1)
         multiple = static_int("multiple", multiple, minimum=1)
@@ -83,7 +112,17 @@ class Buckets:
         return cls(_least_filler(sizes.tolist(), [0, *repeats.cumsum().tolist()], count))
 
     def size_for(self, n: int) -> int:
-        """The smallest size that holds `n` slots."""
+        """Pick the bucket for a batch.
+
+        Args:
+            n: the slots that the batch needs.
+
+        Returns:
+            The smallest size that is at least `n`.
+
+        Raises:
+            ValueError: if `n` is past the largest size.
+        """
         at = bisect.bisect_left(self.sizes, static_int("n", n))
         if at == len(self.sizes):
             raise ValueError(
@@ -93,13 +132,27 @@ class Buckets:
         return self.sizes[at]
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the sizes as versioned JSON, which every later release can `load`."""
+        """Write the sizes as versioned JSON, which every later release can `load`.
+
+        Args:
+            path: the file to write.
+        """
         record = {"format": _FORMAT, "version": _VERSION, "sizes": self.sizes}
         Path(path).write_text(json.dumps(record) + "\n", encoding="utf-8")
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "Buckets":
-        """Read a file that `save` wrote."""
+        """Read a file that `save` wrote.
+
+        Args:
+            path: the file to read.
+
+        Returns:
+            The buckets.
+
+        Raises:
+            ValueError: if the file is not such a file, or comes from a later format.
+        """
         try:
             record = json.loads(Path(path).read_bytes())
         except ValueError as error:

@@ -9,8 +9,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
-from jaxpack._core.arrays import AnyArray
-
 Scalar = bool | int | float
 Fill = Scalar | Mapping[Any, Scalar]
 
@@ -31,15 +29,8 @@ def fills_by_leaf(fill: Fill, paths: Sequence[Sequence[object]]) -> list[Scalar]
     return [next((fill[key] for key in reversed(path) if key in fill), 0) for path in keys]
 
 
-def checked_fill(
-    name: str,
-    value: Scalar | np.generic | AnyArray,
-    dtype: object,
-    whole: bool,
-    low: float,
-    high: float,
-) -> Scalar:
-    """`value` as a Python number, if a dtype that runs from `low` to `high` can hold it."""
+def checked_fill(name: str, value: Scalar, dtype: object, whole: bool, *limits: float) -> Scalar:
+    """`value` as a Python number, if a dtype that lies within these two `limits` can hold it."""
     if not isinstance(value, bool | int | float):
         if isinstance(value, jax.core.Tracer) or getattr(value, "shape", None) != ():
             raise TypeError(
@@ -47,7 +38,9 @@ def checked_fill(
             )
         value = value.item()
     finite = not isinstance(value, float) or math.isfinite(value)
-    if (finite and not low <= value <= high) or (whole and not (finite and value == int(value))):
+    if (finite and not limits[0] <= value <= limits[1]) or (
+        whole and not (finite and value == int(value))
+    ):
         raise ValueError(
             f"{name} is {value}, which {dtype} cannot hold. Choose another value or dtype."
         )

@@ -6,7 +6,7 @@ from typing import Any, Generic, Protocol, TypeVar
 
 import jax
 
-from jaxpack._core.arrays import HasShape, is_traced
+from jaxpack._core.arrays import HasShape, Shape, is_traced
 
 
 class _Ints(HasShape, Protocol):
@@ -62,11 +62,17 @@ class Layout(Generic[_IntsT]):
         return f"Layout({grid}, tokens={tokens}, capacity={self.capacity}, {fill})"
 
     def packed_seq_params(self) -> dict[str, Any]:
-        """The fields of Megatron's `PackedSeqParams`: `PackedSeqParams(**this)`.
+        """The fields of Megatron's `PackedSeqParams`.
 
         >>> params = jaxpack.plan([[1, 0, 0], [1, 1, 1]], align=2).packed_seq_params()
         >>> params["cu_seqlens_q_padded"], params["max_seqlen_q"]
         (Array([0, 2, 6], dtype=int32), 4)
+
+        Returns:
+            The keywords for `PackedSeqParams(**this)`.
+
+        Raises:
+            TypeError: under `jit`, because the longest length is a Python int.
         """
         longest = self._longest_span()
         return {
@@ -80,14 +86,23 @@ class Layout(Generic[_IntsT]):
         }
 
     def flash_attn_args(self, *, causal: bool) -> dict[str, Any]:
-        """The arguments of `flash_attn_varlen_func(q, k, v, **this)`.
+        """The arguments of flash-attn's variable-length kernel.
 
-        That kernel takes alignment filler for the end of its sequence. Only a causal mask hides
-        it from the real tokens, so filler between sequences is an error otherwise. The kernel does
-        not write the slots past the last offset.
+        That kernel does not write the slots past the last offset.
 
         >>> jaxpack.plan([[1, 0, 0], [1, 1, 1]]).flash_attn_args(causal=False)["cu_seqlens_q"]
         Array([0, 1, 4], dtype=int32)
+
+        Args:
+            causal: whether the attention is causal.
+
+        Returns:
+            The keywords for `flash_attn_varlen_func(q, k, v, **this)`.
+
+        Raises:
+            ValueError: if there is alignment filler and `causal` is false. The kernel takes that
+                filler for the end of its sequence, and only a causal mask hides it.
+            TypeError: under `jit`, because the longest length is a Python int.
         """
         longest, padded = self._longest_span(), self.cu_seqlens_padded
         if not causal and self.cu_seqlens.tolist() != padded.tolist():
@@ -118,3 +133,15 @@ def check_layout(layout: object) -> None:
             f"layout.indices has shape {tuple(layout.indices.shape)}, so this is a stack of "
             "layouts. Map over it with jax.vmap."
         )
+
+
+Leading = tuple[Shape, str]
+"""The shape that each leaf of a tree must start with, and how an error describes it."""
+
+
+def grid_axes(layout: Layout[_IntsT]) -> Leading:
+    return (layout.batch, layout.seq_len), "the layout's (batch, seq_len); move any other axis last"
+
+
+def buffer_axis(layout: Layout[_IntsT]) -> Leading:
+    return (layout.capacity,), "the layout's capacity"

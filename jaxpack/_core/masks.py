@@ -94,9 +94,7 @@ def find_runs(real: ArrayT, rows: RowStats[ArrayT]) -> tuple[ArrayT, ArrayT | bo
 
 def measure_rows(real: ArrayT) -> RowStats[ArrayT]:
     if isinstance(real, np.ndarray):
-        # Counting packed bits is several times faster than summing booleans, once there are many.
-        counts = np.bitwise_count(np.packbits(real, axis=1)) if real.size > 4096 else real
-        return RowStats(np.add.reduce(counts, axis=1, dtype=np.int32))
+        return RowStats(np.add.reduce(real, axis=1, dtype=np.int32))
     real, width = real.astype(bool), np.int32(real.shape[1])
     columns = lax.broadcasted_iota(jnp.int32, real.shape, 1)
     lengths, first, end = lax.reduce(

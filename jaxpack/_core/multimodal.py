@@ -1,14 +1,17 @@
 """Reading and checking the arguments of a multimodal merge, for both backends."""
 
 import math
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping
 from typing import Generic, NamedTuple
+
+import numpy as np
 
 from jaxpack._core.arrays import AnyArray, ArrayOrTensorT, HasShape, Shape, ShapedT
 from jaxpack._core.checks import Faults
 
 TokenIds = int | Collection[int] | HasShape
 Count = int | HasShape
+Number = AnyArray | int | None
 ByTokenId = Count | Mapping[int, Count] | None
 """One value, or with several modalities a dict of them by placeholder id."""
 
@@ -88,11 +91,7 @@ def check_counts_shape(counts: HasShape, embeds: HasShape) -> None:
 
 
 def count_faults(
-    shapes: Sequence[Shape],
-    found: AnyArray,
-    num_embeddings: AnyArray | int | None,
-    offset: AnyArray | int | None,
-    counts_per_row: AnyArray | None,
+    shapes: list[Shape], found: AnyArray, num_embeddings: Number, offset: Number, counts: Number
 ) -> Faults:
     """`shapes` are those of the embeddings, and `found` counts the placeholders of each row."""
     rows, placeholders = sum(math.prod(shape[:-1]) for shape in shapes), found.sum()
@@ -116,13 +115,13 @@ def count_faults(
     else:
         yield offset < 0, lambda: f"offset must be at least 0, got {offset}."
         yield placeholders > valid - offset, lambda: f"{mismatch()} after an offset of {offset}"
-    if counts_per_row is not None:
-        wrong = (found != counts_per_row).ravel()
+    if counts is not None:
+        wrong = (found != counts).ravel()
         yield (
             wrong.any(),
             lambda: (
                 f"row {wrong.argmax()} has {found.ravel()[wrong][0]} placeholders, but "
-                f"counts_per_row expects {counts_per_row.ravel()[wrong][0]}. "
+                f"counts_per_row expects {np.ravel(counts)[wrong][0]}. "
                 "Its embeddings would spill into another row."
             ),
         )

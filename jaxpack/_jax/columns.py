@@ -12,8 +12,8 @@ from jaxtyping import Array, Bool, Shaped
 
 from jaxpack._core.arrays import AnyArray, is_traced
 from jaxpack._core.buckets import Buckets
-from jaxpack._core.columns.features import Features, Model, as_columns
-from jaxpack._core.columns.forward import embed_sentences, embed_token_columns, embed_tokens
+from jaxpack._core.columns.entries import Features, Model, as_columns
+from jaxpack._core.columns.forward import Runner
 from jaxpack._core.columns.merge import merge, round_width
 from jaxpack._core.columns.packed import embed_packed
 from jaxpack._core.columns.switch import merging_disabled, traces_keep_columns_apart
@@ -25,17 +25,31 @@ from jaxpack._jax.planner import plan
 def merge_feature_batches(
     features_list: Iterable[Features], *, pad_token_id: int = 0, buckets: Buckets | None = None
 ) -> dict[str, Any] | None:
-    """Stack `n` columns of `(batch, width_i)` features into one batch of `(n * batch, width)`.
+    """Stack columns of features into one batch, so that one forward pass serves them all.
 
-    Narrow columns are filled on the right: ids with `pad_token_id`, labels with -100, the rest
-    with 0. `width` is the widest column's, or its bucket. The result is None where one batch could
-    give other numbers than separate ones, and the reason is logged once if it can be fixed.
+    Narrow columns are filled on the right: ids with `pad_token_id`, labels with -100, and the rest
+    with 0.
 
     >>> short = {"input_ids": jnp.array([[5]]), "attention_mask": jnp.array([[1]])}
     >>> long = {"input_ids": jnp.array([[6, 7]]), "attention_mask": jnp.array([[1, 1]])}
     >>> merge_feature_batches([short, long], pad_token_id=9)["input_ids"]
     Array([[5, 9],
            [6, 7]], dtype=int32)
+
+    Args:
+        features_list: one dict for each column, such as the query and the documents, with
+            `input_ids` and `attention_mask` of shape `(batch, width)` and any other features.
+        pad_token_id: the id that fills a narrow column.
+        buckets: widths to round up to, so that few shapes are compiled.
+
+    Returns:
+        A dict of `(columns * batch, width)` features, one column after another. It is `None` where
+        one batch could give other numbers than separate ones, and the reason is logged once if you
+        can fix it.
+
+    Raises:
+        TypeError: if a column is not a dict.
+        ValueError: if the ids' dtype cannot hold `pad_token_id`.
     """
     merged = merge(_JAX, as_columns(features_list), pad_token_id)
     if merged is None:
@@ -52,11 +66,9 @@ def chunked_padded_forward(
     pad_token_id: int = 0,
     buckets: Buckets | None = None,
 ) -> tuple[Shaped[Array, "batch tokens dim"], Shaped[Array, "batch tokens"]]:
-    """Run `model` on `mini_batch_size` rows at a time. Return its token embeddings and its mask.
+    """Run `model` on a few rows at a time, each chunk without its trailing padding.
 
-    `model(features)`, or `model(features, task=task)`, returns a dict with `token_embeddings` and
-    `attention_mask`. If the mask is concrete, each chunk drops its trailing padding, down to a
-    width of `buckets` if those are given. The results are as wide as the widest chunk.
+    Padding can be dropped only where the mask is concrete.
 
     >>> def model(features):
     ...     return {**features, "token_embeddings": features["input_ids"][..., None] / 2}
@@ -65,10 +77,27 @@ def chunked_padded_forward(
     >>> embeddings, mask = chunked_padded_forward(model, features, mini_batch_size=1)
     >>> embeddings.shape, mask.tolist()
     ((2, 2, 1), [[True, False], [True, True]])
+
+    Args:
+        model: called as `model(features)`, or with `task=` if there is one. It returns a dict with
+            `token_embeddings` and `attention_mask`.
+        features: a padded, flattened or vision batch.
+        task: handed to the model.
+        mini_batch_size: the rows of one forward pass, or `None` for all.
+        pad_token_id: the id that fills a batch up to its bucket.
+        buckets: widths to round up to, so that few shapes are compiled.
+
+    Returns:
+        The token embeddings `(batch, tokens, dim)` and the model's mask `(batch, tokens)`, as wide
+        as the widest chunk.
+
+    Raises:
+        ValueError: if `mini_batch_size` is below 1, or the batch's offsets or image counts are
+            wrong.
+        TypeError: if the model does not return both entries.
     """
-    embeddings, mask = embed_tokens(
-        _JAX, model, features, task, mini_batch_size, pad_token_id, buckets
-    )
+    runner = Runner(_JAX, model, pad_token_id, buckets)
+    embeddings, mask = runner.tokens(features, task, mini_batch_size)
     return as_array("token_embeddings", embeddings), as_array("attention_mask", mask)
 
 
@@ -80,16 +109,29 @@ def embed_columns(
     pad_token_id: int = 0,
     buckets: Buckets | None = None,
 ) -> list[Shaped[Array, "_batch ..."]]:
-    """One `(batch, dim)` embedding for each column, from one padded pass where they can merge.
-
-    `model(features)` returns the embeddings, or a dict with them under `sentence_embedding`. With
-    `separate_first`, the first column, usually a short query, runs apart from the wide documents.
+    """One embedding for each sequence, from one padded pass where the columns can merge.
 
     >>> column = {"input_ids": jnp.array([[5, 6]])}
     >>> embed_columns(lambda features: features["input_ids"].sum(axis=1), [column] * 3)
     [Array([11], dtype=int32), Array([11], dtype=int32), Array([11], dtype=int32)]
+
+    Args:
+        model: returns `(rows, dim)` embeddings, or a dict with them under `sentence_embedding`.
+        features_list: one dict for each column, such as the query and the documents, with
+            `input_ids` and `attention_mask` of shape `(batch, width)` and any other features.
+        separate_first: run the first column, usually a short query, apart from the wide documents.
+        pad_token_id: the id that fills a narrow column.
+        buckets: widths to round up to, so that few shapes are compiled.
+
+    Returns:
+        A list with a `(batch, dim)` array for each column.
+
+    Raises:
+        TypeError: if a column is not a dict.
+        ValueError: if the model does not return a row for each sequence.
     """
-    embeddings = embed_sentences(_JAX, model, features_list, separate_first, pad_token_id, buckets)
+    runner = Runner(_JAX, model, pad_token_id, buckets)
+    embeddings = runner.sentences(features_list, separate_first)
     return _as_arrays("sentence_embedding", embeddings)
 
 
@@ -102,10 +144,7 @@ def embed_columns_padded(
     pad_token_id: int = 0,
     buckets: Buckets | None = None,
 ) -> tuple[list[Shaped[Array, "_batch _tokens dim"]], list[Bool[Array, "_batch _tokens"]]]:
-    """Token embeddings `(batch, tokens, dim)` and a bool mask `(batch, tokens)` for each column.
-
-    All columns merge if they can, and run through `chunked_padded_forward`. A column's task is its
-    `task` entry, or else `task_default`.
+    """Token embeddings for each column, from merged and chunked padded passes.
 
     >>> def model(features):
     ...     return {**features, "token_embeddings": features["input_ids"][..., None] / 2}
@@ -114,10 +153,27 @@ def embed_columns_padded(
     >>> embeddings, masks = embed_columns_padded(model, [short, long])
     >>> embeddings[0].shape, masks[0].tolist()
     ((1, 2, 1), [[True, False]])
+
+    Args:
+        model: called as `model(features)`, or with `task=` if there is one. It returns a dict with
+            `token_embeddings` and `attention_mask`.
+        features_list: one dict for each column, such as the query and the documents, with
+            `input_ids` and `attention_mask` of shape `(batch, width)` and any other features.
+        mini_batch_size: the rows of one forward pass, or `None` for all.
+        task_default: the task of a column that has no `task` entry.
+        pad_token_id: the id that fills a narrow column.
+        buckets: widths to round up to, so that few shapes are compiled.
+
+    Returns:
+        Two lists with an entry for each column: the embeddings `(batch, tokens, dim)`, and bool
+        masks `(batch, tokens)`.
+
+    Raises:
+        TypeError: if a column is not a dict.
+        ValueError: if the model does not return a row for each sequence.
     """
-    embeddings, masks = embed_token_columns(
-        _JAX, model, features_list, mini_batch_size, task_default, pad_token_id, buckets
-    )
+    runner = Runner(_JAX, model, pad_token_id, buckets)
+    embeddings, masks = runner.token_columns(features_list, mini_batch_size, task_default)
     return _as_arrays("token_embeddings", embeddings), _as_arrays("attention_mask", masks)
 
 
@@ -128,11 +184,7 @@ def embed_columns_packed(
     capacity: int | Buckets | None = None,
     check: bool = True,
 ) -> list[Shaped[Array, "_batch ..."]]:
-    """One `(batch, dim)` embedding for each column, from one pass over only the real tokens.
-
-    `model` gets a dict with each per-token feature as `(capacity, ...)`, and with the layout's
-    `segment_ids`, `positions` and `seqlens` in place of the mask. It returns a row for each of the
-    `len(seqlens)` sequences, as `embed_columns` expects. `capacity` and `check` are as in `plan`.
+    """One embedding for each sequence, from one pass over only the real tokens of all columns.
 
     >>> def model(packed):
     ...     ids, count = packed["input_ids"] * 1.0, len(packed["seqlens"])
@@ -141,6 +193,23 @@ def embed_columns_packed(
     >>> text = {"input_ids": jnp.array([[6, 8, 0]]), "attention_mask": jnp.array([[1, 1, 0]])}
     >>> embed_columns_packed(model, [query, text], capacity=4)
     [Array([5.], dtype=float32), Array([7.], dtype=float32)]
+
+    Args:
+        model: gets a dict with each per-token feature as `(capacity, ...)`, and with `segment_ids`,
+            `positions` and `seqlens` in place of the mask. It returns a row for each of the
+            `len(seqlens)` sequences.
+        features_list: one dict for each column, such as the query and the documents, with
+            `input_ids` and `attention_mask` of shape `(batch, width)` and any other features.
+        capacity: the buffer's length, `Buckets` to pick it from, or `None` for the exact total. The
+            last two read the mask's values, so they cannot be used under `jit`.
+        check: stop on a mask that is not 0/1 or does not fit.
+
+    Returns:
+        A list with a `(batch, dim)` array for each column.
+
+    Raises:
+        ValueError: if a column has no 2-D mask or cannot be packed, or the model does not return a
+            row for each sequence.
     """
     planner = functools.partial(plan, capacity=capacity, check=check)
     return _as_arrays("sentence_embedding", embed_packed(_JAX, model, features_list, planner, pack))

@@ -26,13 +26,25 @@ def token_log_probs(
     chunk_size: int = 1024,
     check: bool = True,
 ) -> Float[Array, "*tokens"]:
-    """`log_softmax(hidden @ kernel + bias)` at each label, in float32 or wider; 0 where ignored.
-
-    Neither pass holds more than `(tokens, chunk_size)` logits. For tied embeddings pass
-    `embedding.T`. A label outside the vocabulary is an error; unchecked, it gives `-inf`.
+    """`log_softmax(hidden @ kernel + bias)` at each label, without forming all the logits.
 
     >>> jnp.exp(token_log_probs(jnp.ones((2, 3)), jnp.zeros((3, 4)), [2, -100]))
     Array([0.25, 1.  ], dtype=float32)
+
+    Args:
+        hidden: `(*tokens, width)`.
+        kernel: `(width, vocabulary)`, the output layer. For tied embeddings pass `embedding.T`.
+        labels: `(*tokens,)` integers.
+        bias: `(vocabulary,)`.
+        ignore_index: the label of a token that is not scored.
+        chunk_size: neither pass holds more than `(tokens, chunk_size)` logits.
+        check: stop on a label outside the vocabulary. Unchecked, it gives `-inf`.
+
+    Returns:
+        `(*tokens,)` in float32 or wider, with 0 where the label is ignored.
+
+    Raises:
+        ValueError: if the shapes do not fit together, or a label is outside the vocabulary.
     """
     states, matrix = in_jax_dtype("hidden", hidden), in_jax_dtype("kernel", kernel)
     targets = integers("labels", labels)

@@ -21,17 +21,27 @@ def mean_loss(
     weights: Shaped[ArrayLike, "*rows tokens"] | None,
     by: MeanBy = "token",
 ) -> Float[Array, ""]:
-    """The weighted mean of per-token losses. It is 0 if no token counts.
+    """The weighted mean of per-token losses.
 
     >>> losses, ids = [4.0, 1.0, 1.0, 1.0, 9.0], [1, 2, 2, 2, 0]
     >>> [float(mean_loss(losses, ids, weights=None, by=by)) for by in ("token", "sequence")]
     [1.75, 2.5]
 
     Args:
-        weights: usually `labels != -100`, and with a response mask to train on responses only.
-            It has no default because a sequence's last token has no label, and counting it would
-            shrink the loss. `None` counts every real token. Filler never counts.
-        by: `"sequence"` takes the mean of each sequence's mean, over those with any weight.
+        losses: `(*rows, tokens)`.
+        segment_ids: `(*rows, tokens)` integers, with 0 on filler. A segment's tokens must be
+            adjacent.
+        weights: `(*rows, tokens)`, usually `labels != -100`, and with a response mask to train on
+            responses only. It has no default because a sequence's last token has no label, and
+            counting it would shrink the loss. `None` counts every real token. Filler never counts.
+        by: `"token"` weighs all tokens alike. `"sequence"` takes the mean of each sequence's mean,
+            over those with any weight.
+
+    Returns:
+        A scalar in float32 or wider. It is 0 if no token counts.
+
+    Raises:
+        ValueError: if the shapes differ, or `by` is unknown.
     """
     total, count = loss_sum_and_count(losses, segment_ids, weights=weights, by=by)
     return total / jnp.where(count == 0, 1, count)
@@ -44,13 +54,29 @@ def loss_sum_and_count(
     weights: Shaped[ArrayLike, "*rows tokens"] | None,
     by: MeanBy = "token",
 ) -> tuple[Float[Array, ""], Float[Array, ""]]:
-    """The two halves of `mean_loss`, in float32 or wider.
+    """The two halves of `mean_loss`, for gradient accumulation or several devices.
 
-    Add each over micro-batches or devices, then divide. A mean of means would overweight the
-    parts with few tokens.
+    Add each over the micro-batches or devices, and then divide. A mean of means would overweight
+    the parts with few tokens.
 
     >>> print(*loss_sum_and_count([4.0, 1.0, 9.0], [1, 1, 0], weights=None))
     5.0 2.0
+
+    Args:
+        losses: `(*rows, tokens)`.
+        segment_ids: `(*rows, tokens)` integers, with 0 on filler. A segment's tokens must be
+            adjacent.
+        weights: `(*rows, tokens)`, usually `labels != -100`, and with a response mask to train on
+            responses only. It has no default because a sequence's last token has no label, and
+            counting it would shrink the loss. `None` counts every real token. Filler never counts.
+        by: `"token"` weighs all tokens alike. `"sequence"` takes the mean of each sequence's mean,
+            over those with any weight.
+
+    Returns:
+        The weighted sum and the total weight, as scalars in float32 or wider.
+
+    Raises:
+        ValueError: if the shapes differ, or `by` is unknown.
     """
     check_choice("by", by, get_args(MeanBy))
     values, ids = in_jax_dtype("losses", losses), read_ids(segment_ids)

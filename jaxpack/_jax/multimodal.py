@@ -8,18 +8,11 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Int, PyTree, Shaped
 
+from jaxpack._core import multimodal as core
 from jaxpack._core.arrays import AnyArray, Shape, is_number_list, is_traced
 from jaxpack._core.checks import Faults
 from jaxpack._core.masks import mask_faults
-from jaxpack._core.multimodal import (
-    ByTokenId,
-    TokenIds,
-    check_counts_shape,
-    check_merge_shapes,
-    count_faults,
-    flatten_batches,
-    read_modalities,
-)
+from jaxpack._core.multimodal import ByTokenId, TokenIds
 from jaxpack._core.primitives import true_indices
 from jaxpack._core.sizes import refuse_past_int32
 from jaxpack._jax.arrays import as_array, as_numbers, in_jax_dtype, integers
@@ -28,15 +21,23 @@ from jaxpack._jax.moves import take_rows
 
 
 def flatten_bn(x: ArrayLike | Sequence[ArrayLike], *, concat: bool = False) -> Array | list[Array]:
-    """Merge the batch and item axes: `(B, N, ...)` becomes `(B * N, ...)`.
-
-    A list of `B` arrays becomes a list of their items, or one array with `concat=True`.
+    """Merge the batch axis and the item axis, as of several images for each sample.
 
     >>> flatten_bn([np.ones((2, 4)), np.ones((1, 4))], concat=True).shape
     (3, 4)
+
+    Args:
+        x: an array `(B, N, ...)`, or a list of `B` arrays `(N_i, ...)`.
+        concat: join a list into one array.
+
+    Returns:
+        An array `(B * N, ...)`. A list gives a list of all its items, or with `concat` one array.
+
+    Raises:
+        ValueError: if an array has fewer than two axes, or there is nothing to concatenate.
     """
     arrays = jax.tree.map(lambda item: as_array("x", item), x, is_leaf=_is_one_array)
-    return flatten_batches(arrays, concat, jnp.concatenate)
+    return core.flatten_batches(arrays, concat, jnp.concatenate)
 
 
 def _is_one_array(node: object) -> bool:
@@ -57,24 +58,36 @@ def merge_multimodal_embeddings(
 ) -> Shaped[Array, "*rows tokens hidden"]:
     """Replace the embeddings of placeholder tokens, in row-major order, padded or packed.
 
-    Under a `jit` that donates `inputs_embeds`, only the replaced rows are written.
+    Under a `jit` that donates `inputs_embeds`, only the replaced rows are written. `num_embeddings`
+    and `offset` may be traced.
 
     >>> ids, text = np.array([8, 9, 8, 1]), np.full((4, 1), 5)
     >>> merge_multimodal_embeddings(ids, text, {8: [[10], [11]], 9: [[20]]}).ravel()
     Array([10, 20, 11,  5], dtype=int32)
 
     Args:
+        input_ids: `(*rows, tokens)`, or `None` if `mask` says which tokens to replace.
+        inputs_embeds: `(*rows, tokens, hidden)`, the embeddings of the text.
         multimodal_embeddings: an array `(..., hidden)`, or nested lists and tuples of them. For
             several modalities, a dict of those by placeholder id; `num_embeddings`, `offset` and
             `counts_per_row` are then dicts too.
         placeholder_token_id: an id, or a collection of ids that means any of them.
-        mask: 1 on the tokens to replace. Given with ids, a token must match both.
-        num_embeddings: how many leading rows of a bucketed array are valid. May be traced.
-        offset: for one chunk of a long prompt, the placeholders in earlier chunks. May be traced.
-        counts_per_row: the placeholders that each row should have. A total can be right while one
-            sample's image lands in another sample.
+        mask: `(*rows, tokens)`, 1 on the tokens to replace. Given with ids, a token must match
+            both.
+        num_embeddings: how many leading rows of a fixed-size array of embeddings are valid.
+        offset: for one chunk of a long prompt, the placeholders in earlier chunks.
+        counts_per_row: `(*rows,)`, the placeholders that each row should have. A total can be right
+            while one sample's image lands in another sample.
         check: stop on a wrong count. Unchecked, spare placeholders keep their text embedding and
             spare embeddings go unused.
+
+    Returns:
+        A new array with the shape and dtype of `inputs_embeds`.
+
+    Raises:
+        ValueError: if the numbers of embeddings and placeholders differ, or the hidden sizes do.
+            Nothing has been written by then.
+        TypeError: if neither ids nor a mask say which tokens to replace.
     """
     embeds = in_jax_dtype("inputs_embeds", inputs_embeds)
     ids = None if input_ids is None else in_jax_dtype("input_ids", input_ids)
@@ -82,14 +95,16 @@ def merge_multimodal_embeddings(
     refuse_past_int32("inputs_embeds", 2 * math.prod(embeds.shape[:-1]))
     options = {"num_embeddings": num_embeddings, "offset": offset, "counts_per_row": counts_per_row}
     writes = []
-    for modality in read_modalities(multimodal_embeddings, placeholder_token_id, _parts, **options):
+    for modality in core.read_modalities(
+        multimodal_embeddings, placeholder_token_id, _parts, **options
+    ):
         token_ids = _integers("placeholder_token_id", modality.token_ids)
         valid = _integers("num_embeddings", modality.num_embeddings, is_scalar=True)
         skipped = _integers("offset", modality.offset, is_scalar=True)
         counts = _integers("counts_per_row", modality.counts_per_row)
-        check_merge_shapes(embeds, ids, chosen, modality)
+        core.check_merge_shapes(embeds, ids, chosen, modality)
         if counts is not None:
-            check_counts_shape(counts, embeds)
+            core.check_counts_shape(counts, embeds)
         is_placeholder = _placeholders(ids, token_ids, chosen)
         if check:
             found = is_placeholder.sum(axis=-1, dtype=np.int32)
@@ -131,20 +146,16 @@ def _verify(shapes: list[Shape], *given: AnyArray | None) -> None:
         mask, *counts = jax.tree.unflatten(structure, arrays)
         if mask is not None:
             yield from mask_faults("mask", mask)
-        yield from count_faults(shapes, *counts)
+        yield from core.count_faults(shapes, *counts)
 
     verify(faults, *arrays)
 
 
 @jax.jit
 def _overwrite(
-    embeds: Array,
-    is_placeholder: Array,
-    parts: list[Array],
-    valid: Array | None,
-    offset: Array | None,
+    embeds: Array, where: Array, parts: list[Array], valid: Array | None, offset: Array | None
 ) -> Array:
-    tokens, hidden = is_placeholder.size, embeds.shape[-1]
+    tokens, hidden = where.size, embeds.shape[-1]
     pieces = [
         part.reshape(math.prod(part.shape[:-1]), hidden).astype(embeds.dtype)
         for part in parts
@@ -160,7 +171,7 @@ def _overwrite(
     else:
         sources = order + offset.astype(jnp.int32)
         rows = take_rows(rows, sources, jnp.zeros((), rows.dtype))
-    targets = true_indices(is_placeholder, len(order))
+    targets = true_indices(where, len(order))
     # Dropped rows get distinct indices past the end: unique indices make the gradient a gather.
     targets = jnp.where((sources < count) & (targets < tokens), targets, tokens + order)
     flat = embeds.reshape(tokens, hidden).at[targets]

@@ -7,16 +7,11 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Int, Shaped
 
+from jaxpack._core import packed_seqs as core
 from jaxpack._core.arrays import is_traced
 from jaxpack._core.buckets import Buckets
 from jaxpack._core.checks import check_same_shape
 from jaxpack._core.fills import Scalar, fill_for
-from jaxpack._core.packed_seqs import (
-    check_span_shapes,
-    kept_spans,
-    span_faults,
-    warn_of_long_prompts,
-)
 from jaxpack._core.sizes import refuse_past_int32, static_int
 from jaxpack._jax.arrays import in_jax_dtype, integers
 from jaxpack._jax.checks import verify
@@ -37,14 +32,31 @@ def preprocess_packed_seqs(
 ) -> tuple[Array, Array, Array | None, Array, Array]:
     """Pack a batch into one row, with each sequence filled to a multiple of `tp_size`.
 
-    Returns ids, positions and labels, each `(1, capacity)`, then `seqlens` and
-    `cu_seqlens_padded`. Positions keep counting through a sequence's filler, where ids hold 0 and
-    labels hold `label_pad_value`. `capacity` and `check` are as in `plan`.
+    Positions keep counting through a sequence's filler, where the ids hold 0.
 
     >>> ids = np.array([[0, 0, 5], [6, 7, 8]])
     >>> packed, positions, _, _, offsets = preprocess_packed_seqs(ids, None, ids != 0, 2)
     >>> print(packed, positions, offsets)
     [[5 0 6 7 8 0]] [[0 1 0 1 2 3]] [0 2 6]
+
+    Args:
+        input_ids: `(batch, seq_len)`.
+        labels: `(batch, seq_len)` in any dtype, or `None`.
+        attention_mask_1d: `(batch, seq_len)`, bool or 0/1 in any dtype. Padding may be on the left,
+            on the right or in holes.
+        tp_size: the multiple that each sequence is filled to, for tensor parallelism.
+        capacity: the buffer's length, `Buckets` to pick it from, or `None` for the exact total. The
+            last two read the mask's values, so they cannot be used under `jit`.
+        label_pad_value: what the labels hold on filler.
+        check: stop on a mask that is not 0/1 or does not fit.
+
+    Returns:
+        The ids, positions and labels, each `(1, packed length)`, then the lengths `(batch,)` and
+        the offsets of the rows `(batch + 1,)`.
+
+    Raises:
+        ValueError: if the shapes differ, the mask is not 0/1 or does not fit, or `tp_size` is below
+            1.
     """
     align = static_int("tp_size", tp_size, minimum=1)
     mask, request = read_mask("attention_mask_1d", attention_mask_1d, capacity, align, check)
@@ -83,12 +95,26 @@ def postprocess_packed_seqs(
 ) -> Shaped[Array, "batch seq_len *features"]:
     """Put a packed output back into rows, aligned to the left and padded with zeros.
 
-    A `prompt_length` p keeps `sequence[p - 1 : -1]`, the outputs that predict the response. A row
-    shorter than its p stays whole, with a warning outside `jit`.
-
     >>> postprocess_packed_seqs([[5, 0, 6, 7, 8, 0]], [1, 3], [0, 2, 6], 3)
     Array([[5, 0, 0],
            [6, 7, 8]], dtype=int32)
+
+    Args:
+        output: `(1, packed length, ...)`.
+        seqlens_in_batch: `(batch,)`, the lengths that `preprocess_packed_seqs` gave.
+        cu_seqlens_padded: `(batch + 1,)`, the offsets that it gave.
+        seq_len: the width of the result.
+        prompt_length: one int, or `(batch,)`. A length p keeps `sequence[p - 1 : -1]`, the outputs
+            that predict the response. A row shorter than its p stays whole, with a warning where
+            the values are concrete.
+        check: stop on those faults in the values.
+
+    Returns:
+        `(batch, seq_len, ...)`.
+
+    Raises:
+        ValueError: if the offsets do not fit the lengths or the output, a prompt is shorter than 1,
+            or `seq_len` is too small for a row.
     """
     packed = in_jax_dtype("output", output)
     seq_len = static_int("seq_len", seq_len)
@@ -99,20 +125,20 @@ def postprocess_packed_seqs(
     ]
     spans = [array.astype(np.int32) for array in spans]
     prompts = None if prompt_length is None else spans[2]
-    check_span_shapes(
+    core.check_span_shapes(
         packed.shape, spans[0].shape, spans[1].shape, () if prompts is None else prompts.shape
     )
     refuse_past_int32("the padded output", len(spans[0]) * seq_len)
     if check:
-        verify(functools.partial(span_faults, packed.shape[1], seq_len), *spans)
+        verify(functools.partial(core.span_faults, packed.shape[1], seq_len), *spans)
         if prompts is not None and not is_traced(spans[0], prompts):
-            warn_of_long_prompts(np.asarray(spans[0]), np.asarray(prompts))
+            core.warn_of_long_prompts(np.asarray(spans[0]), np.asarray(prompts))
     return _postprocess(packed, spans, seq_len)
 
 
 @jax.jit(static_argnums=2)
 def _postprocess(output: Array, spans: list[Array], seq_len: int) -> Array:
-    starts, kept = kept_spans(*spans)
+    starts, kept = core.kept_spans(*spans)
     columns = jnp.arange(seq_len, dtype=jnp.int32)[None]
     sources = jnp.where(columns < kept[:, None], starts[:, None] + columns, output.shape[1])
     rows = take_rows(output[0], sources.ravel(), jnp.zeros((), output.dtype))

@@ -5,41 +5,58 @@ from collections.abc import Callable
 import jax
 from jaxtyping import Array, PyTree
 
-from jaxpack._core.arrays import Shape, is_number_list
+from jaxpack._core.arrays import is_number_list
 from jaxpack._core.checks import check_leading
 from jaxpack._core.fills import Fill, fill_for, fills_by_leaf
-from jaxpack._core.layout import Layout, check_layout
+from jaxpack._core.layout import Layout, Leading, buffer_axis, check_layout, grid_axes
 from jaxpack._jax.arrays import in_jax_dtype
 from jaxpack._jax.moves import gather_grid, scatter_grid
 
 
 def pack(tree: PyTree, layout: Layout[jax.Array], *, fill: Fill = 0) -> PyTree:
-    """Gather each leaf from `(batch, seq_len, ...)` into `(capacity, ...)`.
-
-    `fill` is what filler holds: a number, or a dict by key in which omitted keys get 0.
+    """Gather the real tokens of a padded batch into a packed buffer.
 
     >>> ids = np.array([[0, 11, 12], [21, 0, 0]])
     >>> layout = jaxpack.plan(ids != 0, capacity=4)
     >>> pack({"ids": ids, "labels": ids}, layout, fill={"labels": -100})["labels"]
     Array([  11,   12,   21, -100], dtype=int32)
+
+    Args:
+        tree: an array `(batch, seq_len, ...)`, or any nested container of them.
+        layout: the result of `plan` for this batch.
+        fill: what filler holds: a number, or a dict by key in which omitted keys get 0.
+
+    Returns:
+        The same container, with each array as `(capacity, ...)`.
+
+    Raises:
+        ValueError: if an array does not start with the layout's `(batch, seq_len)`, or its dtype
+            cannot hold its fill.
     """
     check_layout(layout)
-    grid = (layout.batch, layout.seq_len)
     return map_jax_leaves(
-        lambda leaf, fill: gather_grid(leaf, layout.indices, fill),
-        tree,
-        fill,
-        grid,
-        "the layout's (batch, seq_len); move any other axis last",
+        lambda leaf, fill: gather_grid(leaf, layout.indices, fill), tree, fill, grid_axes(layout)
     )
 
 
 def unpack(tree: PyTree, layout: Layout[jax.Array], *, fill: Fill = 0) -> PyTree:
-    """The inverse of `pack`: each token returns to its own column, and padding holds `fill`.
+    """Return each token of a packed buffer to its own row and column. The inverse of `pack`.
 
     >>> unpack(jnp.array([11, 12, 21]), jaxpack.plan([[0, 1, 1], [1, 0, 0]]))
     Array([[ 0, 11, 12],
            [21,  0,  0]], dtype=int32)
+
+    Args:
+        tree: an array `(capacity, ...)`, or any nested container of them.
+        layout: the layout that packed this batch.
+        fill: what padding holds: a number, or a dict by key in which omitted keys get 0.
+
+    Returns:
+        The same container, with each array as `(batch, seq_len, ...)`.
+
+    Raises:
+        ValueError: if an array does not start with the layout's capacity, or its dtype cannot hold
+            its fill.
     """
     check_layout(layout)
     grid = (layout.batch, layout.seq_len)
@@ -47,13 +64,12 @@ def unpack(tree: PyTree, layout: Layout[jax.Array], *, fill: Fill = 0) -> PyTree
         lambda leaf, fill: scatter_grid(leaf, layout.indices, fill, grid),
         tree,
         fill,
-        (layout.capacity,),
-        "the layout's capacity",
+        buffer_axis(layout),
     )
 
 
 def map_jax_leaves(
-    move: Callable[..., Array], tree: PyTree, fill: Fill, leading: Shape, meaning: str
+    move: Callable[..., Array], tree: PyTree, fill: Fill, leading: Leading
 ) -> PyTree:
     """`move(leaf, its fill)` for each leaf that JAX's registry finds, once all are checked."""
     found, structure = jax.tree.flatten_with_path(tree, is_leaf=is_number_list)
@@ -62,6 +78,6 @@ def map_jax_leaves(
     for (path, leaf), value in zip(found, fills, strict=True):
         name = "tree" + jax.tree_util.keystr(path)
         leaf = in_jax_dtype(name, leaf)
-        check_leading(name, leaf.shape, leading, meaning)
+        check_leading(name, leaf.shape, *leading)
         ready.append((leaf, fill_for(f"the fill of {name}", value, leaf.dtype)))
     return jax.tree.unflatten(structure, [move(*pair) for pair in ready])

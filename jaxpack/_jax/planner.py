@@ -7,19 +7,12 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import ArrayLike, Shaped
 
+from jaxpack._core import masks
 from jaxpack._core.arrays import AnyArray, ArrayT, is_traced
 from jaxpack._core.buckets import Buckets
 from jaxpack._core.checks import Faults, raise_first
 from jaxpack._core.layout import Layout
-from jaxpack._core.masks import (
-    Capacity,
-    capacity_faults,
-    check_grid,
-    choose_capacity,
-    fixed_capacity,
-    mask_faults,
-    measure_rows,
-)
+from jaxpack._core.masks import Capacity
 from jaxpack._core.planner import Planner
 from jaxpack._core.primitives import int32_offsets
 from jaxpack._core.sizes import round_up, static_int
@@ -50,12 +43,20 @@ def plan(
     Array([1, 0, 2, 2, 2, 0, 0, 0], dtype=int32)
 
     Args:
-        mask: bool, or 0/1 in any dtype. Padding may be on the left, on the right or in holes.
-        capacity: the buffer's length, `Buckets` to pick it from, or `None` for the exact total.
-            The last two read the mask's values, so they cannot be used under `jit`.
+        mask: `(batch, seq_len)`, bool or 0/1 in any dtype. Padding may be on the left, on the right
+            or in holes.
+        capacity: the buffer's length, `Buckets` to pick it from, or `None` for the exact total. The
+            last two read the mask's values, so they cannot be used under `jit`.
         align: each row starts at a multiple of this.
         check: stop on a mask that is not 0/1 or does not fit. Unchecked, an overflow drops the
             tail, clips the lengths and is counted in `layout.overflow`.
+
+    Returns:
+        A `Layout`, for `pack` and `unpack`. Its `segment_ids` and `positions` go to the model.
+
+    Raises:
+        ValueError: if the mask is not 2-D, holds other values than 0 and 1, or does not fit.
+        TypeError: if the mask is traced and `capacity` is not an int.
     """
     mask, request = read_mask("mask", mask, capacity, static_int("align", align, minimum=1), check)
     return _plan(mask, request)
@@ -66,7 +67,7 @@ def read_mask(
 ) -> tuple[AnyArray, Request]:
     """Settle the capacity, and make on the host every check that can be made there."""
     mask = as_numbers(name, value)
-    check_grid(name, mask.shape, align)
+    masks.check_grid(name, mask.shape, align)
     sized_by_values = capacity is None or isinstance(capacity, Buckets)
     if is_traced(mask):
         if sized_by_values:
@@ -74,26 +75,26 @@ def read_mask(
                 f"capacity={capacity} is worked out from the values of {name}, which is traced. "
                 "Pass an int as a static argument, or plan outside jit."
             )
-        return mask, Request(name, align, fixed_capacity(capacity), check)
+        return mask, Request(name, align, masks.fixed_capacity(capacity), check)
     if not check and not sized_by_values:
-        return mask, Request(name, align, fixed_capacity(capacity), False)
+        return mask, Request(name, align, masks.fixed_capacity(capacity), False)
     values = np.asarray(mask)
     if check:
-        raise_first(mask_faults(name, values))
+        raise_first(masks.mask_faults(name, values))
     real = values.astype(bool)
-    size = choose_capacity(measure_rows(real).lengths, align, capacity)
+    size = masks.choose_capacity(masks.measure_rows(real).lengths, align, capacity)
     return mask if isinstance(mask, jax.Array) else real, Request(name, align, size, False)
 
 
 def plan_traced(mask: jax.Array, request: Request) -> tuple[Layout[jax.Array], Planner[jax.Array]]:
     name, align, capacity, check = request
-    rows = measure_rows(mask)
+    rows = masks.measure_rows(mask)
     lengths = rows.lengths
     if check:
 
         def faults(mask: ArrayT, lengths: ArrayT) -> Faults:
-            yield from mask_faults(name, mask)
-            yield from capacity_faults(lengths, align, capacity)
+            yield from masks.mask_faults(name, mask)
+            yield from masks.capacity_faults(lengths, align, capacity)
 
         verify(faults, mask, lengths)
     room = capacity - int32_offsets(round_up(lengths, align))[:-1]

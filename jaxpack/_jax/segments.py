@@ -29,10 +29,20 @@ def read_ids(value: object, name: str = "segment_ids") -> AnyArray:
 
 
 def segment_positions(segment_ids: Int[ArrayLike, "*rows tokens"]) -> Int[Array, "*rows tokens"]:
-    """Each token's rank in its segment, whose tokens are adjacent; 0 on filler.
+    """Each token's rank in its segment, to use as position ids.
 
     >>> segment_positions([1, 1, 1, 0, 2, 2])
     Array([0, 1, 2, 0, 0, 1], dtype=int32)
+
+    Args:
+        segment_ids: `(*rows, tokens)` integers, with 0 on filler. A segment's tokens must be
+            adjacent.
+
+    Returns:
+        `(*rows, tokens)` int32, with 0 on filler.
+
+    Raises:
+        TypeError: if `segment_ids` does not hold integers.
     """
     return _ranks(read_ids(segment_ids))
 
@@ -43,10 +53,22 @@ def next_token_labels(
     *,
     ignore_index: Scalar = IGNORED_LABEL,
 ) -> Shaped[Array, "*rows tokens"]:
-    """Each token's successor in its segment; `ignore_index` on a last token and on filler.
+    """Each token's successor in its segment, as labels for a language model.
 
     >>> next_token_labels([1, 2, 3, 0, 4, 5], [1, 1, 1, 0, 2, 2])
     Array([   2,    3, -100, -100,    5, -100], dtype=int32)
+
+    Args:
+        tokens: `(*rows, tokens)`.
+        segment_ids: `(*rows, tokens)` integers, with 0 on filler. A segment's tokens must be
+            adjacent.
+        ignore_index: the label of a segment's last token, and of filler.
+
+    Returns:
+        An array with the shape and dtype of `tokens`.
+
+    Raises:
+        ValueError: if the shapes differ, or the dtype cannot hold `ignore_index`.
     """
     values, ids = in_jax_dtype("tokens", tokens), read_ids(segment_ids)
     check_same_shape("tokens", values.shape, "segment_ids", ids.shape)
@@ -67,6 +89,15 @@ def segment_ids_from_positions(
 
     >>> segment_ids_from_positions([2, 3, 4, 2, 3])
     Array([1, 1, 1, 2, 2], dtype=int32)
+
+    Args:
+        positions: `(*rows, tokens)` integers, as a flattening collator gives them.
+
+    Returns:
+        `(*rows, tokens)` int32 segment ids, from 1.
+
+    Raises:
+        TypeError: if `positions` does not hold integers.
     """
     return _ids_from_positions(read_ids(positions, "positions"))
 
@@ -74,10 +105,21 @@ def segment_ids_from_positions(
 def segment_ids_from_cu_seqlens(
     cu_seqlens: Int[ArrayLike, " segments+1"], *, capacity: int, check: bool = True
 ) -> Int[Array, " capacity"]:
-    """Segment ids from running totals that start at 0. Slots past the last total are filler.
+    """Segment ids from the running totals of lengths that flash-attn uses.
 
     >>> segment_ids_from_cu_seqlens([0, 3, 5], capacity=6)
     Array([1, 1, 1, 2, 2, 0], dtype=int32)
+
+    Args:
+        cu_seqlens: `(segments + 1,)` integers that start at 0 and never fall.
+        capacity: the length of the result. Slots past the last total are filler.
+        check: stop on those faults in the values.
+
+    Returns:
+        `(capacity,)` int32 segment ids.
+
+    Raises:
+        ValueError: if the totals do not start at 0, fall, or end past `capacity`.
     """
     offsets, capacity = integers("cu_seqlens", cu_seqlens), fixed_capacity(capacity)
     core.check_offsets_shape(offsets.shape)
@@ -94,12 +136,22 @@ def segment_mask(
 ) -> Bool[Array, "*rows 1 tokens tokens"]:
     """A dense attention mask, for models that take nothing else. It gives up packing's speed.
 
-    True means that the query may see the key. Filler sees only itself, so no row is empty.
-
     >>> segment_mask([1, 1, 0], causal=True).astype(int)
     Array([[[1, 0, 0],
             [1, 1, 0],
             [0, 0, 1]]], dtype=int32)
+
+    Args:
+        segment_ids: `(*rows, tokens)` integers. Each segment has its own id, and 0 marks filler.
+        causal: hide the tokens to a query's right.
+        window: how many slots a query sees to its `(left, right)`, besides its own.
+
+    Returns:
+        `(*rows, 1, tokens, tokens)` bool, true where the query may see the key. Filler sees only
+        itself, so no row is empty.
+
+    Raises:
+        ValueError: if `window` is not two ints from 0 up.
     """
     ids = jnp.asarray(read_ids(segment_ids))
     reach = read_window(window, causal)
@@ -114,14 +166,24 @@ def segment_pool(
     mode: PoolMode = "mean",
     check: bool = True,
 ) -> Shaped[Array, "..."]:
-    """Reduce each segment to one vector: row `i` is segment `i + 1`. An empty one gives zeros.
-
-    `x` is `(*rows, tokens, *features)` and the result `(*rows, num_segments, *features)`. Half
-    precision is summed in float32. An id above `num_segments` is an error; unchecked, its tokens
-    are left out.
+    """Reduce each segment to one vector. Half precision is summed in float32.
 
     >>> segment_pool([2.0, 4.0, 6.0, 9.0], [1, 1, 3, 0], num_segments=3)
     Array([3., 0., 6.], dtype=float32)
+
+    Args:
+        x: `(*rows, tokens, *features)`.
+        segment_ids: `(*rows, tokens)` integers. Each segment has its own id, and 0 marks filler.
+        num_segments: the rows of the result, which may be more than there are segments.
+        mode: `"sum"`, `"mean"`, `"max"`, `"first"` or `"last"`.
+        check: stop on an id below 0 or above `num_segments`. Unchecked, its tokens are left out.
+
+    Returns:
+        `(*rows, num_segments, *features)`, where row `i` is segment `i + 1`. An empty segment gives
+        zeros.
+
+    Raises:
+        ValueError: if the shapes differ, `mode` is unknown, or an id is out of range.
     """
     values, ids = in_jax_dtype("x", x), read_ids(segment_ids)
     num_segments = core.check_pooling(values, ids, num_segments, mode)

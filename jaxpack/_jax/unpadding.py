@@ -27,15 +27,30 @@ def unpad_input(
     capacity: int | Buckets | None = None,
     check: bool = True,
 ) -> tuple[Array, Array, Array, int, Array | None, Array | None]:
-    """Drop the padding of a batch.
-
-    Returns `(inputs, indices, cu_seqlens, max_seqlen, position_ids, labels)`. Filler holds 0, and
-    -100 in the labels. `max_seqlen` is exact for a concrete mask, and `min(seq_len, capacity)` for
-    a traced one. `capacity` and `check` are as in `plan`.
+    """Drop the padding of a batch, in the shapes that ModernBERT uses.
 
     >>> tokens, indices, cu_seqlens, longest, _, _ = unpad_input([[5, 0], [6, 7]], [[1, 0], [1, 1]])
     >>> print(tokens, indices, cu_seqlens, longest)
     [5 6 7] [0 2 3] [0 1 3] 2
+
+    Args:
+        inputs: `(batch, seq_len, ...)`.
+        attention_mask: `(batch, seq_len)`, bool or 0/1 in any dtype. Padding may be on the left, on
+            the right or in holes.
+        position_ids: `(batch, seq_len)` or `(1, seq_len)`, with any further axes in front.
+        labels: `(batch, seq_len)`.
+        capacity: the buffer's length, `Buckets` to pick it from, or `None` for the exact total. The
+            last two read the mask's values, so they cannot be used under `jit`.
+        check: stop on a mask that is not 0/1 or does not fit.
+
+    Returns:
+        `(inputs, indices, cu_seqlens, max_seqlen, position_ids, labels)`, where the batch and its
+        columns have become one axis of `capacity` slots. Filler holds 0, and -100 in the labels.
+        `max_seqlen` is an int: exact for a concrete mask, and `min(seq_len, capacity)` for a traced
+        one.
+
+    Raises:
+        ValueError: if the shapes differ, or the mask is not 0/1 or does not fit.
     """
     mask, request = read_mask("attention_mask", attention_mask, capacity, 1, check)
     values = in_jax_dtype("inputs", inputs)
@@ -49,20 +64,13 @@ def unpad_input(
     longest = mask.shape[1]
     if not is_traced(mask):
         longest = int(np.count_nonzero(np.asarray(mask), axis=1).max(initial=0))
-    values, indices, offsets, *rest = _unpad(values, positions, targets, fill, mask, request)
+    values, indices, offsets, *rest = _unpad(request, mask, values, positions, targets, fill)
     return values, indices, offsets, min(longest, request.capacity), rest[0], rest[1]
 
 
-@jax.jit(static_argnums=5)
-def _unpad(
-    inputs: Array,
-    positions: Array | None,
-    labels: Array | None,
-    fill: Array | None,
-    mask: Array,
-    request: Request,
-) -> tuple[Array | None, ...]:
-    layout, _ = plan_traced(mask, request)
+@jax.jit(static_argnums=0)
+def _unpad(request: Request, mask: Array, *arrays: Array | None) -> tuple[Array | None, ...]:
+    (inputs, positions, labels, fill), (layout, _) = arrays, plan_traced(mask, request)
     if positions is not None:
         grids = jnp.broadcast_to(positions, positions.shape[:-2] + mask.shape)
         positions = jnp.moveaxis(pack(jnp.moveaxis(grids, (-2, -1), (0, 1)), layout), 0, -1)
@@ -81,13 +89,27 @@ def pad_input(
     *,
     check: bool = True,
 ) -> tuple[Array, Array | None]:
-    """The inverse of `unpad_input`. Padding holds 0, and `ignore_index` in the labels.
-
-    The filler index, `batch * seqlen`, is dropped. Any other index outside the grid is an error.
+    """Put the padding back. The inverse of `unpad_input`.
 
     >>> pad_input([5, 6, 7, 9], [0, 2, 3, 4], 2, 2)[0]
     Array([[5, 0],
            [6, 7]], dtype=int32)
+
+    Args:
+        inputs: `(tokens, ...)`.
+        indices: `(tokens,)`, each token's flat index in the grid. The index `batch * seqlen` marks
+            filler, which is dropped.
+        batch: the rows of the grid.
+        seqlen: its columns.
+        labels: `(tokens,)`.
+        ignore_index: what the labels hold on padding.
+        check: stop on an index outside the grid. Unchecked, its token is left out.
+
+    Returns:
+        The inputs as `(batch, seqlen, ...)` with zeros on padding, and the labels or `None`.
+
+    Raises:
+        ValueError: if there is not one row for each index, or an index lies outside the grid.
     """
     values, slots = in_jax_dtype("inputs", inputs), integers("indices", indices)
     targets = None if labels is None else in_jax_dtype("labels", labels)

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, PyTree
 
-from jaxpack._core.layout import Layout, check_layout
+from jaxpack._core.layout import Layout, buffer_axis, check_layout
 from jaxpack._core.zigzag import alignment_faults, check_parts, shard_slots
 from jaxpack._jax.checks import verify
 from jaxpack._jax.packing import map_jax_leaves
@@ -15,27 +15,52 @@ _shard_slots = jax.jit(shard_slots, static_argnums=(1, 2))
 
 
 def zigzag_split(tree: PyTree, layout: Layout[Array], *, parts: int, check: bool = True) -> PyTree:
-    """Cut each leaf `(capacity, ...)` into Megatron's shards, `(parts, capacity // parts, ...)`.
+    """Cut a packed buffer into Megatron's shards for context parallelism.
 
-    Plan with an `align` that is a multiple of `2 * parts`. Make positions and labels first: a
-    shard does not hold whole sequences.
+    Make positions and labels first, because a shard does not hold whole sequences.
 
     >>> layout = jaxpack.plan([[1, 0, 0, 0, 0], [1, 1, 1, 1, 1]], align=4)
     >>> zigzag_split([5, 0, 0, 0, 6, 7, 8, 9, 3, 0, 0, 0], layout, parts=2)
     Array([[5, 0, 6, 7, 0, 0],
            [0, 0, 8, 9, 3, 0]], dtype=int32)
+
+    Args:
+        tree: an array `(capacity, ...)`, or any nested container of them.
+        layout: a plan whose `align` is a multiple of `2 * parts`.
+        parts: the number of ranks.
+        check: stop on a sequence that cannot be cut evenly.
+
+    Returns:
+        The same container, with each array as `(parts, capacity // parts, ...)`. Index it with a
+        rank.
+
+    Raises:
+        ValueError: if the capacity does not divide into `parts`, or a sequence cannot be cut
+            evenly.
     """
     slots = _slots(layout, parts, check)
-    return map_jax_leaves(
-        lambda leaf, _: jnp.asarray(leaf)[slots], tree, 0, (slots.size,), "the layout's capacity"
-    )
+    return map_jax_leaves(lambda leaf, _: jnp.asarray(leaf)[slots], tree, 0, buffer_axis(layout))
 
 
 def zigzag_join(tree: PyTree, layout: Layout[Array], *, parts: int, check: bool = True) -> PyTree:
-    """The inverse of `zigzag_split`: from the stacked shards back to `(capacity, ...)`.
+    """Put the shards of `zigzag_split` together again.
 
     >>> zigzag_join([[1, 4], [2, 3]], jaxpack.plan([[1, 1, 1, 1]]), parts=2)
     Array([1, 2, 3, 4], dtype=int32)
+
+    Args:
+        tree: an array `(parts, capacity // parts, ...)` with the shards in rank order, or any
+            nested container of them.
+        layout: the layout that they were split by.
+        parts: the number of ranks.
+        check: stop on a sequence that cannot be cut evenly.
+
+    Returns:
+        The same container, with each array as `(capacity, ...)`.
+
+    Raises:
+        ValueError: if the capacity does not divide into `parts`, or a sequence cannot be cut
+            evenly.
     """
     slots = _slots(layout, parts, check)
     order = jnp.arange(slots.size, dtype=jnp.int32)
@@ -44,8 +69,7 @@ def zigzag_join(tree: PyTree, layout: Layout[Array], *, parts: int, check: bool 
         lambda leaf, _: jnp.asarray(leaf).reshape(slots.size, *leaf.shape[2:])[sources],
         tree,
         0,
-        slots.shape,
-        "(parts, capacity // parts)",
+        (slots.shape, "(parts, capacity // parts)"),
     )
 
 

@@ -22,7 +22,7 @@ def balance(
     costs: ArrayLike | None = None,
     align: int = 1,
 ) -> list[list[int]]:
-    """Share sequences among `parts` ranks so that the heaviest has as little work as can be found.
+    """Share sequences among ranks so that the heaviest has as little work as can be found.
 
     >>> balance([3, 3, 2, 2, 2], parts=2)
     [[2, 3, 4], [0, 1]]
@@ -30,9 +30,19 @@ def balance(
     >>> balance(lengths, parts=2, costs=lengths**2)
     [[0], [1, 2, 3, 4]]
 
-    The work of a sequence is its entry of `costs`, or else its length rounded up to `align`. No
-    part passes `capacity` slots: where that cannot be met, this raises a `ValueError`. Each part
-    lists its indices in order, and is empty only if there are fewer sequences than parts.
+    Args:
+        lengths: the number of tokens in each sequence.
+        parts: the number of ranks.
+        capacity: the most slots in a part.
+        costs: the work of each sequence. By default it is the aligned length.
+        align: each length is rounded up to a multiple of this.
+
+    Returns:
+        For each part, the indices of its sequences in order. A part is empty only if there are
+        fewer sequences than parts.
+
+    Raises:
+        ValueError: if no way is found to keep every part within `capacity`.
     """
     parts = static_int("parts", parts, minimum=1)
     align = static_int("align", align, minimum=1)

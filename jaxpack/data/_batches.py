@@ -25,16 +25,20 @@ from jaxpack.data._units import Counts, cut_units
 class PackedBatches(Sequence[Batch]):
     """Packed batches of static shape: a pure function of the examples, the seed and the epoch.
 
+    A batch is a dict of NumPy arrays. `segment_ids`, `positions` and every per-token field are
+    `(capacity, ...)`. `example_ids` and every per-example field are `(max_segments, ...)`, where
+    entry `i` belongs to segment `i + 1` and an unused one has the id -1. Every example appears once
+    in an epoch. To resume, index or slice: `batches[step:]` reads nothing before `step`.
+
     >>> batches = PackedBatches([[1, 2, 3], [4, 5], [6]], buckets=[8])
     >>> batches[0]["input_ids"]
     array([1, 2, 3, 4, 5, 6, 0, 0])
     >>> batches[0]["segment_ids"]
     array([1, 1, 1, 2, 2, 3, 0, 0], dtype=int32)
 
-    A batch is a dict of NumPy arrays. `segment_ids`, `positions` and every per-token field are
-    `(capacity, ...)`. `example_ids` and every per-example field are `(max_segments, ...)`, where
-    entry `i` belongs to segment `i + 1` and an unused one has the id -1. Every example appears
-    once in an epoch. To resume, index or slice: `batches[step:]` reads nothing before `step`.
+    Attributes:
+        counts: what becomes of the examples in one epoch.
+        max_segments: the static size of the per-example fields.
 
     Args:
         examples: Anything with `len()` and indexing, whose items are token sequences or dicts of
@@ -62,6 +66,11 @@ class PackedBatches(Sequence[Batch]):
             get -100 and the rest 0.
         order_version: The algorithm that maps an index to examples. A version gives the same
             batches in every release and on every platform.
+
+    Raises:
+        ValueError: if an example fits no bucket and `overlong` is `"error"`, or the examples'
+            fields do not match.
+        TypeError: if an example holds text or anything else that is not numbers.
     """
 
     __module__ = "jaxpack.data"
@@ -100,24 +109,12 @@ class PackedBatches(Sequence[Batch]):
                 f"examples must be a list, an array or a dataset, got a {type(examples).__name__}. "
                 "Pick one split of a dict of datasets, and use pack_stream for an iterator."
             )
-        epoch, num_epochs = (
-            static_int("epoch", epoch),
-            static_int("num_epochs", num_epochs, minimum=1),
-        )
+        epoch = static_int("epoch", epoch)
+        num_epochs = static_int("num_epochs", num_epochs, minimum=1)
         self._examples = examples
         self._options = options = Options(
-            buckets=buckets,
-            rows=rows,
-            rank=rank,
-            num_ranks=num_ranks,
-            seed=seed,
-            align=align,
-            max_segments=max_segments,
-            overlong=overlong,
-            tokens=tokens,
-            per_example=per_example,
-            images=images,
-            fill=fill,
+            *(buckets, rows, rank, num_ranks, seed, align, max_segments),
+            *(overlong, tokens, per_example, images, fill),
         )
         self._sizes = measure(examples, lengths, options)
         numbers = None if groups is None else group_numbers(examples, groups, options)

@@ -16,13 +16,23 @@ _MANY_BINS = 20_000
 def bin_pack(
     lengths: ArrayLike, *, capacity: int, align: int = 1, max_segments: int | None = None
 ) -> list[list[int]]:
-    """Group sequences into bins of `capacity` slots, and return the indices in each bin.
+    """Group sequences into as few bins as best-fit decreasing needs, or fewer.
 
     >>> bin_pack([5, 2, 4, 3, 1], capacity=8)
     [[0, 3], [2, 1, 4]]
 
-    Each length is rounded up to `align`, and no bin has more than `max_segments` sequences.
-    Every index appears once. There are never more bins than best-fit decreasing gives.
+    Args:
+        lengths: the number of tokens in each sequence.
+        capacity: the slots of a bin.
+        align: each length is rounded up to a multiple of this.
+        max_segments: the most sequences in a bin.
+
+    Returns:
+        For each bin, the indices of its sequences. Every index appears once.
+
+    Raises:
+        ValueError: if a sequence is longer than `capacity`.
+        TypeError: if `lengths` does not hold ints.
     """
     capacity = static_int("capacity", capacity, minimum=1)
     align = static_int("align", align, minimum=1)

@@ -45,25 +45,41 @@ def pack_stream(
     >>> next(stream)["input_ids"]
     array([1, 2, 3, 4])
 
-    At most `buffer_size` examples wait to be packed, plus the rest of a group and one more.
-    `example_ids` count from the start of the stream. A group is a run of examples with the same
-    value in the field `groups`. Every rank must be given the same stream, and keeps its own rows
-    of each step. `counts`, if given, is added to as the stream is read. The other arguments are
-    those of `PackedBatches`.
+    Args:
+        examples: Token sequences, or dicts of fields. It need never end. Every rank must be given
+            the same stream.
+        buckets: The allowed capacities.
+        max_segments: The most segments in a row, and the size of the per-example fields.
+        buffer_size: At most this many examples wait to be packed, plus the rest of a group and one
+            more.
+        rows: Adds a leading axis of this size.
+        rank: Which of the `num_ranks` processes this is.
+        num_ranks: Each keeps its own rows of every step.
+        seed: Shuffles the rows that leave the buffer together.
+        groups: A field. A run of examples with the same value in it shares a row.
+        align: Each segment starts at a multiple of this.
+        overlong: What to do with an example that fits no bucket: `"error"`, `"truncate"`, `"split"`
+            or `"drop"`.
+        tokens: The field whose length is the example's.
+        per_example: Array fields that belong to the example as a whole.
+        images: For each field of shape `(count, ...)`, the most entries in a row.
+        fill: A scalar, or a dict by field in which omitted fields get 0. By default, `labels` get
+            -100 and the rest 0.
+        counts: If given, it is added to as the stream is read.
+
+    Returns:
+        An iterator of dicts of NumPy arrays. `segment_ids`, `positions` and the per-token fields
+        are `(capacity, ...)`. `example_ids` count from the start of the stream.
+
+    Raises:
+        ValueError: if an example fits no bucket and `overlong` is `"error"`, or the examples'
+            fields do not match.
+        TypeError: if an example holds text or anything else that is not numbers.
     """
+    max_segments = static_int("max_segments", max_segments, minimum=1)
     options = Options(
-        buckets=buckets,
-        rows=rows,
-        rank=rank,
-        num_ranks=num_ranks,
-        seed=seed,
-        align=align,
-        max_segments=static_int("max_segments", max_segments, minimum=1),
-        overlong=overlong,
-        tokens=tokens,
-        per_example=per_example,
-        images=images,
-        fill=fill,
+        *(buckets, rows, rank, num_ranks, seed, align, max_segments),
+        *(overlong, tokens, per_example, images, fill),
     )
     buffer_size = static_int("buffer_size", buffer_size, minimum=options.step_rows)
     if isinstance(examples, Mapping | str):

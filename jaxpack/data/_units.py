@@ -20,6 +20,15 @@ class Counts:
 
     >>> Counts(examples=3, tokens=6, slots=8).fill
     0.75
+
+    Attributes:
+        examples: Examples given, including those dropped.
+        tokens: Real tokens in the batches.
+        slots: Tokens plus filler.
+        truncated: Examples that lost their end.
+        split: Examples that became several segments.
+        dropped: Examples in no batch.
+        tokens_lost: Tokens truncated or dropped.
     """
 
     __module__ = "jaxpack.data"

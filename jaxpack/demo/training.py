@@ -4,7 +4,6 @@ import dataclasses
 import time
 from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 import jax
 import numpy as np
@@ -19,6 +18,10 @@ ROWS = 16
 MAX_LENGTH = 512
 WIDTH = 128
 TOLERANCE = 1e-3
+
+Batch = tuple[np.ndarray, np.ndarray]
+Loss = Callable[..., jax.Array]
+Prepare = Callable[..., tuple[jax.Array, ...]]
 
 
 @dataclasses.dataclass
@@ -58,7 +61,7 @@ def report(sequences: list[np.ndarray], steps: int) -> None:
     print(f"  {'speed-up':16}{sum(padded.seconds) / sum(packed.seconds):.1f}x, planning included")
 
 
-def _batches(sequences: list[np.ndarray], steps: int) -> tuple[list[Any], int]:
+def _batches(sequences: list[np.ndarray], steps: int) -> tuple[list[Batch], int]:
     """Random padded batches, with the ids that occur in them renumbered from 0."""
     pieces = [s[at : at + MAX_LENGTH] for s in sequences for at in range(0, len(s), MAX_LENGTH)]
     draws = np.random.default_rng(0).integers(len(pieces), size=(steps, ROWS))
@@ -70,11 +73,7 @@ def _batches(sequences: list[np.ndarray], steps: int) -> tuple[list[Any], int]:
 
 
 def _train(
-    name: str,
-    model: LanguageModel,
-    loss: Callable[..., jax.Array],
-    batches: list[Any],
-    prepare: Callable[..., Any],
+    name: str, model: LanguageModel, loss: Loss, batches: list[Batch], prepare: Prepare
 ) -> Run:
     step, state = training_step(model, loss)
     run, compiled = Run(), {}

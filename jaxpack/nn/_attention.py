@@ -24,11 +24,18 @@ class _NotAnArrayError(TypeError, AttributeError):
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False)
 class SegmentMask:
-    """Pass this as `mask=` to run a layer packed. Its fields are those of `segment_attention`.
+    """Pass this as `mask=` to run a Flax attention layer packed.
 
+    >>> from flax import nnx
     >>> layer = enable_packing(nnx.MultiHeadAttention(2, 8, decode=False, rngs=nnx.Rngs(0)))
     >>> layer(jnp.ones((4, 8)), mask=SegmentMask(jnp.array([1, 1, 2, 0]), causal=True)).shape
     (4, 8)
+
+    Args:
+        segment_ids: `(*rows, tokens)` integers. Each segment has its own id, and 0 marks filler.
+        causal: hide the tokens to a query's right.
+        window: how many slots a query sees to its `(left, right)`, besides its own.
+        implementation: a kernel of `jaxpack.segment_attention`, or `None` for the fastest.
     """
 
     __module__ = "jaxpack.nn"
@@ -72,12 +79,36 @@ def attention(
 ) -> Array:
     """An `attention_fn` for NNX and Linen: packed under a `SegmentMask`, else Flax's own.
 
-    Packed, it refuses a bias, active attention dropout, `sow_weights` and custom einsums.
+    The layer calls it, with the arguments of Flax's `dot_product_attention`.
 
     >>> layer = linen.MultiHeadAttention(num_heads=2, attention_fn=attention)
     >>> x, mask = jnp.ones((4, 8)), SegmentMask(jnp.array([1, 1, 2, 0]))
     >>> layer.init_with_output(jax.random.key(0), x, mask=mask)[0].shape
     (4, 8)
+
+    Args:
+        query: `(*rows, tokens, heads, dim)`.
+        key: `(*rows, tokens, key_heads, dim)`.
+        value: `(*rows, tokens, key_heads, value_dim)`.
+        bias: added to the scores. Refused when packed.
+        mask: a `SegmentMask`, or any mask that Flax takes.
+        broadcast_dropout: whether all heads share their dropout.
+        dropout_rng: the key for dropout.
+        dropout_rate: refused when packed, unless it is 0 or `deterministic` is set.
+        deterministic: turns dropout off.
+        dtype: the dtype of the computation.
+        precision: that of the matrix products.
+        module: where to sow the attention weights. Refused when packed.
+        is_causal: hide the tokens to a query's right. Only NNX passes it.
+        force_fp32_for_softmax: only Linen passes it. A packed softmax is always at least float32.
+        qk_attn_weights_einsum: Linen's custom product for the scores. Refused when packed.
+        attn_weights_value_einsum: Linen's custom product for the output. Refused when packed.
+
+    Returns:
+        `(*rows, tokens, heads, value_dim)`.
+
+    Raises:
+        ValueError: if a packed call asks for something that needs the attention weights.
     """
     if not isinstance(mask, SegmentMask):
         options: dict[str, Any] = {
@@ -123,13 +154,22 @@ def attention(
 
 
 def enable_packing(model: ModuleT) -> ModuleT:
-    """Let every `nnx.MultiHeadAttention` in `model` take a `SegmentMask`. Returns `model`.
+    """Let every `nnx.MultiHeadAttention` in `model` take a `SegmentMask`.
 
-    Its parameters, and its results under any other mask, do not change.
+    The parameters do not change, nor the results under any other mask.
 
     >>> layer = nnx.MultiHeadAttention(2, 8, rngs=nnx.Rngs(0))
     >>> enable_packing(layer).attention_fn is attention
     True
+
+    Args:
+        model: any NNX module. It is changed in place.
+
+    Returns:
+        `model`.
+
+    Raises:
+        ValueError: if it holds no such layer, or one has an `attention_fn` of its own.
     """
     layers = [(p, m) for p, m in nnx.iter_modules(model) if isinstance(m, nnx.MultiHeadAttention)]
     if not layers:

@@ -14,12 +14,16 @@ from jaxpack._jax.multimodal import merge_multimodal_embeddings
 class MultimodalEmbed(nnx.Embed):
     """An `nnx.Embed` that writes image embeddings over placeholder tokens, padded or packed.
 
-    It has the parameters of `nnx.Embed`, and takes its arguments. A placeholder id may lie outside
-    the vocabulary.
-
+    >>> from flax import nnx
     >>> embed = MultimodalEmbed(10, 2, placeholder_token_id=99, rngs=nnx.Rngs(0))
     >>> embed(jnp.array([3, 99]), jnp.array([[7.0, 8.0]]))[1]
     Array([7., 8.], dtype=float32)
+
+    Args:
+        num_embeddings: the size of the vocabulary.
+        features: the width of an embedding.
+        placeholder_token_id: an id, or a collection of them. They may lie outside the vocabulary.
+        **kwargs: the other arguments of `nnx.Embed`, such as `rngs`.
     """
 
     __module__ = "jaxpack.nn"
@@ -43,7 +47,20 @@ class MultimodalEmbed(nnx.Embed):
         multimodal_embeddings: PyTree = (),
         **options: Any,
     ) -> Float[Array, "*rows tokens features"]:
-        """`options` are the keywords of `merge_multimodal_embeddings`."""
+        """Embed the tokens, and replace the placeholders.
+
+        Args:
+            input_ids: `(*rows, tokens)`.
+            multimodal_embeddings: an array `(..., features)`, nested lists of them, or a dict of
+                those by placeholder id.
+            **options: the keywords of `merge_multimodal_embeddings`.
+
+        Returns:
+            `(*rows, tokens, features)`.
+
+        Raises:
+            ValueError: if the numbers of embeddings and placeholders differ.
+        """
         ids = jnp.asarray(integers("input_ids", input_ids))
         wanted = self.placeholder_ids
         # nnx.Embed answers an id past the table with NaN, and a negative one with another row.

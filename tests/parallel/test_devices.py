@@ -14,7 +14,7 @@ from jax.sharding import AxisType, NamedSharding
 import jaxpack
 from tests.backends import normal
 from tests.parallel import job
-from tests.processes import output_of
+from tests.processes import assert_suite_passes
 
 HAS_EIGHT = jax.config.jax_num_cpu_devices == 8
 on_eight = pytest.mark.skipif(not HAS_EIGHT, reason="runs in the process with eight devices")
@@ -25,7 +25,7 @@ COLLECTIVE = re.compile(r"all-reduce|all-gather|all-to-all|collective-permute|re
 @pytest.mark.skipif(HAS_EIGHT, reason="this is that process")
 def test_on_eight_devices():
     options = {"JAX_NUM_CPU_DEVICES": "8", "JAX_PLATFORMS": "cpu"}
-    assert " passed" in output_of("-m", "pytest", "-q", "-x", __file__, **options)
+    assert_suite_passes(__file__, "-k", "not test_on_eight_devices", **options)
 
 
 def sharded(kind, *arrays):

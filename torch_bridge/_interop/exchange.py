@@ -17,14 +17,23 @@ _READS_DLPACK_1 = torch.__version__ >= "2.9"
 
 
 def to_jax(tree: PyTree, *, allow_host_copy: bool = False) -> PyTree:
-    """Turn each tensor of a tree into a JAX array of the same dtype. No gradient follows it.
+    """Turn each tensor into a JAX array of the same dtype, by DLPack. No gradient follows it.
 
     The array shares the tensor's memory if that is contiguous and aligned, so do not write to the
-    tensor while JAX may read it. A tensor on a device that JAX lacks is an error, unless
-    `allow_host_copy` is set.
+    tensor while JAX may read it.
 
     >>> to_jax({"x": torch.ones(2, dtype=torch.bfloat16)})
     {'x': Array([1, 1], dtype=bfloat16)}
+
+    Args:
+        tree: a tensor, or any nested container. Other leaves are left as they are.
+        allow_host_copy: copy a tensor to the host if it is on a device that JAX lacks.
+
+    Returns:
+        The same container, with arrays.
+
+    Raises:
+        ValueError: if a tensor is on a device that JAX lacks, and `allow_host_copy` is not set.
     """
     refuse_after_fork()
 
@@ -41,12 +50,21 @@ def to_jax(tree: PyTree, *, allow_host_copy: bool = False) -> PyTree:
 
 
 def to_torch(tree: PyTree) -> PyTree:
-    """Turn each JAX array of a tree into a tensor, once JAX has computed it.
+    """Turn each JAX array into a tensor, by DLPack, once JAX has computed it.
 
     The tensor shares the array's memory: clone it before writing to it if the array is still used.
 
     >>> to_torch([jnp.arange(3)])
     [tensor([0, 1, 2], dtype=torch.int32)]
+
+    Args:
+        tree: an array, or any nested container. Other leaves are left as they are.
+
+    Returns:
+        The same container, with tensors.
+
+    Raises:
+        TypeError: under `jit`, where an array has no memory yet.
     """
     return jax.tree.map(lambda x: adopt(x) if isinstance(x, jax.Array) else x, tree)
 

@@ -17,15 +17,8 @@ from torch import Tensor
 
 from jaxpack._core.arrays import AnyArray
 from jaxpack._core.forks import refuse_after_fork
-from torch_bridge._interop.exchange import (
-    WIDE_DTYPES,
-    adopt,
-    check_reachable,
-    jax_cpu,
-    only_cpu,
-    reachable,
-    share,
-)
+from torch_bridge._interop import exchange
+from torch_bridge._interop.exchange import WIDE_DTYPES
 
 _PROGRAMS: "weakref.WeakValueDictionary[str, _Program]" = weakref.WeakValueDictionary()
 _TENSOR = object()
@@ -33,17 +26,27 @@ _needs_gradient = operator.attrgetter("requires_grad")
 
 
 def wrap(jax_fn: Callable[..., Any], *, allow_host_copy: bool = False) -> Callable[..., Any]:
-    """A torch function that runs `jax_fn`, jitted, on the tensors' own memory, with autograd.
+    """Make a torch function that runs `jax_fn`, jitted, on the tensors' own memory, with autograd.
 
     Tensors may sit anywhere in the arguments. Every other leaf is static: it must be hashable, and
     a new value or shape compiles again. If any tensor is 64-bit, `jax_fn` runs with 64-bit types
-    on. The backward pass runs `jax_fn` again, so nothing but the inputs is kept. A tensor on a
-    device that JAX lacks is an error, unless `allow_host_copy` is set.
+    on. The backward pass runs `jax_fn` again, so nothing but the inputs is kept.
 
     >>> x = torch.tensor([1.0, 2.0], requires_grad=True)
     >>> wrap(lambda x: jnp.sum(x**2))(x).backward()
     >>> x.grad
     tensor([2., 4.])
+
+    Args:
+        jax_fn: a function of JAX arrays that `jax.jit` can trace.
+        allow_host_copy: copy a tensor to the host if it is on a device that JAX lacks.
+
+    Returns:
+        A function with the same arguments that takes and returns tensors.
+
+    Raises:
+        ValueError: from that function, if a tensor is on a device that JAX lacks and
+            `allow_host_copy` is not set.
     """
     programs: dict[Hashable, _Program] = {}
     positional = _Program(jax_fn, allow_host_copy)
@@ -99,7 +102,7 @@ class _Program:
     def __call__(self, tensors: list[Tensor], as_operator: bool) -> PyTree:
         if as_operator or (torch.is_grad_enabled() and any(map(_needs_gradient, tensors))):
             for tensor in tensors:
-                check_reachable(tensor, self.allow_host_copy)
+                exchange.check_reachable(tensor, self.allow_host_copy)
             structure = jax.tree.structure(self.shapes(tensors))
             return jax.tree.unflatten(structure, _operator(self.name, tensors))
         outputs, structure = self.run(tensors)
@@ -114,20 +117,21 @@ class _Program:
         if is_wide and not jax.enable_x64.value:
             with jax.enable_x64(True):
                 return self.run(tensors)
-        if home is None and only_cpu():
+        if home is None and exchange.only_cpu():
             inputs, result = tensors, self.jitted(*map(_view, tensors))
         else:
             inputs = [
-                reachable(x if home is None else x.to(home), self.allow_host_copy) for x in tensors
+                exchange.reachable(x if home is None else x.to(home), self.allow_host_copy)
+                for x in tensors
             ]
-            with jax.default_device(jax_cpu() if all(x.is_cpu for x in inputs) else None):
-                result = self.jitted(*map(share, inputs))
+            with jax.default_device(exchange.jax_cpu() if all(x.is_cpu for x in inputs) else None):
+                result = self.jitted(*map(exchange.share, inputs))
         arrays, structure = jax.tree_util.tree_flatten(result)
         # jit hands back an unchanged input, or one result twice, without copying it.
         taken = set(map(Tensor.data_ptr, inputs))
         outputs = []
         for array in arrays:
-            output = adopt(array)
+            output = exchange.adopt(array)
             if (address := output.data_ptr()) in taken:
                 output = output.clone()
             taken.add(address)
@@ -168,7 +172,7 @@ def _view(tensor: Tensor) -> AnyArray:
     try:
         return tensor.numpy()
     except (TypeError, RuntimeError):
-        return share(tensor)
+        return exchange.share(tensor)
 
 
 @torch.library.custom_op(

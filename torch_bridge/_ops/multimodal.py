@@ -5,18 +5,10 @@ import torch
 from jaxtyping import PyTree
 from torch import Tensor
 
+from jaxpack._core import multimodal as core
 from jaxpack._core.arrays import is_number_list
 from jaxpack._core.checks import raise_first
-from jaxpack._core.multimodal import (
-    ByTokenId,
-    Modality,
-    TokenIds,
-    check_counts_shape,
-    check_merge_shapes,
-    count_faults,
-    flatten_batches,
-    read_modalities,
-)
+from jaxpack._core.multimodal import ByTokenId, Modality, TokenIds
 from jaxpack._core.primitives import true_indices
 from jaxpack._core.sizes import static_int
 from torch_bridge._interop.exchange import from_host, to_host
@@ -29,14 +21,24 @@ from torch_bridge._ops.planner import planned, real_tokens, uses_jit
 def flatten_bn(
     x: Tensor | list[Tensor] | tuple[Tensor, ...], *, concat: bool = False
 ) -> Tensor | list[Tensor]:
-    """As `jaxpack.flatten_bn`.
+    """Merge the batch axis and the item axis, as of several images for each sample.
 
     >>> flatten_bn(torch.ones(2, 3, 4)).shape
     torch.Size([6, 4])
+
+    Args:
+        x: an array `(B, N, ...)`, or a list of `B` arrays `(N_i, ...)`.
+        concat: join a list into one array.
+
+    Returns:
+        An array `(B * N, ...)`. A list gives a list of all its items, or with `concat` one array.
+
+    Raises:
+        ValueError: if an array has fewer than two axes, or there is nothing to concatenate.
     """
     if isinstance(x, Tensor) and x.ndim > 1:
         return x.flatten(0, 1)
-    return flatten_batches(x, concat, torch.cat)
+    return core.flatten_batches(x, concat, torch.cat)
 
 
 def merge_multimodal_embeddings(
@@ -50,11 +52,35 @@ def merge_multimodal_embeddings(
     offset: ByTokenId = None,
     counts_per_row: ByTokenId = None,
 ) -> Tensor:
-    """As `jaxpack.merge_multimodal_embeddings`, but writes into `inputs_embeds` and returns it.
+    """Replace the embeddings of placeholder tokens, in row-major order, padded or packed.
+
+    It writes into `inputs_embeds`.
 
     >>> ids, text = torch.tensor([1, 9, 9]), torch.zeros(3, 1)
     >>> merge_multimodal_embeddings(ids, text, torch.tensor([[4.0], [5.0]]), 9).flatten()
     tensor([0., 4., 5.])
+
+    Args:
+        input_ids: `(*rows, tokens)`, or `None` if `mask` says which tokens to replace.
+        inputs_embeds: `(*rows, tokens, hidden)`, the embeddings of the text.
+        multimodal_embeddings: an array `(..., hidden)`, or nested lists and tuples of them. For
+            several modalities, a dict of those by placeholder id; `num_embeddings`, `offset` and
+            `counts_per_row` are then dicts too.
+        placeholder_token_id: an id, or a collection of ids that means any of them.
+        mask: `(*rows, tokens)`, 1 on the tokens to replace. Given with ids, a token must match
+            both.
+        num_embeddings: how many leading rows of a fixed-size array of embeddings are valid.
+        offset: for one chunk of a long prompt, the placeholders in earlier chunks.
+        counts_per_row: `(*rows,)`, the placeholders that each row should have. A total can be right
+            while one sample's image lands in another sample.
+
+    Returns:
+        `inputs_embeds` itself.
+
+    Raises:
+        ValueError: if the numbers of embeddings and placeholders differ, or the hidden sizes do.
+            Nothing has been written by then.
+        TypeError: if neither ids nor a mask say which tokens to replace.
     """
     embeds = inputs_embeds
     _check_writable(embeds)
@@ -63,7 +89,7 @@ def merge_multimodal_embeddings(
     options = {"num_embeddings": num_embeddings, "offset": offset, "counts_per_row": counts_per_row}
     writes = [
         _prepare(embeds, ids, mask, modality)
-        for modality in read_modalities(
+        for modality in core.read_modalities(
             multimodal_embeddings, placeholder_token_id, _parts, **options
         )
     ]
@@ -97,11 +123,11 @@ def _parts(embeddings: object) -> list[Tensor]:
 def _prepare(
     embeds: Tensor, ids: Tensor | None, mask: Tensor | None, modality: Modality[Tensor]
 ) -> tuple[Tensor, Tensor]:
-    check_merge_shapes(embeds, ids, mask, modality)
+    core.check_merge_shapes(embeds, ids, mask, modality)
     token_ids, parts, valid, offset, counts = modality
     if counts is not None:
         counts = integers("counts_per_row", counts)
-        check_counts_shape(counts, embeds)
+        core.check_counts_shape(counts, embeds)
     valid = None if valid is None else static_int("num_embeddings", valid, minimum=None)
     offset = None if offset is None else static_int("offset", offset, minimum=None)
     found = None if token_ids is None or ids is None else _matches(ids, token_ids)
@@ -153,5 +179,5 @@ def _find_placeholders(
         targets = from_host(true_indices(real, total := int(np.count_nonzero(real))), chosen)
         per_row = np.array([total]) if counts is None else real.sum(-1).ravel()
     expected = None if counts is None else to_host(counts).ravel()
-    raise_first(count_faults([part.shape for part in parts], per_row, valid, offset, expected))
+    raise_first(core.count_faults([part.shape for part in parts], per_row, valid, offset, expected))
     return [targets]

@@ -6,15 +6,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from jaxpack._core import packed_seqs as core
 from jaxpack._core.checks import check_same_shape, raise_first
 from jaxpack._core.fills import Scalar
-from jaxpack._core.packed_seqs import (
-    check_span_shapes,
-    kept_spans,
-    span_faults,
-    span_targets,
-    warn_of_long_prompts,
-)
 from jaxpack._core.sizes import static_int
 from torch_bridge._interop.exchange import to_host
 from torch_bridge._interop.operators import opaque, unknown_size
@@ -31,11 +25,29 @@ def preprocess_packed_seqs(
     *,
     label_pad_value: Scalar = 0,
 ) -> tuple[Tensor, Tensor, Tensor | None, Tensor, Tensor]:
-    """As `jaxpack.preprocess_packed_seqs`, at the exact packed length.
+    """Pack a batch into one row, with each sequence filled to a multiple of `tp_size`.
+
+    Positions keep counting through a sequence's filler, where the ids hold 0.
 
     >>> ids = torch.tensor([[0, 0, 5], [6, 7, 8]])
     >>> preprocess_packed_seqs(ids, None, ids != 0, 2)[0]
     tensor([[5, 0, 6, 7, 8, 0]])
+
+    Args:
+        input_ids: `(batch, seq_len)`.
+        labels: `(batch, seq_len)` in any dtype, or `None`.
+        attention_mask_1d: `(batch, seq_len)`, bool or 0/1 in any dtype. Padding may be on the left,
+            on the right or in holes.
+        tp_size: the multiple that each sequence is filled to, for tensor parallelism.
+        label_pad_value: what the labels hold on filler.
+
+    Returns:
+        The ids, positions and labels, each `(1, packed length)`, then the lengths `(batch,)` and
+        the offsets of the rows `(batch + 1,)`.
+
+    Raises:
+        ValueError: if the shapes differ, the mask is not 0/1 or does not fit, or `tp_size` is below
+            1.
     """
     align = static_int("tp_size", tp_size, minimum=1)
     ids, mask = tensor("input_ids", input_ids), tensor("attention_mask_1d", attention_mask_1d)
@@ -65,18 +77,34 @@ def postprocess_packed_seqs(
     seq_len: int,
     prompt_length: Tensor | Sequence[int] | int | None = None,
 ) -> Tensor:
-    """As `jaxpack.postprocess_packed_seqs`.
+    """Put a packed output back into rows, aligned to the left and padded with zeros.
 
     >>> output = torch.tensor([[5, 0, 6, 7, 8, 0]])
     >>> postprocess_packed_seqs(output, [1, 3], [0, 2, 6], 2, prompt_length=1)
     tensor([[0, 0],
             [6, 7]])
+
+    Args:
+        output: `(1, packed length, ...)`.
+        seqlens_in_batch: `(batch,)`, the lengths that `preprocess_packed_seqs` gave.
+        cu_seqlens_padded: `(batch + 1,)`, the offsets that it gave.
+        seq_len: the width of the result.
+        prompt_length: one int, or `(batch,)`. A length p keeps `sequence[p - 1 : -1]`, the outputs
+            that predict the response. A row shorter than its p stays whole, with a warning where
+            the values are concrete.
+
+    Returns:
+        `(batch, seq_len, ...)`.
+
+    Raises:
+        ValueError: if the offsets do not fit the lengths or the output, a prompt is shorter than 1,
+            or `seq_len` is too small for a row.
     """
     output, seq_len = tensor("output", output), static_int("seq_len", seq_len)
     lengths = integers("seqlens_in_batch", seqlens_in_batch)
     offsets = integers("cu_seqlens_padded", cu_seqlens_padded)
     prompts = None if prompt_length is None else integers("prompt_length", prompt_length)
-    check_span_shapes(
+    core.check_span_shapes(
         output.shape, lengths.shape, offsets.shape, () if prompts is None else prompts.shape
     )
     sources, targets = _destinations(lengths, offsets, prompts, output.shape[1], seq_len)
@@ -96,11 +124,11 @@ def _destinations(
 ) -> list[Tensor]:
     """The slots to read, and where each goes. Unless most are dropped, that is all of them."""
     spans = [to_host(x).astype(np.int64) for x in (lengths, offsets, prompts) if x is not None]
-    raise_first(span_faults(slots, seq_len, *spans))
+    raise_first(core.span_faults(slots, seq_len, *spans))
     if prompts is not None:
-        warn_of_long_prompts(spans[0], spans[2])
-    starts, kept = kept_spans(*spans)
-    targets = span_targets(starts, kept, slots, seq_len)
+        core.warn_of_long_prompts(spans[0], spans[2])
+    starts, kept = core.kept_spans(*spans)
+    targets = core.span_targets(starts, kept, slots, seq_len)
     if 2 * np.add.reduce(kept) >= slots:
         return [torch.arange(slots, device="cpu"), torch.from_numpy(targets)]
     sources = np.flatnonzero(targets < len(kept) * seq_len)

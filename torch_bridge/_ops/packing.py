@@ -8,11 +8,11 @@ import jax
 from jaxtyping import PyTree
 from torch import Tensor
 
-from jaxpack._core.arrays import Shape, is_number_list
+from jaxpack._core.arrays import is_number_list
 from jaxpack._core.buckets import Buckets
 from jaxpack._core.checks import check_leading
 from jaxpack._core.fills import Fill, fills_by_leaf
-from jaxpack._core.layout import Layout, check_layout
+from jaxpack._core.layout import Layout, Leading, buffer_axis, check_layout, grid_axes
 from jaxpack._core.sizes import static_int
 from torch_bridge._interop import compat
 from torch_bridge._ops.arrays import fill_for, tensor
@@ -46,12 +46,26 @@ jax.tree_util.register_pytree_node(
 def plan(
     mask: Tensor, *, capacity: int | Buckets | None = None, align: int = 1, check: bool = True
 ) -> Layout[Tensor]:
-    """As `jaxpack.plan`. The layout holds tensors on the mask's device; `indices` is int64.
+    """Work out where each real token of a padded batch goes in a packed buffer.
 
-    The values are read for the sizes anyway, so they are checked whatever `check` says.
+    It waits for the mask's device once, to learn the sizes.
 
     >>> plan(torch.tensor([[0, 1, 0], [1, 1, 1]])).indices
     tensor([1, 3, 4, 5])
+
+    Args:
+        mask: `(batch, seq_len)`, bool or 0/1 in any dtype. Padding may be on the left, on the right
+            or in holes.
+        capacity: the buffer's length, `Buckets` to pick it from, or `None` for the exact total.
+        align: each row starts at a multiple of this.
+        check: has no effect. The values are read for the sizes anyway, so they are always checked.
+
+    Returns:
+        A `Layout` of tensors on the mask's device, for `pack` and `unpack`. Its `indices` is int64,
+        and the rest int32.
+
+    Raises:
+        ValueError: if the mask is not 2-D, holds other values than 0 and 1, or does not fit.
     """
     mask, align = tensor("mask", mask), static_int("align", align, minimum=1)
     has_filler = capacity is not None or align > 1
@@ -65,11 +79,23 @@ def plan(
 
 
 def pack(tree: PyTree, layout: Layout[Tensor], *, fill: Fill = 0) -> PyTree:
-    """As `jaxpack.pack`: each tensor goes from `(batch, seq_len, ...)` to `(capacity, ...)`.
+    """Gather the real tokens of a padded batch into a packed buffer.
 
     >>> ids = torch.tensor([[0, 11, 12], [21, 0, 0]])
     >>> pack({"labels": ids}, plan(ids != 0, capacity=4), fill={"labels": -100})
     {'labels': tensor([  11,   12,   21, -100])}
+
+    Args:
+        tree: an array `(batch, seq_len, ...)`, or any nested container of them.
+        layout: the result of `plan` for this batch.
+        fill: what filler holds: a number, or a dict by key in which omitted keys get 0.
+
+    Returns:
+        The same container, with each array as `(capacity, ...)`.
+
+    Raises:
+        ValueError: if an array does not start with the layout's `(batch, seq_len)`, or its dtype
+            cannot hold its fill.
     """
     check_tensor_layout(layout)
     if isinstance(layout, _ReadyLayout):
@@ -82,26 +108,33 @@ def pack(tree: PyTree, layout: Layout[Tensor], *, fill: Fill = 0) -> PyTree:
         lambda leaf, fill: take_tokens(leaf, sources, filler_slots, fill),
         tree,
         fill,
-        (layout.batch, layout.seq_len),
-        "the layout's (batch, seq_len); move any other axis last",
+        grid_axes(layout),
     )
 
 
 def unpack(tree: PyTree, layout: Layout[Tensor], *, fill: Fill = 0) -> PyTree:
-    """As `jaxpack.unpack`: each token returns to its own column.
+    """Return each token of a packed buffer to its own row and column. The inverse of `pack`.
 
     >>> unpack(torch.tensor([11, 12, 21]), plan(torch.tensor([[0, 1, 1], [1, 0, 0]])))
     tensor([[ 0, 11, 12],
             [21,  0,  0]])
+
+    Args:
+        tree: an array `(capacity, ...)`, or any nested container of them.
+        layout: the layout that packed this batch.
+        fill: what padding holds: a number, or a dict by key in which omitted keys get 0.
+
+    Returns:
+        The same container, with each array as `(batch, seq_len, ...)`.
+
+    Raises:
+        ValueError: if an array does not start with the layout's capacity, or its dtype cannot hold
+            its fill.
     """
     check_tensor_layout(layout)
     targets, grid = layout.indices.long(), (layout.batch, layout.seq_len)
     return map_torch_leaves(
-        lambda leaf, fill: spread_rows(leaf, targets, grid, fill),
-        tree,
-        fill,
-        (layout.capacity,),
-        "the layout's capacity",
+        lambda leaf, fill: spread_rows(leaf, targets, grid, fill), tree, fill, buffer_axis(layout)
     )
 
 
@@ -112,7 +145,7 @@ def check_tensor_layout(layout: Layout[Tensor]) -> None:
 
 
 def map_torch_leaves(
-    move: Callable[..., Tensor], tree: PyTree, fill: Fill, leading: Shape, meaning: str
+    move: Callable[..., Tensor], tree: PyTree, fill: Fill, leading: Leading
 ) -> PyTree:
     """`move(leaf, its fill)` for each leaf that torch's registry finds."""
     pytree = compat.pytree()
@@ -123,7 +156,7 @@ def map_torch_leaves(
         if leaf is not None:
             name = "tree" + pytree.keystr(path)
             leaf = tensor(name, leaf)
-            check_leading(name, leaf.shape, leading, meaning)
+            check_leading(name, leaf.shape, *leading)
             leaf = move(leaf, fill_for(f"the fill of {name}", value, leaf.dtype))
         moved.append(leaf)
     return pytree.tree_unflatten(moved, structure)

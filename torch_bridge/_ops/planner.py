@@ -11,18 +11,11 @@ import torch
 from torch import Tensor
 from torch.utils.data import get_worker_info
 
+from jaxpack._core import masks
 from jaxpack._core.buckets import Buckets
 from jaxpack._core.checks import check_choice, raise_first
 from jaxpack._core.forks import forked_after_jax_started
-from jaxpack._core.masks import (
-    Capacity,
-    RowStats,
-    check_grid,
-    choose_capacity,
-    fixed_capacity,
-    mask_faults,
-    measure_rows,
-)
+from jaxpack._core.masks import Capacity, RowStats
 from jaxpack._core.planner import Planner
 from jaxpack._core.sizes import INT32_MAX, power_of_two, round_up
 from torch_bridge._interop.exchange import adopt, from_host, reachable, share, to_host
@@ -77,10 +70,10 @@ def planned(
     name: str, mask: Tensor, fields: Sequence[Field], align: int = 1, capacity: Capacity = None
 ) -> list[Tensor]:
     """These `fields` of the mask's plan, at their exact sizes, on the mask's device."""
-    check_grid(name, mask.shape, align)
+    masks.check_grid(name, mask.shape, align)
     if isinstance(capacity, Buckets):
         return _plan(name, mask, " ".join(fields), align, list(capacity.sizes), True)
-    sizes = [] if capacity is None else [fixed_capacity(capacity)]
+    sizes = [] if capacity is None else [masks.fixed_capacity(capacity)]
     return _plan(name, mask, " ".join(fields), align, sizes, False)
 
 
@@ -109,14 +102,14 @@ def _plan(
     capacity = Buckets(sizes) if is_buckets else next(iter(sizes), None)
     if uses_jit():
         flags, rows = _read_for_jit(name, mask)
-        size = choose_capacity(rows.lengths, align, capacity)
+        size = masks.choose_capacity(rows.lengths, align, capacity)
         per_slot = _jitted(flags, tuple(x for x in names if x in _PER_SLOT), align, size)
         parts = {field: part.to(mask.device) for field, part in per_slot.items()}
         # What is left for the host needs only the lengths, and the mask's shape.
         real = np.broadcast_to(False, mask.shape)
     else:
-        rows = measure_rows(real := real_tokens(name, mask))
-        size = choose_capacity(rows.lengths, align, capacity)
+        rows = masks.measure_rows(real := real_tokens(name, mask))
+        size = masks.choose_capacity(rows.lengths, align, capacity)
     planner = Planner(real, rows, align, size)
     for field in names:
         if field not in parts:
@@ -134,7 +127,7 @@ def _read_for_jit(name: str, mask: Tensor) -> tuple[Tensor, RowStats[np.ndarray]
     # Exact shapes need one wait for the device. The mask's faults ride along with the lengths.
     lengths, faults = to_host(torch.stack([real.sum(1), (real != mask).sum(1)]).int())
     if faults.any():
-        raise_first(mask_faults(name, to_host(mask)))
+        raise_first(masks.mask_faults(name, to_host(mask)))
     return real, RowStats(lengths.copy())
 
 
@@ -153,7 +146,7 @@ def _jitted(real: Tensor, names: tuple[str, ...], align: int, size: int) -> dict
 def _slots(
     real: jax.Array, grid: jax.Array, names: tuple[str, ...], align: int, capacity: int
 ) -> dict[str, jax.Array]:
-    planner = Planner(real, measure_rows(real), align, capacity, grid)
+    planner = Planner(real, masks.measure_rows(real), align, capacity, grid)
     return {name: getattr(planner, name) for name in names}
 
 
@@ -162,7 +155,7 @@ def real_tokens(name: str, mask: Tensor) -> np.ndarray:
     values = to_host(mask)
     if values.dtype == np.bool_:
         return values
-    raise_first(mask_faults(name, values))
+    raise_first(masks.mask_faults(name, values))
     return values.astype(np.bool_)
 
 

@@ -30,10 +30,20 @@ def read_ids(value: object, name: str = "segment_ids") -> Tensor:
 
 
 def segment_positions(segment_ids: Tensor) -> Tensor:
-    """As `jaxpack.segment_positions`.
+    """Each token's rank in its segment, to use as position ids.
 
     >>> segment_positions(torch.tensor([1, 1, 0, 2, 2]))
     tensor([0, 1, 0, 0, 1], dtype=torch.int32)
+
+    Args:
+        segment_ids: `(*rows, tokens)` integers, with 0 on filler. A segment's tokens must be
+            adjacent.
+
+    Returns:
+        `(*rows, tokens)` int32, with 0 on filler.
+
+    Raises:
+        TypeError: if `segment_ids` does not hold integers.
     """
     return _ranks(read_ids(segment_ids))[0]
 
@@ -41,10 +51,22 @@ def segment_positions(segment_ids: Tensor) -> Tensor:
 def next_token_labels(
     tokens: Tensor, segment_ids: Tensor, *, ignore_index: Scalar = IGNORED_LABEL
 ) -> Tensor:
-    """As `jaxpack.next_token_labels`.
+    """Each token's successor in its segment, as labels for a language model.
 
     >>> next_token_labels(torch.tensor([1, 2, 4, 5]), torch.tensor([1, 1, 2, 2]))
     tensor([   2, -100,    5, -100])
+
+    Args:
+        tokens: `(*rows, tokens)`.
+        segment_ids: `(*rows, tokens)` integers, with 0 on filler. A segment's tokens must be
+            adjacent.
+        ignore_index: the label of a segment's last token, and of filler.
+
+    Returns:
+        An array with the shape and dtype of `tokens`.
+
+    Raises:
+        ValueError: if the shapes differ, or the dtype cannot hold `ignore_index`.
     """
     tokens, ids = tensor("tokens", tokens), read_ids(segment_ids)
     check_same_shape("tokens", tokens.shape, "segment_ids", ids.shape)
@@ -54,10 +76,21 @@ def next_token_labels(
 
 
 def segment_ids_from_positions(positions: Tensor) -> Tensor:
-    """As `jaxpack.segment_ids_from_positions`.
+    """Start a new segment wherever a position is not the one before it plus 1.
+
+    Positions cannot mark filler: a tail of zeros becomes segments of one token each.
 
     >>> segment_ids_from_positions(torch.tensor([2, 3, 4, 2, 3]))
     tensor([1, 1, 1, 2, 2], dtype=torch.int32)
+
+    Args:
+        positions: `(*rows, tokens)` integers, as a flattening collator gives them.
+
+    Returns:
+        `(*rows, tokens)` int32 segment ids, from 1.
+
+    Raises:
+        TypeError: if `positions` does not hold integers.
     """
     return _ids_from_positions(read_ids(positions, "positions"))[0]
 
@@ -91,10 +124,20 @@ _ids_from_positions = _for_each_token(core.ids_from_positions, torch.int32)
 
 
 def segment_ids_from_cu_seqlens(cu_seqlens: Tensor, *, capacity: int) -> Tensor:
-    """As `jaxpack.segment_ids_from_cu_seqlens`.
+    """Segment ids from the running totals of lengths that flash-attn uses.
 
     >>> segment_ids_from_cu_seqlens(torch.tensor([0, 3, 5]), capacity=6)
     tensor([1, 1, 1, 2, 2, 0], dtype=torch.int32)
+
+    Args:
+        cu_seqlens: `(segments + 1,)` integers that start at 0 and never fall.
+        capacity: the length of the result. Slots past the last total are filler.
+
+    Returns:
+        `(capacity,)` int32 segment ids.
+
+    Raises:
+        ValueError: if the totals do not start at 0, fall, or end past `capacity`.
     """
     offsets = integers("cu_seqlens", cu_seqlens)
     core.check_offsets_shape(offsets.shape)
@@ -118,10 +161,22 @@ def _ids_from_offsets(offsets: Tensor, capacity: int) -> list[Tensor]:
 def segment_mask(
     segment_ids: Tensor, *, causal: bool = False, window: tuple[int, int] | None = None
 ) -> Tensor:
-    """As `jaxpack.segment_mask`: `(..., 1, tokens, tokens)`, true where a query sees a key.
+    """A dense attention mask, for models that take nothing else. It gives up packing's speed.
 
     >>> segment_mask(torch.tensor([1, 1]), causal=True).tolist()
     [[[True, False], [True, True]]]
+
+    Args:
+        segment_ids: `(*rows, tokens)` integers. Each segment has its own id, and 0 marks filler.
+        causal: hide the tokens to a query's right.
+        window: how many slots a query sees to its `(left, right)`, besides its own.
+
+    Returns:
+        `(*rows, 1, tokens, tokens)` bool, true where the query may see the key. Filler sees only
+        itself, so no row is empty.
+
+    Raises:
+        ValueError: if `window` is not two ints from 0 up.
     """
     ids = read_ids(segment_ids)
     slots = torch.arange(ids.shape[-1], device=ids.device)
@@ -136,10 +191,24 @@ def segment_pool(
     mode: PoolMode = "mean",
     check: bool = True,
 ) -> Tensor:
-    """As `jaxpack.segment_pool`.
+    """Reduce each segment to one vector. Half precision is summed in float32.
 
     >>> segment_pool(torch.tensor([2.0, 4.0, 6.0]), torch.tensor([1, 1, 3]), num_segments=3)
     tensor([3., 0., 6.])
+
+    Args:
+        x: `(*rows, tokens, *features)`.
+        segment_ids: `(*rows, tokens)` integers. Each segment has its own id, and 0 marks filler.
+        num_segments: the rows of the result, which may be more than there are segments.
+        mode: `"sum"`, `"mean"`, `"max"`, `"first"` or `"last"`.
+        check: stop on an id below 0 or above `num_segments`. Unchecked, its tokens are left out.
+
+    Returns:
+        `(*rows, num_segments, *features)`, where row `i` is segment `i + 1`. An empty segment gives
+        zeros.
+
+    Raises:
+        ValueError: if the shapes differ, `mode` is unknown, or an id is out of range.
     """
     x, ids = tensor("x", x), read_ids(segment_ids)
     num_segments = core.check_pooling(x, ids, num_segments, mode)

@@ -20,11 +20,26 @@ def unpad_input(
     position_ids: Tensor | None = None,
     labels: Tensor | None = None,
 ) -> tuple[Tensor, Tensor, Tensor, int, Tensor | None, Tensor | None]:
-    """As `jaxpack.unpad_input`, at the exact number of tokens. `indices` is int64.
+    """Drop the padding of a batch, in the shapes that ModernBERT uses.
 
     >>> ids = torch.tensor([[5, 0], [6, 7]])
     >>> unpad_input(ids, ids != 0)[:4]
     (tensor([5, 6, 7]), tensor([0, 2, 3]), tensor([0, 1, 3], dtype=torch.int32), 2)
+
+    Args:
+        inputs: `(batch, seq_len, ...)`.
+        attention_mask: `(batch, seq_len)`, bool or 0/1 in any dtype. Padding may be on the left, on
+            the right or in holes.
+        position_ids: `(batch, seq_len)` or `(1, seq_len)`, with any further axes in front.
+        labels: `(batch, seq_len)`.
+
+    Returns:
+        `(inputs, indices, cu_seqlens, max_seqlen, position_ids, labels)`, where the batch and its
+        columns have become one axis of real tokens. `indices` is int64, `cu_seqlens` is int32
+        `(batch + 1,)`, and `max_seqlen` is an int.
+
+    Raises:
+        ValueError: if the shapes differ, or the mask is not 0/1 or does not fit.
     """
     inputs, mask = tensor("inputs", inputs), tensor("attention_mask", attention_mask)
     position_ids = None if position_ids is None else tensor("position_ids", position_ids)
@@ -50,11 +65,26 @@ def pad_input(
     labels: Tensor | None = None,
     ignore_index: Scalar = IGNORED_LABEL,
 ) -> tuple[Tensor, Tensor | None]:
-    """As `jaxpack.pad_input`.
+    """Put the padding back. The inverse of `unpad_input`.
 
     >>> pad_input(torch.tensor([5, 6, 7]), torch.tensor([0, 2, 3]), 2, 2)[0]
     tensor([[5, 0],
             [6, 7]])
+
+    Args:
+        inputs: `(tokens, ...)`.
+        indices: `(tokens,)`, each token's flat index in the grid. The index `batch * seqlen` marks
+            filler, which is dropped.
+        batch: the rows of the grid.
+        seqlen: its columns.
+        labels: `(tokens,)`.
+        ignore_index: what the labels hold on padding.
+
+    Returns:
+        The inputs as `(batch, seqlen, ...)` with zeros on padding, and the labels or `None`.
+
+    Raises:
+        ValueError: if there is not one row for each index, or an index lies outside the grid.
     """
     inputs, indices = tensor("inputs", inputs), integers("indices", indices).long()
     labels = None if labels is None else tensor("labels", labels)

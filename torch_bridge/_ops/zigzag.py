@@ -5,7 +5,7 @@ from jaxtyping import PyTree
 from torch import Tensor
 
 from jaxpack._core.checks import raise_first
-from jaxpack._core.layout import Layout
+from jaxpack._core.layout import Layout, buffer_axis
 from jaxpack._core.zigzag import alignment_faults, check_parts, shard_slots
 from torch_bridge._interop.exchange import from_host, to_host
 from torch_bridge._interop.operators import opaque
@@ -14,36 +14,62 @@ from torch_bridge._ops.packing import check_tensor_layout, map_torch_leaves
 
 
 def zigzag_split(tree: PyTree, layout: Layout[Tensor], *, parts: int) -> PyTree:
-    """As `jaxpack.zigzag_split`. Index the result with this process's rank.
+    """Cut a packed buffer into Megatron's shards for context parallelism.
+
+    Make positions and labels first, because a shard does not hold whole sequences.
 
     >>> from torch_bridge import plan
     >>> zigzag_split(torch.tensor([1, 2, 3, 4]), plan(torch.ones(1, 4)), parts=2)[0]
     tensor([1, 4])
+
+    Args:
+        tree: an array `(capacity, ...)`, or any nested container of them.
+        layout: a plan whose `align` is a multiple of `2 * parts`.
+        parts: the number of ranks.
+
+    Returns:
+        The same container, with each array as `(parts, capacity // parts, ...)`. Index it with a
+        rank.
+
+    Raises:
+        ValueError: if the capacity does not divide into `parts`, or a sequence cannot be cut
+            evenly.
     """
     slots = _slots(layout, parts)
     return map_torch_leaves(
         lambda leaf, _: take_rows(leaf, slots.flatten()).unflatten(0, slots.shape),
         tree,
         0,
-        (layout.capacity,),
-        "the layout's capacity",
+        buffer_axis(layout),
     )
 
 
 def zigzag_join(tree: PyTree, layout: Layout[Tensor], *, parts: int) -> PyTree:
-    """As `jaxpack.zigzag_join`. Stack the gathered shards in rank order first.
+    """Put the shards of `zigzag_split` together again.
 
     >>> from torch_bridge import plan
     >>> zigzag_join(torch.tensor([[1, 4], [2, 3]]), plan(torch.ones(1, 4)), parts=2)
     tensor([1, 2, 3, 4])
+
+    Args:
+        tree: an array `(parts, capacity // parts, ...)` with the shards in rank order, or any
+            nested container of them.
+        layout: the layout that they were split by.
+        parts: the number of ranks.
+
+    Returns:
+        The same container, with each array as `(capacity, ...)`.
+
+    Raises:
+        ValueError: if the capacity does not divide into `parts`, or a sequence cannot be cut
+            evenly.
     """
     slots = _slots(layout, parts)
     return map_torch_leaves(
         lambda leaf, _: spread_rows(leaf.flatten(0, 1), slots.flatten(), (layout.capacity,)),
         tree,
         0,
-        slots.shape,
-        "(parts, capacity // parts)",
+        (slots.shape, "(parts, capacity // parts)"),
     )
 
 

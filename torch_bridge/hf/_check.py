@@ -24,7 +24,10 @@ def check_packed(
     tolerance: float | None = None,
     **inputs: Any,
 ) -> dict[str, float]:
-    """Run a batch padded and packed, and raise a `ValueError` if the outputs differ on real tokens.
+    """Run a batch padded and packed, to confirm that your model gives the same numbers.
+
+    Both runs have dropout and gradients off. The padded one has its padding on the right, where a
+    model gives each sequence the positions it would have alone.
 
     >>> import torch, transformers
     >>> model = transformers.GPT2LMHeadModel(transformers.GPT2Config(n_layer=1, n_embd=8, n_head=2))
@@ -32,10 +35,20 @@ def check_packed(
     >>> sorted(check_packed(model, ids, ids != 0, labels=ids))
     ['logits', 'loss']
 
-    Takes the arguments of `packed_forward`. Returns each output's largest difference, as a share
-    of its largest value where that is above 1. `tolerance` defaults to 1e-4, or to 8 roundings of
-    a 16-bit dtype. Both runs have dropout and gradients off, and the padded one has its padding
-    on the right, where a model gives each sequence the positions it would have alone.
+    Args:
+        model: a transformers model, bare or inside `DistributedDataParallel`, `torch.compile` or a
+            `PeftModel`.
+        input_ids: `(batch, seq_len)`, or `None` with `inputs_embeds`.
+        attention_mask: `(batch, seq_len)`, with the padding on any side.
+        tolerance: by default 1e-4, or 8 roundings of a 16-bit dtype.
+        **inputs: the model's own, such as `labels`, `token_type_ids` or `pixel_values`.
+
+    Returns:
+        Each output's largest difference on real tokens, as a share of its largest value where that
+        is above 1.
+
+    Raises:
+        ValueError: if a difference is past the tolerance, or the model cannot run packed.
     """
     target = packable(model)
     inputs.pop("return_dict", None)

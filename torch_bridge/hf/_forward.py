@@ -28,10 +28,20 @@ def packed_forward(
     >>> torch.allclose(logits[:1, 2:], model(ids[:1, 2:]).logits, atol=1e-5)
     True
 
-    `input_ids` and `attention_mask` are (batch, seq_len), padded on any side. `inputs` are the
-    model's own, such as `labels`, `token_type_ids` or `pixel_values`. On real tokens, results and
-    gradients are those of each sequence run alone; padding holds zeros, and its labels count for
-    nothing. A model or input that is not known to be exact raises a `ValueError`.
+    Args:
+        model: a transformers model, bare or inside `DistributedDataParallel`, `torch.compile` or a
+            `PeftModel`.
+        input_ids: `(batch, seq_len)`, or `None` with `inputs_embeds`.
+        attention_mask: `(batch, seq_len)`, with the padding on any side.
+        **inputs: the model's own, such as `labels`, `token_type_ids` or `pixel_values`.
+
+    Returns:
+        The model's usual output. On real tokens, results and gradients are those of each sequence
+        run alone. Padding holds zeros, and its labels count for nothing.
+
+    Raises:
+        ValueError: if the model or an input is not known to be exact when packed, or no token is
+            real.
     """
     target = packable(model)
     return_dict = inputs.pop("return_dict", None)

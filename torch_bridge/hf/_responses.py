@@ -20,7 +20,12 @@ _CPU_SOFTMAX_ROWS = 16
 
 
 class ResponseScores(NamedTuple):
-    """Each is (batch, seq_len), at least float32, and 0 outside the responses."""
+    """What `response_log_probs` returns, in float32 or wider, with 0 outside the responses.
+
+    Attributes:
+        log_probs: `(batch, seq_len)`, the log-probability of each response token.
+        entropy: `(batch, seq_len)`, or `None` if it was not asked for.
+    """
 
     log_probs: torch.Tensor
     entropy: torch.Tensor | None
@@ -43,6 +48,9 @@ def response_log_probs(
 ) -> ResponseScores:
     """Score the response tokens of a padded batch of prompts plus responses, running packed.
 
+    Nothing is shifted: `log_probs[i, j]` scores `input_ids[i, j]` given the tokens before it, and
+    `entropy[i, j]` is that of the distribution it was drawn from.
+
     >>> import torch, transformers
     >>> config = transformers.GPT2Config(n_layer=1, n_embd=8, n_head=2)
     >>> model = transformers.GPT2LMHeadModel(config).eval()
@@ -52,10 +60,23 @@ def response_log_probs(
     tensor([[ 0.,  0., -1., -1.],
             [ 0.,  0., -1.,  0.]], grad_fn=<SignBackward0>)
 
-    All three tensors are (batch, seq_len). Nothing is shifted: `log_probs[i, j]` scores
-    `input_ids[i, j]` given the tokens before it, and `entropy[i, j]`, if asked for, is that of the
-    distribution it was drawn from. Logits exist for at most `chunk_size` response tokens at a time,
-    in the backward pass too. `inputs` are as in `packed_forward`.
+    Args:
+        model: a causal language model, bare or inside `DistributedDataParallel`, `torch.compile` or
+            a `PeftModel`.
+        input_ids: `(batch, seq_len)`.
+        attention_mask: `(batch, seq_len)`, with the padding on any side.
+        response_mask: `(batch, seq_len)`, 1 on the tokens to score.
+        temperature: divides the logits.
+        entropy: also work out the entropy.
+        chunk_size: logits exist for at most this many tokens at a time, in the backward pass too.
+        **inputs: the model's own, such as `position_ids` or `pixel_values`.
+
+    Returns:
+        A `ResponseScores` of `(batch, seq_len)` tensors.
+
+    Raises:
+        ValueError: if the model cannot run packed, or `response_mask` marks padding or a sequence's
+            first token.
     """
     target = packable(model)
     if not target.is_language_model:

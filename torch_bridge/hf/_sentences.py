@@ -17,7 +17,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 import torch
 from torch import Tensor, nn
 
-from jaxpack._core.columns.features import MASK, OFFSETS, Features, Model
+from jaxpack._core.columns.entries import MASK, OFFSETS, Features, Model
 from jaxpack._core.columns.packed import check_packable
 from torch_bridge._interop import compat
 from torch_bridge._ops.columns import TORCH
@@ -51,15 +51,25 @@ _lock = threading.Lock()
 def encode(
     model: nn.Module, sentences: str | Sequence[str], *, batch_size: int = 128, **options: Any
 ) -> Any:
-    """Return what `model.encode(sentences, **options)` returns, without computing on padding.
-
-    `model` is a `SentenceTransformer` on text. `batch_size` sentences are tokenised and pooled at
-    a time. An option or a module that would give other numbers packed is a `ValueError`.
+    """Embed sentences as `model.encode` does, without computing on padding.
 
     >>> from sentence_transformers import SentenceTransformer  # doctest: +SKIP
     >>> model = SentenceTransformer("sentence-transformers/all-MiniLM-L6-v2")  # doctest: +SKIP
     >>> encode(model, ["Short.", "A much longer sentence."]).shape  # doctest: +SKIP
     (2, 384)
+
+    Args:
+        model: a `SentenceTransformer` on text.
+        sentences: a string, or a list of them.
+        batch_size: how many are tokenised and pooled at a time.
+        **options: the other keywords of `model.encode`.
+
+    Returns:
+        What `model.encode(sentences, **options)` returns: by default a `(sentences, dim)` array.
+
+    Raises:
+        ValueError: if an option or a module would give other numbers packed.
+        TypeError: if `model` is not a `SentenceTransformer`.
     """
     inner = unwrap(model)
     transformer = _packable_transformer(model if inner is None else inner)

@@ -8,21 +8,8 @@ import numpy as np
 
 from jaxpack._core.arrays import ShapedT, is_traced
 from jaxpack._core.buckets import Buckets
-from jaxpack._core.columns.features import (
-    MASK,
-    OFFSETS,
-    PROMPT_LENGTH,
-    Backend,
-    Features,
-    Role,
-    count_rows,
-    has_leading_axes,
-    log_once,
-    mask_width,
-    role,
-    spans_token_pairs,
-    token_axis,
-)
+from jaxpack._core.columns import entries
+from jaxpack._core.columns.entries import MASK, OFFSETS, PROMPT_LENGTH, Backend, Features, Role
 
 Pieces = list[Any]
 _ABSENT = object()
@@ -45,7 +32,7 @@ def chunk(
     backend: Backend[ShapedT], features: Features, size: int | None, buckets: Buckets | None
 ) -> list[Features]:
     """Batches of `size` rows each. A batch that needs no cut, or allows none, comes back as is."""
-    if size is None or (rows := count_rows(backend, features)) <= size:
+    if size is None or (rows := entries.count_rows(backend, features)) <= size:
         return [features]
     cuts = [*range(0, rows, size), rows]
     try:
@@ -55,7 +42,9 @@ def chunk(
         else:
             _cut_padded(backend, features, cuts, pieces, buckets)
     except _Whole as reason:
-        log_once(f"A batch runs in one forward pass instead of in chunks, because {reason}.")
+        entries.log_once(
+            f"A batch runs in one forward pass instead of in chunks, because {reason}."
+        )
         return [features]
     chunks = [dict(features) for _ in cuts[1:]]
     for key, values in pieces.items():
@@ -74,16 +63,18 @@ def _cut_padded(
     pieces: dict[str, Pieces],
     buckets: Buckets | None,
 ) -> None:
-    rows, width = cuts[-1], mask_width(backend, features)
+    rows, width = cuts[-1], entries.mask_width(backend, features)
     arrays = _uncut_arrays(backend, features, pieces)
-    if width and not any(spans_token_pairs(key, shape, width) for key, _, shape in arrays):
-        widths = _used_widths(backend, features, cuts, width, buckets)
+    if width and not any(entries.spans_token_pairs(key, shape, width) for key, _, shape in arrays):
+        widths = _used_widths(backend, features, cuts, width)
+        if buckets is not None and width <= buckets.sizes[-1]:
+            widths = [min(buckets.size_for(needed), width) for needed in widths]
     else:
         widths = [width or 0] * (len(cuts) - 1)
     spans = list(zip(cuts, cuts[1:], widths, strict=False))
     for key, value, shape in arrays:
-        has_tokens = key != PROMPT_LENGTH and token_axis(features, key, shape, width)
-        if has_leading_axes(features, key, shape):
+        has_tokens = key != PROMPT_LENGTH and entries.token_axis(features, key, shape, width)
+        if entries.has_leading_axes(features, key, shape):
             pieces[key] = [value[:, a:b, : w if has_tokens else None] for a, b, w in spans]
         elif shape[0] == rows:
             pieces[key] = [
@@ -96,11 +87,7 @@ def _cut_padded(
 
 
 def _used_widths(
-    backend: Backend[ShapedT],
-    features: Features,
-    cuts: list[int],
-    width: int,
-    buckets: Buckets | None,
+    backend: Backend[ShapedT], features: Features, cuts: list[int], width: int
 ) -> list[int]:
     """Each chunk's width without its trailing padding. A chunk of only padding keeps it all."""
     masks = [features[MASK]]
@@ -113,10 +100,7 @@ def _used_widths(
     by_row = used.reshape(-1, width)[: cuts[-1]]
     for mask in masks:
         by_row |= backend.to_host(backend.to_bool(mask))
-    widths = (width - np.flip(used.any(axis=1), axis=1).argmax(axis=1)).tolist()
-    if buckets is None or width > buckets.sizes[-1]:
-        return widths
-    return [min(buckets.size_for(needed), width) for needed in widths]
+    return (width - np.flip(used.any(axis=1), axis=1).argmax(axis=1)).tolist()
 
 
 def _cut_flattened(
@@ -147,10 +131,10 @@ def _cut_flattened(
             "Give the offsets of this batch."
         )
     for key, value, shape in _uncut_arrays(backend, features, pieces):
-        per_token = key != PROMPT_LENGTH and role(key) is not Role.MEDIA
-        if spans_token_pairs(key, shape, width):
+        per_token = key != PROMPT_LENGTH and entries.role(key) is not Role.MEDIA
+        if entries.spans_token_pairs(key, shape, width):
             raise _Whole(f"{key!r} has two token axes")
-        if per_token and shape[0] == 1 and token_axis(features, key, shape, width) == 1:
+        if per_token and shape[0] == 1 and entries.token_axis(features, key, shape, width) == 1:
             pieces[key] = [value[:, a:b] for a, b in pairwise(starts)]
         elif per_token and shape[-1] == width:
             pieces[key] = [value[..., a:b] for a, b in pairwise(starts)]

@@ -1,82 +1,73 @@
 """Run a model on merged or chunked columns, and hand each column its rows."""
 
+import dataclasses
 from collections.abc import Iterable, Mapping
+from typing import Generic
 
 from jaxpack._core.arrays import ShapedT
 from jaxpack._core.buckets import Buckets
 from jaxpack._core.columns.chunks import chunk
-from jaxpack._core.columns.features import MASK, Backend, Features, Model, as_columns, count_rows
+from jaxpack._core.columns.entries import MASK, Backend, Features, Model, as_columns, count_rows
 from jaxpack._core.columns.merge import merge, round_width
 from jaxpack._core.sizes import static_int
 
 
-def embed_sentences(
-    backend: Backend[ShapedT],
-    model: Model,
-    features_list: Iterable[Features],
-    separate_first: bool,
-    pad_token_id: int,
-    buckets: Buckets | None = None,
-) -> list[ShapedT]:
-    def embed(features: Features) -> ShapedT:
-        features = round_width(backend, features, buckets, pad_token_id)
-        return sentence_embedding(backend, model, features)
+@dataclasses.dataclass
+class Runner(Generic[ShapedT]):
+    """A model, and how its columns are filled and rounded."""
 
-    columns = as_columns(features_list)
-    apart = columns[:1] if separate_first else []
-    rest = columns[len(apart) :]
-    merged = merge(backend, rest, pad_token_id) if len(rest) > 1 else None
-    if merged is None:
-        return [embed(column) for column in columns]
-    rows = [count_rows(backend, rest[0])] * len(rest)
-    return [*map(embed, apart), *split_rows(backend, embed(merged), rows)]
+    backend: Backend[ShapedT]
+    model: Model
+    pad_token_id: int = 0
+    buckets: Buckets | None = None
 
+    def sentences(self, features_list: Iterable[Features], separate_first: bool) -> list[ShapedT]:
+        def embed(features: Features) -> ShapedT:
+            return sentence_embedding(self.backend, self.model, self._rounded(features))
 
-def embed_tokens(
-    backend: Backend[ShapedT],
-    model: Model,
-    features: Features,
-    task: str | None,
-    mini_batch_size: int | None,
-    pad_token_id: int = 0,
-    buckets: Buckets | None = None,
-) -> tuple[ShapedT, ShapedT]:
-    size = _chunk_size(mini_batch_size)
-    features = round_width(backend, features, buckets, pad_token_id)
-    keywords = {} if task is None else {"task": task}
-    embeddings, masks = [], []
-    for part in chunk(backend, features, size, buckets):
-        output = model(backend.for_model(part), **keywords)
-        embeddings.append(_entry(output, "token_embeddings"))
-        masks.append(_entry(output, MASK))
-    if len(embeddings) == 1:
-        return embeddings[0], masks[0]
-    width = max([part.shape[1] for part in embeddings])
-    return backend.join(embeddings, width), backend.join(masks, width)
+        columns = as_columns(features_list)
+        apart = columns[:1] if separate_first else []
+        if (merged := self._merged(rest := columns[len(apart) :])) is None:
+            return [embed(column) for column in columns]
+        return [*map(embed, apart), *self._split(embed(merged), rest)]
 
+    def tokens(
+        self, features: Features, task: str | None, size: int | None
+    ) -> tuple[ShapedT, ShapedT]:
+        size, keywords = _chunk_size(size), {} if task is None else {"task": task}
+        embeddings, masks = list[ShapedT](), list[ShapedT]()
+        for part in chunk(self.backend, self._rounded(features), size, self.buckets):
+            output = self.model(self.backend.for_model(part), **keywords)
+            embeddings.append(_entry(output, "token_embeddings"))
+            masks.append(_entry(output, MASK))
+        if len(embeddings) == 1:
+            return embeddings[0], masks[0]
+        width = max([part.shape[1] for part in embeddings])
+        return self.backend.join(embeddings, width), self.backend.join(masks, width)
 
-def embed_token_columns(
-    backend: Backend[ShapedT],
-    model: Model,
-    features_list: Iterable[Features],
-    mini_batch_size: int | None,
-    task_default: str | None,
-    pad_token_id: int,
-    buckets: Buckets | None = None,
-) -> tuple[list[ShapedT], list[ShapedT]]:
-    def embed(features: Features) -> tuple[ShapedT, ShapedT]:
-        task = features.get("task", task_default)
-        embeddings, mask = embed_tokens(backend, model, features, task, size, pad_token_id, buckets)
-        return embeddings, backend.to_bool(mask)
+    def token_columns(
+        self, features_list: Iterable[Features], size: int | None, task: str | None
+    ) -> tuple[list[ShapedT], list[ShapedT]]:
+        def embed(features: Features) -> tuple[ShapedT, ShapedT]:
+            embeddings, mask = self.tokens(features, features.get("task", task), size)
+            return embeddings, self.backend.to_bool(mask)
 
-    size, columns = _chunk_size(mini_batch_size), as_columns(features_list)
-    merged = merge(backend, columns, pad_token_id) if len(columns) > 1 else None
-    if merged is None:
-        results = [embed(column) for column in columns]
-        return [embeddings for embeddings, _ in results], [mask for _, mask in results]
-    rows = [count_rows(backend, columns[0])] * len(columns)
-    embeddings, mask = embed(merged)
-    return split_rows(backend, embeddings, rows), split_rows(backend, mask, rows)
+        size, columns = _chunk_size(size), as_columns(features_list)
+        if (merged := self._merged(columns)) is None:
+            results = [embed(column) for column in columns]
+            return [embeddings for embeddings, _ in results], [mask for _, mask in results]
+        embeddings, mask = embed(merged)
+        return self._split(embeddings, columns), self._split(mask, columns)
+
+    def _rounded(self, features: Features) -> Features:
+        return round_width(self.backend, features, self.buckets, self.pad_token_id)
+
+    def _merged(self, columns: list[Features]) -> Features | None:
+        return merge(self.backend, columns, self.pad_token_id) if len(columns) > 1 else None
+
+    def _split(self, merged: ShapedT, columns: list[Features]) -> list[ShapedT]:
+        rows = [count_rows(self.backend, columns[0])] * len(columns)
+        return split_rows(self.backend, merged, rows)
 
 
 def sentence_embedding(backend: Backend[ShapedT], model: Model, features: Features) -> ShapedT:

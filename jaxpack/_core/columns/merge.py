@@ -5,21 +5,8 @@ from typing import Any
 
 from jaxpack._core.arrays import ShapedT, is_traced
 from jaxpack._core.buckets import Buckets
-from jaxpack._core.columns.features import (
-    MASK,
-    OFFSETS,
-    PROMPT_LENGTH,
-    Backend,
-    Features,
-    Role,
-    has_leading_axes,
-    log_once,
-    mask_width,
-    role,
-    same_metadata,
-    spans_token_pairs,
-    token_axis,
-)
+from jaxpack._core.columns import entries
+from jaxpack._core.columns.entries import MASK, OFFSETS, PROMPT_LENGTH, Backend, Features, Role
 from jaxpack._core.fills import IGNORED_LABEL
 from jaxpack._core.sizes import static_int
 
@@ -44,12 +31,9 @@ def merge(
         rows = None if OFFSETS in first else _padded_rows(backend, first)
         if rows is None:
             return None
-        widths = [mask_width(backend, column) for column in columns]
-        return {
-            key: _merge_entry(backend, columns, key, rows, widths, pad_token_id) for key in keys
-        }
+        return {key: _merge_entry(backend, columns, key, rows, pad_token_id) for key in keys}
     except _Apart as reason:
-        log_once(
+        entries.log_once(
             f"Each column gets a forward pass of its own, because {reason}. The results are the "
             "same, but columns that are prepared alike can share a pass."
         )
@@ -65,7 +49,7 @@ def round_width(
     if not isinstance(buckets, Buckets):
         raise TypeError(f"buckets must be a Buckets, got {buckets!r}. Try Buckets([64, 128]).")
     pad_token_id = static_int("pad_token_id", pad_token_id, minimum=None)
-    width = mask_width(backend, features)
+    width = entries.mask_width(backend, features)
     try:
         if width is None or OFFSETS in features:
             raise _Apart(f"it has no {MASK!r} of shape (batch, seq_len)")
@@ -79,9 +63,9 @@ def round_width(
             return features
         rounded = dict(features)
         for key, value in features.items():
-            axis = backend.is_array(value) and token_axis(features, key, value.shape, width)
+            axis = backend.is_array(value) and entries.token_axis(features, key, value.shape, width)
             if axis == 2 or (
-                backend.is_array(value) and spans_token_pairs(key, value.shape, width)
+                backend.is_array(value) and entries.spans_token_pairs(key, value.shape, width)
             ):
                 raise _Apart(f"{key!r} has tokens on an axis other than 1")
             if axis and key != PROMPT_LENGTH:
@@ -89,7 +73,7 @@ def round_width(
                 rounded[key] = backend.join([value], bucket, fill)
         return rounded
     except _Apart as reason:
-        log_once(f"A batch keeps its width instead of a bucket's, because {reason}.")
+        entries.log_once(f"A batch keeps its width instead of a bucket's, because {reason}.")
         return features
 
 
@@ -102,12 +86,7 @@ def _padded_rows(backend: Backend[ShapedT], features: Features) -> int | None:
 
 
 def _merge_entry(
-    backend: Backend[ShapedT],
-    columns: Sequence[Features],
-    key: str,
-    rows: int,
-    widths: list[int | None],
-    pad_token_id: int,
+    backend: Backend[ShapedT], columns: Sequence[Features], key: str, rows: int, pad_token_id: int
 ) -> object:
     values = [column[key] for column in columns]
     first = values[0]
@@ -121,7 +100,7 @@ def _merge_entry(
     # jit turns a Python number into a traced scalar.
     if not shape and is_traced(first):
         return _shared(backend, key, values)
-    if not shape or shape[0] != rows or has_leading_axes(columns[0], key, shape):
+    if not shape or shape[0] != rows or entries.has_leading_axes(columns[0], key, shape):
         raise _Apart(f"{key!r} does not have one row for each sample")
     if shapes.count(shape) == len(shapes):
         return backend.join(values)
@@ -131,11 +110,11 @@ def _merge_entry(
         if rank < 2 or len(other) != rank or other[0] != rows or (tail and other[2:] != tail):
             raise _Apart(f"they differ in the rows or the trailing axes of {key!r}")
     fill = _fill(backend, key, values, pad_token_id)
-    if None in widths:
+    if None in (widths := [entries.mask_width(backend, column) for column in columns]):
         raise _Apart(f"they differ in width, and no {MASK!r} would hide the padding")
     own = [other[1] for other in shapes]
-    is_masked = own == widths and token_axis(columns[0], key, shape, widths[0]) == 1
-    if not is_masked and role(key) is not Role.LABELS:
+    is_masked = own == widths and entries.token_axis(columns[0], key, shape, widths[0]) == 1
+    if not is_masked and entries.role(key) is not Role.LABELS:
         raise _Apart(f"they differ in the width of {key!r}, which {MASK!r} does not cover")
     return backend.join(values, max(own), fill)
 
@@ -143,7 +122,7 @@ def _merge_entry(
 def _shared(backend: Backend[ShapedT], key: str, values: Sequence[object]) -> object:
     first = values[0]
     for value in values[1:]:
-        if not same_metadata(backend, first, value):
+        if not entries.same_metadata(backend, first, value):
             raise _Apart(f"they differ in {key!r}, or its values cannot be compared")
     return first
 
@@ -151,7 +130,7 @@ def _shared(backend: Backend[ShapedT], key: str, values: Sequence[object]) -> ob
 def _fill(backend: Backend[ShapedT], key: str, values: list[Any], pad_token_id: int) -> int:
     if any(map(backend.is_inexact, values)):
         raise _Apart(f"{key!r} holds floats that would need padding")
-    if role(key) is Role.LABELS:
+    if entries.role(key) is Role.LABELS:
         if not all(backend.holds(value, IGNORED_LABEL) for value in values):
             raise _Apart(f"the dtype of {key!r} cannot hold {IGNORED_LABEL}")
         return IGNORED_LABEL

@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 
 from jaxpack._core.arrays import ShapedT
-from jaxpack._core.columns.features import (
+from jaxpack._core.columns import entries
+from jaxpack._core.columns.entries import (
     MASK,
     OFFSETS,
     PROMPT_LENGTH,
@@ -14,18 +15,13 @@ from jaxpack._core.columns.features import (
     Features,
     Model,
     Role,
-    as_columns,
-    has_leading_axes,
-    log_once,
-    mask_width,
-    role,
-    same_metadata,
-    spans_token_pairs,
-    token_axis,
 )
 from jaxpack._core.columns.forward import sentence_embedding, split_rows
 from jaxpack._core.fills import IGNORED_LABEL
 from jaxpack._core.layout import Layout
+
+Plan = Callable[..., Layout[Any]]
+Pack = Callable[..., Features]
 
 _LAYOUT_FIELDS = ("segment_ids", "positions", "seqlens")
 _ALWAYS_PER_TOKEN = ("input_ids", "inputs_embeds", "position_ids", "token_type_ids")
@@ -35,11 +31,11 @@ def embed_packed(
     backend: Backend[ShapedT],
     model: Model,
     features_list: Iterable[Features],
-    plan: Callable[..., Layout[Any]],
-    pack: Callable[..., Features],
+    plan: Plan,
+    pack: Pack,
 ) -> list[ShapedT]:
     """One embedding array for each column. `plan` and `pack` are the backend's own."""
-    columns = as_columns(features_list)
+    columns = entries.as_columns(features_list)
     for column in columns:
         check_packable(backend, column)
     groups = _groups(backend, columns)
@@ -59,7 +55,7 @@ def check_packable(backend: Backend[ShapedT], column: Features) -> None:
             f"a column is already flattened (it has {OFFSETS!r}), but padded columns are needed. "
             "In sentence-transformers, set model[0].unpad_inputs = False."
         )
-    if mask_width(backend, column) is None:
+    if entries.mask_width(backend, column) is None:
         raise ValueError(
             f"each column needs an {MASK!r} of shape (batch, seq_len) to say which tokens are "
             f"real, but one has {getattr(column.get(MASK), 'shape', None)}. Add the mask."
@@ -94,7 +90,7 @@ def _groups(backend: Backend[ShapedT], columns: Sequence[Features]) -> list[list
                 break
         else:
             if groups:
-                log_once(
+                entries.log_once(
                     f"The columns take more than one packed pass, because they differ in "
                     f"{conflicts}. Remove what the model does not read, or give it for each row."
                 )
@@ -108,7 +104,7 @@ def _conflicts(backend: Backend[ShapedT], first: Features, other: Features) -> l
             return False
         if _has_rows(backend, first[key]) and _has_rows(backend, other[key]):
             return _row_shape(first, key) == _row_shape(other, key)
-        return same_metadata(backend, first[key], other[key])
+        return entries.same_metadata(backend, first[key], other[key])
 
     return [key for key in {**first, **other} if key != PROMPT_LENGTH and not agree(key)]
 
@@ -120,15 +116,12 @@ def _has_rows(backend: Backend[ShapedT], value: object) -> bool:
 def _row_shape(column: Features, key: str) -> tuple[int | None, ...]:
     """The shape of one row of an entry, with None for its token axis."""
     shape = tuple(column[key].shape)
-    per_token = token_axis(column, key, shape, column[MASK].shape[1]) == 1
+    per_token = entries.token_axis(column, key, shape, column[MASK].shape[1]) == 1
     return (None, *shape[2:]) if per_token else shape[1:]
 
 
 def _pack(
-    backend: Backend[ShapedT],
-    columns: Sequence[Features],
-    plan: Callable[..., Layout[Any]],
-    pack: Callable[..., Features],
+    backend: Backend[ShapedT], columns: Sequence[Features], plan: Plan, pack: Pack
 ) -> dict[str, Any]:
     batch, tokens = dict(columns[0]), {}
     width = max(column[MASK].shape[1] for column in columns)
@@ -148,7 +141,7 @@ def _pack(
     fill = {
         key: IGNORED_LABEL
         for key, value in tokens.items()
-        if role(key) is Role.LABELS and backend.holds(value, IGNORED_LABEL)
+        if entries.role(key) is Role.LABELS and backend.holds(value, IGNORED_LABEL)
     }
     packed = pack(tokens, layout, fill=fill or 0)
     fields = layout.segment_ids, layout.positions, layout.seqlens
@@ -157,14 +150,14 @@ def _pack(
 
 def _check_rows(column: Features, key: str) -> None:
     shape, (rows, width) = tuple(column[key].shape), column[MASK].shape
-    if role(key) is Role.MEDIA:
+    if entries.role(key) is Role.MEDIA:
         return
-    if shape[0] != rows or has_leading_axes(column, key, shape):
+    if shape[0] != rows or entries.has_leading_axes(column, key, shape):
         raise ValueError(
             f"{key!r} has shape {shape}, but its column has {rows} rows of {width} tokens. Give it "
             "a row for each sequence, with any axes of positions last."
         )
-    if spans_token_pairs(key, shape, width):
+    if entries.spans_token_pairs(key, shape, width):
         raise ValueError(
             f"{key!r} has shape {shape}, with two token axes, and cannot be packed. "
             "Use embed_columns."

@@ -36,13 +36,15 @@ _OPEN_BLOCKS = _OpenBlocks()
 def column_merging_disabled() -> Iterator[None]:
     """Give every column a forward pass of its own inside this block.
 
-    Blocks nest, and reach no other thread or task. A jitted function is traced once inside and
-    once outside.
+    A jitted function is traced once inside and once outside.
 
     >>> column = {"input_ids": jnp.array([[5, 6]])}
     >>> with column_merging_disabled():
     ...     print(jaxpack.merge_feature_batches([column, column]))
     None
+
+    Returns:
+        A context manager. Blocks nest, and reach no other thread or task.
     """
     token = _DISABLED.set(True)
     try:

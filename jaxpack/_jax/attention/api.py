@@ -34,12 +34,24 @@ def segment_attention(
     Array([ 2.,  3.,  5., 10., 15.], dtype=float32)
 
     Args:
-        segment_ids: 0 on filler. A segment whose tokens are not adjacent is right, but slower.
+        q: `(*rows, tokens, heads, dim)`.
+        k: `(*rows, tokens, key_heads, dim)`, where `key_heads` divides `heads`.
+        v: `(*rows, tokens, key_heads, value_dim)`.
+        segment_ids: `(*rows, tokens)` integers, 0 on filler. A segment whose tokens are not
+            adjacent is right, but slower.
+        causal: hide the tokens to a query's right.
         window: how many slots a query sees to its `(left, right)`, besides its own.
         scale: multiplies the scores; `dim ** -0.5` by default.
         implementation: by default `"splash"` on a TPU and `"pallas"` on CUDA where they can run,
             else `"xla"`, which runs anywhere. `"dense"` is the quadratic reference, and the only
             one with forward-mode and higher derivatives.
+
+    Returns:
+        `(*rows, tokens, heads, value_dim)`.
+
+    Raises:
+        ValueError: if the shapes do not fit together, or the named implementation cannot run.
+        TypeError: if q, k and v are not floats, or `causal` or `scale` is traced.
     """
     return checked_attention((q, k, v), segment_ids, causal, window, scale, implementation)
 

@@ -13,6 +13,7 @@ import jax.numpy as jnp
 from jax.core import ShapedArray
 from jax.extend.core import Primitive
 from jax.interpreters import ad, mlir
+from jax.interpreters.mlir import LoweringRuleContext, ir
 from jax.sharding import AbstractMesh, ManualAxisType, PartitionSpec
 from jax.typing import DTypeLike
 from jaxtyping import Array
@@ -61,12 +62,8 @@ def _result_types(*arrays: ShapedArray, half: Half, **_: object) -> list[ShapedA
 
 
 def _lower(
-    ctx: mlir.LoweringRuleContext,
-    *operands: mlir.ir.Value,
-    choose: Choose,
-    half: Half,
-    options: Options,
-) -> Sequence[mlir.ir.Value]:
+    ctx: LoweringRuleContext, *operands: ir.Value, choose: Choose, half: Half, options: Options
+) -> Sequence[ir.Value]:
     platform, avals = compat.platform(ctx), cast(list[ShapedArray], ctx.avals_in)
 
     def bound(kernel: Kernel) -> Callable[..., Arrays]:

@@ -25,6 +25,7 @@ from jaxpack._jax.attention.kernel import Kernel, Options
 
 MAX_HEAD_BYTES = 512
 """Tiles of wider heads do not fit in the shared memory of every supported card."""
+Types = Sequence[tuple[Shape, DTypeLike]]
 Ranges = tuple[jax.Ref, jax.Ref]
 """For each tile, the first tile that it reads, and how many."""
 
@@ -39,10 +40,6 @@ def obstacle(q: ShapedArray, v: ShapedArray) -> str | None:
         if float(device.compute_capability) < 8:
             return f"needs compute capability 8.0 or later, got {device.compute_capability}"
     return None
-
-
-def _padded_dim(dim: int) -> int:
-    return max(16, pl.next_power_of_2(dim))
 
 
 class _Rows:
@@ -62,7 +59,9 @@ class _Rows:
     def pad(self, x: Array) -> Array:
         """To `(all tokens, heads, dim)`."""
         x = self.join(x.reshape(self.rows, self.tokens, -1, x.shape[-1]))
-        return jnp.pad(x, [(0, 0), (0, 0), (0, _padded_dim(x.shape[-1]) - x.shape[-1])])
+        return jnp.pad(
+            x, [(0, 0), (0, 0), (0, max(16, pl.next_power_of_2(x.shape[2])) - x.shape[2])]
+        )
 
     def trim(self, x: Array, shape: tuple[int, ...]) -> Array:
         """The inverse of `pad`."""
@@ -71,11 +70,7 @@ class _Rows:
         )
 
     def launch(
-        self,
-        kernel: Callable[..., None],
-        reach: Reach,
-        inputs: list[Array],
-        results: Sequence[tuple[Shape, DTypeLike]],
+        self, kernel: Callable[..., None], reach: Reach, inputs: list[Array], results: Types
     ) -> Arrays:
         """Run `kernel` once for each tile and head of its first result."""
         by_row = jax.vmap(lambda ids: fused.tile_ranges(ids, self.tile, *reach))

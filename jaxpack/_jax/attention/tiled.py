@@ -1,5 +1,7 @@
 """Flash attention in plain XLA. Each tile of queries reads only the keys of its own segments."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 from jax import lax
@@ -54,13 +56,8 @@ class _Tiles:
         return lax.dynamic_update_slice_in_dim(x, total, start, 1, allow_negative_indices=False)
 
     def dot(self, spec: str, a: Array, b: Array) -> Array:
-        return jnp.einsum(
-            spec,
-            a.astype(b.dtype),
-            b,
-            precision=self.options.precision,
-            preferred_element_type=self.accumulator,
-        )
+        dot = functools.partial(jnp.einsum, spec, precision=self.options.precision)
+        return dot(a.astype(b.dtype), b, preferred_element_type=self.accumulator)
 
     def scores(self, q: Array, k: Array, first_query: Array, first_key: Array) -> Array:
         slots = jnp.arange(self.size, dtype=jnp.int32)

@@ -12,10 +12,7 @@ DTYPES = tuple(TOLERANCES)
 
 # Two rows, with gaps and tails of filler, a lone token, and a segment of many tiles.
 SEGMENT_IDS = np.stack(
-    [
-        np.repeat([1, 0, 2, 3, 0], [600, 3, 1, 70, 26]),
-        np.repeat([1, 2, 3, 4], [128, 300, 63, 209]),
-    ]
+    [np.repeat([1, 0, 2, 3, 0], [600, 3, 1, 70, 26]), np.repeat([1, 2, 3, 4], [128, 300, 63, 209])]
 ).astype(np.int32)
 LENGTHS = (700, 200)
 """The rows whole, and cut short: torch's fallback treats long and short segments differently."""

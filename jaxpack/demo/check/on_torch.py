@@ -1,6 +1,7 @@
 """The check of the bridge's kernels and routes. It uses only the bridge's public names."""
 
 import contextlib
+import dataclasses
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Literal, NamedTuple
@@ -57,15 +58,11 @@ def results(device: torch.device) -> Iterator[Result]:
     yield measure("wrap, to_jax, to_torch", "float32", [partial(_wrapped, device)])
     for kernel in (*FUSED.get(device.type, ()), *EVERYWHERE):
         for dtype in ["bfloat16"] if kernel is FLASH else cases.DTYPES:
-            given = kernel, device, {"float32": torch.float32, "bfloat16": torch.bfloat16}[dtype]
-            reaches = cases.REACHES[2:] if kernel.is_compiled else cases.REACHES
-            trials = [
-                partial(f, *given, reach)
-                for f in (_attention, _one_key_head, _dropout)
-                for reach in reaches
-            ]
-            speed = None if kernel.is_compiled else partial(_speed, *given)
-            yield measure(f"attention, {kernel.name}", dtype, trials, speed)
+            trials = _Trials(
+                kernel, device, torch.float32 if dtype == "float32" else torch.bfloat16
+            )
+            speed = None if kernel.is_compiled else trials.speed
+            yield measure(f"attention, {kernel.name}", dtype, trials.each(), speed)
 
 
 def _on_host(tensors: Sequence[Tensor]) -> list[np.ndarray]:
@@ -96,59 +93,57 @@ def _wrapped(device: torch.device) -> Errors:
     return errors(_on_host(got), cases.packing_answer(), values=3)
 
 
-def _inputs(device: torch.device, dtype: torch.dtype, tokens: int) -> list[Tensor]:
-    """q, k, v, the segment ids, and the output's gradient."""
-    ids = cases.SEGMENT_IDS[:, :tokens]
-    *qkv, d_out = (torch.tensor(x, dtype=dtype).to(device) for x in cases.attention_inputs(ids))
-    return [*(x.requires_grad_() for x in qkv), torch.tensor(ids).to(device), d_out]
+@dataclasses.dataclass
+class _Trials:
+    kernel: Kernel
+    device: torch.device
+    dtype: torch.dtype
 
+    def inputs(self, tokens: int) -> list[Tensor]:
+        """q, k, v, the segment ids, and the output's gradient."""
+        ids = cases.SEGMENT_IDS[:, :tokens]
+        q, k, v, d_out = map(self.tensor, cases.attention_inputs(ids))
+        return [q, k, v, torch.tensor(ids).to(self.device), d_out]
 
-def _attention(
-    kernel: Kernel, device: torch.device, dtype: torch.dtype, reach: cases.Reach
-) -> Errors:
-    found = []
-    for tokens in cases.LENGTHS:
-        *arguments, d_out = _inputs(device, dtype, tokens)
-        out = kernel.attend(*arguments, **reach._asdict())
+    def tensor(self, values: np.ndarray) -> Tensor:
+        return torch.tensor(values, dtype=self.dtype).to(self.device).requires_grad_()
+
+    def each(self) -> Iterator[Callable[[], Errors]]:
+        for reach in cases.REACHES[2:] if self.kernel.is_compiled else cases.REACHES:
+            yield from (partial(self.with_gradients, reach, tokens) for tokens in cases.LENGTHS)
+            yield from (partial(self.one_key_head, reach), partial(self.dropout, reach))
+
+    def with_gradients(self, reach: cases.Reach, tokens: int) -> Errors:
+        *arguments, d_out = self.inputs(tokens)
+        out = self.kernel.attend(*arguments, **reach._asdict())
         got = [out, *torch.autograd.grad(out, arguments[:3], d_out)]
-        found.append(errors(_on_host(got), cases.attention_answer(reach, tokens)))
-    values, gradients = np.max(found, axis=0)
-    return values, gradients
+        return errors(_on_host(got), cases.attention_answer(reach, tokens))
 
+    def one_key_head(self, reach: cases.Reach) -> Errors:
+        """Without gradients, a kernel may take a shortcut for a last tile that holds one query."""
+        q, k, v, ids, _ = self.inputs(cases.LONE_QUERY)
+        with torch.no_grad():
+            out = self.kernel.attend(q[:, :, :2], k[:, :, :1], v[:, :, :1], ids, **reach._asdict())
+        wanted = cases.attention_answer(reach, cases.LONE_QUERY)[0]
+        return errors(_on_host([out]), [wanted[:, :, :2]])
 
-def _one_key_head(
-    kernel: Kernel, device: torch.device, dtype: torch.dtype, reach: cases.Reach
-) -> Errors:
-    """Without gradients, a kernel may take a shortcut for a last tile that holds one query."""
-    tokens = cases.LONE_QUERY
-    q, k, v, ids, _ = _inputs(device, dtype, tokens)
-    with torch.no_grad():
-        out = kernel.attend(q[:, :, :2], k[:, :, :1], v[:, :, :1], ids, **reach._asdict())
-    wanted = cases.attention_answer(reach, tokens)[0][:, :, :2]
-    return errors(_on_host([out]), [wanted])
+    def dropout(self, reach: cases.Reach) -> Errors:
+        """The output is linear in v. So these two sums agree only if both passes drop the same."""
+        q, k, v, ids, _ = self.inputs(cases.LENGTHS[0])
+        out = self.kernel.attend(q, k, v, ids, dropout=0.5, **reach._asdict())
+        outputs, values, dv = _on_host([out, v, *torch.autograd.grad(out, v, out)])
+        return 0, abs((np.nan_to_num(values) * dv).sum() / np.square(outputs).sum() - 1)
 
+    def speed(self) -> float:
+        mask = cases.timed_mask(on_cpu := self.device.type == "cpu")
+        grid = self.tensor(cases.timed_inputs(mask, on_cpu)).detach()
+        layout = torch_bridge.plan(torch.tensor(mask).to(self.device))
 
-def _dropout(
-    kernel: Kernel, device: torch.device, dtype: torch.dtype, reach: cases.Reach
-) -> Errors:
-    """The output is linear in v. So these two sums agree only if both passes drop the same."""
-    q, k, v, ids, _ = _inputs(device, dtype, cases.LENGTHS[0])
-    out = kernel.attend(q, k, v, ids, dropout=0.5, **reach._asdict())
-    outputs, values, dv = _on_host([out, v, *torch.autograd.grad(out, v, out)])
-    return 0, abs((np.nan_to_num(values) * dv).sum() / np.square(outputs).sum() - 1)
+        def timed(attend: Attend, x: Tensor) -> Callable[[], float]:
+            qkv = [x.clone().requires_grad_() for _ in range(3)]
+            return lambda: torch.autograd.grad(attend(*qkv), qkv, x)[0][(0,) * x.ndim].item()
 
-
-def _speed(kernel: Kernel, device: torch.device, dtype: torch.dtype) -> float:
-    mask = cases.timed_mask(device.type == "cpu")
-    grid = torch.tensor(cases.timed_inputs(mask, device.type == "cpu"), dtype=dtype).to(device)
-    layout = torch_bridge.plan(torch.tensor(mask).to(device))
-
-    def timed(attend: Attend, x: Tensor) -> Callable[[], float]:
-        qkv = [x.clone().requires_grad_() for _ in range(3)]
-        return lambda: torch.autograd.grad(attend(*qkv), qkv, x)[0][(0,) * x.ndim].item()
-
-    padded = partial(torch.nn.functional.scaled_dot_product_attention, is_causal=True)
-    packed = partial(kernel.attend, segment_ids=layout.segment_ids, causal=True)
-    return speed_up(
-        timed(packed, torch_bridge.pack(grid, layout)), timed(padded, grid.transpose(1, 2))
-    )
+        padded = partial(torch.nn.functional.scaled_dot_product_attention, is_causal=True)
+        packed = partial(self.kernel.attend, segment_ids=layout.segment_ids, causal=True)
+        tokens = torch_bridge.pack(grid, layout)
+        return speed_up(timed(packed, tokens), timed(padded, grid.transpose(1, 2)))

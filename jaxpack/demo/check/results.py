@@ -11,6 +11,8 @@ from jaxpack.demo.check.cases import TOLERANCES
 Errors = tuple[float, float]
 """The error of the values, and that of the gradients."""
 
+Trial = Callable[[], Errors]
+
 HEADER = f"{'':36}{'dtype':10}{'values':>8}{'gradients':>11}{'speed':>8}"
 
 
@@ -37,10 +39,7 @@ class Result(NamedTuple):
 
 
 def measure(
-    name: str,
-    dtype: str,
-    trials: Iterable[Callable[[], Errors]],
-    speed: Callable[[], float] | None = None,
+    name: str, dtype: str, trials: Iterable[Trial], speed: Callable[[], float] | None = None
 ) -> Result:
     """The worst errors of the trials that the kernel accepts. A crash is a result too."""
     found, refusal = [], None

@@ -25,8 +25,8 @@ def brief(monkeypatch):
     monkeypatch.setattr(cases, "REACHES", cases.REACHES[2:3])
     monkeypatch.setattr(cases, "DTYPES", ["float32"])
     monkeypatch.setattr(on_torch, "EVERYWHERE", on_torch.EVERYWHERE[:1])
-    for module in (on_jax, on_torch):
-        monkeypatch.setattr(module, "_speed", lambda *_: 1.0)
+    monkeypatch.setattr(on_jax, "_speed", lambda *_: 1.0)
+    monkeypatch.setattr(on_torch._Trials, "speed", lambda _: 1.0)
 
 
 def failures(results):

@@ -1,9 +1,7 @@
 """The drop-ins, beside and inside sentence-transformers."""
 
 import inspect
-import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 import torch
@@ -28,6 +26,7 @@ from tests.jaxpack.core.columns.sentence_models import (
     sentence_model,
     transformer,
 )
+from tests.processes import output_of
 
 TORCH = backend_named("torch")
 
@@ -92,10 +91,7 @@ def test_the_arguments_are_theirs(name):
 
 
 def test_activations_stay_on_an_npu_and_sentence_transformers_is_not_needed():
-    root = Path(__file__).parents[2]
-    subprocess.run(
-        [sys.executable, "-m", "tests.jaxpack.core.columns.on_device"], check=True, cwd=root
-    )
+    output_of("-m", "tests.jaxpack.core.columns.on_device")
 
 
 @pytest.mark.skipif(not torch.accelerator.is_available(), reason="there is no accelerator")

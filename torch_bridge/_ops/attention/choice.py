@@ -21,15 +21,10 @@ KERNELS: dict[str | None, tuple[Kernel, ...]] = {
 
 
 def attend(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    segments: Segments,
-    options: Options,
-    implementation: str | None = None,
+    q: Tensor, k: Tensor, v: Tensor, segments: Segments, options: Options, name: str | None = None
 ) -> Tensor:
-    """Attention on `(tokens, heads, dim)` in one dtype."""
-    return run(choose(implementation, q, v, segments, options), q, k, v, segments, options)
+    """Attention on `(tokens, heads, dim)` in one dtype, by the implementation of this `name`."""
+    return run(choose(name, q, v, segments, options), q, k, v, segments, options)
 
 
 def choose(name: str | None, q: Tensor, v: Tensor, segments: Segments, options: Options) -> Kernel:

@@ -19,8 +19,8 @@ from torch_bridge._ops.attention.kernel import Options
 from torch_bridge._ops.attention.known_ids import segments_of
 from torch_bridge._ops.attention.tiled import draw_seed
 
-_INPUTS = "Tensor q, Tensor k, Tensor v, Tensor ids, Tensor? seed"
-_OPTIONS = "SymInt? left, SymInt? right, float? scale, float dropout"
+_INPUTS, _TRIPLE = "Tensor q, Tensor k, Tensor v, Tensor ids", "(Tensor, Tensor, Tensor)"
+_OPTIONS = "Tensor? seed, SymInt? left, SymInt? right, float? scale, float dropout"
 # In place of a kernel's index: flash ran, and left its log-totals for the backward pass.
 _FLASH_WITH_TOTALS = -1
 
@@ -34,7 +34,7 @@ def attend(
     return _forward(implementation, q, k, v, ids, seed, *options[:4])[0]
 
 
-@host_operator("attention", f"(str? name, {_INPUTS}, {_OPTIONS}) -> (Tensor, Tensor, Tensor)")
+@host_operator("attention", f"(str? name, {_INPUTS}, {_OPTIONS}) -> {_TRIPLE}")
 def _forward(
     name: str | None, q: Tensor, k: Tensor, v: Tensor, ids: Tensor, seed: Tensor | None, *rest: Any
 ) -> Triple:
@@ -64,21 +64,10 @@ def _forward_shapes(name: str | None, q: Tensor, k: Tensor, v: Tensor, *_: objec
     )
 
 
-@host_operator(
-    "attention_backward",
-    f"(Tensor d_out, Tensor[] results, {_INPUTS}, {_OPTIONS}) -> (Tensor, Tensor, Tensor)",
-)
-def _backward(
-    d_out: Tensor,
-    results: list[Tensor],
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    ids: Tensor,
-    seed: Tensor | None,
-    *rest: Any,
-) -> Triple:
-    segments, options, (out, kept, ran) = segments_of(ids), _options(seed, *rest), results
+@host_operator("attention_backward", f"(Tensor d_out, Tensor[] saved, {_OPTIONS}) -> {_TRIPLE}")
+def _backward(d_out: Tensor, saved: list[Tensor], seed: Tensor | None, *rest: Any) -> Triple:
+    out, kept, ran, q, k, v, ids = saved
+    segments, options = segments_of(ids), _options(seed, *rest)
     if ran == _FLASH_WITH_TOTALS:
         call = make_call(q, segments, options)
         real = map(call.segments.gather, (d_out, q, k, v, out))
@@ -93,10 +82,8 @@ def _backward(
 
 
 @_backward.register_fake
-def _backward_shapes(
-    d_out: Tensor, results: list[Tensor], q: Tensor, k: Tensor, v: Tensor, *_: object
-) -> Triple:
-    return q.new_empty(q.shape), k.new_empty(k.shape), v.new_empty(v.shape)
+def _backward_shapes(d_out: Tensor, saved: list[Tensor], *_: object) -> tuple[Tensor, ...]:
+    return tuple(x.new_empty(x.shape) for x in saved[3:6])
 
 
 def _save(ctx: Any, inputs: tuple[object, ...], output: Triple) -> None:
@@ -106,8 +93,8 @@ def _save(ctx: Any, inputs: tuple[object, ...], output: Triple) -> None:
 
 
 def _pull(ctx: Any, d_out: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
-    saved = ctx.saved_tensors
-    return None, *_backward(d_out, list(saved[:3]), *saved[3:], *ctx.options), *[None] * 6
+    *saved, seed = ctx.saved_tensors
+    return None, *_backward(d_out, saved, seed, *ctx.options), *[None] * 6
 
 
 _forward.register_autograd(_pull, setup_context=_save)

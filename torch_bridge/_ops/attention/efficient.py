@@ -112,11 +112,7 @@ class _Efficient(torch.autograd.Function):
         return compat.efficient_forward(settings, *qkv)
 
     @staticmethod
-    def setup_context(
-        ctx: Any,
-        inputs: tuple[compat.EfficientSettings, Tensor, Tensor, Tensor],
-        results: tuple[Tensor, ...],
-    ) -> None:
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], results: tuple[Tensor, ...]) -> None:
         settings, *qkv = inputs
         # As a saved tensor, the bias is freed under gradient checkpointing.
         ctx.settings = settings._replace(bias=None)
@@ -134,4 +130,4 @@ class _Efficient(torch.autograd.Function):
         return None, *compat.efficient_backward(ctx.settings._replace(bias=bias), d_out, *saved)
 
 
-KERNEL = Kernel("memory-efficient", _obstacle, _attend)
+KERNEL = Kernel(_obstacle, _attend)

@@ -60,4 +60,4 @@ def backward(call: Call, log_totals: Tensor, *tensors: Tensor) -> list[Tensor]:
     return [trimmed(d, x.shape[2]) for d, x in zip(gradients, (q, k, v), strict=True)]
 
 
-KERNEL = Kernel("flash", _obstacle, lambda call, q, k, v: forward(call, q, k, v)[0])
+KERNEL = Kernel(_obstacle, lambda call, q, k, v: forward(call, q, k, v)[0])

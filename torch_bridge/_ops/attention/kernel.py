@@ -61,7 +61,6 @@ GAPS_IN_WINDOW = "it cannot apply a window to segments whose tokens are not adja
 
 
 class Kernel(NamedTuple):
-    name: str
     obstacle: Callable[[Call, Tensor, Tensor], str | None]
     """`(call, q, v) ->` why the kernel cannot run this call, or `None` if it can."""
     attend: Callable[[Call, Tensor, Tensor, Tensor], Tensor]

@@ -41,13 +41,8 @@ def remember(ids: Tensor, values: np.ndarray) -> None:
 def segments_of(ids: Tensor) -> Segments:
     """Equal ids give the same object, so what is uploaded for one layer serves the next."""
     known = _KNOWN.get(ids.untyped_storage()) if ids.is_cuda else None
-    if (
-        known is not None
-        and ids.dtype == torch.int32
-        and ids.is_contiguous()
-        and ids.nbytes == len(known.values)
-        and compat.write_count(ids) == known.writes
-    ):
+    is_whole = known and ids.dtype == torch.int32 and ids.nbytes == len(known.values)
+    if known and is_whole and ids.is_contiguous() and compat.write_count(ids) == known.writes:
         compat.assert_on_device(
             (ids == known.copy.view(ids.shape)).all(),
             "segment_ids from plan were changed behind torch's back. Clone them before writing.",

@@ -54,16 +54,11 @@ def _attend(call: Call, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     kernel = require("torch_npu", "npu").npu_fusion_attention
     calls = list(_within_limits(call.segments.lengths))
     pieces = zip(*(x.split_with_sizes(list(map(sum, calls))) for x in (q, k, v)), strict=True)
-    outputs = [
-        kernel(
-            *(x.contiguous() for x in qkv),
-            q.shape[1],
-            scale=call.scale,
-            keep_prob=1 - call.dropout,
-            **arguments(lengths, (call.left, call.right), q.device),
-        )[0]
-        for lengths, qkv in zip(calls, pieces, strict=True)
-    ]
+    outputs = []
+    for lengths, qkv in zip(calls, pieces, strict=True):
+        options = arguments(lengths, (call.left, call.right), q.device)
+        options.update(scale=call.scale, keep_prob=1 - call.dropout)
+        outputs.append(kernel(*(x.contiguous() for x in qkv), q.shape[1], **options)[0])
     return outputs[0] if len(outputs) == 1 else torch.cat(outputs)
 
 
@@ -87,4 +82,4 @@ def _hidden_triangle(device: torch.device) -> Tensor:
         return torch.ones(_MASK_SIDE, _MASK_SIDE, dtype=torch.bool, device="cpu").triu(1).to(device)
 
 
-KERNEL = Kernel("npu", _obstacle, _attend)
+KERNEL = Kernel(_obstacle, _attend)

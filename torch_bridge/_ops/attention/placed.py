@@ -26,8 +26,7 @@ class PlacedSegments:
         self.order = None if segments.order is None else self._upload(segments.order)
         self.offsets = self._upload(self._offsets)
         self._on_cuda = on_cuda
-        self._parts: dict[tuple[int, int], PlacedSegments] = {}
-        self._tiles: dict[tuple[int, int | None, int | None], Tiles] = {}
+        self.part, self.tiles = functools.cache(self._part), functools.cache(self._tiles)
 
     def gather(self, x: Tensor) -> Tensor:
         """From the buffer's slots to one segment after another, without filler."""
@@ -43,22 +42,17 @@ class PlacedSegments:
             return x
         return torch.cat([x, x.new_zeros(self.tokens - self.total, *x.shape[1:])])
 
-    def part(self, start: int, stop: int) -> "PlacedSegments":
+    def _part(self, start: int, stop: int) -> "PlacedSegments":
         """Segments `start` to `stop`, for a kernel that takes them apart once they are gathered."""
-        if (key := (start, stop)) not in self._parts:
-            order, (first, end) = self.on_host.order, self._offsets[[start, stop]]
-            slots = None if order is None or self.adjacent else order[first:end]
-            segments = Segments(self.lengths[start:stop], self.tokens, slots, self.adjacent)
-            self._parts[key] = PlacedSegments(segments, self.device, self._on_cuda)
-        return self._parts[key]
+        order, (first, end) = self.on_host.order, self._offsets[[start, stop]]
+        slots = None if order is None or self.adjacent else order[first:end]
+        segments = Segments(self.lengths[start:stop], self.tokens, slots, self.adjacent)
+        return PlacedSegments(segments, self.device, self._on_cuda)
 
-    def tiles(self, size: int, left: int | None, right: int | None) -> Tiles:
+    def _tiles(self, size: int, left: int | None, right: int | None) -> Tiles:
         """Each segment in tiles of at most `size` queries, with the keys that they may see."""
-        if (key := (size, left, right)) not in self._tiles:
-            spans = cut(self._offsets, size, left, right)
-            slots = None if self.adjacent else self.order
-            self._tiles[key] = Tiles(spans, self._upload(spans), slots, left, right)
-        return self._tiles[key]
+        spans = cut(self._offsets, size, left, right)
+        return Tiles(spans, self._upload(spans), None if self.adjacent else self.order, left, right)
 
 
 def place(segments: Segments, like: Tensor) -> PlacedSegments:

@@ -1,6 +1,7 @@
 """`scaled_dot_product_attention`, called once for each run of segments that have one length."""
 
 import contextlib
+import functools
 import threading
 from collections.abc import Iterator
 from typing import cast
@@ -43,12 +44,14 @@ def _obstacle(call: Call, q: Tensor, v: Tensor) -> str | None:
 
 
 def _attend(call: Call, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-    segments, options = call.segments, {}
+    attend = functools.partial(
+        scaled_dot_product_attention, dropout_p=call.dropout, scale=call.scale
+    )
     if q.shape[1] != k.shape[1] and q.is_cpu and _SHARES_HEADS:
-        options = {"enable_gqa": True}
+        attend = functools.partial(attend, enable_gqa=True)
     else:
         k, v = repeat_heads(k, q.shape[1]), repeat_heads(v, q.shape[1])
-    batches = segments.on_host.batches
+    batches = call.segments.on_host.batches
     sizes = [count * length for count, length in batches]
     # One split, where a slice for each batch would fill a whole gradient for each batch.
     parts = (_fused_layout(x).split_with_sizes(sizes) for x in (q, k, v))
@@ -57,16 +60,7 @@ def _attend(call: Call, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         for shape, *qkv in zip(batches, *parts, strict=True):
             mask = _mask(call, start, *shape)
             query, key, value = (x.unflatten(0, shape).transpose(1, 2) for x in qkv)
-            out = scaled_dot_product_attention(
-                query,
-                key,
-                value,
-                attn_mask=mask,
-                dropout_p=call.dropout,
-                is_causal=mask is None and call.is_causal,
-                scale=call.scale,
-                **options,
-            )
+            out = attend(query, key, value, mask, is_causal=mask is None and call.is_causal)
             outputs.append(out.transpose(1, 2).flatten(0, 1))
             start += len(outputs[-1])
     return torch.cat(outputs)
@@ -105,4 +99,4 @@ def _without_cudnn() -> Iterator[None]:
             torch.backends.cuda.enable_cudnn_sdp(was_on)
 
 
-KERNEL = Kernel("sdpa", _obstacle, _attend)
+KERNEL = Kernel(_obstacle, _attend)

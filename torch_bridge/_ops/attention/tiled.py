@@ -108,4 +108,4 @@ def _attend(call: Call, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     return _Tiled.apply(call, q, k, v)
 
 
-KERNEL = Kernel("tiled", lambda call, q, v: None, _attend)
+KERNEL = Kernel(lambda call, q, v: None, _attend)

@@ -50,13 +50,11 @@ def run_recorded(tensors, ids, attend=segment_attention, **options):
 
 @pytest.mark.skipif(bool(STAND_IN), reason="this process has a stand-in already")
 def test_the_parity_suite_on_the_stand_in():
-    files = (
-        "parity torch_bridge/hf/test_step_counts.py jaxpack/demo/test_check.py test_benchmarks.py"
-    )
     wanted = "torch-gpu or test_cuda or test_step_counts or on_its_stand_in"
+    paths = "parity", "torch_bridge/hf/test_step_counts.py", "jaxpack/demo", "test_benchmarks.py"
+    arguments = *(ROOT / "tests" / path for path in paths), __file__, "-k"
     chosen = f"({wanted}) and not (parity_suite or real_gpu)"
-    paths = [ROOT / "tests" / name for name in files.split()]
-    assert_suite_passes(*paths, __file__, "-k", chosen, JAXPACK_STAND_IN="gpu")
+    assert_suite_passes(*arguments, chosen, JAXPACK_STAND_IN="gpu")
 
 
 @on_gpu
