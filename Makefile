@@ -1,16 +1,21 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+# The tests start many processes, and each would otherwise compile the same Python files again.
+PYTEST := PYTHONDONTWRITEBYTECODE= $(BIN)/python -m pytest --numprocesses 2 --dist worksteal
 # With an NVIDIA driver present, the tests and benchmarks get JAX's CUDA build.
 CUDA := $(shell nvidia-smi -L >/dev/null 2>&1 && echo '"jax[cuda13]"')
 
-.PHONY: demo test lint bench api notebooks
+.PHONY: demo test test-all lint bench api notebooks
 
 demo: .venv/.base
 	$(BIN)/python -m jaxpack $(if $(FILE),"$(FILE)")
 
 test: .venv/.dev
-	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile $(ARGS)
+	$(PYTEST) -m "not slow and not weights" $(ARGS)
+
+test-all: test
+	$(PYTEST) -m "slow or weights" $(ARGS)
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

@@ -22,13 +22,16 @@ jax.config.update("jax_default_matmul_precision", "highest")
 jax.config.update("jax_numpy_rank_promotion", "raise")
 
 # The arrays are tiny, so the time goes into compiling, and into threads that wait for each other.
-# Every process of one run shares a cache. The demo and the check run with the usual optimisations.
+# Every process of one run shares a cache. The check command runs with the usual compiler.
 if "JAXPACK_TEST_CACHE" not in os.environ:
     _cache = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
     os.environ["JAXPACK_TEST_CACHE"] = _cache.name
 jax.config.update("jax_compilation_cache_dir", os.environ["JAXPACK_TEST_CACHE"])
 jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 jax.config.update("jax_disable_most_optimizations", True)
+os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"
+if jax.__version_info__ < (0, 11):
+    os.environ.setdefault("XLA_FLAGS", "--xla_cpu_use_fusion_emitters=false")
 torch.set_num_threads(1)
 
 hypothesis.settings.register_profile(

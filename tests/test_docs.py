@@ -38,6 +38,7 @@ def test_the_readme_lists_every_page():
     assert [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in readme] == []
 
 
+@pytest.mark.slow
 def test_the_reference_has_every_public_name(tmp_path):
     output_of("-m", "pdoc", "--docformat", "google", "--output-directory", tmp_path, *MODULES)
     for module, name, _ in public_names():

@@ -4,6 +4,8 @@ from nbclient import NotebookClient
 
 from tests.processes import ROOT
 
+pytestmark = pytest.mark.slow
+
 
 def outputs(notebook):
     return [output for cell in notebook.cells for output in cell.get("outputs", [])]

@@ -5,9 +5,12 @@ import subprocess
 import sys
 import zipfile
 
+import pytest
+
 from tests.processes import ROOT, output_of
 
 
+@pytest.mark.slow
 def test_the_wheel_is_whole_and_runs_without_torch(tmp_path):
     output_of("-m", "build", "--no-isolation", "--outdir", tmp_path)
     (wheel,), (_,) = tmp_path.glob("*.whl"), tmp_path.glob("*.tar.gz")

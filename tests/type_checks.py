@@ -5,6 +5,7 @@ The check comes after the call, so that bad input still meets jaxpack's own erro
 
 import functools
 import inspect
+from typing import Any
 
 import numpy as np
 from beartype import beartype
@@ -13,7 +14,7 @@ from beartype import beartype
 def after_the_call(function):
     """jaxtyping hands over each signature twice: without its result, and then with it."""
     signature = inspect.signature(function)
-    if signature.return_annotation is signature.empty:
+    if signature.return_annotation in (signature.empty, Any):
         return function
     checked = beartype(function)
     arrays = {name for name, p in signature.parameters.items() if "ndarray" in str(p.annotation)}

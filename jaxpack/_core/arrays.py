@@ -1,7 +1,7 @@
 """The types of arrays, and telling them apart."""
 
 import numbers
-from typing import TYPE_CHECKING, Protocol, TypeVar
+from typing import TYPE_CHECKING, Protocol, TypeVar, runtime_checkable
 
 import jax
 import numpy as np
@@ -16,6 +16,7 @@ ArrayT = TypeVar("ArrayT", np.ndarray, jax.Array)
 ArrayOrTensorT = TypeVar("ArrayOrTensorT", np.ndarray, jax.Array, "torch.Tensor")
 
 
+@runtime_checkable
 class HasShape(Protocol):
     """An array of any library, for code that checks or plans and moves no values."""
 

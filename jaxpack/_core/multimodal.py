@@ -1,7 +1,7 @@
 """Reading and checking the arguments of a multimodal merge, for both backends."""
 
 import math
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Generic, NamedTuple
 
 import numpy as np
@@ -9,8 +9,8 @@ import numpy as np
 from jaxpack._core.arrays import AnyArray, ArrayOrTensorT, HasShape, Shape, ShapedT
 from jaxpack._core.checks import Faults
 
-TokenIds = int | Collection[int] | HasShape
-Count = int | HasShape
+TokenIds = HasShape | int | Collection[int]
+Count = int | Sequence[int] | HasShape
 Number = AnyArray | int | None
 ByTokenId = Count | Mapping[int, Count] | None
 """One value, or with several modalities a dict of them by placeholder id."""

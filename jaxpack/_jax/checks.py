@@ -8,17 +8,17 @@ import numpy as np
 from jax import lax
 from jax.extend.core import Primitive
 from jax.interpreters import batching, mlir
-from jaxtyping import Array
+from jaxtyping import Array, ArrayLike
 
 from jaxpack._core import compat
 from jaxpack._core.arrays import AnyArray, is_traced
 from jaxpack._core.checks import Faults, raise_first
 
 
-def verify(check: Callable[..., Faults], *arrays: AnyArray) -> None:
+def verify(check: Callable[..., Faults], *arrays: ArrayLike) -> None:
     """Raise the first fault of `check(*arrays)`: now if they are concrete, else at run time."""
 
-    def on_host(*arrays: AnyArray) -> None:
+    def on_host(*arrays: ArrayLike) -> None:
         raise_first(check(*map(np.asarray, arrays)))
 
     if not is_traced(*arrays):
@@ -42,7 +42,7 @@ def _lower(ctx: mlir.LoweringRuleContext, *operands: mlir.ir.Value) -> Sequence[
 
 
 def _batch(
-    operands: Sequence[Array], axes: Sequence[int | None]
+    operands: Sequence[AnyArray], axes: Sequence[int | None]
 ) -> tuple[Sequence[Array], list[None]]:
     """Pass on the first faulty lane alone: a batched `cond` would run its callback every time."""
     lane = 0 if axes[0] is None else jnp.argmax(operands[0])

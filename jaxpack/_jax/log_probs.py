@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array, ArrayLike, Float, Int
+from jaxtyping import Array, ArrayLike, Float, Integer
 
 from jaxpack._core.arrays import AnyArray
 from jaxpack._core.checks import Faults, check_same_shape
@@ -19,7 +19,7 @@ from jaxpack._jax.checks import verify
 def token_log_probs(
     hidden: Float[ArrayLike, "*tokens width"],
     kernel: Float[ArrayLike, "width vocabulary"],
-    labels: Int[ArrayLike, "*tokens"],
+    labels: Integer[ArrayLike, "*tokens"],
     *,
     bias: Float[ArrayLike, " vocabulary"] | None = None,
     ignore_index: int = IGNORED_LABEL,

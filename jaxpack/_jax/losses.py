@@ -4,7 +4,7 @@ from typing import Literal, get_args
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, ArrayLike, Float, Int, Shaped
+from jaxtyping import Array, ArrayLike, Float, Integer, Shaped
 
 from jaxpack._core.checks import check_choice, check_same_shape
 from jaxpack._core.segments import is_start
@@ -16,7 +16,7 @@ MeanBy = Literal["token", "sequence"]
 
 def mean_loss(
     losses: Float[ArrayLike, "*rows tokens"],
-    segment_ids: Int[ArrayLike, "*rows tokens"],
+    segment_ids: Integer[ArrayLike, "*rows tokens"],
     *,
     weights: Shaped[ArrayLike, "*rows tokens"] | None,
     by: MeanBy = "token",
@@ -49,7 +49,7 @@ def mean_loss(
 
 def loss_sum_and_count(
     losses: Float[ArrayLike, "*rows tokens"],
-    segment_ids: Int[ArrayLike, "*rows tokens"],
+    segment_ids: Integer[ArrayLike, "*rows tokens"],
     *,
     weights: Shaped[ArrayLike, "*rows tokens"] | None,
     by: MeanBy = "token",

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, ArrayLike, Int, PyTree, Shaped
+from jaxtyping import Array, ArrayLike, Integer, PyTree, Shaped
 
 from jaxpack._core import multimodal as core
 from jaxpack._core.arrays import AnyArray, Shape, is_number_list, is_traced
@@ -45,7 +45,7 @@ def _is_one_array(node: object) -> bool:
 
 
 def merge_multimodal_embeddings(
-    input_ids: Int[ArrayLike, "*rows tokens"] | None,
+    input_ids: Integer[ArrayLike, "*rows tokens"] | None,
     inputs_embeds: Shaped[ArrayLike, "*rows tokens hidden"],
     multimodal_embeddings: PyTree,
     placeholder_token_id: TokenIds | None = None,
@@ -138,11 +138,11 @@ def _placeholders(
     return found if mask is None else found & xp.asarray(mask).astype(bool)
 
 
-def _verify(shapes: list[Shape], *given: AnyArray | None) -> None:
+def _verify(shapes: list[Shape], *given: ArrayLike | None) -> None:
     """`given` is the mask, and then the arguments of `count_faults`."""
     arrays, structure = jax.tree.flatten(given)
 
-    def faults(*arrays: AnyArray) -> Faults:
+    def faults(*arrays: ArrayLike) -> Faults:
         mask, *counts = jax.tree.unflatten(structure, arrays)
         if mask is not None:
             yield from mask_faults("mask", mask)

@@ -5,7 +5,7 @@ import functools
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, ArrayLike, Int, Shaped
+from jaxtyping import Array, ArrayLike, Integer, Shaped
 
 from jaxpack._core import packed_seqs as core
 from jaxpack._core.arrays import is_traced
@@ -86,10 +86,10 @@ def _preprocess(
 
 def postprocess_packed_seqs(
     output: Shaped[ArrayLike, "1 capacity *features"],
-    seqlens_in_batch: Int[ArrayLike, " batch"],
-    cu_seqlens_padded: Int[ArrayLike, " batch+1"],
+    seqlens_in_batch: Integer[ArrayLike, " batch"],
+    cu_seqlens_padded: Integer[ArrayLike, " batch+1"],
     seq_len: int,
-    prompt_length: Int[ArrayLike, " batch"] | int | None = None,
+    prompt_length: Integer[ArrayLike, " batch"] | int | None = None,
     *,
     check: bool = True,
 ) -> Shaped[Array, "batch seq_len *features"]:

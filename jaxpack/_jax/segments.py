@@ -4,7 +4,7 @@ import functools
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, ArrayLike, Bool, Int, Shaped
+from jaxtyping import Array, ArrayLike, Bool, Int, Integer, Shaped
 
 from jaxpack._core import segments as core
 from jaxpack._core.arrays import AnyArray
@@ -28,7 +28,9 @@ def read_ids(value: object, name: str = "segment_ids") -> AnyArray:
     return ids
 
 
-def segment_positions(segment_ids: Int[ArrayLike, "*rows tokens"]) -> Int[Array, "*rows tokens"]:
+def segment_positions(
+    segment_ids: Integer[ArrayLike, "*rows tokens"],
+) -> Int[Array, "*rows tokens"]:
     """Each token's rank in its segment, to use as position ids.
 
     >>> segment_positions([1, 1, 1, 0, 2, 2])
@@ -49,7 +51,7 @@ def segment_positions(segment_ids: Int[ArrayLike, "*rows tokens"]) -> Int[Array,
 
 def next_token_labels(
     tokens: Shaped[ArrayLike, "*rows tokens"],
-    segment_ids: Int[ArrayLike, "*rows tokens"],
+    segment_ids: Integer[ArrayLike, "*rows tokens"],
     *,
     ignore_index: Scalar = IGNORED_LABEL,
 ) -> Shaped[Array, "*rows tokens"]:
@@ -81,7 +83,7 @@ def _shift(tokens: Array, segment_ids: Array, ignored: Array) -> Array:
 
 
 def segment_ids_from_positions(
-    positions: Int[ArrayLike, "*rows tokens"],
+    positions: Integer[ArrayLike, "*rows tokens"],
 ) -> Int[Array, "*rows tokens"]:
     """Start a new segment wherever a position is not the one before it plus 1.
 
@@ -103,7 +105,7 @@ def segment_ids_from_positions(
 
 
 def segment_ids_from_cu_seqlens(
-    cu_seqlens: Int[ArrayLike, " segments+1"], *, capacity: int, check: bool = True
+    cu_seqlens: Integer[ArrayLike, " offsets"], *, capacity: int, check: bool = True
 ) -> Int[Array, " capacity"]:
     """Segment ids from the running totals of lengths that flash-attn uses.
 
@@ -129,7 +131,7 @@ def segment_ids_from_cu_seqlens(
 
 
 def segment_mask(
-    segment_ids: Int[ArrayLike, "*rows tokens"],
+    segment_ids: Integer[ArrayLike, "*rows tokens"],
     *,
     causal: bool = False,
     window: tuple[int, int] | None = None,
@@ -160,7 +162,7 @@ def segment_mask(
 
 def segment_pool(
     x: Shaped[ArrayLike, "..."],
-    segment_ids: Int[ArrayLike, "*rows tokens"],
+    segment_ids: Integer[ArrayLike, "*rows tokens"],
     *,
     num_segments: int,
     mode: PoolMode = "mean",

@@ -5,7 +5,7 @@ import functools
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, ArrayLike, Int, Shaped
+from jaxtyping import Array, ArrayLike, Integer, Shaped
 
 from jaxpack._core.arrays import is_traced
 from jaxpack._core.buckets import Buckets
@@ -81,7 +81,7 @@ def _unpad(request: Request, mask: Array, *arrays: Array | None) -> tuple[Array 
 
 def pad_input(
     inputs: Shaped[ArrayLike, " tokens *features"],
-    indices: Int[ArrayLike, " tokens"],
+    indices: Integer[ArrayLike, " tokens"],
     batch: int,
     seqlen: int,
     labels: Shaped[ArrayLike, " tokens"] | None = None,

@@ -9,7 +9,7 @@ from flax import linen, nnx
 from flax.linen.dtypes import promote_dtype
 from jax.lax import PrecisionLike
 from jax.typing import DTypeLike
-from jaxtyping import Array, ArrayLike, Int
+from jaxtyping import Array, ArrayLike, Integer
 
 from jaxpack._jax.attention.api import checked_attention
 from jaxpack._jax.attention.choice import Implementation
@@ -40,7 +40,7 @@ class SegmentMask:
 
     __module__ = "jaxpack.nn"
 
-    segment_ids: Int[ArrayLike, "*rows tokens"]
+    segment_ids: Integer[ArrayLike, "*rows tokens"]
     _: dataclasses.KW_ONLY
     causal: bool = dataclasses.field(default=False, metadata={"static": True})
     window: tuple[int, int] | None = dataclasses.field(default=None, metadata={"static": True})

@@ -5,7 +5,7 @@ from typing import Any
 
 import jax.numpy as jnp
 from flax import nnx
-from jaxtyping import Array, ArrayLike, Float, Int, PyTree
+from jaxtyping import Array, ArrayLike, Float, Integer, PyTree
 
 from jaxpack._jax.arrays import integers
 from jaxpack._jax.multimodal import merge_multimodal_embeddings
@@ -43,7 +43,7 @@ class MultimodalEmbed(nnx.Embed):
 
     def __call__(  # type: ignore[override]
         self,
-        input_ids: Int[ArrayLike, "*rows tokens"],
+        input_ids: Integer[ArrayLike, "*rows tokens"],
         multimodal_embeddings: PyTree = (),
         **options: Any,
     ) -> Float[Array, "*rows tokens features"]:

@@ -126,7 +126,7 @@ def test_right_counts_for_each_row_pass(backend):
         (column(1, 2, 3), {"mask": IDS}, "mask must hold only 0 and 1"),
         (column(1, 2, 3), {"mask": IDS[0] == 9}, r"mask has shape \(3,\)"),
         (normal(0, 3, 2), {}, "hidden size of inputs_embeds is 1"),
-        ({9: column(1, 2, 3)}, {}, "Leave placeholder_token_id out"),
+        ({9: column(1, 2, 3)}, {}, (TypeError, "Leave placeholder_token_id out")),
     ],
 )
 def test_bad_input(backend, embeddings, options, match):
@@ -142,7 +142,7 @@ def test_a_hidden_size_of_one_is_not_broadcast(backend):
 
 @product_backends
 def test_nothing_says_which_tokens(backend):
-    with backend.raises("pass placeholder_token_id or mask"):
+    with backend.raises((TypeError, "pass placeholder_token_id or mask")):
         merge(backend, IDS, column(1))
 
 

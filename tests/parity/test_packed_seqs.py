@@ -124,7 +124,7 @@ def test_a_prompt_past_its_row_leaves_it_whole_and_warns(backend, recwarn):
         ((OUTPUT[0], SEQLENS, OFFSETS, 3), r"shape \(1, packed length"),
         ((OUTPUT, SEQLENS, OFFSETS[1:], 3), r"got \(3,\) and \(3,\)"),
         ((OUTPUT, SEQLENS, OFFSETS, 3, [1, 1]), "prompt_length must be one int or have shape"),
-        ((OUTPUT, SEQLENS, OFFSETS, 3, 1.5), "prompt_length must hold integers"),
+        ((OUTPUT, SEQLENS, OFFSETS, 3, 1.5), (TypeError, "prompt_length must hold integers")),
     ],
 )
 def test_bad_input_to_postprocess(backend, arguments, match):

@@ -142,7 +142,7 @@ def test_a_tree_with_a_fill_for_each_key(backend):
         (np.float16, 1e9, "cannot hold"),
         (bool, 2, "cannot hold"),
         (np.int32, {"label": -100}, "key 'label', but the tree's keys are .'labels'."),
-        (np.int32, "0", "must be a number"),
+        (np.int32, "0", (TypeError, "must be a number")),
     ],
 )
 def test_a_bad_fill(backend, dtype, fill, match):
@@ -160,7 +160,7 @@ def test_buckets_and_overflow(backend):
         backend.run(round_trip(align=4, capacity=8), mask, mask)
     if backend.is_traced:
         for capacity in (None, Buckets([8, 16])):
-            with backend.raises("mask, which is traced"):
+            with backend.raises((TypeError, "mask, which is traced")):
                 backend.run(round_trip(capacity=capacity), mask, mask)
         return
     assert len(backend.run(round_trip(align=4, capacity=Buckets([8, 16])), mask, mask)[0]) == 16
@@ -190,14 +190,14 @@ def test_a_bad_mask(backend, mask, match):
     ("program", "match"),
     [
         (lambda lib, m: lib.plan(m, capacity=8, align=0), "align must be at least 1"),
-        (lambda lib, m: lib.plan(m, capacity=8.0), "capacity must be an int"),
-        (lambda lib, m: lib.plan(m, capacity=[8]), r"Try jaxpack.Buckets\(\[8\]\)"),
+        (lambda lib, m: lib.plan(m, capacity=8.0), (TypeError, "capacity must be an int")),
+        (lambda lib, m: lib.plan(m, capacity=[8]), (TypeError, r"Try jaxpack.Buckets\(\[8\]\)")),
         (lambda lib, m: lib.plan(m, capacity=2**31), "int32"),
         (lambda lib, m: lib.plan(m, capacity=8, align=2**30), "int32"),
         (lambda lib, m: lib.pack(m.T, lib.plan(m, capacity=8)), r"must start with \(2, 5\)"),
         (lambda lib, m: lib.pack(m[None], lib.plan(m, capacity=8)), "move any other axis last"),
         (lambda lib, m: lib.unpack(m[0], lib.plan(m, capacity=8)), r"must start with \(8,\)"),
-        (lambda lib, m: lib.pack(m, m), "must be a Layout"),
+        (lambda lib, m: lib.pack(m, m), (TypeError, "must be a Layout")),
     ],
 )
 def test_bad_arguments(backend, program, match):

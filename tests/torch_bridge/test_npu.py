@@ -18,10 +18,8 @@ MASK = torch.arange(5) < torch.tensor([[3], [0], [5]])
 
 
 @pytest.mark.skipif(HAS_NPU, reason="this process has the device already")
-def test_the_parity_suite_on_the_stand_in():
-    chosen = "(torch-npu or test_npu or on_its_stand_in) and not (parity_suite or not_imported)"
-    paths = "tests/parity", "tests/jaxpack/demo/test_check.py", __file__
-    assert_suite_passes(*paths, "-k", chosen, JAXPACK_STAND_IN="npu")
+def test_these_in_the_stand_ins_process():
+    assert_suite_passes(__file__, "-k", "not (ins_process or not_imported)", JAXPACK_STAND_IN="npu")
 
 
 @pytest.mark.skipif(HAS_NPU, reason="the device's module is loaded")

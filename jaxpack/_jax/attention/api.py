@@ -3,9 +3,9 @@
 import jax
 import jax.numpy as jnp
 from jax.lax import PrecisionLike
-from jaxtyping import Array, ArrayLike, Float, Int
+from jaxtyping import Array, ArrayLike, Float, Integer
 
-from jaxpack._core.arrays import is_traced
+from jaxpack._core.arrays import AnyArray, is_traced
 from jaxpack._core.attention import check_attention_shapes, read_window
 from jaxpack._jax.arrays import in_jax_dtype, vary_together
 from jaxpack._jax.attention.choice import Implementation, attend
@@ -17,7 +17,7 @@ def segment_attention(
     q: Float[ArrayLike, "*rows tokens heads dim"],
     k: Float[ArrayLike, "*rows tokens key_heads dim"],
     v: Float[ArrayLike, "*rows tokens key_heads value_dim"],
-    segment_ids: Int[ArrayLike, "*rows tokens"],
+    segment_ids: Integer[ArrayLike, "*rows tokens"],
     *,
     causal: bool = False,
     window: tuple[int, int] | None = None,
@@ -79,12 +79,17 @@ def checked_attention(
 
 @jax.jit(static_argnums=(4, 5))
 def _attention(
-    ids: Array, q: Array, k: Array, v: Array, options: Options, name: Implementation | None
+    ids: AnyArray,
+    q: AnyArray,
+    k: AnyArray,
+    v: AnyArray,
+    options: Options,
+    name: Implementation | None,
 ) -> Array:
     dtype, shape = jnp.result_type(q, k, v), (*q.shape[:-1], v.shape[-1])
     if 0 in shape:
         return jnp.zeros(shape, dtype)
-    ids, q, k, v = vary_together(ids, q, k, v)
+    ids, q, k, v = vary_together(*map(jnp.asarray, (ids, q, k, v)))
     q, k, v = (x.astype(dtype) for x in (q, k, v))
     grouped = q.reshape(*k.shape[:-1], -1, q.shape[-1])
     return attend(name, options, ids, grouped, k, v).reshape(shape)

@@ -12,10 +12,9 @@ import jax.numpy as jnp
 from jax import lax
 from jax.custom_batching import custom_vmap
 from jax.experimental.custom_partitioning import custom_partitioning
+from jax.interpreters import mlir
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Array
-
-from jaxpack._core.arrays import HasShape
 
 Function = Callable[..., tuple[Array, ...]]
 
@@ -87,7 +86,9 @@ def _on_automatic_shards(function: Function, arrays: Sequence[Array]) -> tuple[A
         for_ids, other = (NamedSharding(mesh, spec) for spec in _specs(q_spec, depth))
         return mesh, local, (other,) * len(outputs), (for_ids, *[other] * (len(inputs) - 1))
 
-    def sharding_rule(mesh: Mesh, inputs: Sequence[HasShape], outputs: Sequence[HasShape]) -> str:
+    def sharding_rule(
+        mesh: object, inputs: Sequence[mlir.ir.ShapedType], outputs: Sequence[mlir.ir.ShapedType]
+    ) -> str:
         def axes(array: int, rank: int) -> str:
             shared = [*(f"row{i}" for i in range(depth)), f"tokens{array}", "heads"]
             return " ".join((shared + [f"axis{array}_{i}" for i in range(rank)])[:rank])

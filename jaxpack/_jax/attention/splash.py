@@ -87,7 +87,11 @@ class _Row:
 
     def table(self, first: Array, count: Array, width: int) -> MaskInfo:
         """`(1, tiles, width)`. A skipped entry names the tile before it, so nothing is fetched."""
-        steps, first, count = jnp.arange(width, dtype=jnp.int32), first[:, None], count[:, None]
+        steps, first, count = (
+            jnp.arange(width, dtype=jnp.int32)[None],
+            first[:, None],
+            count[:, None],
+        )
         visited = first + jnp.minimum(steps, jnp.maximum(count - 1, 0))
         slots = cast(np.ndarray, jnp.arange(len(self.ids), dtype=jnp.int32))
         return MaskInfo(

@@ -33,8 +33,9 @@ def failures(results):
     return [result.name for result in results if result.failed]
 
 
+@pytest.mark.slow
 def test_the_command_passes_and_names_the_machine():
-    output = output_of("-m", "jaxpack", "check")
+    output = output_of("-m", "jaxpack", "check", XLA_FLAGS="", JAX_DISABLE_MOST_OPTIMIZATIONS="0")
     assert f"JAX {jax.__version__} on " in output and f"torch {torch.__version__} on " in output
     assert output.count("x\n") >= 4 and output.endswith("checks passed.\n")
 

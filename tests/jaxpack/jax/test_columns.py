@@ -34,7 +34,7 @@ class Encoder(nnx.Module):
         x = self.tokens(features["input_ids"])
         if (segments := features.get("segment_ids")) is not None:
             x += self.positions(features["positions"])
-            x += self.attention(x, mask=(segments[:, None] == segments)[None])
+            x += self.attention(x, mask=(segments[:, None] == segments[None])[None])
             return jaxpack.segment_pool(x, segments, num_segments=len(features["seqlens"]))
         real = features["attention_mask"] > 0
         x += self.positions(jnp.arange(real.shape[1]))[None]

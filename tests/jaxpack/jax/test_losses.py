@@ -44,7 +44,7 @@ LABELS = ints([[0, 10, -100], [7, 8, 3]])
 
 def from_full_logits(hidden, kernel, bias):
     chosen = jax.nn.one_hot(LABELS, 11) > 0
-    return jnp.where(chosen, jax.nn.log_softmax(hidden @ kernel + bias), 0).sum(-1)
+    return jnp.where(chosen, jax.nn.log_softmax(hidden @ kernel + bias[None, None]), 0).sum(-1)
 
 
 def with_gradients(function, *arrays):

@@ -81,7 +81,7 @@ def test_only_the_keys_of_a_tiles_own_segments_are_read():
     ids = ints(np.repeat([2, 1, 0, 3], [3, 5, 4, 4]))
 
     def ranges(*reach):
-        return np.transpose(key_ranges(ids, 4, *reach)).tolist()
+        return np.transpose(key_ranges(jnp.asarray(ids), 4, *reach)).tolist()
 
     assert ranges(None, None) == [[0, 8], [3, 8], [16, 0], [12, 16]]
     assert ranges(0, 0) == [[0, 4], [4, 8], [16, 0], [12, 16]]

@@ -8,7 +8,7 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 import torch_bridge as bridge
-from tests.processes import ROOT, assert_suite_passes, output_of
+from tests.processes import assert_suite_passes, output_of
 from tests.stand_ins import STAND_IN
 from tests.torch_bridge.ops.attention import cases
 from tests.torch_bridge.ops.attention.cases import assert_matches_dense, inputs, with_gradients
@@ -49,12 +49,9 @@ def run_recorded(tensors, ids, attend=segment_attention, **options):
 
 
 @pytest.mark.skipif(bool(STAND_IN), reason="this process has a stand-in already")
-def test_the_parity_suite_on_the_stand_in():
-    wanted = "torch-gpu or test_cuda or test_step_counts or on_its_stand_in"
-    paths = "parity", "torch_bridge/hf/test_step_counts.py", "jaxpack/demo", "test_benchmarks.py"
-    arguments = *(ROOT / "tests" / path for path in paths), __file__, "-k"
-    chosen = f"({wanted}) and not (parity_suite or real_gpu)"
-    assert_suite_passes(*arguments, chosen, JAXPACK_STAND_IN="gpu")
+def test_these_in_the_stand_ins_process():
+    paths = __file__, "tests/torch_bridge/hf/test_step_counts.py"
+    assert_suite_passes(*paths, "-k", "not (ins_process or real_gpu)", JAXPACK_STAND_IN="gpu")
 
 
 @on_gpu
