@@ -71,7 +71,7 @@ def test_log_probs_in_bfloat16_are_float32():
         lambda *x: token_log_probs(*x, LABELS, chunk_size=4), hidden, kernel
     )
     np.testing.assert_allclose(
-        out, from_full_logits(np.float32(hidden), np.float32(kernel), 0), atol=1e-5
+        out, from_full_logits(np.float32(hidden), np.float32(kernel), np.zeros(11)), atol=1e-5
     )
     assert [x.dtype for x in (out, *gradients)] == [jnp.float32, jnp.bfloat16, jnp.bfloat16]
 

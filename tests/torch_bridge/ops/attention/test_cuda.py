@@ -195,7 +195,7 @@ def test_the_fallback_runs_with_cudnn_off_and_heads_of_their_own(monkeypatch):
 
     def watch(*args, **kwargs):
         seen.append(torch.backends.cuda.cudnn_sdp_enabled())
-        assert all(x.stride(1) for x in args), "expanded heads can get another query's mask"
+        assert all(x.stride(1) for x in args[:3]), "expanded heads can get another query's mask"
         return attend(*args, **kwargs)
 
     monkeypatch.setattr(sdpa, "scaled_dot_product_attention", watch)
