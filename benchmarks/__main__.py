@@ -39,7 +39,7 @@ def measure(suite: str, device: str, into: Path) -> None:
     figures = []
     for figure in module.run(device):
         figures.append(dataclasses.asdict(figure))
-        print(report.row(figure), flush=True)
+        print(report.line(figure), flush=True)
     title = (module.__doc__ or suite).splitlines()[0].rstrip(".")
     record = {"title": title, "machine": report.machine(device), "figures": figures}
     into.write_text(json.dumps(record, default=float))

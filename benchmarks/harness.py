@@ -16,7 +16,7 @@ Contenders = Mapping[str, Callable[[], Any]]
 
 @dataclasses.dataclass(frozen=True)
 class Figure:
-    """One row of the report. Rows with a `fill` and the same `work` form a curve of the plot."""
+    """One measurement. Those with a `fill` and the same `work` form a curve."""
 
     work: str
     measure: str
@@ -28,6 +28,10 @@ class Figure:
     fill: float | None = None
     seconds: Mapping[str, float] | None = None
     compile_seconds: Mapping[str, float] | None = None
+
+    @property
+    def full_work(self) -> str:
+        return self.work if self.fill is None else f"{self.work}, {self.fill:.0%} real"
 
     @property
     def met(self) -> bool:

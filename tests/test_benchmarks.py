@@ -1,4 +1,4 @@
-"""The benchmarks' calls of kernels that only a GPU has."""
+"""The benchmarks' report, and their calls of kernels that only a GPU has."""
 
 from functools import partial
 from unittest import mock
@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import pytest
 from jax._src.cudnn import fused_attention_stablehlo as cudnn
 
+from benchmarks import report
 from benchmarks.batches import lengths_that_fill
 from benchmarks.suites import kernels
 from tests.stand_ins import STAND_IN
@@ -35,3 +36,10 @@ def test_cudnns_packed_kernel_takes_its_arguments(work):
     with mock.patch.multiple(cudnn, **hopper):
         traced = step.trace(*arrays, kernels.cudnn_spans(40, STEPS[0]))
         assert "__cudnn$fmha" in traced.lower(lowering_platforms=("cuda",)).as_text()
+
+
+def test_the_page_shows_the_stored_figures_in_at_most_fifty_rows():
+    page = (report.DOCS / "performance.md").read_text("utf-8")
+    assert page.partition(report.MARKER)[2].strip() == report.tables(report.stored()).strip()
+    assert "not measured" not in report.tables({"cpu": report.stored()["cpu"]})
+    assert 0 < page.count("| **") <= 50

@@ -1,0 +1,105 @@
+"""The figures that `docs/performance.md` shows, in a user's words. The JSON holds them all."""
+
+from fnmatch import fnmatchcase
+from typing import NamedTuple
+
+from benchmarks.harness import Figure
+
+
+class Headline(NamedTuple):
+    work: str
+    against: str
+    pattern: str
+    """Matches `f"{figure.full_work}: {figure.measure}"`, with `*` for any text."""
+
+    def find(self, figures: list[Figure]) -> list[Figure]:
+        return [x for x in figures if fnmatchcase(f"{x.full_work}: {x.measure}", self.pattern)]
+
+
+_STEP = "Flax language model, 2 layers of width 256, 16 x 512"
+_LLAMA = "Llama, 2 layers of width 256, 16 x 512, 30% real"
+_MINILM = "all-MiniLM-L6-v2 (23M parameters)"
+_SMOL = "SmolLM2-135M, log-probabilities of 16 x 256, 40% real"
+_HIDDEN = "hidden states of 32 x 512 x 768"
+
+# fmt: off
+_TABLES = {
+    "Training steps": [
+        (f"{_STEP}, 30% real", "the padded step", "training step*30% real: packed*"),
+        ("the same with no padding", "the padded step", "training step*100% real: packed*"),
+        ("16 such steps, 30% real", "batches sorted by length, then padded", "16 training steps*"),
+        (f"{_LLAMA}, by `hf.packed_forward`", "the padded step", "Llama of*: packed_forward*"),
+        ("the same by `FlatteningCollator`", "transformers' `DataCollatorWithFlattening`",
+         "Llama of*against DataCollator*"),
+        (f"{_MINILM}, 8 queries with 5 documents each", "sentence-transformers",
+         "all-MiniLM*embed_columns_packed: speed against sentence*"),
+    ],
+    "Scoring and embedding": [
+        (_SMOL, "the padded batch", "SmolLM2*16 x 256*response_log_probs*padded batch"),
+        ("the same", "one sequence at a time", "SmolLM2*16 x 256*at a time"),
+        (f"{_MINILM}, `hf.encode` of 64 sentences", "`model.encode`", "*, 64 sentences*default*"),
+        ("the same", "`model.encode` at its best batch size", "*, 64 sentences*best*"),
+        ("the same for 512 sentences", "`model.encode`", "*, 512 sentences*default*"),
+        ("the same", "`model.encode` at its best batch size", "*, 512 sentences*best*"),
+    ],
+    "Attention and the output layer, forward and backward": [
+        ("JAX, causal, 16 x 512, 30% real", "padded attention",
+         "causal attention*30% real: segment_attention*"),
+        ("torch, the same", "padded `scaled_dot_product_attention`", "causal attention*: bridge*"),
+        ("JAX, 8,192 tokens in sequences of about 200", "a dense mask", "8,192 tokens*"),
+        ("JAX, 65,536 tokens", "a tenth of the tokens", "65,536 tokens*time*"),
+        ("the same, peak memory", "", "65,536 tokens*memory"),
+        ("`token_log_probs`, 4,096 tokens, vocabulary of 50,000", "forming all logits",
+         "*token_log_probs: time*"),
+        ("the same, peak memory", "forming all logits", "*token_log_probs: peak*"),
+    ],
+    "In bfloat16, with new lengths at every step": [
+        ("torch attention, chat lengths", "the fastest bare kernel", "torch attention*chat*"),
+        ("torch attention, short lengths", "the fastest bare kernel", "torch attention*short*"),
+        ("Llama training step, 30% real", "the padded step", "a * Llama*30% real: packed*"),
+        ("the same with no padding", "the padded step", "a * Llama*100% real: packed*"),
+        ("BERT training step, 30% real", "the padded step", "*BERT*30% real: packed*"),
+        ("the same with no padding", "the padded step", "*BERT*100% real: packed*"),
+        ("JAX decoder training step, 30% real", "the padded step", "an 8-layer*30% real: packed*"),
+        ("the same with no padding", "the padded step", "an 8-layer*100% real: packed*"),
+    ],
+    "Moving tokens": [
+        ("`preprocess_packed_seqs` under `jit`, 256 x 2,048", "a loop over the rows",
+         "preprocess*, 256 x 2048: jit: *per-row loop"),
+        ("the same in torch", "a loop over the rows", "preprocess*, 256 x 2048: bridge*per-row*"),
+        ("the same", "vectorised torch with no checks",
+         "preprocess*, 256 x 2048: bridge*vectorised torch"),
+        ("the same for 8 x 128", "vectorised torch with no checks",
+         "preprocess*, 8 x 128: bridge*vectorised torch"),
+        (f"`unpad_input` in torch, {_HIDDEN}", "transformers' own",
+         "unpad_input, 32 x 512 x 768: bridge*transformers"),
+        ("`pad_input`, the same", "transformers' own",
+         "pad_input, 32 x 512 x 768: bridge*transformers"),
+        ("`pad_input` in torch, one number for each of 8 x 128 tokens", "plain torch indexing",
+         "pad_input, 8 x 128: *"),
+        (f"merging images into {_HIDDEN}, in torch", "plain torch indexing",
+         "merge_multimodal_embeddings, 32*: bridge: speed*"),
+        ("the same under `jit`", "plain torch indexing",
+         "merge_multimodal_embeddings, 32*: jit: speed*"),
+        ("100 tiny calls through `wrap`", "calling the jitted function", "100 bridge calls*wrap*"),
+    ],
+    "Preparing data": [
+        ("`bin_pack`, a million lengths", "seqpacker on all cores", "*against seqpacker on all*"),
+        ("the same", "trl", "bin_pack*speed against trl"),
+        ("`bin_pack`, 100,000 lengths: slots filled", "", "bin_pack, 100,000 lengths: fill"),
+        ("`bin_pack`, ten million lengths: peak memory", "", "bin_pack, 10,000,000*memory*"),
+        ("`PackedBatches`, an epoch of 10,000 examples", "Grain's packing, with 16 open rows",
+         "PackedBatches*against Grain, 16 bins"),
+        ("the same: slots filled", "", "PackedBatches*jaxpack: fill"),
+        ("`balance`, 512 sequences on 8 devices: extra work of the busiest", "", "*by tokens"),
+        ("`FlatteningCollator`, 64 examples", "transformers' `DataCollatorWithFlattening`",
+         "collating*lists*"),
+    ],
+}
+# fmt: on
+TABLES = {title: [Headline(*row) for row in rows] for title, rows in _TABLES.items()}
+
+CURVES = {
+    "A Flax training step, 16 x 512": "training step, 16 x 512*: packed*",
+    "Attention in JAX, 16 x 512": "causal attention, 16 x 512*: segment_attention*",
+}
