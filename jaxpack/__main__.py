@@ -2,11 +2,9 @@
 
 import argparse
 import sys
-from pathlib import Path
 
-from jaxpack.demo import buckets
+from jaxpack.demo import buckets, corpus
 from jaxpack.demo.check import command as check
-from jaxpack.demo.corpus import read_sequences
 
 
 def demo(argv: list[str]) -> None:
@@ -16,23 +14,17 @@ def demo(argv: list[str]) -> None:
         epilog="To choose buckets for your data: python -m jaxpack buckets FILE. "
         "To test and time this machine's kernels: python -m jaxpack check.",
     )
-    parser.add_argument(
-        "file",
-        nargs="?",
-        type=Path,
-        metavar="FILE",
-        help='one sequence a line, or JSON Lines with "text" or "input_ids" '
-        "(default: the standard library's docstrings)",
-    )
+    corpus.add_arguments(parser)
     parser.add_argument("--steps", type=int, default=20, help="training steps; 0 skips training")
     arguments = parser.parse_args(argv)
     if arguments.steps < 0:
         raise ValueError(f"--steps must be at least 0, got {arguments.steps}.")
-    sequences = read_sequences(arguments.file)
+    sequences, description = corpus.from_arguments(arguments)
 
     # Flax and torch take seconds to import, which a bad file should not have to wait for.
     from jaxpack.demo import packing, training
 
+    print(description)
     packing.report(sequences)
     if arguments.steps:
         print()
@@ -47,7 +39,7 @@ def main(argv: list[str]) -> None:
             check.main(argv[1:])
         else:
             demo(argv)
-    except (ValueError, OSError) as error:
+    except (ValueError, OSError, ModuleNotFoundError) as error:
         sys.exit(f"jaxpack: {error}")
 
 

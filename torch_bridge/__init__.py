@@ -26,12 +26,12 @@ from torch_bridge._ops.multimodal import flatten_bn, merge_multimodal_embeddings
 from torch_bridge._ops.packed_seqs import postprocess_packed_seqs, preprocess_packed_seqs
 from torch_bridge._ops.packing import pack, plan, unpack
 from torch_bridge._ops.planner import planning
+from torch_bridge._ops.pooling import segment_pool
 from torch_bridge._ops.segments import (
     next_token_labels,
     segment_ids_from_cu_seqlens,
     segment_ids_from_positions,
     segment_mask,
-    segment_pool,
     segment_positions,
 )
 from torch_bridge._ops.unpadding import pad_input, unpad_input

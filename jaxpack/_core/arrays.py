@@ -1,6 +1,7 @@
 """The types of arrays, and telling them apart."""
 
 import numbers
+from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Protocol, TypeVar, runtime_checkable
 
 import jax
@@ -31,6 +32,11 @@ ShapedT = TypeVar("ShapedT", bound=HasShape)
 
 def is_traced(*values: object) -> bool:
     return any(isinstance(value, jax.core.Tracer) for value in values)
+
+
+def as_dicts(leaves: Iterable[object]) -> list[object]:
+    """Make a dict of each mapping that a registry took for a leaf, such as a `BatchEncoding`."""
+    return [dict(leaf) if isinstance(leaf, Mapping) else leaf for leaf in leaves]
 
 
 def is_number_list(value: object) -> bool:

@@ -155,18 +155,22 @@ class Buckets:
         """
         try:
             record = json.loads(Path(path).read_bytes())
-        except ValueError as error:
+        except (ValueError, RecursionError) as error:
             raise ValueError(f"{path} is not JSON ({error}). Write it with save().") from None
         if not isinstance(record, dict) or record.get("format") != _FORMAT:
             raise ValueError(f'{path} lacks "format": "{_FORMAT}". Write it with save().')
-        if record.get("version") != _VERSION:
+        if (version := record.get("version")) != _VERSION:
+            is_later = isinstance(version, int) and version > _VERSION
             raise ValueError(
-                f"{path} has format version {record.get('version')!r}, but this release reads "
-                f"version {_VERSION}. Upgrade jaxpack."
+                f"{path} has format version {version!r:.60}, but this release reads version "
+                f"{_VERSION}. {'Upgrade jaxpack' if is_later else 'Write it with save()'}."
             )
-        if not isinstance(record.get("sizes"), list):
+        if not isinstance(sizes := record.get("sizes"), list) or not sizes:
             raise ValueError(f'{path} has no list of "sizes". Write it with save().')
-        return cls(record["sizes"])
+        for size in sizes:
+            if type(size) is not int or size < 1:
+                raise ValueError(f"{path} has the size {size!r:.60}, which is no int from 1 up.")
+        return cls(sizes)
 
 
 def _least_filler(sizes: list[int], below: list[int], count: int) -> list[int]:

@@ -1,9 +1,11 @@
-"""The private interfaces of JAX that jaxpack uses. Each is looked up when it is needed."""
+"""The private interfaces of JAX and Flax that jaxpack uses. Each is looked up when it is needed."""
 
 import contextlib
+import inspect
 import sys
 from typing import Any
 
+import jax
 from jax.interpreters import mlir
 
 
@@ -43,3 +45,16 @@ def platform(ctx: mlir.LoweringRuleContext) -> str:
 
 def is_exported(ctx: mlir.LoweringRuleContext) -> bool:
     return ctx.module_context.lowering_parameters.for_export
+
+
+def inputs_of_calling_layer() -> tuple[jax.Array, jax.Array] | None:
+    """What the Flax layer that is now attending makes its queries and its keys from.
+
+    Neither NNX nor Linen tells an `attention_fn`, so this reads the layer's own call.
+    """
+    frame = inspect.currentframe()
+    while frame := frame and frame.f_back:
+        if frame.f_globals.get("__name__") in ("flax.nnx.nn.attention", "flax.linen.attention"):
+            names = frame.f_locals
+            return (names["inputs_q"], names["inputs_k"]) if "inputs_k" in names else None
+    return None

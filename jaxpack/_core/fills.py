@@ -19,7 +19,7 @@ def fills_by_leaf(fill: Fill, paths: Sequence[Sequence[object]]) -> list[Scalar]
     """One value for each leaf. In a dict of fills, the innermost key on a leaf's path wins."""
     if not isinstance(fill, Mapping):
         return [fill] * len(paths)
-    keys = [[step.key for step in path if hasattr(step, "key")] for path in paths]
+    keys = [[key for step in path for key in _key_of(step)] for path in paths]
     known = {key for path in keys for key in path}
     for key in fill:
         if key not in known:
@@ -29,6 +29,13 @@ def fills_by_leaf(fill: Fill, paths: Sequence[Sequence[object]]) -> list[Scalar]
     return [next((fill[key] for key in reversed(path) if key in fill), 0) for path in keys]
 
 
+def _key_of(step: object) -> list[object]:
+    """A dict's key, or the field of a named tuple or a dataclass. A list's item has none."""
+    if hasattr(step, "key"):
+        return [step.key]
+    return [step.name] if hasattr(step, "name") else []
+
+
 def checked_fill(name: str, value: Scalar, dtype: object, whole: bool, *limits: float) -> Scalar:
     """`value` as a Python number, if a dtype that lies within these two `limits` can hold it."""
     if not isinstance(value, bool | int | float):
@@ -36,6 +43,8 @@ def checked_fill(name: str, value: Scalar, dtype: object, whole: bool, *limits: 
             raise TypeError(
                 f"{name} must be a number, got {value!r:.60}. Under jit, make it a static argument."
             )
+        if getattr(value, "requires_grad", False):
+            raise TypeError(f"{name} needs a gradient, which a fill does not get. Pass a number.")
         value = value.item()
     finite = not isinstance(value, float) or math.isfinite(value)
     if (finite and not limits[0] <= value <= limits[1]) or (

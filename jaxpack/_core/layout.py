@@ -1,7 +1,9 @@
 """`Layout`, the plan of a packed batch."""
 
 import dataclasses
+import importlib
 import itertools
+import warnings
 from typing import Any, Generic, Protocol, TypeVar
 
 import jax
@@ -69,7 +71,8 @@ class Layout(Generic[_IntsT]):
         (Array([0, 2, 6], dtype=int32), 4)
 
         Returns:
-            The keywords for `PackedSeqParams(**this)`.
+            The keywords for `PackedSeqParams(**this)`. They include `total_tokens`, from which
+            Mamba layers find the boundaries, if the installed Megatron has it, as 0.17 does.
 
         Raises:
             TypeError: under `jit`, because the longest length is a Python int.
@@ -83,12 +86,14 @@ class Layout(Generic[_IntsT]):
             "cu_seqlens_kv_padded": self.cu_seqlens_padded,
             "max_seqlen_q": longest,
             "max_seqlen_kv": longest,
+            **({"total_tokens": self.capacity} if _megatron_takes("total_tokens") else {}),
         }
 
     def flash_attn_args(self, *, causal: bool) -> dict[str, Any]:
         """The arguments of flash-attn's variable-length kernel.
 
-        That kernel does not write the slots past the last offset.
+        That kernel writes nothing past the last offset, in the gradients too. So if the buffer
+        has a tail of filler, this warns, and you must cut the tail off q, k and v.
 
         >>> jaxpack.plan([[1, 0, 0], [1, 1, 1]]).flash_attn_args(causal=False)["cu_seqlens_q"]
         Array([0, 1, 4], dtype=int32)
@@ -110,6 +115,13 @@ class Layout(Generic[_IntsT]):
                 "this layout has alignment filler, which flash-attn would attend to when "
                 "causal=False. Plan with align=1."
             )
+        if padded.tolist()[-1] < self.capacity:
+            warnings.warn(
+                "this layout ends in filler, where flash-attn leaves the output and the gradients "
+                "unwritten, so they hold garbage. Plan without a capacity, or pass only the slots "
+                "of q, k and v that lie before cu_seqlens_q[-1].",
+                stacklevel=2,
+            )
         return {
             "cu_seqlens_q": padded,
             "cu_seqlens_k": padded,
@@ -123,6 +135,14 @@ class Layout(Generic[_IntsT]):
             raise TypeError("these arguments hold Python ints. Ask for them outside jit.")
         spans = itertools.pairwise(self.cu_seqlens_padded.tolist())
         return max((end - start for start, end in spans), default=0)
+
+
+def _megatron_takes(field: str) -> bool:
+    try:
+        params = importlib.import_module("megatron.core.packed_seq_params").PackedSeqParams
+    except ImportError:
+        return False
+    return field in {known.name for known in dataclasses.fields(params)}
 
 
 def check_layout(layout: object) -> None:

@@ -6,9 +6,12 @@ import numpy as np
 
 from jaxpack._core.arrays import ArrayT, Shape
 from jaxpack._core.checks import Faults
+from jaxpack._core.sizes import refuse_past_int32
 
 
-def check_span_shapes(output: Shape, lengths: Shape, offsets: Shape, prompts: Shape) -> None:
+def check_span_shapes(
+    output: Shape, lengths: Shape, offsets: Shape, prompts: Shape, seq_len: int
+) -> None:
     if len(output) < 2 or output[0] != 1:
         raise ValueError(
             f"output must have shape (1, packed length, ...), got {tuple(output)}. "
@@ -19,10 +22,12 @@ def check_span_shapes(output: Shape, lengths: Shape, offsets: Shape, prompts: Sh
             "seqlens_in_batch and cu_seqlens_padded must have shapes (batch,) and (batch + 1,), "
             f"got {tuple(lengths)} and {tuple(offsets)}."
         )
-    if tuple(prompts) not in ((), tuple(lengths)):
+    if tuple(prompts) not in ((), (lengths[0],), (lengths[0], 1)):
         raise ValueError(
-            f"prompt_length must be one int or have shape {tuple(lengths)}, got {tuple(prompts)}."
+            f"prompt_length must be one int or have shape {tuple(lengths)} or {(lengths[0], 1)}, "
+            f"got {tuple(prompts)}."
         )
+    refuse_past_int32(f"the padded output, with seq_len={seq_len},", lengths[0] * seq_len)
 
 
 def kept_spans(

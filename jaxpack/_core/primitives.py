@@ -34,6 +34,16 @@ def lookup(table: ArrayT, indices: ArrayT) -> ArrayT:
     return jnp.asarray(table).at[indices].get(mode="clip", wrap_negative_indices=False)
 
 
+def written(table: ArrayT, indices: ArrayT, rows: ArrayT, unique: bool = False) -> ArrayT:
+    """A copy of `table` with `rows` at `indices`. An index outside the table writes nothing."""
+    if isinstance(table, np.ndarray):
+        inside, table = (indices >= 0) & (indices < len(table)), table.copy()
+        table[indices[inside]] = rows[inside]
+        return table
+    at = table.at[indices]
+    return at.set(rows, mode="drop", unique_indices=unique, wrap_negative_indices=False)
+
+
 def running_max(values: ArrayT) -> ArrayT:
     if isinstance(values, np.ndarray):
         return np.maximum.accumulate(values, axis=-1)

@@ -1,6 +1,7 @@
 """Where segments start and end: index arithmetic on segment ids, for both backends."""
 
 import math
+import warnings
 from typing import Literal, get_args
 
 import numpy as np
@@ -8,7 +9,7 @@ import numpy as np
 from jaxpack._core.arrays import AnyArray, ArrayT, HasShape, Shape
 from jaxpack._core.checks import Faults, check_choice, check_leading
 from jaxpack._core.primitives import count_passed, extreme_by_id, namespace, running_max
-from jaxpack._core.sizes import static_int
+from jaxpack._core.sizes import refuse_past_int32, static_int
 
 PoolMode = Literal["sum", "mean", "max", "first", "last"]
 
@@ -16,6 +17,15 @@ PoolMode = Literal["sum", "mean", "max", "first", "last"]
 def check_tokens_axis(name: str, shape: Shape) -> None:
     if not len(shape):
         raise ValueError(f"{name} must have shape (..., tokens), got a scalar.")
+
+
+def warn_of_negative_ids(segment_ids: np.ndarray) -> None:
+    if segment_ids.size and (lowest := segment_ids.min()) < 0:
+        warnings.warn(
+            f"segment_ids holds {lowest}, but only 0 marks filler. If negative ids mean padding, "
+            "make them 0, and count the real segments from 1.",
+            stacklevel=4,
+        )
 
 
 def is_start(segment_ids: ArrayT) -> ArrayT:
@@ -98,6 +108,8 @@ def end_tokens(targets: ArrayT, size: int, *, last: bool) -> ArrayT:
 def check_pooling(x: HasShape, ids: HasShape, num_segments: int, mode: PoolMode) -> int:
     """Return `num_segments` as an int."""
     num_segments = static_int("num_segments", num_segments, minimum=min(math.prod(ids.shape), 1))
+    rows = math.prod(ids.shape[:-1])
+    refuse_past_int32(f"the result, with num_segments={num_segments},", rows * num_segments)
     check_choice("mode", mode, get_args(PoolMode))
     check_leading("x", x.shape, ids.shape, "the shape of segment_ids")
     return num_segments

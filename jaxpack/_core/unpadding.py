@@ -2,9 +2,16 @@
 
 import numpy as np
 
-from jaxpack._core.arrays import AnyArray, HasShape, Shape
+from jaxpack._core.arrays import AnyArray, ArrayOrTensorT, HasShape, Shape
 from jaxpack._core.checks import Faults, check_leading, check_same_shape
 from jaxpack._core.sizes import refuse_past_int32, static_int
+
+
+def as_grid(values: ArrayOrTensorT | None, grid: Shape) -> ArrayOrTensorT | None:
+    """Fold a flat array that has a value for each slot of the grid. Leave any other as it is."""
+    if values is not None and values.ndim == 1 and values.shape[0] == grid[0] * grid[1]:
+        return values.reshape(grid)
+    return values
 
 
 def check_unpad_shapes(

@@ -14,6 +14,7 @@ from jaxpack._core.fills import IGNORED_LABEL
 from jaxpack._core.sizes import static_int
 from jaxpack._jax.arrays import Arrays, in_jax_dtype, integers, vary_together
 from jaxpack._jax.checks import verify
+from jaxpack._jax.routes import jitted
 
 
 def token_log_probs(
@@ -76,7 +77,7 @@ def _label_faults(vocabulary: int, ignored: int, labels: AnyArray) -> Faults:
     )
 
 
-@jax.jit(static_argnums=(4, 5))
+@jitted("token_log_probs", (4, 5))
 def _log_probs(
     hidden: Array, kernel: Array, bias: Array, labels: Array, ignored: int, size: int
 ) -> Array:

@@ -9,6 +9,7 @@ from jaxtyping import Array, ArrayLike, Float, Integer, Shaped
 from jaxpack._core.checks import check_choice, check_same_shape
 from jaxpack._core.segments import is_start
 from jaxpack._jax.arrays import in_jax_dtype
+from jaxpack._jax.routes import jitted
 from jaxpack._jax.segments import read_ids
 
 MeanBy = Literal["token", "sequence"]
@@ -86,11 +87,12 @@ def loss_sum_and_count(
     return _sum_and_count(values, ids, factors, by)
 
 
-@jax.jit(static_argnums=3)
+@jitted("the loss", 3)
 def _sum_and_count(losses: Array, ids: Array, weights: Array, by: MeanBy) -> tuple[Array, Array]:
     dtype = jnp.promote_types(losses.dtype, jnp.float32)
     weights = jnp.where(ids != 0, weights.astype(dtype), 0)
-    weighted = jnp.where(weights != 0, losses.astype(dtype), 0) * weights
+    # A finite loss stays even under a weight of 0, because it is that weight's gradient.
+    weighted = jnp.where((weights != 0) | jnp.isfinite(losses), losses.astype(dtype), 0) * weights
     if by == "token":
         return weighted.sum(), weights.sum()
 

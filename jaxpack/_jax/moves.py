@@ -1,16 +1,24 @@
-"""Moving rows by a plan."""
+"""Moving rows by a plan, in JAX or in NumPy."""
 
 import math
 
-import jax
 import jax.numpy as jnp
-from jaxtyping import Array, ArrayLike, Int, Shaped
+import numpy as np
+from jaxtyping import ArrayLike
+
+from jaxpack._core.arrays import ArrayT
+from jaxpack._core.primitives import namespace, written
 
 
-def take_rows(
-    rows: Shaped[Array, " rows *features"], indices: Int[Array, " slots"], fill: ArrayLike
-) -> Shaped[Array, " slots *features"]:
-    """`rows[indices]`, with `fill` wherever an index is past the end."""
+def take_rows(rows: ArrayT, indices: ArrayT, fill: ArrayLike | None = None) -> ArrayT:
+    """`rows[indices]`, with `fill`, or zero, wherever an index is past the end."""
+    fill = np.zeros((), rows.dtype) if fill is None else fill
+    if isinstance(rows, np.ndarray):
+        if not len(rows):
+            return np.full((len(indices), *rows.shape[1:]), fill, rows.dtype)
+        found = rows.take(indices, axis=0, mode="clip")
+        found[indices >= len(rows)] = fill
+        return found
     if not len(rows):
         return jnp.full((len(indices), *rows.shape[1:]), fill, rows.dtype)
     taken = rows.at[indices].get(mode="clip", wrap_negative_indices=False)
@@ -18,15 +26,15 @@ def take_rows(
     return jnp.where(inside, taken, fill)
 
 
-@jax.jit
-def gather_grid(grid: Array, indices: Array, fill: ArrayLike) -> Array:
+def gather_grid(grid: ArrayT, indices: ArrayT, fill: ArrayLike | None = None) -> ArrayT:
     return take_rows(grid.reshape(math.prod(grid.shape[:2]), *grid.shape[2:]), indices, fill)
 
 
-@jax.jit(static_argnums=3)
-def scatter_grid(packed: Array, indices: Array, fill: ArrayLike, grid: tuple[int, int]) -> Array:
+def scatter_grid(
+    packed: ArrayT, indices: ArrayT, fill: ArrayLike | None, grid: tuple[int, int]
+) -> ArrayT:
     # Inverting the plan lets one gather write each byte once, where a scatter fills and overwrites.
-    slots = jnp.arange(len(indices), dtype=jnp.int32)
-    sources = jnp.full(math.prod(grid), len(indices), jnp.int32)
-    sources = sources.at[indices].set(slots, mode="drop", wrap_negative_indices=False)
+    xp = namespace(packed)
+    nowhere = xp.full(math.prod(grid), len(indices), "int32")
+    sources = written(nowhere, indices, xp.arange(len(indices), dtype="int32"))
     return take_rows(packed, sources, fill).reshape(*grid, *packed.shape[1:])

@@ -13,11 +13,12 @@ from jaxpack._core.arrays import AnyArray, Shape, is_number_list, is_traced
 from jaxpack._core.checks import Faults
 from jaxpack._core.masks import mask_faults
 from jaxpack._core.multimodal import ByTokenId, TokenIds
-from jaxpack._core.primitives import true_indices
+from jaxpack._core.primitives import namespace, true_indices, written
 from jaxpack._core.sizes import refuse_past_int32
 from jaxpack._jax.arrays import as_array, as_numbers, in_jax_dtype, integers
 from jaxpack._jax.checks import verify
 from jaxpack._jax.moves import take_rows
+from jaxpack._jax.routes import on_host_or_jitted
 
 
 def flatten_bn(x: ArrayLike | Sequence[ArrayLike], *, concat: bool = False) -> Array | list[Array]:
@@ -110,9 +111,7 @@ def merge_multimodal_embeddings(
             found = is_placeholder.sum(axis=-1, dtype=np.int32)
             _verify([part.shape for part in modality.parts], chosen, found, valid, skipped, counts)
         writes.append((is_placeholder, modality.parts, valid, skipped))
-    for write in writes:
-        embeds = _overwrite(embeds, *write)
-    return jnp.asarray(embeds)
+    return _overwrite_all(embeds, writes)
 
 
 def _parts(embeddings: object) -> list[AnyArray]:
@@ -151,11 +150,17 @@ def _verify(shapes: list[Shape], *given: ArrayLike | None) -> None:
     verify(faults, *arrays)
 
 
-@jax.jit
+@on_host_or_jitted("merge_multimodal_embeddings")
+def _overwrite_all(embeds: Array, writes: PyTree) -> Array:
+    for write in writes:
+        embeds = _overwrite(embeds, *write)
+    return embeds
+
+
 def _overwrite(
     embeds: Array, where: Array, parts: list[Array], valid: Array | None, offset: Array | None
 ) -> Array:
-    tokens, hidden = where.size, embeds.shape[-1]
+    tokens, hidden, xp = where.size, embeds.shape[-1], namespace(embeds)
     pieces = [
         part.reshape(math.prod(part.shape[:-1]), hidden).astype(embeds.dtype)
         for part in parts
@@ -163,17 +168,15 @@ def _overwrite(
     ]
     if not pieces:
         return embeds
-    rows = jnp.concatenate(pieces)
+    rows = xp.concatenate(pieces)
     count = len(rows) if valid is None else valid
-    order = jnp.arange(min(len(rows), tokens), dtype=jnp.int32)
+    order = xp.arange(min(len(rows), tokens), dtype="int32")
     if offset is None:
         rows, sources = rows[: len(order)], order
     else:
-        sources = order + offset.astype(jnp.int32)
-        rows = take_rows(rows, sources, jnp.zeros((), rows.dtype))
+        sources = order + offset.astype("int32")
+        rows = take_rows(rows, sources)
     targets = true_indices(where, len(order))
     # Dropped rows get distinct indices past the end: unique indices make the gradient a gather.
-    targets = jnp.where((sources < count) & (targets < tokens), targets, tokens + order)
-    flat = embeds.reshape(tokens, hidden).at[targets]
-    written = flat.set(rows, mode="drop", unique_indices=True, wrap_negative_indices=False)
-    return written.reshape(embeds.shape)
+    targets = xp.where((sources < count) & (targets < tokens), targets, tokens + order)
+    return written(embeds.reshape(tokens, hidden), targets, rows, unique=True).reshape(embeds.shape)

@@ -2,8 +2,6 @@
 
 import functools
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Integer, Shaped
 
@@ -12,12 +10,13 @@ from jaxpack._core.arrays import is_traced
 from jaxpack._core.buckets import Buckets
 from jaxpack._core.checks import check_same_shape
 from jaxpack._core.fills import Scalar, fill_for
-from jaxpack._core.sizes import refuse_past_int32, static_int
+from jaxpack._core.primitives import namespace
+from jaxpack._core.sizes import static_int
 from jaxpack._jax.arrays import in_jax_dtype, integers
 from jaxpack._jax.checks import verify
 from jaxpack._jax.moves import gather_grid, take_rows
-from jaxpack._jax.packing import pack
-from jaxpack._jax.planner import Request, plan_traced, read_mask
+from jaxpack._jax.planner import Request, make_plan, read_mask
+from jaxpack._jax.routes import fetched_for, on_host_or_jitted
 
 
 def preprocess_packed_seqs(
@@ -70,13 +69,13 @@ def preprocess_packed_seqs(
     return _preprocess(ids, targets, fill, mask, request)
 
 
-@jax.jit(static_argnums=4)
+@on_host_or_jitted("preprocess_packed_seqs", 4)
 def _preprocess(
     ids: Array, labels: Array | None, fill: ArrayLike | None, mask: Array, request: Request
 ) -> tuple[Array, Array, Array | None, Array, Array]:
-    layout, planner = plan_traced(mask, request)
+    layout, planner = make_plan(mask, request)
     return (
-        pack(ids, layout)[None],
+        gather_grid(ids, layout.indices)[None],
         planner.aligned_positions[None],
         None if labels is None else gather_grid(labels, layout.indices, fill)[None],
         layout.seqlens,
@@ -89,7 +88,7 @@ def postprocess_packed_seqs(
     seqlens_in_batch: Integer[ArrayLike, " batch"],
     cu_seqlens_padded: Integer[ArrayLike, " batch+1"],
     seq_len: int,
-    prompt_length: Integer[ArrayLike, " batch"] | int | None = None,
+    prompt_length: Integer[ArrayLike, "..."] | int | None = None,
     *,
     check: bool = True,
 ) -> Shaped[Array, "batch seq_len *features"]:
@@ -104,9 +103,9 @@ def postprocess_packed_seqs(
         seqlens_in_batch: `(batch,)`, the lengths that `preprocess_packed_seqs` gave.
         cu_seqlens_padded: `(batch + 1,)`, the offsets that it gave.
         seq_len: the width of the result.
-        prompt_length: one int, or `(batch,)`. A length p keeps `sequence[p - 1 : -1]`, the outputs
-            that predict the response. A row shorter than its p stays whole, with a warning where
-            the values are concrete.
+        prompt_length: one int, `(batch,)` or `(batch, 1)`. A length p keeps
+            `sequence[p - 1 : -1]`, the outputs that predict the response. A row shorter than its p
+            stays whole, with a warning where the values are concrete.
         check: stop on those faults in the values.
 
     Returns:
@@ -125,21 +124,20 @@ def postprocess_packed_seqs(
     ]
     spans = [array.astype(np.int32) for array in spans]
     prompts = None if prompt_length is None else spans[2]
-    core.check_span_shapes(
-        packed.shape, spans[0].shape, spans[1].shape, () if prompts is None else prompts.shape
-    )
-    refuse_past_int32("the padded output", len(spans[0]) * seq_len)
+    shapes = packed.shape, spans[0].shape, spans[1].shape, () if prompts is None else prompts.shape
+    core.check_span_shapes(*shapes, seq_len)
+    if prompts is not None and prompts.ndim == 2:
+        spans[2] = prompts = prompts[:, 0]
     if check:
         verify(functools.partial(core.span_faults, packed.shape[1], seq_len), *spans)
         if prompts is not None and not is_traced(spans[0], prompts):
             core.warn_of_long_prompts(np.asarray(spans[0]), np.asarray(prompts))
-    return _postprocess(packed, spans, seq_len)
+    return _postprocess(packed, [fetched_for(packed, array) for array in spans], seq_len)
 
 
-@jax.jit(static_argnums=2)
+@on_host_or_jitted("postprocess_packed_seqs", 2)
 def _postprocess(output: Array, spans: list[Array], seq_len: int) -> Array:
-    starts, kept = core.kept_spans(*spans)
-    columns = jnp.arange(seq_len, dtype=jnp.int32)[None]
-    sources = jnp.where(columns < kept[:, None], starts[:, None] + columns, output.shape[1])
-    rows = take_rows(output[0], sources.ravel(), jnp.zeros((), output.dtype))
-    return rows.reshape(*sources.shape, *output.shape[2:])
+    (starts, kept), xp = core.kept_spans(*spans), namespace(output)
+    columns = xp.arange(seq_len, dtype="int32")[None]
+    sources = xp.where(columns < kept[:, None], starts[:, None] + columns, output.shape[1])
+    return take_rows(output[0], sources.ravel()).reshape(*sources.shape, *output.shape[2:])

@@ -1,16 +1,20 @@
 """`pack` and `unpack`: moving data by a plan."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 import jax
 from jaxtyping import Array, PyTree
 
-from jaxpack._core.arrays import is_number_list
+from jaxpack._core.arrays import as_dicts, is_number_list
 from jaxpack._core.checks import check_leading
 from jaxpack._core.fills import Fill, fill_for, fills_by_leaf
 from jaxpack._core.layout import Layout, Leading, buffer_axis, check_layout, grid_axes
 from jaxpack._jax.arrays import in_jax_dtype
 from jaxpack._jax.moves import gather_grid, scatter_grid
+from jaxpack._jax.routes import fetched_for, on_host_or_jitted
+
+_pack = on_host_or_jitted("pack")(gather_grid)
+_unpack = on_host_or_jitted("unpack", 3)(scatter_grid)
 
 
 def pack(tree: PyTree, layout: Layout[jax.Array], *, fill: Fill = 0) -> PyTree:
@@ -35,7 +39,10 @@ def pack(tree: PyTree, layout: Layout[jax.Array], *, fill: Fill = 0) -> PyTree:
     """
     check_layout(layout)
     return map_jax_leaves(
-        lambda leaf, fill: gather_grid(leaf, layout.indices, fill), tree, fill, grid_axes(layout)
+        lambda leaf, fill: _pack(leaf, fetched_for(leaf, layout.indices), fill),
+        tree,
+        fill,
+        grid_axes(layout),
     )
 
 
@@ -61,7 +68,7 @@ def unpack(tree: PyTree, layout: Layout[jax.Array], *, fill: Fill = 0) -> PyTree
     check_layout(layout)
     grid = (layout.batch, layout.seq_len)
     return map_jax_leaves(
-        lambda leaf, fill: scatter_grid(leaf, layout.indices, fill, grid),
+        lambda leaf, fill: _unpack(leaf, fetched_for(leaf, layout.indices), fill, grid),
         tree,
         fill,
         buffer_axis(layout),
@@ -73,6 +80,10 @@ def map_jax_leaves(
 ) -> PyTree:
     """`move(leaf, its fill)` for each leaf that JAX's registry finds, once all are checked."""
     found, structure = jax.tree.flatten_with_path(tree, is_leaf=is_number_list)
+    if any(isinstance(leaf, Mapping) for _, leaf in found):
+        return map_jax_leaves(
+            move, structure.unflatten(as_dicts(leaf for _, leaf in found)), fill, leading
+        )
     fills = fills_by_leaf(fill, [path for path, _ in found])
     ready = []
     for (path, leaf), value in zip(found, fills, strict=True):

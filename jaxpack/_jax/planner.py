@@ -18,6 +18,7 @@ from jaxpack._core.primitives import int32_offsets
 from jaxpack._core.sizes import round_up, static_int
 from jaxpack._jax.arrays import as_numbers
 from jaxpack._jax.checks import verify
+from jaxpack._jax.routes import fetched, on_host_or_jitted
 
 
 class Request(NamedTuple):
@@ -77,16 +78,21 @@ def read_mask(
             )
         return mask, Request(name, align, masks.fixed_capacity(capacity), check)
     if not check and not sized_by_values:
-        return mask, Request(name, align, masks.fixed_capacity(capacity), False)
+        # It may overflow, which only the jitted planner allows for.
+        return jnp.asarray(mask != 0) if isinstance(mask, np.ndarray) else mask, Request(
+            name, align, masks.fixed_capacity(capacity), False
+        )
     values = np.asarray(mask)
     if check:
         raise_first(masks.mask_faults(name, values))
     real = values.astype(bool)
     size = masks.choose_capacity(masks.measure_rows(real).lengths, align, capacity)
-    return mask if isinstance(mask, jax.Array) else real, Request(name, align, size, False)
+    return real if isinstance(fetched(mask), np.ndarray) else mask, Request(
+        name, align, size, False
+    )
 
 
-def plan_traced(mask: jax.Array, request: Request) -> tuple[Layout[jax.Array], Planner[jax.Array]]:
+def make_plan(mask: ArrayT, request: Request) -> tuple[Layout[ArrayT], Planner[ArrayT]]:
     name, align, capacity, check = request
     rows = masks.measure_rows(mask)
     lengths = rows.lengths
@@ -98,16 +104,16 @@ def plan_traced(mask: jax.Array, request: Request) -> tuple[Layout[jax.Array], P
 
         verify(faults, mask, lengths)
     room = capacity - int32_offsets(round_up(lengths, align))[:-1]
-    kept = jnp.clip(room, 0, lengths)
+    kept = room.clip(0, lengths)
     planner = Planner(mask, rows._replace(lengths=kept), align, capacity)
     layout = Layout(
-        indices=planner.indices,
+        indices=planner.indices.astype("int32"),
         segment_ids=planner.segment_ids,
         positions=planner.positions,
         seqlens=kept,
         cu_seqlens=planner.cu_seqlens,
         cu_seqlens_padded=planner.cu_seqlens_padded,
-        overflow=(lengths - kept).sum(dtype=jnp.int32),
+        overflow=(lengths - kept).sum(dtype="int32"),
         batch=mask.shape[0],
         seq_len=mask.shape[1],
         capacity=capacity,
@@ -115,6 +121,6 @@ def plan_traced(mask: jax.Array, request: Request) -> tuple[Layout[jax.Array], P
     return layout, planner
 
 
-@jax.jit(static_argnums=1)
+@on_host_or_jitted("plan", 1)
 def _plan(mask: jax.Array, request: Request) -> Layout[jax.Array]:
-    return plan_traced(mask, request)[0]
+    return make_plan(mask, request)[0]

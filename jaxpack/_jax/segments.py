@@ -4,10 +4,11 @@ import functools
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Int, Integer, Shaped
 
 from jaxpack._core import segments as core
-from jaxpack._core.arrays import AnyArray
+from jaxpack._core.arrays import AnyArray, is_traced
 from jaxpack._core.attention import dense_mask, read_window
 from jaxpack._core.checks import check_same_shape
 from jaxpack._core.fills import IGNORED_LABEL, Scalar, fill_for
@@ -16,15 +17,18 @@ from jaxpack._core.segments import PoolMode
 from jaxpack._jax.arrays import in_jax_dtype, integers
 from jaxpack._jax.checks import verify
 from jaxpack._jax.moves import take_rows
+from jaxpack._jax.routes import jitted, on_host_or_jitted
 
-_ranks = jax.jit(core.ranks)
-_ids_from_positions = jax.jit(core.ids_from_positions)
-_ids_from_offsets = jax.jit(core.ids_from_offsets, static_argnums=1)
+_ranks = on_host_or_jitted("segment_positions")(core.ranks)
+_ids_from_positions = on_host_or_jitted("segment_ids_from_positions")(core.ids_from_positions)
+_ids_from_offsets = jitted("segment_ids_from_cu_seqlens", 1)(core.ids_from_offsets)
 
 
-def read_ids(value: object, name: str = "segment_ids") -> AnyArray:
-    ids = integers(name, value)
-    core.check_tokens_axis(name, ids.shape)
+def read_ids(value: object) -> AnyArray:
+    ids = integers("segment_ids", value)
+    core.check_tokens_axis("segment_ids", ids.shape)
+    if isinstance(ids, np.ndarray) or (not is_traced(ids) and ids.is_fully_addressable):
+        core.warn_of_negative_ids(np.asarray(ids))
     return ids
 
 
@@ -77,7 +81,7 @@ def next_token_labels(
     return _shift(values, ids, fill_for("ignore_index", ignore_index, values.dtype))
 
 
-@jax.jit
+@jitted("next_token_labels")
 def _shift(tokens: Array, segment_ids: Array, ignored: Array) -> Array:
     return jnp.where(core.has_next(segment_ids), jnp.roll(tokens, -1, axis=-1), ignored)
 
@@ -101,7 +105,9 @@ def segment_ids_from_positions(
     Raises:
         TypeError: if `positions` does not hold integers.
     """
-    return _ids_from_positions(read_ids(positions, "positions"))
+    values = integers("positions", positions)
+    core.check_tokens_axis("positions", values.shape)
+    return _ids_from_positions(values)
 
 
 def segment_ids_from_cu_seqlens(
@@ -194,23 +200,23 @@ def segment_pool(
     return _pool(values, ids, num_segments, mode)
 
 
-@jax.jit(static_argnums=(2, 3))
+@jitted("segment_pool", (2, 3))
 def _pool(x: Array, segment_ids: Array, size: int, mode: PoolMode) -> Array:
     if segment_ids.ndim > 1:
         return jax.vmap(lambda x, ids: _pool(x, ids, size, mode))(x, segment_ids)
     targets = core.pool_targets(segment_ids, size)
-    zero = jnp.zeros((), x.dtype)
     if mode in ("first", "last"):
-        return take_rows(x, core.end_tokens(targets, size, last=mode == "last"), zero)
+        return take_rows(x, core.end_tokens(targets, size, last=mode == "last"))
     counts = jax.ops.segment_sum(jnp.ones_like(targets), targets, size)
     counts = jnp.expand_dims(counts, range(1, x.ndim))
-    if mode == "max":
-        real = jnp.where(jnp.expand_dims(targets < size, range(1, x.ndim)), x, zero)
-        return jnp.where(counts > 0, jax.ops.segment_max(real, targets, size), zero)
     if mode == "mean" and not jnp.issubdtype(x.dtype, jnp.inexact):
         x = x.astype(jnp.float32)
     inexact = jnp.issubdtype(x.dtype, jnp.inexact)
     wide = x.astype(jnp.float32 if inexact else int) if x.dtype.itemsize < 4 else x
+    if mode == "max":
+        # Widened for the gradient, which counts the tokens that tie.
+        real = jnp.where(jnp.expand_dims(targets < size, range(1, x.ndim)), wide, 0)
+        return jnp.where(counts > 0, jax.ops.segment_max(real, targets, size), 0).astype(x.dtype)
     total = jax.ops.segment_sum(wide, targets, size)
     if mode == "mean":
         total = total / jnp.maximum(counts, 1)

@@ -2,27 +2,28 @@
 
 import functools
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Integer, Shaped
 
 from jaxpack._core.arrays import is_traced
 from jaxpack._core.buckets import Buckets
 from jaxpack._core.fills import IGNORED_LABEL, Scalar, fill_for
-from jaxpack._core.unpadding import check_pad_shapes, check_unpad_shapes, index_faults
+from jaxpack._core.primitives import namespace
+from jaxpack._core.unpadding import as_grid, check_pad_shapes, check_unpad_shapes, index_faults
 from jaxpack._jax.arrays import in_jax_dtype, integers
 from jaxpack._jax.checks import verify
 from jaxpack._jax.moves import gather_grid, scatter_grid
-from jaxpack._jax.packing import pack
-from jaxpack._jax.planner import Request, plan_traced, read_mask
+from jaxpack._jax.planner import Request, make_plan, read_mask
+from jaxpack._jax.routes import fetched_for, on_host_or_jitted
+
+_pad = on_host_or_jitted("pad_input", 3)(scatter_grid)
 
 
 def unpad_input(
     inputs: Shaped[ArrayLike, "batch seq_len *features"],
     attention_mask: Shaped[ArrayLike, "batch seq_len"],
-    position_ids: Shaped[ArrayLike, "*axes #batch seq_len"] | None = None,
-    labels: Shaped[ArrayLike, "batch seq_len"] | None = None,
+    position_ids: Shaped[ArrayLike, "..."] | None = None,
+    labels: Shaped[ArrayLike, "..."] | None = None,
     *,
     capacity: int | Buckets | None = None,
     check: bool = True,
@@ -37,8 +38,9 @@ def unpad_input(
         inputs: `(batch, seq_len, ...)`.
         attention_mask: `(batch, seq_len)`, bool or 0/1 in any dtype. Padding may be on the left, on
             the right or in holes.
-        position_ids: `(batch, seq_len)` or `(1, seq_len)`, with any further axes in front.
-        labels: `(batch, seq_len)`.
+        position_ids: `(batch, seq_len)` or `(1, seq_len)`, with any further axes in front; or
+            flat, as `(batch * seq_len,)`.
+        labels: `(batch, seq_len)`, or flat.
         capacity: the buffer's length, `Buckets` to pick it from, or `None` for the exact total. The
             last two read the mask's values, so they cannot be used under `jit`.
         check: stop on a mask that is not 0/1 or does not fit.
@@ -56,6 +58,7 @@ def unpad_input(
     values = in_jax_dtype("inputs", inputs)
     positions = None if position_ids is None else in_jax_dtype("position_ids", position_ids)
     targets = None if labels is None else in_jax_dtype("labels", labels)
+    positions, targets = as_grid(positions, mask.shape), as_grid(targets, mask.shape)
     check_unpad_shapes(mask.shape, values, positions, targets)
     fill = None
     if targets is not None:
@@ -68,15 +71,23 @@ def unpad_input(
     return values, indices, offsets, min(longest, request.capacity), rest[0], rest[1]
 
 
-@jax.jit(static_argnums=0)
-def _unpad(request: Request, mask: Array, *arrays: Array | None) -> tuple[Array | None, ...]:
-    (inputs, positions, labels, fill), (layout, _) = arrays, plan_traced(mask, request)
+@on_host_or_jitted("unpad_input", 0)
+def _unpad(
+    request: Request,
+    mask: Array,
+    inputs: Array,
+    positions: Array | None,
+    labels: Array | None,
+    fill: ArrayLike | None,
+) -> tuple[Array, Array, Array, Array | None, Array | None]:
+    layout, xp = make_plan(mask, request)[0], namespace(mask)
     if positions is not None:
-        grids = jnp.broadcast_to(positions, positions.shape[:-2] + mask.shape)
-        positions = jnp.moveaxis(pack(jnp.moveaxis(grids, (-2, -1), (0, 1)), layout), 0, -1)
+        grids = xp.broadcast_to(positions, positions.shape[:-2] + mask.shape)
+        tokens = gather_grid(xp.moveaxis(grids, (-2, -1), (0, 1)), layout.indices)
+        positions = xp.moveaxis(tokens, 0, -1)
     if labels is not None:
         labels = gather_grid(labels, layout.indices, fill)
-    return pack(inputs, layout), layout.indices, layout.cu_seqlens, positions, labels
+    return gather_grid(inputs, layout.indices), layout.indices, layout.cu_seqlens, positions, labels
 
 
 def pad_input(
@@ -117,5 +128,6 @@ def pad_input(
     fill = None if targets is None else fill_for("ignore_index", ignore_index, targets.dtype)
     if check:
         verify(functools.partial(index_faults, grid[0] * grid[1]), slots)
-    padded = scatter_grid(values, slots, np.zeros((), values.dtype), grid)
-    return padded, None if targets is None else scatter_grid(targets, slots, fill, grid)
+    slots = fetched_for(values, slots)
+    padded = _pad(values, slots, None, grid)
+    return padded, None if targets is None else _pad(targets, slots, fill, grid)

@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping, Sized
 import numpy as np
 
 from jaxpack._core.sizes import round_up
+from jaxpack.data._dtypes import Dtypes
 from jaxpack.data._fields import Places, Segment, is_scalar, numbers, per_example, per_token, write
 from jaxpack.data._options import Options
 
@@ -17,6 +18,7 @@ def assemble(
     max_segments: int,
     options: Options,
     specimen: Callable[[str], Segment],
+    dtypes: Dtypes,
 ) -> Batch:
     """`specimen(field)` gives a segment that lends its shape to a field that is empty here."""
     segments = [segment for row in rows for segment in row]
@@ -30,14 +32,16 @@ def assemble(
         if name in options.per_example or all(
             is_scalar(s.record[name]) for s in segments or [model]
         ):
-            arrays = per_example([segment.record[name] for segment in segments or [model]])
-            batch[name] = write(name, arrays, segments, slots, (len(rows), max_segments), options)
+            values = [segment.record[name] for segment in segments or [model]]
+            arrays, shape = per_example(values, dtypes.has_objects(name)), (len(rows), max_segments)
+            batch[name] = write(name, arrays, segments, slots, shape, options, dtypes)
         else:
             arrays = [per_token(name, segment) for segment in segments]
             arrays = [array for array in arrays if len(array)] or [per_token(name, model)]
-            batch[name] = write(name, arrays, with_tokens, spans, (len(rows), capacity), options)
+            shape = len(rows), capacity
+            batch[name] = write(name, arrays, with_tokens, spans, shape, options, dtypes)
     for name in options.images:
-        batch |= _images(name, rows, options, specimen)
+        batch |= _images(name, rows, options, specimen, dtypes)
     if "attention_mask" in names:
         _refuse_padding(batch)
     return batch if options.rows else {name: array[0, ...] for name, array in batch.items()}
@@ -89,7 +93,11 @@ def _field_names(
 
 
 def _images(
-    name: str, rows: list[list[Segment]], options: Options, specimen: Callable[[str], Segment]
+    name: str,
+    rows: list[list[Segment]],
+    options: Options,
+    specimen: Callable[[str], Segment],
+    dtypes: Dtypes,
 ) -> Batch:
     shape = len(rows), options.images[name]
     owners, used = np.zeros(shape, np.int32), np.zeros(len(rows), np.int32)
@@ -108,7 +116,7 @@ def _images(
             "Check the name, or give examples with none an array of shape (0, ...)."
         )
     arrays = [numbers(name, segment) for segment in holders or [model]]
-    packed = write(name, arrays, holders, places, shape, options)
+    packed = write(name, arrays, holders, places, shape, options, dtypes)
     return {name: packed, f"num_{name}": used, f"{name}_segment_ids": owners}
 
 

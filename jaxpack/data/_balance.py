@@ -5,7 +5,7 @@ import heapq
 import numpy as np
 from numpy.typing import ArrayLike
 
-from jaxpack._core.sizes import round_up, static_int
+from jaxpack._core.sizes import refuse_past_int32, round_up, static_int
 from jaxpack.data._bin_pack import bin_pack
 from jaxpack.data._lengths import aligned_within, as_lengths
 
@@ -45,6 +45,7 @@ def balance(
         ValueError: if no way is found to keep every part within `capacity`.
     """
     parts = static_int("parts", parts, minimum=1)
+    refuse_past_int32("parts", parts)
     align = static_int("align", align, minimum=1)
     lengths = as_lengths("lengths", lengths)
     if capacity is None:

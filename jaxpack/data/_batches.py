@@ -2,6 +2,7 @@
 
 import copy
 import hashlib
+import logging
 import operator
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, overload
@@ -13,13 +14,17 @@ from jaxpack._core.buckets import Buckets
 from jaxpack._core.fills import Fill
 from jaxpack._core.sizes import static_int
 from jaxpack.data._assemble import Batch, assemble
-from jaxpack.data._examples import Examples, group_numbers, measure, read, sizes_of
+from jaxpack.data._examples import Examples, Source, sizes_of
 from jaxpack.data._fields import Segment
 from jaxpack.data._histogram import pack_kinds, sort_into_kinds
 from jaxpack.data._lengths import ranges
 from jaxpack.data._options import Options, Overlong
 from jaxpack.data._steps import buckets_for, deal, permutation, whole_steps
+from jaxpack.data._tables import without_labels
 from jaxpack.data._units import Counts, cut_units
+
+_log = logging.getLogger("jaxpack.data")
+_FEW_SEGMENTS = 64
 
 
 class PackedBatches(Sequence[Batch]):
@@ -53,8 +58,8 @@ class PackedBatches(Sequence[Batch]):
         num_epochs: How many epochs follow one another. All have the same number of steps.
         lengths: The tokens in each example, so that none is read before its batch. With `images`,
             a dict from `tokens` and each image field to its `len()` in each example.
-        groups: A key for each example, or the field that holds it. Examples with the same key
-            become adjacent segments of one row, in their own order.
+        groups: A key for each example, in a list or in a dict by index, or the field that holds it.
+            Examples with the same key become adjacent segments of one row, in their own order.
         align: Each segment starts at a multiple of this.
         max_segments: The most segments in a row. By default, as many as the plan can need.
         overlong: What to do with an example that fits no bucket. `counts` reports the outcome.
@@ -90,7 +95,7 @@ class PackedBatches(Sequence[Batch]):
         epoch: int = 0,
         num_epochs: int = 1,
         lengths: ArrayLike | Mapping[str, ArrayLike] | None = None,
-        groups: ArrayLike | str | None = None,
+        groups: ArrayLike | Mapping[Any, object] | str | None = None,
         align: int = 1,
         max_segments: int | None = None,
         overlong: Overlong = "error",
@@ -111,16 +116,17 @@ class PackedBatches(Sequence[Batch]):
             )
         epoch = static_int("epoch", epoch)
         num_epochs = static_int("num_epochs", num_epochs, minimum=1)
-        self._examples = examples
+        examples, lengths, groups = without_labels(examples, lengths=lengths, groups=groups)
         self._options = options = Options(
             *(buckets, rows, rank, num_ranks, seed, align, max_segments),
             *(overlong, tokens, per_example, images, fill),
         )
-        self._sizes = measure(examples, lengths, options)
-        numbers = None if groups is None else group_numbers(examples, groups, options)
+        self._source = source = Source(examples, options)
+        self._sizes = source.measure(lengths)
+        numbers = None if groups is None else source.group_numbers(groups)
         self._digest = _digest(self._sizes, *([] if numbers is None else [numbers]))
         self.counts = Counts()
-        self._units = cut_units(self._sizes, numbers, options, self.counts)
+        self._units = cut_units(self._sizes, numbers, options, self.counts, source.read)
         self._plan_rows()
         self._epoch_steps = len(self._buckets) // options.step_rows
         self._steps = range(epoch * self._epoch_steps, (epoch + num_epochs) * self._epoch_steps)
@@ -140,6 +146,13 @@ class PackedBatches(Sequence[Batch]):
         np.maximum.at(most, self._kinds, np.diff(units.offsets)[self._sorted])
         needed = int(self._rows.sums(most[self._kinds]).max(initial=1))
         self.max_segments = options.max_segments or needed
+        useful = int(self._rows.sums(most[self._kinds] * (slots > 0)).max(initial=1))
+        if not options.max_segments and needed > max(2 * useful, _FEW_SEGMENTS):
+            _log.warning(
+                "The %d empty examples share a row, which raises max_segments from %d to %d. "
+                "Filter them out, or pass max_segments.",
+                *(np.count_nonzero(self._sizes[0] == 0), useful, needed),
+            )
         steps = self._buckets[deal(self._buckets, options, 0)]
         self.counts.slots = int(steps.max(1).sum()) * options.step_rows
         self.counts.tokens = int(units.lengths.sum())
@@ -201,13 +214,15 @@ class PackedBatches(Sequence[Batch]):
                 units = ranges(edges[units], edges[units + 1] - edges[units])
             rows.append(self._read(units))
         capacity = int(self._buckets[steps[step, -1]])
-        return assemble(rows, capacity, self.max_segments, self._options, self._specimen)
+        return assemble(
+            rows, capacity, self.max_segments, self._options, self._specimen, self._source.dtypes
+        )
 
     def _read(self, segments: np.ndarray) -> list[Segment]:
         options, units = self._options, self._units
         ids = units.examples[segments]
         planned, ids = self._sizes[:, ids].T.tolist(), ids.tolist()
-        records = read(self._examples, ids, options)
+        records = self._source.read(ids)
         for example, record, sizes in zip(ids, records, planned, strict=True):
             if (found := sizes_of(record, example, options)) != sizes:
                 raise ValueError(
@@ -222,7 +237,7 @@ class PackedBatches(Sequence[Batch]):
         sizes = self._sizes[[self._options.tokens, *self._options.images].index(field)]
         example = int((sizes > 0).argmax())
         total = int(self._sizes[0, example])
-        return Segment(example, read(self._examples, [example], self._options)[0], 0, total, total)
+        return Segment(example, self._source.read([example])[0], 0, total, total)
 
 
 def _digest(*arrays: np.ndarray) -> str:

@@ -1,15 +1,20 @@
 """Reading examples, and their lengths, from whatever holds them."""
 
-import sys
-from collections.abc import Hashable, Iterable, Mapping
+import copy
+from collections.abc import Hashable, Iterable, Iterator, Mapping
+from functools import cached_property
 from typing import Any, Protocol
 
 import numpy as np
 
+from jaxpack.data import _tables
+from jaxpack.data._dtypes import Dtypes, as_numbers
 from jaxpack.data._lengths import as_lengths
 from jaxpack.data._options import Options
 
 Record = Mapping[str, Any]
+
+_SAMPLE = 64
 
 
 class Examples(Protocol):
@@ -17,6 +22,88 @@ class Examples(Protocol):
 
     def __len__(self) -> int: ...
     def __getitem__(self, index: int, /) -> object: ...
+
+
+class Source:
+    """The examples of a dataset as records, and the dtypes of those that have been seen."""
+
+    def __init__(self, examples: Examples, options: Options) -> None:
+        self.examples, self.options, self.dtypes = examples, options, Dtypes()
+        self._integers = _tables.integer_columns(examples)
+        for record in self.read(_tables.telling_examples(examples)):
+            see(record, self.dtypes, options)
+
+    def read(self, ids: list[int]) -> list[Record]:
+        """Hugging Face and torch datasets may offer `__getitems__`, which reads many at once."""
+        read_many = getattr(self.examples, "__getitems__", None)
+        found = read_many(ids) if ids and read_many else [self.examples[at] for at in ids]
+        return list(map(self._record, found, ids))
+
+    def __iter__(self) -> Iterator[Record]:
+        return (self._record(self.examples[at], at) for at in range(len(self.examples)))
+
+    def _record(self, example: object, number: int) -> Record:
+        record = as_record(example, self.options)
+        if has_batch_axis(record, self.options) and not self._tokens_are_rows:
+            record = without_batch_axis(record, self.options)
+        refuse_nulls(record, number, self.options, self._integers)
+        return record
+
+    @cached_property
+    def _tokens_are_rows(self) -> bool:
+        sample = (self.examples[at] for at in range(min(len(self.examples), _SAMPLE)))
+        return any(tokens_are_rows(as_record(x, self.options), self.options) for x in sample)
+
+    def measure(self, lengths: object) -> np.ndarray:
+        """`sizes_of` every example, as `(1 + image fields, examples)`."""
+        examples, options = self.examples, self.options
+        names = [options.tokens, *options.images]
+        if lengths is None and all(_tables.is_arrow_column(examples, name) for name in names):
+            found = {name: _tables.arrow_lengths(examples, name) for name in names}
+            # If no example seems longer than one token, what Arrow counted may be a batch axis.
+            lengths = found if found[options.tokens].max(initial=0) > 1 else None
+        if lengths is None:
+            return np.fromiter(self._sizes(), np.int64).reshape(-1, len(names)).T
+        by_name = lengths if isinstance(lengths, Mapping) else {options.tokens: lengths}
+        if set(by_name) != set(names):
+            raise ValueError(
+                f"lengths covers {list(by_name)}, but the plan needs {names}. "
+                "Give a dict with the len() of each of those fields for every example."
+            )
+        columns = [as_lengths("lengths", by_name[name]) for name in names]
+        for column in columns:
+            self._refuse_other_count("lengths", column)
+        return np.stack(columns)
+
+    def _sizes(self) -> Iterator[int]:
+        for at, record in enumerate(self):
+            yield from sizes_of(record, at, self.options)
+            see(record, self.dtypes, self.options)
+
+    def group_numbers(self, groups: Any) -> np.ndarray:
+        """Number the groups from 0, in the order in which they first appear."""
+        examples: Any = self.examples
+        keys: Iterable[object] = groups
+        if isinstance(groups, str) and _tables.is_arrow_column(examples, groups):
+            keys = examples.with_format("arrow")[groups].to_pylist()
+        elif isinstance(groups, str):
+            keys = (field_of(record, groups, at) for at, record in enumerate(self))
+        elif isinstance(groups, Mapping):
+            keys = _tables.by_label("groups", groups, range(len(examples)))
+        elif isinstance(groups, set | frozenset) or not isinstance(groups, Iterable):
+            raise TypeError(
+                f"groups must be a field's name or a key for each example, got {groups!r:.60}."
+            )
+        seen: dict[Hashable, int] = {}
+        numbers = np.fromiter((seen.setdefault(group_key(k), len(seen)) for k in keys), np.int64)
+        self._refuse_other_count("groups", numbers)
+        return numbers
+
+    def _refuse_other_count(self, name: str, values: np.ndarray) -> None:
+        if len(values) != (count := len(self.examples)):
+            raise ValueError(
+                f"{name} has {len(values)} entries for {count} examples. Give one for each."
+            )
 
 
 def as_record(example: object, options: Options) -> Record:
@@ -30,11 +117,61 @@ def as_record(example: object, options: Options) -> Record:
     return {options.tokens: example}
 
 
-def read(examples: Examples, ids: list[int], options: Options) -> list[Record]:
-    """Hugging Face and torch datasets may offer `__getitems__`, which reads many at once."""
-    read_many = getattr(examples, "__getitems__", None)
-    found = read_many(ids) if ids and read_many else [examples[at] for at in ids]
-    return [as_record(example, options) for example in found]
+def snapshot(record: Record, options: Options) -> Record:
+    """A copy that the example's maker cannot change by reusing its dict, lists or arrays."""
+
+    def copied(name: str, value: Any) -> object:
+        is_array = hasattr(value, "shape") or (isinstance(value, list) and value)
+        array = as_numbers(value) if is_array and name not in options.per_example else None
+        return copy.deepcopy(value) if array is None else array.copy()
+
+    return {name: copied(name, value) for name, value in record.items()}
+
+
+def see(record: Record, dtypes: Dtypes, options: Options) -> None:
+    for name, value in record.items():
+        if name not in options.images:
+            dtypes.see(name, value)
+
+
+def _length(value: Any) -> int:
+    return len(value) if isinstance(value, list) or getattr(value, "ndim", 0) else 0
+
+
+def has_batch_axis(record: Record, options: Options) -> bool:
+    """Whether the tokens are integers of shape `(1, n)`, as `return_tensors` gives them."""
+    if _length(tokens := record.get(options.tokens)) != 1 or (array := as_numbers(tokens)) is None:
+        return False
+    return array.ndim == 2 and (array.dtype.kind in "iu" or not array.size)
+
+
+def tokens_are_rows(record: Record, options: Options) -> bool:
+    """Whether each of several tokens is a row of numbers. Then `(1, n)` is one such token."""
+    tokens: Any = record.get(options.tokens)
+    return _length(tokens) > 1 and np.ndim(tokens[0]) > 0
+
+
+def without_batch_axis(record: Record, options: Options) -> Record:
+    shape, whole = np.shape(record[options.tokens]), (*options.per_example, *options.images)
+
+    def opened(name: str, value: object) -> object:
+        array = as_numbers(value) if name not in whole and _length(value) == 1 else None
+        return array[0] if array is not None and array.shape[:2] == shape else value
+
+    return {name: opened(name, value) for name, value in record.items()}
+
+
+def refuse_nulls(record: Record, example: int, options: Options, integers: Iterable[str]) -> None:
+    """Arrow turns a list of integers with a null into floats with a NaN."""
+    for name in (options.tokens, *integers):
+        value = record.get(name)
+        if not hasattr(value, "dtype") or (name == options.tokens and np.ndim(value) != 1):
+            continue
+        if (array := np.asarray(value)).dtype.kind == "f" and np.isnan(array).any():
+            raise ValueError(
+                f"{name!r} of example {example} holds a null, which has become NaN. "
+                "Fill it in, or filter the example out."
+            )
 
 
 def field_of(record: Record, name: str, example: int) -> Any:
@@ -63,80 +200,9 @@ def sizes_of(record: Record, example: int, options: Options) -> list[int]:
         ) from None
 
 
-def measure(examples: Any, lengths: object, options: Options) -> np.ndarray:
-    """`sizes_of` every example, as `(1 + image fields, examples)`."""
-    names = [options.tokens, *options.images]
-    if lengths is None and all(_is_arrow_column(examples, name) for name in names):
-        lengths = {name: _arrow_lengths(examples, name) for name in names}
-    if lengths is None:
-        records = (as_record(examples[at], options) for at in range(len(examples)))
-        sizes = (size for at, r in enumerate(records) for size in sizes_of(r, at, options))
-        return np.fromiter(sizes, np.int64).reshape(-1, len(names)).T
-    by_name = lengths if isinstance(lengths, Mapping) else {options.tokens: lengths}
-    if set(by_name) != set(names):
-        raise ValueError(
-            f"lengths covers {list(by_name)}, but the plan needs {names}. "
-            "Give a dict with the len() of each of those fields for every example."
-        )
-    columns = [as_lengths("lengths", by_name[name]) for name in names]
-    for column in columns:
-        _refuse_other_count("lengths", column, examples)
-    return np.stack(columns)
-
-
-def group_numbers(examples: Any, groups: Any, options: Options) -> np.ndarray:
-    """Number the groups from 0, in the order in which they first appear."""
-    keys: Iterable[object] = groups
-    if isinstance(groups, str) and _is_arrow_column(examples, groups):
-        keys = examples.with_format("arrow")[groups].to_pylist()
-    elif isinstance(groups, str):
-        records = (as_record(examples[at], options) for at in range(len(examples)))
-        keys = (field_of(record, groups, at) for at, record in enumerate(records))
-    elif not isinstance(groups, Iterable):
-        raise TypeError(f"groups must be a field's name or a key for each example, got {groups!r}.")
-    seen: dict[Hashable, int] = {}
-    numbers = np.fromiter((seen.setdefault(group_key(key), len(seen)) for key in keys), np.int64)
-    _refuse_other_count("groups", numbers, examples)
-    return numbers
-
-
 def group_key(value: object) -> Hashable:
     """A tensor hashes by identity, so it is replaced by its value."""
     key = value.tolist() if hasattr(value, "tolist") else value
     if not isinstance(key, int | str | bytes | tuple):
         raise TypeError(f"groups must hold an int or a string for each example, got {key!r:.60}.")
     return key
-
-
-def _refuse_other_count(name: str, values: np.ndarray, examples: Examples) -> None:
-    if len(values) != len(examples):
-        raise ValueError(
-            f"{name} has {len(values)} entries for {len(examples)} examples. Give one for each."
-        )
-
-
-def _is_arrow_column(examples: Any, name: str) -> bool:
-    """Whether a Hugging Face dataset stores the field just as its examples will show it."""
-    dataset = getattr(sys.modules.get("datasets"), "Dataset", ())
-    return (
-        isinstance(examples, dataset)
-        and examples.format["type"] != "custom"
-        and name in examples.column_names
-    )
-
-
-def _arrow_lengths(examples: Any, name: str) -> np.ndarray:
-    import pyarrow as pa
-    import pyarrow.compute as pc
-
-    lengths = [np.zeros(0, np.int64)]
-    for table in examples.select_columns(name).with_format("arrow").iter(10_000):
-        for chunk in table[name].chunks:
-            lists = chunk.storage if isinstance(chunk, pa.ExtensionArray) else chunk
-            if not hasattr(lists, "value_lengths"):
-                raise TypeError(
-                    f"the column {name!r} must hold lists, got {lists.type}. "
-                    "Tokenize text first, and put a single image in a list."
-                )
-            lengths.append(pc.fill_null(lists.value_lengths(), 0).to_numpy())
-    return np.concatenate(lengths)

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxpack._core.fills import IGNORED_LABEL, Fill, fill_for
+from jaxpack.data._dtypes import Dtypes, as_numbers, is_unchanged_in
 from jaxpack.data._examples import Record
 from jaxpack.data._options import Options
 
@@ -28,10 +29,10 @@ def is_scalar(value: object) -> bool:
     return np.isscalar(value) or value is None or getattr(value, "ndim", None) == 0
 
 
-def per_example(values: list[object]) -> list[np.ndarray]:
+def per_example(values: list[object], are_objects: bool) -> list[np.ndarray]:
     """Numbers as arrays. If any value is something else, such as text, all stay objects."""
-    arrays = [array for value in values if (array := _as_numbers(value)) is not None]
-    if len(arrays) == len(values):
+    arrays = [array for value in values if (array := as_numbers(value)) is not None]
+    if len(arrays) == len(values) and not are_objects:
         return arrays
     boxed = np.fromiter(values, object)
     return [boxed[at, ...] for at in range(len(values))]
@@ -51,21 +52,13 @@ def per_token(name: str, segment: Segment) -> np.ndarray:
 
 
 def numbers(name: str, segment: Segment) -> np.ndarray:
-    array = _as_numbers(segment.record[name])
+    array = as_numbers(segment.record[name])
     if array is None:
         raise TypeError(
             f"{name!r} of example {segment.example} must be numbers of one shape, got "
             f"{segment.record[name]!r:.60}. Convert it, remove it, or name it in per_example=."
         )
     return array
-
-
-def _as_numbers(value: object) -> np.ndarray | None:
-    try:
-        array = np.asarray(value)
-    except ValueError:
-        return None
-    return None if array.dtype.kind in "OUSMm" else array
 
 
 def write(
@@ -75,16 +68,22 @@ def write(
     places: Places,
     shape: tuple[int, int],
     options: Options,
+    dtypes: Dtypes,
 ) -> np.ndarray:
     """Each array in its place, and filler elsewhere. With no places, `arrays` holds a specimen."""
     skip = 0 if name in options.per_example else 1
-    trailing, dtype = arrays[0].shape[skip:], np.result_type(*{array.dtype for array in arrays})
+    trailing, dtype = arrays[0].shape[skip:], dtypes.settle(name, arrays)
     packed = np.full(shape + trailing, _filler(name, dtype, options.fill), dtype)
     for array, segment, place in zip(arrays, segments, places, strict=False):
         if array.shape[skip:] != trailing:
             raise ValueError(
                 f"{name!r} has entries of shape {trailing} in example {segments[0].example}, but "
                 f"{array.shape[skip:]} in example {segment.example}. Resize or pad them to match."
+            )
+        if not is_unchanged_in(dtype, array):
+            raise ValueError(
+                f"{name!r} of example {segment.example} holds integers that would change in "
+                f"{dtype}, which other examples need. Give the field one type in every example."
             )
         packed[place] = array if array.ndim else array[()]
     return packed

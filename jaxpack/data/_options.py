@@ -38,6 +38,8 @@ class Options:
             self.rows = static_int("rows", self.rows, minimum=1)
         if self.max_segments is not None:
             self.max_segments = static_int("max_segments", self.max_segments, minimum=1)
+        refuse_past_int32("max_segments", self.max_segments or 0)
+        refuse_past_int32("rows * num_ranks", self.step_rows)
         if self.rank >= self.num_ranks:
             raise ValueError(f"rank must be below num_ranks ({self.num_ranks}), got {self.rank}.")
         if not self.capacity:

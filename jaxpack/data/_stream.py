@@ -1,6 +1,7 @@
 """Packed batches from a stream of examples that need never end."""
 
 import itertools
+import logging
 from collections.abc import Iterable, Iterator, Mapping
 from typing import NamedTuple
 
@@ -11,12 +12,28 @@ from jaxpack._core.fills import Fill
 from jaxpack._core.sizes import static_int
 from jaxpack.data._assemble import Batch, assemble
 from jaxpack.data._bin_pack import as_lists
-from jaxpack.data._examples import Record, as_record, field_of, group_key, sizes_of
+from jaxpack.data._dtypes import Dtypes
+from jaxpack.data._examples import (
+    Record,
+    as_record,
+    field_of,
+    group_key,
+    has_batch_axis,
+    refuse_nulls,
+    see,
+    sizes_of,
+    snapshot,
+    tokens_are_rows,
+    without_batch_axis,
+)
 from jaxpack.data._fields import Segment
 from jaxpack.data._histogram import pack_kinds, sort_into_kinds
 from jaxpack.data._options import Options, Overlong
 from jaxpack.data._steps import buckets_for, deal, whole_steps
 from jaxpack.data._units import Counts, cut_units
+
+_log = logging.getLogger("jaxpack.data")
+_STARVED = 0.9
 
 
 def pack_stream(
@@ -51,7 +68,7 @@ def pack_stream(
         buckets: The allowed capacities.
         max_segments: The most segments in a row, and the size of the per-example fields.
         buffer_size: At most this many examples wait to be packed, plus the rest of a group and one
-            more.
+            more. It should hold several steps, and a warning says so if it cannot fill one.
         rows: Adds a leading axis of this size.
         rank: Which of the `num_ranks` processes this is.
         num_ranks: Each keeps its own rows of every step.
@@ -86,7 +103,7 @@ def pack_stream(
         raise TypeError(f"examples must yield examples, got a {type(examples).__name__}.")
     if not isinstance(groups, str | None):
         raise TypeError(f"groups must be the name of a field, got {groups!r:.60}.")
-    records = (as_record(example, options) for example in examples)
+    records = (snapshot(as_record(example, options), options) for example in examples)
     return _Buffer(options, counts or Counts()).batches(_runs(records, groups), buffer_size)
 
 
@@ -109,13 +126,16 @@ class _Buffer:
         self.options, self.counts = options, counts
         self.units: list[_Unit] = []
         self.specimens: dict[str, Segment] = {}
-        self.read = 0
+        self.dtypes, self.read = Dtypes(), 0
+        self.tokens_are_rows = self.has_warned = False
 
     def batches(self, runs: Iterator[list[Record]], size: int) -> Iterator[Batch]:
         for turn in itertools.count():
             carried, ended = len(self.units), False
             while not ended and (room := size - sum(len(u.segments) for u in self.units)) > 0:
                 ended = self._admit(runs, room)
+            if not ended:
+                self._warn_if_starved(sum(unit.sizes[0] for unit in self.units), size)
             if self.units:
                 yield from self._drain(turn, carried, ended)
             if ended:
@@ -132,8 +152,16 @@ class _Buffer:
         if not records:
             return True
         first, self.read = self.read, self.read + len(records)
+        records = self._inspected(records, first)
         sizes = np.array([sizes_of(r, at, options) for at, r in enumerate(records, first)]).T
-        units = cut_units(sizes, np.array(groups), options, self.counts, first)
+        units = cut_units(
+            sizes,
+            np.array(groups),
+            options,
+            self.counts,
+            lambda ids: [records[at] for at in ids],
+            first,
+        )
         totals = sizes[0].tolist()
         for name, column in zip((options.tokens, *options.images), sizes, strict=True):
             at = int(column.argmax())
@@ -144,6 +172,34 @@ class _Buffer:
         members = [segments[a:b] for a, b in itertools.pairwise(units.offsets.tolist())]
         self.units += map(_Unit, members, np.vstack([units.slots, units.needs]).T.tolist())
         return len(records) < room
+
+    def _inspected(self, records: list[Record], first: int) -> list[Record]:
+        options = self.options
+        if any(batched := [has_batch_axis(record, options) for record in records]):
+            seen = [*records, *(specimen.record for specimen in self.specimens.values())]
+            self.tokens_are_rows |= any(tokens_are_rows(record, options) for record in seen)
+            records = [
+                without_batch_axis(record, options)
+                if has_axis and not self.tokens_are_rows
+                else record
+                for record, has_axis in zip(records, batched, strict=True)
+            ]
+        for at, record in enumerate(records, first):
+            refuse_nulls(record, at, options, ())
+            see(record, self.dtypes, options)
+        return records
+
+    def _warn_if_starved(self, slots: int, size: int) -> None:
+        """The stream goes on, but all that the buffer holds does not fill one step."""
+        step = self.options.step_rows * self.options.capacity
+        has_spare_segments = size < self.options.step_rows * self.options.limits[-1]
+        if slots < _STARVED * step and has_spare_segments and not self.has_warned:
+            self.has_warned = True
+            _log.warning(
+                "The buffer of %d examples fills only %.0f%% of one step. For full batches, raise "
+                "buffer_size to about %d.",
+                *(size, 100 * slots / step, 4 * size * step // max(slots, 1)),
+            )
 
     def _drain(self, turn: int, carried: int, ended: bool) -> Iterator[Batch]:
         """Emit whole steps and keep the emptiest rows. Units kept last time go out first."""
@@ -166,4 +222,6 @@ class _Buffer:
             self.counts.slots += capacity * step_rows
             self.counts.tokens += sum(segment.length for row in step for segment in rows[row])
             own = [rows[row] for row in step[options.own_rows]]
-            yield assemble(own, capacity, options.limits[-1], options, self.specimens.__getitem__)
+            yield assemble(
+                own, capacity, options.limits[-1], options, self.specimens.__getitem__, self.dtypes
+            )

@@ -3,11 +3,14 @@
 import bisect
 import dataclasses
 import logging
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 
+from jaxpack._core.fills import IGNORED_LABEL
 from jaxpack._core.sizes import round_up
+from jaxpack.data._examples import Record
 from jaxpack.data._lengths import describe_slots, int64_offsets, ranges
 from jaxpack.data._options import Options
 
@@ -64,7 +67,12 @@ class Units(NamedTuple):
 
 
 def cut_units(
-    sizes: np.ndarray, groups: np.ndarray | None, options: Options, counts: Counts, first: int = 0
+    sizes: np.ndarray,
+    groups: np.ndarray | None,
+    options: Options,
+    counts: Counts,
+    read: Callable[[list[int]], list[Record]],
+    first: int = 0,
 ) -> Units:
     """Apply `options.overlong`, and add to `counts`. Errors number the examples from `first`."""
     total = sizes.shape[1]
@@ -90,7 +98,9 @@ def cut_units(
     elif overlong == "truncate":
         for unit in np.flatnonzero(too_big).tolist():
             _truncate(lengths[offsets[unit] : offsets[unit + 1]], options)
-        counts.truncated += int((lengths < units.lengths).sum())
+        is_cut = lengths < units.lengths
+        counts.truncated += int(is_cut.sum())
+        _warn_of_lost_labels(examples[is_cut].tolist(), lengths[is_cut].tolist(), read, first)
     else:
         pieces = np.where(affected, -(-lengths // options.capacity), 1)
         examples, starts = np.repeat(examples, pieces), ranges(starts, pieces) * options.capacity
@@ -103,6 +113,26 @@ def cut_units(
         *(counts.examples, counts.truncated, counts.split, counts.dropped, counts.tokens_lost),
     )
     return _units(examples, starts, lengths, offsets, sizes, options)
+
+
+def _warn_of_lost_labels(
+    examples: list[int], kept: list[int], read: Callable[[list[int]], list[Record]], first: int
+) -> None:
+    """A long prompt can push its whole response out, and the example then teaches nothing."""
+    unlabelled = []
+    for example, length in zip(examples, kept, strict=True):
+        (record,) = read([example])
+        if "labels" not in record:
+            return
+        counts = np.atleast_1d(np.asarray(record["labels"]) != IGNORED_LABEL)
+        if counts[length:].any() and not counts[:length].any():
+            unlabelled.append(first + example)
+    if unlabelled:
+        _log.warning(
+            "Truncation removed every label of %d examples, such as example %d, so they teach "
+            "nothing. Add a larger bucket, shorten their prompts, or pass overlong='drop'.",
+            *(len(unlabelled), unlabelled[0]),
+        )
 
 
 def _units(
@@ -141,14 +171,14 @@ def _refuse_uncuttable(units: Units, unit: int, options: Options, first: int) ->
             raise ValueError(
                 f"{who} needs {need}, but {name} is {limit}. Raise that, or pass overlong='drop'."
             )
-    if options.overlong == "error":
-        fix = "or pass overlong='truncate', 'split' or 'drop'"
-    elif units.needs[: len(options.images), unit].any():
+    if units.needs[: len(options.images), unit].any():
         fix = "or pass overlong='drop': a cut could part images from their placeholders"
-    elif options.overlong == "split" and len(ids) > 1:
-        fix = "or pass overlong='truncate' or 'drop': a group cannot be split"
     elif len(ids) * options.align > options.capacity:
         fix = "or pass overlong='drop': a cut would leave no tokens"
+    elif len(ids) > 1 and options.overlong != "truncate":
+        fix = "or pass overlong='truncate' or 'drop': a group cannot be split"
+    elif options.overlong == "error":
+        fix = "or pass overlong='truncate', 'split' or 'drop'"
     else:
         return
     needed = describe_slots(units.lengths[members].sum(), units.slots[unit], options.align)

@@ -8,7 +8,7 @@ import numpy as np
 from jaxpack._core.sizes import round_up, static_int
 from jaxpack._core.waste import sample_batches, waste_curve
 from jaxpack.data import bin_pack
-from jaxpack.demo.corpus import read_sequences
+from jaxpack.demo import corpus
 
 
 def main(argv: list[str]) -> None:
@@ -19,7 +19,8 @@ def main(argv: list[str]) -> None:
         raise ValueError(f"--max-waste must be from 0 to below 1, got {args.max_waste}.")
     if args.save and args.file and args.save.resolve() == args.file.resolve():
         raise ValueError(f"--save would overwrite {args.file}. Give another path.")
-    lengths = np.array([len(sequence) for sequence in read_sequences(args.file)])
+    sequences, description = corpus.from_arguments(args)
+    lengths = np.array([len(sequence) for sequence in sequences])
     batch_size = min(args.batch_size, len(lengths))
     curve = waste_curve(lengths, batch_size, align=args.align, most=args.max_compilations)
     best = next((choice for choice in curve if choice.waste <= args.max_waste), curve[-1])
@@ -32,7 +33,7 @@ def main(argv: list[str]) -> None:
     batches = sample_batches(lengths, batch_size, seed=1)
     padding = 1 - batches.sum() / (batches.max(1).sum() * batch_size)
     print(
-        f"{len(lengths):,} sequences, {lengths.sum():,} tokens: "
+        f"{description}\n{len(lengths):,} sequences, {lengths.sum():,} tokens: "
         f"median {np.median(lengths):,.0f}, longest {lengths.max():,}.\n"
         f"Shuffled batches of {batch_size}, each padded to its longest, waste {padding:.1%}. "
         "Packed:\n\ncompilations  waste  buckets"
@@ -63,15 +64,8 @@ def _parser() -> argparse.ArgumentParser:
         description="Recommend buckets for the lengths in a file.",
         formatter_class=argparse.ArgumentDefaultsHelpFormatter,
     )
+    corpus.add_arguments(parser)
     add = parser.add_argument
-    add(
-        "file",
-        type=Path,
-        nargs="?",
-        metavar="FILE",
-        help="one sequence a line, or JSON Lines with text or input_ids; text counts as bytes; "
-        "without it, the standard library's docstrings",
-    )
     add("--batch-size", type=int, default=32, help="sequences in a batch")
     add("--align", type=int, default=1, help="the multiple that each sequence is rounded up to")
     add("--max-waste", type=float, default=0.1, help="the share of filler to aim for")

@@ -8,7 +8,9 @@ import torch
 
 from tests.stand_ins import device
 
-UNSUPPORTED = {"nonzero", "masked_scatter", "masked_scatter_", "masked_select", "sort", "argsort"}
+UNSUPPORTED = {"nonzero", "masked_scatter", "masked_select", "sort", "argsort"}
+# The first falls back to the CPU, and the second can wait for the device once for each index.
+UNSUPPORTED |= {"scatter_reduce", "index_fill"}
 fused_calls = []
 """The `actual_seq_qlen` of every call of the fused attention kernel."""
 
@@ -26,7 +28,7 @@ class NpuTensor(device.DeviceTensor):
 
     @classmethod
     def allow(cls, name, args):
-        assert name not in UNSUPPORTED, f"{name} runs badly on an NPU"
+        assert name.removesuffix("_") not in UNSUPPORTED, f"{name} runs badly on an NPU"
         assert not device.indexes_by_mask(name, args), "boolean indexing"
 
 

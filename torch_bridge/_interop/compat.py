@@ -3,9 +3,9 @@
 import contextlib
 import functools
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from types import ModuleType
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from transformers import PreTrainedConfig
 
 
+ResultT = TypeVar("ResultT")
 _THEIR_COLUMNS = "sentence_transformers.base.losses.merged_forward"
 
 
@@ -24,6 +25,33 @@ def pytree() -> ModuleType:
 
 def is_inside_torch_func() -> bool:
     return torch._C._are_functorch_transforms_active()
+
+
+def may_be_transformed(tensors: Sequence[Tensor]) -> bool:
+    """Whether autograd, in either mode, or `torch.func` may be following any of these tensors."""
+    return (
+        (torch.is_grad_enabled() and any(x.requires_grad for x in tensors))
+        or torch.autograd.forward_ad._current_level >= 0
+        or is_inside_torch_func()
+    )
+
+
+def outside_torch_func(function: Callable[..., ResultT], *args: object) -> ResultT:
+    """Call `function` as if no transformation were active, on the tensors inside the wrappers."""
+    functorch = torch._C._functorch
+
+    def plain(value: object) -> object:
+        while isinstance(value, Tensor) and functorch.is_functorch_wrapped_tensor(value):
+            if functorch.is_batchedtensor(value):
+                raise ValueError(
+                    "torch.func.vmap cannot map over a mask or segment ids, because their values "
+                    "are read on the host. Pass all their rows in one call."
+                )
+            value = functorch.get_unwrapped(value)
+        return value
+
+    with torch._functorch.pyfunctorch.temporarily_clear_interpreter_stack():
+        return function(*map(plain, args))
 
 
 def uncompiled(module: object) -> object:

@@ -2,6 +2,7 @@
 
 import functools
 import warnings
+from collections.abc import Mapping
 
 import jax
 import numpy as np
@@ -10,6 +11,7 @@ from jaxtyping import PyTree
 from torch import Tensor
 
 from jaxpack._core.forks import refuse_after_fork
+from torch_bridge._interop import compat
 
 WIDE_DTYPES = frozenset((torch.int64, torch.uint64, torch.float64, torch.complex128))
 _XLA_ALIGNMENT = 16
@@ -38,6 +40,8 @@ def to_jax(tree: PyTree, *, allow_host_copy: bool = False) -> PyTree:
     refuse_after_fork()
 
     def convert(leaf: object) -> object:
+        if isinstance(leaf, Mapping):
+            return jax.tree.map(convert, dict(leaf))
         if not isinstance(leaf, Tensor):
             return leaf
         tensor = reachable(leaf, allow_host_copy)
@@ -135,6 +139,8 @@ def jax_cpu() -> jax.Device:
 
 def to_host(tensor: Tensor) -> np.ndarray:
     """A mask or other small tensor as a NumPy array; a view, for a tensor on the CPU."""
+    if compat.is_inside_torch_func():
+        return compat.outside_torch_func(to_host, tensor)
     try:
         return np.from_dlpack((tensor if tensor.is_cpu else tensor.cpu()).resolve_neg())
     except (BufferError, RuntimeError):
@@ -151,6 +157,8 @@ def upload(array: np.ndarray, device: torch.device, non_blocking: bool) -> Tenso
 
     CUDA copies the bytes aside before it returns, so there it is safe not to block.
     """
+    if compat.is_inside_torch_func():
+        return compat.outside_torch_func(upload, array, device, non_blocking)
     with torch.inference_mode(False):
         return torch.from_numpy(array).to(device, non_blocking=non_blocking)
 

@@ -6,6 +6,8 @@ from typing import TypeVar, cast
 import torch
 from torch import Tensor
 
+from torch_bridge._interop import compat
+
 FunctionT = TypeVar("FunctionT", bound=Callable[..., list[Tensor]])
 
 
@@ -16,6 +18,19 @@ def host_operator(
     unsafe = getattr(torch.Tag, "cudagraph_unsafe", None)
     tags = {} if unsafe is None else {"tags": (unsafe,)}
     return torch.library.custom_op(f"jaxpack::{name}", mutates_args=(), schema=schema, **tags)
+
+
+def on_values(function: Callable[..., compat.ResultT], *args: object) -> compat.ResultT:
+    """Call a function that reads values on the host, and has no derivative.
+
+    It makes ordinary tensors in every mode, so that a later step can train on them.
+    """
+    if compat.is_inside_torch_func():
+        return compat.outside_torch_func(on_values, function, *args)
+    if torch.is_inference_mode_enabled():
+        with torch.inference_mode(False), torch.no_grad():
+            return function(*args)
+    return function(*args)
 
 
 def opaque(
@@ -33,7 +48,7 @@ def opaque(
             return [tensor.clone() for tensor in function(*args)]
 
         def call(*args: object) -> list[Tensor]:
-            return operator(*args) if torch.compiler.is_compiling() else function(*args)
+            return operator(*args) if torch.compiler.is_compiling() else on_values(function, *args)
 
         operator.register_fake(shapes)
         return cast(FunctionT, call)

@@ -10,7 +10,8 @@ def tensor(name: str, value: object) -> Tensor:
     if isinstance(value, Tensor):
         return value
     try:
-        converted = torch.as_tensor(value)
+        # A copy, since autograd cannot see a later write to a NumPy array that it has saved.
+        converted = torch.as_tensor(value).clone()
     except (TypeError, ValueError, RuntimeError) as error:
         raise TypeError(f"{name} must be a tensor, got {value!r:.60} ({error}).") from None
     return converted.long() if isinstance(value, list | tuple) and not value else converted

@@ -13,20 +13,35 @@ from torch_bridge._interop import compat
 _WIDE_FROM = 1 << 16
 # From this many bytes NumPy's zeros come untouched from the system, so padding costs nothing.
 _LAZY_FROM = 1 << 26
+# torch has few operators for these dtypes, so their bits are moved as signed integers.
+_SIGNED = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}
 
 
 def take_rows(
     rows: Tensor, sources: Tensor, filler_slots: Tensor | None = None, fill: Scalar = 0
 ) -> Tensor:
     """`rows[sources]`, with `fill` in the slots that `filler_slots` lists."""
+    if rows.dtype in _SIGNED:
+        return take_rows(_signed(rows), sources, filler_slots, _wrapped(fill, rows)).view(
+            rows.dtype
+        )
     if not torch.compiler.is_compiling() and not rows.shape[0]:
         return torch.cat([rows, rows.new_full((sources.shape[0], *rows.shape[1:]), fill)])
     taken = rows.index_select(0, on_device_of(sources, rows))
-    return (
-        taken
-        if filler_slots is None
-        else taken.index_fill_(0, on_device_of(filler_slots, rows), fill)
-    )
+    if filler_slots is None:
+        return taken
+    # On Ascend, index_fill_ can wait for the device once for each index.
+    return taken.index_put_((on_device_of(filler_slots, rows),), taken.new_full((), fill))
+
+
+def _signed(rows: Tensor) -> Tensor:
+    return rows.view(_SIGNED[rows.dtype])
+
+
+def _wrapped(fill: Scalar, like: Tensor) -> int:
+    """The signed integer that has the bits of an unsigned `fill`."""
+    half = 1 << 8 * like.itemsize - 1
+    return (int(fill) + half) % (2 * half) - half
 
 
 def take_tokens(
@@ -60,6 +75,13 @@ def _is_plain(tensor: Tensor) -> bool:
 
 def write_rows(destination: Tensor, targets: Tensor, rows: Tensor) -> None:
     """`destination[targets] = rows`."""
+    targets = on_device_of(targets, destination)
+    if destination.requires_grad:
+        # The backward pass of index_copy_ would call index_fill.
+        destination.index_put_((targets,), rows)
+        return
+    if rows.dtype in _SIGNED:
+        destination, rows = _signed(destination), _signed(rows)
     if (
         rows.ndim > 1
         and not torch.compiler.is_compiling()
@@ -68,7 +90,7 @@ def write_rows(destination: Tensor, targets: Tensor, rows: Tensor) -> None:
     ):
         # On a CPU index_copy_ moves one element at a time, so it is faster on wide ones.
         destination, rows = destination.view(torch.complex128), rows.view(torch.complex128)
-    destination.index_copy_(0, on_device_of(targets, destination), rows)
+    destination.index_copy_(0, targets, rows)
 
 
 def _can_widen(rows: Tensor) -> bool:

@@ -89,9 +89,9 @@ def postprocess_packed_seqs(
         seqlens_in_batch: `(batch,)`, the lengths that `preprocess_packed_seqs` gave.
         cu_seqlens_padded: `(batch + 1,)`, the offsets that it gave.
         seq_len: the width of the result.
-        prompt_length: one int, or `(batch,)`. A length p keeps `sequence[p - 1 : -1]`, the outputs
-            that predict the response. A row shorter than its p stays whole, with a warning where
-            the values are concrete.
+        prompt_length: one int, `(batch,)` or `(batch, 1)`. A length p keeps
+            `sequence[p - 1 : -1]`, the outputs that predict the response. A row shorter than its p
+            stays whole, with a warning where the values are concrete.
 
     Returns:
         `(batch, seq_len, ...)`.
@@ -104,9 +104,10 @@ def postprocess_packed_seqs(
     lengths = integers("seqlens_in_batch", seqlens_in_batch)
     offsets = integers("cu_seqlens_padded", cu_seqlens_padded)
     prompts = None if prompt_length is None else integers("prompt_length", prompt_length)
-    core.check_span_shapes(
-        output.shape, lengths.shape, offsets.shape, () if prompts is None else prompts.shape
-    )
+    shapes = output.shape, lengths.shape, offsets.shape, () if prompts is None else prompts.shape
+    core.check_span_shapes(*shapes, seq_len)
+    if prompts is not None and prompts.ndim == 2:
+        prompts = prompts[:, 0]
     sources, targets = _destinations(lengths, offsets, prompts, output.shape[1], seq_len)
     rows = output[0]
     if torch.compiler.is_compiling() or targets.shape[0] < rows.shape[0]:

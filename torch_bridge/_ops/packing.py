@@ -1,14 +1,14 @@
 """`plan`, `pack` and `unpack` on tensors."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import cast
 
 import jax
 from jaxtyping import PyTree
 from torch import Tensor
 
-from jaxpack._core.arrays import is_number_list
+from jaxpack._core.arrays import as_dicts, is_number_list
 from jaxpack._core.buckets import Buckets
 from jaxpack._core.checks import check_leading
 from jaxpack._core.fills import Fill, fills_by_leaf
@@ -150,6 +150,9 @@ def map_torch_leaves(
     """`move(leaf, its fill)` for each leaf that torch's registry finds."""
     pytree = compat.pytree()
     found, structure = pytree.tree_flatten_with_path(tree, is_leaf=is_number_list)
+    if any(isinstance(leaf, Mapping) for _, leaf in found):
+        opened = pytree.tree_unflatten(as_dicts(leaf for _, leaf in found), structure)
+        return map_torch_leaves(move, opened, fill, leading)
     fills = fills_by_leaf(fill, [path for path, _ in found])
     moved = []
     for (path, leaf), value in zip(found, fills, strict=True):

@@ -1,6 +1,5 @@
-"""Positions, labels, masks and pooling from segment ids, on tensors."""
+"""Positions, labels and masks from segment ids, on tensors."""
 
-import math
 from collections.abc import Callable
 
 import jax
@@ -13,13 +12,11 @@ from jaxpack._core.attention import dense_mask, read_window
 from jaxpack._core.checks import check_same_shape, raise_first
 from jaxpack._core.fills import IGNORED_LABEL, Scalar
 from jaxpack._core.masks import fixed_capacity
-from jaxpack._core.segments import PoolMode
 from jaxpack._core.sizes import power_of_two
 from torch_bridge._interop.exchange import adopt, from_host, reachable, share, to_host
 from torch_bridge._interop.operators import opaque
 from torch_bridge._ops.arrays import fill_for, integers, tensor
 from torch_bridge._ops.attention.known_ids import remember
-from torch_bridge._ops.moves import take_rows
 from torch_bridge._ops.planner import uses_jit
 
 
@@ -72,7 +69,7 @@ def next_token_labels(
     check_same_shape("tokens", tokens.shape, "segment_ids", ids.shape)
     ignored = fill_for("ignore_index", ignore_index, tokens.dtype)
     (has_next,) = _has_next(ids)
-    return tokens.roll(-1, -1).masked_fill(~has_next.to(tokens.device), ignored)
+    return tokens.roll(-1, -1).where(has_next.to(tokens.device), tokens.new_full((), ignored))
 
 
 def segment_ids_from_positions(positions: Tensor) -> Tensor:
@@ -103,8 +100,11 @@ def _for_each_token(
 
     @opaque(function.__name__, "(Tensor ids)", lambda ids: [ids.new_empty(ids.shape, dtype=dtype)])
     def run(ids: Tensor) -> list[Tensor]:
-        if not uses_jit():
-            values = np.ascontiguousarray(function(to_host(ids)))
+        on_host = to_host(ids) if ids.is_cpu or not uses_jit() else None
+        if on_host is not None and function is not core.ids_from_positions:
+            core.warn_of_negative_ids(on_host)
+        if on_host is not None and not uses_jit():
+            values = np.ascontiguousarray(function(on_host))
             result = from_host(values, ids).to(dtype)
             if function is core.ids_from_positions:
                 remember(result, values)
@@ -163,8 +163,16 @@ def segment_mask(
 ) -> Tensor:
     """A dense attention mask, for models that take nothing else. It gives up packing's speed.
 
-    >>> segment_mask(torch.tensor([1, 1]), causal=True).tolist()
-    [[[True, False], [True, True]]]
+    True means seen, as `scaled_dot_product_attention` and transformers read it. But
+    `nn.MultiheadAttention` and `nn.Transformer` read true as hidden, so give them its inverse.
+
+    >>> mask = segment_mask(torch.tensor([1, 1, 2]), causal=True)
+    >>> mask.int().tolist()
+    [[[1, 0, 0], [1, 1, 0], [0, 0, 1]]]
+    >>> layer, x = torch.nn.MultiheadAttention(4, 2), torch.randn(3, 4)
+    >>> packed, _ = layer(x, x, x, attn_mask=~mask[0])
+    >>> torch.allclose(packed[2:], layer(x[2:], x[2:], x[2:])[0], atol=1e-6)
+    True
 
     Args:
         segment_ids: `(*rows, tokens)` integers. Each segment has its own id, and 0 marks filler.
@@ -179,83 +187,7 @@ def segment_mask(
         ValueError: if `window` is not two ints from 0 up.
     """
     ids = read_ids(segment_ids)
+    if ids.is_cpu and not torch.compiler.is_compiling():
+        core.warn_of_negative_ids(to_host(ids))
     slots = torch.arange(ids.shape[-1], device=ids.device)
     return dense_mask(ids, slots, *read_window(window, causal))
-
-
-def segment_pool(
-    x: Tensor,
-    segment_ids: Tensor,
-    *,
-    num_segments: int,
-    mode: PoolMode = "mean",
-    check: bool = True,
-) -> Tensor:
-    """Reduce each segment to one vector. Half precision is summed in float32.
-
-    >>> segment_pool(torch.tensor([2.0, 4.0, 6.0]), torch.tensor([1, 1, 3]), num_segments=3)
-    tensor([3., 0., 6.])
-
-    Args:
-        x: `(*rows, tokens, *features)`.
-        segment_ids: `(*rows, tokens)` integers. Each segment has its own id, and 0 marks filler.
-        num_segments: the rows of the result, which may be more than there are segments.
-        mode: `"sum"`, `"mean"`, `"max"`, `"first"` or `"last"`.
-        check: stop on an id below 0 or above `num_segments`. Unchecked, its tokens are left out.
-
-    Returns:
-        `(*rows, num_segments, *features)`, where row `i` is segment `i + 1`. An empty segment gives
-        zeros.
-
-    Raises:
-        ValueError: if the shapes differ, `mode` is unknown, or an id is out of range.
-    """
-    x, ids = tensor("x", x), read_ids(segment_ids)
-    num_segments = core.check_pooling(x, ids, num_segments, mode)
-    indices, counts = [part.to(x.device) for part in _pool_plan(ids, num_segments, mode, check)]
-    features = x.shape[ids.ndim :]
-    pooled = _reduce(
-        x.flatten(0, ids.ndim - 1), indices, counts.view(-1, *[1] * len(features)), mode
-    )
-    return pooled.view(*ids.shape[:-1], num_segments, *features)
-
-
-def _reduce(x: Tensor, indices: Tensor, counts: Tensor, mode: PoolMode) -> Tensor:
-    if mode in ("first", "last"):
-        return take_rows(x, indices).masked_fill(counts == 0, 0)
-    with_spare_row = (counts.shape[0] + 1, *x.shape[1:])
-    inexact = x.dtype.is_floating_point or x.dtype.is_complex
-    if mode == "max":
-        targets = indices.view(-1, *counts.shape[1:])
-        real = x.masked_fill(targets == counts.shape[0], 0)
-        # torch shares a gradient with the initial value too, if that ties with the maximum.
-        start = x.new_full(with_spare_row, -math.inf if inexact else 0)
-        largest = start.scatter_reduce(0, targets.expand_as(x), real, "amax", include_self=False)
-        return largest[:-1].masked_fill(counts == 0, 0)
-    if mode == "mean" and not inexact:
-        x, inexact = x.float(), True
-    wide = x.to(torch.float32 if inexact else torch.int64) if x.itemsize < 4 else x
-    total = wide.new_zeros(with_spare_row).index_add(0, indices, wide)[:-1]
-    if mode == "mean":
-        total = total / counts.clamp(min=1)
-    return total.to(x.dtype) if inexact else total
-
-
-def _pool_shapes(ids: Tensor, num_segments: int, mode: str, check: bool) -> list[Tensor]:
-    size = math.prod(ids.shape[:-1]) * num_segments
-    sizes = (size if mode in ("first", "last") else ids.numel(), size)
-    return [ids.new_empty(n, dtype=torch.int64) for n in sizes]
-
-
-@opaque("pool_plan", "(Tensor ids, SymInt num_segments, str mode, bool check)", _pool_shapes)
-def _pool_plan(ids: Tensor, num_segments: int, mode: str, check: bool) -> list[Tensor]:
-    """Each token's pooled row (each row's token, for first and last), and each row's count."""
-    values = to_host(ids)
-    if check:
-        raise_first(core.segment_count_faults(num_segments, values))
-    size = math.prod(ids.shape[:-1]) * num_segments
-    indices = core.pool_targets(values, num_segments)
-    counts = np.bincount(indices, minlength=size)[:size]
-    if mode in ("first", "last"):
-        indices = np.where(counts, core.end_tokens(indices, size, last=mode == "last"), 0)
-    return [from_host(part.astype(np.int64), ids) for part in (indices, counts)]

@@ -7,10 +7,10 @@ from torch import Tensor
 
 from jaxpack._core.checks import raise_first
 from jaxpack._core.fills import IGNORED_LABEL, Scalar
-from jaxpack._core.unpadding import check_pad_shapes, check_unpad_shapes, index_faults
+from jaxpack._core.unpadding import as_grid, check_pad_shapes, check_unpad_shapes, index_faults
 from torch_bridge._interop.exchange import to_host
 from torch_bridge._ops.arrays import fill_for, integers, tensor
-from torch_bridge._ops.moves import spread_rows, take_tokens
+from torch_bridge._ops.moves import spread_rows, take_rows, take_tokens
 from torch_bridge._ops.planner import planned
 
 
@@ -30,8 +30,9 @@ def unpad_input(
         inputs: `(batch, seq_len, ...)`.
         attention_mask: `(batch, seq_len)`, bool or 0/1 in any dtype. Padding may be on the left, on
             the right or in holes.
-        position_ids: `(batch, seq_len)` or `(1, seq_len)`, with any further axes in front.
-        labels: `(batch, seq_len)`.
+        position_ids: `(batch, seq_len)` or `(1, seq_len)`, with any further axes in front; or
+            flat, as `(batch * seq_len,)`.
+        labels: `(batch, seq_len)`, or flat.
 
     Returns:
         `(inputs, indices, cu_seqlens, max_seqlen, position_ids, labels)`, where the batch and its
@@ -47,10 +48,12 @@ def unpad_input(
     indices, offsets, seqlens = planned(
         "attention_mask", mask, ["indices", "cu_seqlens", "seqlens"]
     )
+    position_ids, labels = as_grid(position_ids, mask.shape), as_grid(labels, mask.shape)
     check_unpad_shapes(mask.shape, inputs, position_ids, labels)
     if position_ids is not None:
         grids = position_ids.expand(*position_ids.shape[:-2], *mask.shape)
-        position_ids = grids.flatten(-2).index_select(-1, indices.to(grids.device))
+        position_ids = take_rows(grids.flatten(-2).movedim(-1, 0), indices).movedim(0, -1)
+        position_ids = position_ids.contiguous()
     if labels is not None:
         labels = take_tokens(labels, indices)
     longest = max([0, *seqlens.tolist()])

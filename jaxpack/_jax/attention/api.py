@@ -1,6 +1,5 @@
 """`segment_attention`."""
 
-import jax
 import jax.numpy as jnp
 from jax.lax import PrecisionLike
 from jaxtyping import Array, ArrayLike, Float, Integer
@@ -10,6 +9,7 @@ from jaxpack._core.attention import check_attention_shapes, read_window
 from jaxpack._jax.arrays import in_jax_dtype, vary_together
 from jaxpack._jax.attention.choice import Implementation, attend
 from jaxpack._jax.attention.kernel import Options
+from jaxpack._jax.routes import jitted
 from jaxpack._jax.segments import read_ids
 
 
@@ -77,7 +77,7 @@ def checked_attention(
     return _attention(ids, q, k, v, options, implementation)
 
 
-@jax.jit(static_argnums=(4, 5))
+@jitted("segment_attention", (4, 5))
 def _attention(
     ids: AnyArray,
     q: AnyArray,

@@ -71,3 +71,23 @@ def test_a_bad_file(tmp_path, text, match):
 def test_bad_arguments(call, match):
     with pytest.raises((TypeError, ValueError), match=match):
         call()
+
+
+@pytest.mark.parametrize(
+    ("text", "match"),
+    [
+        (
+            '{"format": "jaxpack.buckets", "version": 1, "sizes": [8.0]}',
+            "size 8.0, which is no int",
+        ),
+        ('{"format": "jaxpack.buckets", "version": 1, "sizes": [0]}', "size 0, which is no int"),
+        ('{"format": "jaxpack.buckets", "version": 1, "sizes": []}', 'no list of "sizes"'),
+        ('{"format": "jaxpack.buckets", "version": "1", "sizes": [8]}', r"'1'.*with save\(\)"),
+        ("[" * 100_000 + "]" * 100_000, "is not JSON"),
+    ],
+    ids=range(5),
+)
+def test_an_edited_file_is_named_with_its_fault(tmp_path, text, match):
+    (tmp_path / "edited.json").write_text(text)
+    with pytest.raises(ValueError, match=f"edited.json.*{match}"):
+        Buckets.load(tmp_path / "edited.json")

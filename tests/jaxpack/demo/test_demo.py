@@ -1,53 +1,11 @@
-import json
 import re
 
 import pytest
 
 from jaxpack.__main__ import main
 from jaxpack.demo import packing, training
-from jaxpack.demo.corpus import docstrings, read_sequences
+from jaxpack.demo.corpus import docstrings
 from tests.processes import python
-
-LINES = ["naïve", "a\u2028b\x0cc", " x"]
-BYTES = [list(line.encode()) for line in LINES]
-FORMS = {
-    "plain.txt": LINES,
-    "text.jsonl": [json.dumps({"text": line}, ensure_ascii=False) for line in LINES],
-    "ids-without-a-suffix": [json.dumps({"input_ids": ids, "text": "?"}) for ids in BYTES],
-}
-
-
-@pytest.mark.parametrize("name", FORMS)
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
-@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r", "\n\n \r\n"])
-def test_a_bom_crlf_or_empty_lines_change_nothing(tmp_path, name, encoding, newline):
-    (tmp_path / name).write_bytes(newline.join(["", *FORMS[name]]).encode(encoding))
-    assert [ids.tolist() for ids in read_sequences(tmp_path / name)] == BYTES
-
-
-@pytest.mark.parametrize(
-    ("content", "match"),
-    [
-        (None, "cannot read .*No such file"),
-        (b"", "is empty"),
-        (b"\xef\xbb\xbf\r\n \n", "is empty"),
-        (b"caf\xe9", r"not utf-8 text \(see byte 3\)"),
-        (b"a\0b", "NUL"),
-        (b'{"text": "a"}\n\n{"text": ', "line 3: not JSON"),
-        (b'{"body": "a"}', 'line 1: expected an object with "text" or "input_ids"'),
-        (b'{"text": null}', "must be a string"),
-        (b'{"text": "\\ud800"}', "surrogate"),
-        (b'{"text": ""}', "holds no tokens"),
-        (b'{"input_ids": [1, 2.5]}', "list of ints"),
-        (b'{"input_ids": [4294967301]}', "list of ints"),
-    ],
-)
-def test_a_bad_file_gets_one_line(tmp_path, content, match):
-    if content is not None:
-        (tmp_path / "data").write_bytes(content)
-    with pytest.raises(SystemExit, match=match) as stopped:
-        main([str(tmp_path / "data")])
-    assert "\n" not in stopped.value.code
 
 
 @pytest.mark.parametrize("command", [[], ["buckets"]])

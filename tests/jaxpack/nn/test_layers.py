@@ -95,3 +95,27 @@ def test_embedding_two_modalities():
     ]:
         with pytest.raises(ValueError, match=match):
             embed(ints([4, 2, -200]), embeddings)
+
+
+def in_linen(queries, keys, mask):
+    module = linen.MultiHeadAttention(2, attention_fn=attention)
+    return module.apply(module.init(jax.random.key(0), X), queries, keys, mask=mask)
+
+
+def in_nnx(queries, keys, mask):
+    return enable_packing(layer())(queries, keys, mask=mask)
+
+
+@pytest.mark.parametrize("call", [in_nnx, in_linen])
+@pytest.mark.parametrize("transform", [lambda f: f, jax.jit], ids=["eager", "jit"])
+def test_keys_from_another_buffer_are_refused_but_equal_ones_are_not(call, transform):
+    run, mask = transform(call), SegmentMask(IDS)
+    np.testing.assert_allclose(run(X, X.copy(), mask), call(X, None, mask), atol=1e-6)
+    with pytest.raises((ValueError, jax.errors.JaxRuntimeError), match="keys from another array"):
+        run(X, X[:, ::-1], mask).block_until_ready()
+
+
+def test_cross_attention_under_the_mask_that_the_error_suggests():
+    query_ids, key_ids, keys = IDS, ints([[1, 2, 2, 2, 2, 0]]), normal(1, 1, 6, 8)
+    got = in_nnx(X, keys, query_ids[..., None, :, None] == key_ids[..., None, None, :])
+    np.testing.assert_allclose(got[:, 3:5], in_nnx(X[:, 3:5], keys[:, 1:5], None), atol=1e-5)

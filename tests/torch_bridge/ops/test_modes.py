@@ -217,3 +217,71 @@ def test_a_forked_worker_packs_and_never_hangs():
     )
     ((total, errors),) = loader
     assert (total, len(errors)) == (2048 * 1024, 2)
+
+
+@pytest.mark.parametrize("program", ALL)
+@pytest.mark.parametrize("route", ["numpy", "jit"])
+def test_torch_func(program, route):
+    def loss(x, mask):
+        return program(x, mask).sin().sum()
+
+    batch = torch.stack([X, 2 * X]).requires_grad_()
+    (expected,) = torch.autograd.grad(sum(loss(x, MASK) for x in batch), batch)
+    with bridge.planning(route):
+        got = torch.func.vmap(torch.func.grad(loss), (0, None))(batch.detach(), MASK)
+    torch.testing.assert_close(got, expected)
+
+
+def test_torch_func_cannot_map_over_ids():
+    with pytest.raises(ValueError, match="cannot map over a mask or segment ids"):
+        torch.func.vmap(bridge.segment_positions)(MASK)
+
+
+@pytest.mark.parametrize("route", ["numpy", "jit"])
+def test_a_plan_from_inference_mode_serves_a_training_step(route):
+    with torch.inference_mode(), bridge.planning(route):
+        layout, indices = bridge.plan(MASK.clone(), capacity=8), bridge.unpad_input(X, MASK)[1]
+    x, table = X.clone().requires_grad_(), torch.nn.Embedding(4, 2)
+    packed = bridge.pack(x, layout) + table(layout.positions)
+    (
+        bridge.unpack(packed, layout) + bridge.pad_input(packed[:6], indices, 3, 4)[0]
+    ).sum().backward()
+    assert torch.equal(x.grad[..., 0], 2.0 * MASK)
+
+
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="whole graphs are supported from 2.13")
+@pytest.mark.parametrize("options", [{}, {"capacity": 8}, {"capacity": jaxpack.Buckets([4, 8])}])
+def test_a_whole_graph_plans(options):
+    def program(x, mask):
+        layout = bridge.plan(mask, **options)
+        return layout.segment_ids, bridge.unpack(bridge.pack(x, layout), layout)
+
+    torch.compiler.reset()
+    compiled = torch.compile(program, backend="aot_eager", fullgraph=True)
+    for mask in (MASK, MASK.triu()):
+        torch.testing.assert_close(compiled(X, mask), program(X, mask))
+
+
+def test_a_learned_scale_gets_its_gradient():
+    q, scale = X.double()[:, :, None], torch.tensor(0.7, dtype=torch.float64, requires_grad=True)
+
+    def attend(scale):
+        return bridge.segment_attention(q, q, q, MASK, scale=scale)
+
+    torch.testing.assert_close(attend(scale), attend(0.7))
+    assert torch.autograd.gradcheck(attend, scale)
+    with pytest.raises(ValueError, match="scale must be one number"):
+        attend(torch.ones(2))
+
+
+def test_a_learned_fill_is_refused():
+    with pytest.raises(TypeError, match="needs a gradient"):
+        bridge.pack(X, bridge.plan(MASK, align=2), fill=torch.nn.Parameter(torch.tensor(1.0)))
+
+
+def test_refilling_a_numpy_array_changes_no_gradient():
+    x, indices = torch.ones(2, requires_grad=True), torch.tensor([0, 1]).numpy()
+    padded = bridge.pad_input(x, indices, 1, 4)[0]
+    indices[:] = 2, 3
+    (padded * torch.arange(4)).sum().backward()
+    assert x.grad.tolist() == [0, 1]

@@ -5,6 +5,7 @@ from torch import Tensor
 
 from jaxpack._core.attention import check_attention_shapes, read_window
 from jaxpack._core.checks import check_choice
+from torch_bridge._interop.operators import on_values
 from torch_bridge._ops.arrays import tensor
 from torch_bridge._ops.attention import compiled
 from torch_bridge._ops.attention.choice import KERNELS, Implementation, attend
@@ -21,7 +22,7 @@ def segment_attention(
     *,
     causal: bool = False,
     window: tuple[int, int] | None = None,
-    scale: float | None = None,
+    scale: float | Tensor | None = None,
     dropout: float = 0.0,
     implementation: Implementation | None = None,
 ) -> Tensor:
@@ -41,7 +42,8 @@ def segment_attention(
             if they are on the CPU, or on CUDA and come from `plan`.
         causal: hide the tokens to a query's right.
         window: how many slots a query sees to its `(left, right)`, besides its own.
-        scale: multiplies the scores; `dim ** -0.5` by default.
+        scale: multiplies the scores; `dim ** -0.5` by default. A tensor of one element gets a
+            gradient.
         dropout: the chance that each attention weight is dropped.
         implementation: `"varlen"` insists on a fused CUDA kernel, `"npu"` on Ascend's, and
             `"sdpa"` uses neither. By default the first of these that can run is taken.
@@ -58,12 +60,17 @@ def segment_attention(
     if not q.is_floating_point():
         raise TypeError(f"q, k and v must be floats, got dtype {q.dtype}.")
     check_choice("implementation", implementation, tuple(KERNELS))
+    if isinstance(scale, Tensor):
+        if scale.numel() != 1:
+            raise ValueError(f"scale must be one number, got shape {tuple(scale.shape)}.")
+        # The kernels take a plain number, which would lose the derivative.
+        q, scale = q * scale.reshape(()), 1.0
     options = read_options(causal, window, scale, dropout)
     flat = in_one_dtype(*(x.flatten(0, -3) for x in (q, k, v)))
     if torch.compiler.is_compiling():
         out = compiled.attend(*flat, ids, options, implementation)
     else:
-        segments = segments_of(ids)
+        segments = on_values(segments_of, ids)
         out = attend(*flat, segments, options, implementation).contiguous()
         if out.is_cuda and out.requires_grad and sum(segments.lengths) == segments.tokens:
             # The kernel keeps its output for the backward pass, and callers may write to theirs.

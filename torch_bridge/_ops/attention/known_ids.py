@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from jaxpack._core.host_segments import Segments
+from jaxpack._core.segments import warn_of_negative_ids
 from torch_bridge._interop import compat
 from torch_bridge._interop.exchange import to_host
 from torch_bridge._ops.attention.placed import place
@@ -49,6 +50,7 @@ def segments_of(ids: Tensor) -> Segments:
         )
         return _parse(known.values, np.dtype(np.int32), ids.shape[-1])
     values = to_host(ids)
+    warn_of_negative_ids(values)
     return _parse(values.tobytes(), values.dtype, ids.shape[-1])
 
 

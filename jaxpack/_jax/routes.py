@@ -1,0 +1,44 @@
+"""Where the body of a public function runs: under `jit`, or on the host, which compiles nothing."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxpack._core.arrays import AnyArray, is_traced
+from jaxpack._core.compiling import ResultT, watched_jit
+
+Decorator = Callable[[Callable[..., ResultT]], Callable[..., ResultT]]
+
+
+def jitted(what: str, static_argnums: int | tuple[int, ...] = ()) -> Decorator[ResultT]:
+    """`what` names the public function, for the warning that it compiles too often."""
+    return lambda body: watched_jit(body, what, static_argnums)
+
+
+def on_host_or_jitted(what: str, static_argnums: int | tuple[int, ...] = ()) -> Decorator[ResultT]:
+    """For a body that also works on NumPy arrays. Its results are JAX arrays either way."""
+
+    def decorate(body: Callable[..., ResultT]) -> Callable[..., ResultT]:
+        compiled = watched_jit(body, what, static_argnums)
+
+        def call(*args: Any) -> ResultT:
+            if any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(args)):
+                return compiled(*args)
+            return jax.device_put(body(*args))
+
+        return call
+
+    return decorate
+
+
+def fetched(array: AnyArray) -> AnyArray:
+    """A mask or a plan on the host, unless it is traced, or pinned to the results' devices."""
+    is_free = isinstance(array, jax.Array) and not is_traced(array) and not array.committed
+    return np.asarray(array) if is_free else array
+
+
+def fetched_for(data: AnyArray, plan: AnyArray) -> AnyArray:
+    """`plan` on the host, if the data that it moves is there."""
+    return fetched(plan) if isinstance(data, np.ndarray) else plan

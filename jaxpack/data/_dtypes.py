@@ -1,0 +1,97 @@
+"""One dtype for each field in every batch, so that a jitted step does not compile again."""
+
+import logging
+import numbers
+
+import numpy as np
+
+_log = logging.getLogger("jaxpack.data")
+_OBJECT, _INT64 = np.dtype(object), np.dtype(np.int64)
+
+
+def as_numbers(value: object) -> np.ndarray | None:
+    """`value` as an array with the same numbers, or None if it is anything else."""
+    try:
+        array = np.asarray(value)
+    except ValueError:
+        return None
+    if array.dtype == np.float64 and isinstance(value, list) and (array >= 2.0**63).any():
+        # NumPy reads a mix of small and very large ints as floats.
+        exact = np.array(value, object)
+        if all(isinstance(item, numbers.Integral) for item in exact.flat):
+            return exact.astype(np.uint64) if array.min() >= 0 else None
+    return None if array.dtype.kind in "OUSMm" else array
+
+
+class Dtypes:
+    """What each field has held so far. A field's dtype is one that holds all of it."""
+
+    def __init__(self) -> None:
+        self._seen: dict[str, frozenset[np.dtype]] = {}
+        self._given: dict[str, np.dtype] = {}
+
+    def see(self, name: str, value: object) -> None:
+        if (dtype := _dtype_of(value)) is not None and dtype not in self._seen.get(name, ()):
+            self._add(name, {dtype})
+
+    def has_objects(self, name: str) -> bool:
+        return _OBJECT in self._seen.get(name, ())
+
+    def settle(self, name: str, arrays: list[np.ndarray]) -> np.dtype:
+        """The dtype for a batch that has these values."""
+        own = {array.dtype for array in arrays}
+        # A field with one bad example, which is refused in its own batch, stays numbers in others.
+        seen = self._add(name, own)
+        dtype = _common(seen if _OBJECT in own else seen - {_OBJECT})
+        if (before := self._given.setdefault(name, dtype)) != dtype:
+            self._given[name] = dtype
+            _log.warning(
+                "The field %r was %s in earlier batches, and is %s from here on, so a jitted step "
+                "will compile again. Give it one type in every example.",
+                *(name, before, dtype),
+            )
+        return dtype
+
+    def _add(self, name: str, dtypes: set[np.dtype]) -> frozenset[np.dtype]:
+        before = self._seen.get(name, frozenset())
+        self._seen[name] = now = before | dtypes
+        if _is_mixed(now) and not _is_mixed(before):
+            _log.warning(
+                "The field %r holds numbers in some examples, and None or other objects in others. "
+                "So it is an array of objects, which jit refuses. Replace those values.",
+                name,
+            )
+        return now
+
+
+def _dtype_of(value: object) -> np.dtype | None:
+    """None for an empty list, which shows no type."""
+    if isinstance(value, list) and (not value or _are_small_ints(value)):
+        return _INT64 if value else None
+    array = as_numbers(value)
+    return _OBJECT if array is None else array.dtype if array.size else None
+
+
+def _are_small_ints(values: list) -> bool:
+    """A sum has the widest type of its terms, and takes a tenth of the time of an array."""
+    try:
+        return type(values[0]) is int and type(total := sum(values)) is int and abs(total) < 2**62
+    except TypeError:
+        return False
+
+
+def _is_mixed(dtypes: frozenset[np.dtype]) -> bool:
+    return _OBJECT in dtypes and len(dtypes) > 1
+
+
+def _common(dtypes: frozenset[np.dtype]) -> np.dtype:
+    dtype = np.result_type(*dtypes)
+    are_whole = all(each.kind in "biu" for each in dtypes)
+    return np.dtype(np.uint64) if are_whole and dtype.kind == "f" else dtype
+
+
+def is_unchanged_in(dtype: np.dtype, array: np.ndarray) -> bool:
+    """Whether each integer survives. A float has 53 bits for one, and an unsigned type no sign."""
+    if array.dtype == dtype or array.dtype.kind not in "iu" or dtype.kind == "O":
+        return True
+    return array.astype(dtype).tolist() == array.tolist()

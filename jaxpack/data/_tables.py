@@ -1,0 +1,102 @@
+"""What pandas and Hugging Face datasets need. Neither is imported unless the caller uses it."""
+
+import sys
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+
+def _is(value: object, module: str, *names: str) -> bool:
+    return isinstance(value, tuple(getattr(sys.modules.get(module), name, ()) for name in names))
+
+
+def without_labels(examples: Any, **columns: Any) -> list[Any]:
+    """The examples, and then each column that has an entry for each, all indexed by one number.
+
+    A pandas index that is a shuffle of 0, 1, 2 and so on is that number, as in `examples[i]`.
+    Under any other index it is the position.
+    """
+    if not _is(examples, "pandas", "Series", "DataFrame"):
+        return [examples, *columns.values()]
+    index = examples.index
+    is_shuffle = set(index) == set(range(len(index)))
+    order = (index.argsort() if is_shuffle else np.arange(len(index))).tolist()
+
+    def in_order(name: str, column: Any) -> Any:
+        if name == "lengths" and isinstance(column, Mapping):
+            return {field: in_order(name, values) for field, values in column.items()}
+        if isinstance(column, Mapping):
+            column = by_label(name, column, index)
+        elif _is(column, "pandas", "Series") and not column.index.equals(index):
+            column = by_label(name, column.to_dict(), index)
+        if isinstance(column, str) or not hasattr(column, "__len__") or len(column) != len(order):
+            return column
+        values = list(column)
+        return [values[at] for at in order]
+
+    rows = examples.to_dict("records") if examples.ndim == 2 else examples.tolist()
+    return [in_order("examples", rows), *(in_order(*item) for item in columns.items())]
+
+
+def by_label(name: str, values: Mapping[Any, object], labels: Any) -> list[object]:
+    if missing := [label for label in labels if label not in values]:
+        raise ValueError(f"{name} has no entry for example {missing[0]!r}. Give one for each.")
+    return [values[label] for label in labels]
+
+
+def is_arrow_column(examples: Any, name: str) -> bool:
+    """Whether a Hugging Face dataset stores the field just as its examples will show it."""
+    return (
+        _is(examples, "datasets", "Dataset")
+        and examples.format["type"] != "custom"
+        and name in examples.column_names
+    )
+
+
+def arrow_lengths(examples: Any, name: str) -> np.ndarray:
+    import pyarrow as pa
+    import pyarrow.compute as pc
+
+    lengths = [np.zeros(0, np.int64)]
+    for table in examples.select_columns(name).with_format("arrow").iter(10_000):
+        for chunk in table[name].chunks:
+            lists = chunk.storage if isinstance(chunk, pa.ExtensionArray) else chunk
+            if not hasattr(lists, "value_lengths"):
+                raise TypeError(
+                    f"the column {name!r} must hold lists, got {lists.type}. "
+                    "Tokenize text first, and put a single image in a list."
+                )
+            lengths.append(pc.fill_null(lists.value_lengths(), 0).to_numpy())
+    return np.concatenate(lengths)
+
+
+def integer_columns(examples: Any) -> set[str]:
+    """The fields that Arrow stores as integers, in lists or not. A NaN in one was a null."""
+    if not _is(examples, "datasets", "Dataset") or examples.format["type"] == "custom":
+        return set()
+    import pyarrow as pa
+
+    def holds_integers(kind: Any) -> bool:
+        inner = getattr(kind, "value_type", None)
+        return (
+            holds_integers(inner) if isinstance(inner, pa.DataType) else pa.types.is_integer(kind)
+        )
+
+    return {field.name for field in examples.data.schema if holds_integers(field.type)}
+
+
+def telling_examples(examples: Any) -> list[int]:
+    """For each column of numbers in Arrow, the examples that show all of its Python types."""
+    if not _is(examples, "datasets", "Dataset") or examples.format["type"] is not None:
+        return []
+    import pyarrow as pa
+    import pyarrow.compute as pc
+
+    found = set()
+    for field in examples.data.schema:
+        has_nulls = pa.types.is_primitive(field.type) and examples.data[field.name].null_count
+        if has_nulls or field.type == pa.uint64():
+            column = examples.select_columns(field.name).with_format("arrow")[:][field.name]
+            found |= {pc.index(column.is_null(), True), pc.index(column, pc.max(column))}
+    return sorted(at.as_py() for at in found if at.as_py() >= 0)

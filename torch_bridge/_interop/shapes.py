@@ -1,0 +1,58 @@
+"""The shapes of a JAX function's results, while `torch.compile` has sizes that are symbols."""
+
+from collections.abc import Callable, Sequence
+
+import jax
+import torch
+from jax.tree_util import PyTreeDef
+from jaxtyping import PyTree
+from torch import Tensor
+
+from torch_bridge._interop.exchange import WIDE_DTYPES
+
+Size = int | torch.SymInt
+# All that JAX writes in a symbolic size, besides sums, products and powers.
+_FUNCTIONS = {
+    "floordiv": lambda a, b: a // b,
+    "mod": lambda a, b: a % b,
+    "max": torch.sym_max,
+    "min": torch.sym_min,
+}
+
+
+def result_templates(
+    function: Callable[..., PyTree], tensors: Sequence[Tensor]
+) -> tuple[list[Tensor], PyTreeDef]:
+    """For each result, a tensor of its shape and dtype that holds no data."""
+    symbols = {str(n): n for x in tensors for n in x.shape if isinstance(n, torch.SymInt)}
+    names = {text: f"size{i}" for i, text in enumerate(symbols)}
+    scope = jax.export.SymbolicScope()
+
+    def in_jax(size: Size) -> object:
+        return jax.export.symbolic_shape(names.get(str(size), str(size)), scope=scope)[0]
+
+    try:
+        results = _results(function, tensors, in_jax)
+    except Exception:
+        # The function needs real sizes. Reading them makes torch compile for each shape.
+        results = _results(function, tensors, int)
+    known = {**_FUNCTIONS, **{names[text]: size for text, size in symbols.items()}}
+    leaves, structure = jax.tree.flatten(results)
+    return [
+        torch.empty((), dtype=getattr(torch, leaf.dtype.name)).expand(
+            [eval(str(size).replace("^", "**"), known) for size in leaf.shape]
+        )
+        for leaf in leaves
+    ], structure
+
+
+def _results(
+    function: Callable[..., PyTree], tensors: Sequence[Tensor], convert: Callable[[Size], object]
+) -> PyTree:
+    is_wide = any(x.dtype in WIDE_DTYPES for x in tensors)
+    with jax.enable_x64(is_wide or jax.enable_x64.value):
+        given = [
+            jax.ShapeDtypeStruct(tuple(map(convert, x.shape)), str(x.dtype).removeprefix("torch."))
+            for x in tensors
+        ]
+        return jax.eval_shape(function, *given)
