@@ -1,16 +1,23 @@
 """The arguments of `unpad_input` and `pad_input`, on both backends."""
 
+from typing import TYPE_CHECKING, TypeVar, cast
+
 import numpy as np
 
-from jaxpack._core.arrays import AnyArray, ArrayOrTensorT, HasShape, Shape
+from jaxpack._core.arrays import AnyArray, HasShape, Shape
 from jaxpack._core.checks import Faults, check_leading, check_same_shape
 from jaxpack._core.sizes import refuse_past_int32, static_int
 
+if TYPE_CHECKING:
+    import torch
 
-def as_grid(values: ArrayOrTensorT | None, grid: Shape) -> ArrayOrTensorT | None:
+GridT = TypeVar("GridT", bound="AnyArray | torch.Tensor")
+
+
+def as_grid(values: GridT | None, grid: Shape) -> GridT | None:
     """Fold a flat array that has a value for each slot of the grid. Leave any other as it is."""
     if values is not None and values.ndim == 1 and values.shape[0] == grid[0] * grid[1]:
-        return values.reshape(grid)
+        return cast(GridT, values.reshape(grid))
     return values
 
 

@@ -9,7 +9,7 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Integer, PyTree, Shaped
 
 from jaxpack._core import multimodal as core
-from jaxpack._core.arrays import AnyArray, Shape, is_number_list, is_traced
+from jaxpack._core.arrays import AnyArray, ArrayT, Shape, is_number_list, is_traced
 from jaxpack._core.checks import Faults
 from jaxpack._core.masks import mask_faults
 from jaxpack._core.multimodal import ByTokenId, TokenIds
@@ -151,15 +151,15 @@ def _verify(shapes: list[Shape], *given: ArrayLike | None) -> None:
 
 
 @on_host_or_jitted("merge_multimodal_embeddings")
-def _overwrite_all(embeds: Array, writes: PyTree) -> Array:
+def _overwrite_all(embeds: ArrayT, writes: PyTree) -> ArrayT:
     for write in writes:
         embeds = _overwrite(embeds, *write)
     return embeds
 
 
 def _overwrite(
-    embeds: Array, where: Array, parts: list[Array], valid: Array | None, offset: Array | None
-) -> Array:
+    embeds: ArrayT, where: ArrayT, parts: list[ArrayT], valid: ArrayT | None, offset: ArrayT | None
+) -> ArrayT:
     tokens, hidden, xp = where.size, embeds.shape[-1], namespace(embeds)
     pieces = [
         part.reshape(math.prod(part.shape[:-1]), hidden).astype(embeds.dtype)

@@ -6,7 +6,7 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Integer, Shaped
 
 from jaxpack._core import packed_seqs as core
-from jaxpack._core.arrays import is_traced
+from jaxpack._core.arrays import ArrayT, is_traced
 from jaxpack._core.buckets import Buckets
 from jaxpack._core.checks import check_same_shape
 from jaxpack._core.fills import Scalar, fill_for
@@ -71,8 +71,8 @@ def preprocess_packed_seqs(
 
 @on_host_or_jitted("preprocess_packed_seqs", 4)
 def _preprocess(
-    ids: Array, labels: Array | None, fill: ArrayLike | None, mask: Array, request: Request
-) -> tuple[Array, Array, Array | None, Array, Array]:
+    ids: ArrayT, labels: ArrayT | None, fill: ArrayLike | None, mask: ArrayT, request: Request
+) -> tuple[ArrayT, ArrayT, ArrayT | None, ArrayT, ArrayT]:
     layout, planner = make_plan(mask, request)
     return (
         gather_grid(ids, layout.indices)[None],
@@ -136,7 +136,7 @@ def postprocess_packed_seqs(
 
 
 @on_host_or_jitted("postprocess_packed_seqs", 2)
-def _postprocess(output: Array, spans: list[Array], seq_len: int) -> Array:
+def _postprocess(output: ArrayT, spans: list[ArrayT], seq_len: int) -> ArrayT:
     (starts, kept), xp = core.kept_spans(*spans), namespace(output)
     columns = xp.arange(seq_len, dtype="int32")[None]
     sources = xp.where(columns < kept[:, None], starts[:, None] + columns, output.shape[1])

@@ -82,7 +82,7 @@ def map_jax_leaves(
     found, structure = jax.tree.flatten_with_path(tree, is_leaf=is_number_list)
     if any(isinstance(leaf, Mapping) for _, leaf in found):
         return map_jax_leaves(
-            move, structure.unflatten(as_dicts(leaf for _, leaf in found)), fill, leading
+            move, jax.tree.unflatten(structure, as_dicts(leaf for _, leaf in found)), fill, leading
         )
     fills = fills_by_leaf(fill, [path for path, _ in found])
     ready = []

@@ -79,17 +79,15 @@ def read_mask(
         return mask, Request(name, align, masks.fixed_capacity(capacity), check)
     if not check and not sized_by_values:
         # It may overflow, which only the jitted planner allows for.
-        return jnp.asarray(mask != 0) if isinstance(mask, np.ndarray) else mask, Request(
-            name, align, masks.fixed_capacity(capacity), False
-        )
+        mask = jnp.asarray(mask != 0) if isinstance(mask, np.ndarray) else mask
+        return mask, Request(name, align, masks.fixed_capacity(capacity), False)
     values = np.asarray(mask)
     if check:
         raise_first(masks.mask_faults(name, values))
     real = values.astype(bool)
     size = masks.choose_capacity(masks.measure_rows(real).lengths, align, capacity)
-    return real if isinstance(fetched(mask), np.ndarray) else mask, Request(
-        name, align, size, False
-    )
+    mask = real if isinstance(fetched(mask), np.ndarray) else mask
+    return mask, Request(name, align, size, False)
 
 
 def make_plan(mask: ArrayT, request: Request) -> tuple[Layout[ArrayT], Planner[ArrayT]]:
@@ -122,5 +120,5 @@ def make_plan(mask: ArrayT, request: Request) -> tuple[Layout[ArrayT], Planner[A
 
 
 @on_host_or_jitted("plan", 1)
-def _plan(mask: jax.Array, request: Request) -> Layout[jax.Array]:
+def _plan(mask: ArrayT, request: Request) -> Layout[ArrayT]:
     return make_plan(mask, request)[0]

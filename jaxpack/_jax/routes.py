@@ -1,29 +1,37 @@
 """Where the body of a public function runs: under `jit`, or on the host, which compiles nothing."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Protocol, runtime_checkable
 
 import jax
 import numpy as np
+from jaxtyping import PyTree
 
 from jaxpack._core.arrays import AnyArray, is_traced
 from jaxpack._core.compiling import ResultT, watched_jit
 
-Decorator = Callable[[Callable[..., ResultT]], Callable[..., ResultT]]
+Body = Callable[..., Any]
 
 
-def jitted(what: str, static_argnums: int | tuple[int, ...] = ()) -> Decorator[ResultT]:
+@runtime_checkable
+class Decorator(Protocol):
+    def __call__(self, body: Callable[..., ResultT], /) -> Callable[..., ResultT]: ...
+
+
+def jitted(what: str, static_argnums: int | tuple[int, ...] = ()) -> Decorator:
     """`what` names the public function, for the warning that it compiles too often."""
     return lambda body: watched_jit(body, what, static_argnums)
 
 
-def on_host_or_jitted(what: str, static_argnums: int | tuple[int, ...] = ()) -> Decorator[ResultT]:
+def on_host_or_jitted(
+    what: str, static_argnums: int | tuple[int, ...] = ()
+) -> Callable[[Body], Body]:
     """For a body that also works on NumPy arrays. Its results are JAX arrays either way."""
 
-    def decorate(body: Callable[..., ResultT]) -> Callable[..., ResultT]:
+    def decorate(body: Body) -> Body:
         compiled = watched_jit(body, what, static_argnums)
 
-        def call(*args: Any) -> ResultT:
+        def call(*args: object) -> PyTree:
             if any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(args)):
                 return compiled(*args)
             return jax.device_put(body(*args))

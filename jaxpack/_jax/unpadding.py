@@ -5,7 +5,7 @@ import functools
 import numpy as np
 from jaxtyping import Array, ArrayLike, Integer, Shaped
 
-from jaxpack._core.arrays import is_traced
+from jaxpack._core.arrays import ArrayT, is_traced
 from jaxpack._core.buckets import Buckets
 from jaxpack._core.fills import IGNORED_LABEL, Scalar, fill_for
 from jaxpack._core.primitives import namespace
@@ -74,12 +74,12 @@ def unpad_input(
 @on_host_or_jitted("unpad_input", 0)
 def _unpad(
     request: Request,
-    mask: Array,
-    inputs: Array,
-    positions: Array | None,
-    labels: Array | None,
+    mask: ArrayT,
+    inputs: ArrayT,
+    positions: ArrayT | None,
+    labels: ArrayT | None,
     fill: ArrayLike | None,
-) -> tuple[Array, Array, Array, Array | None, Array | None]:
+) -> tuple[ArrayT, ArrayT, ArrayT, ArrayT | None, ArrayT | None]:
     layout, xp = make_plan(mask, request)[0], namespace(mask)
     if positions is not None:
         grids = xp.broadcast_to(positions, positions.shape[:-2] + mask.shape)

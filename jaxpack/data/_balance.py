@@ -10,7 +10,7 @@ from jaxpack.data._bin_pack import bin_pack
 from jaxpack.data._lengths import aligned_within, as_lengths
 
 _CLOSE_ENOUGH = 1e-5
-_MOST_GIVEN, _MOST_TAKEN = 128, 1024
+_MOST_GIVEN, _MOST_TAKEN, _PARTNERS = 128, 1024, 16
 _SEARCH_STEPS = 1_000_000
 
 
@@ -59,9 +59,7 @@ def balance(
     if owners is None:
         owners = _any_that_fits(slots, parts, capacity)
     _exchange(owners, work, slots, parts, capacity)
-    order = np.argsort(owners, kind="stable")
-    ends = np.bincount(owners, minlength=parts).cumsum()
-    shares = [share.tolist() for share in np.split(order, ends[:-1])]
+    shares = [share.tolist() for share in _members(owners, np.arange(len(owners)), parts)]
     for share in shares:
         if not share and len(longest := max(shares, key=len)) > 1:
             share.append(longest.pop())
@@ -86,18 +84,19 @@ def _heaviest_first(
     """Give each sequence to the lightest part that has room, or return None if none has."""
     owners = np.zeros(len(work), np.int64)
     heap = [(0.0, 0, part) for part in range(parts)]
+    # The parts that lacked room wait here, emptiest first, until a sequence is short enough.
+    full: list[tuple[int, tuple[float, int, int]]] = []
     order = np.argsort(-work, kind="stable")
     for at, cost, size in zip(order, work[order].tolist(), slots[order].tolist(), strict=True):
-        full = []
-        while heap[0][1] + size > capacity:
-            full.append(heapq.heappop(heap))
-            if not heap:
-                return None
+        while full and full[0][0] + size <= capacity:
+            heapq.heappush(heap, heapq.heappop(full)[1])
+        while heap and heap[0][1] + size > capacity:
+            heapq.heappush(full, (heap[0][1], heapq.heappop(heap)))
+        if not heap:
+            return None
         load, used, part = heap[0]
         owners[at] = part
         heapq.heapreplace(heap, (load + cost, used + size, part))
-        for entry in full:
-            heapq.heappush(heap, entry)
     return owners
 
 
@@ -110,31 +109,46 @@ def _exchange(
     long sequence for several short ones moves work without moving tokens.
     """
     floor = max(work.sum() / parts, work.max(initial=0)) * (1 + _CLOSE_ENOUGH)
-    by_length = np.argsort(slots, kind="stable")
+    loads, room = np.bincount(owners, work, parts), capacity - np.bincount(owners, slots, parts)
+    shares = _members(owners, np.argsort(slots, kind="stable"), parts)
+    tried = 0
     for _ in range(256 + 8 * parts):
-        loads = np.bincount(owners, work, parts)
-        room = capacity - np.bincount(owners, slots, parts)
         heavy = loads.argmax()
-        if loads[heavy] <= floor:
+        if loads[heavy] <= floor or tried >= parts:
             return
-        order = by_length[np.argsort(owners[by_length], kind="stable")]
-        given = _thinned(order[owners[order] == heavy], _MOST_GIVEN)
-        partners, starts, stops = _runs(owners[order], parts)
+        # Only a few parts at a time are looked at, from the lightest, so a trade takes fixed time.
+        partners = np.sort(np.argsort(loads)[tried : tried + _PARTNERS])
+        order = np.concatenate([shares[part] for part in partners])
+        given = _thinned(shares[heavy], _MOST_GIVEN)
+        takers, starts, stops = _runs(owners[order], partners)
         sums = (np.append(0, values[order].cumsum()) for values in (work, slots))
         work_back, slots_back = (running[stops] - running[starts] for running in sums)
         shed, moved = work[given, None] - work_back, slots[given, None] - slots_back
-        gain = np.minimum(shed, loads[heavy] - loads[partners] - shed)
-        gain[(moved > room[partners]) | (-moved > room[heavy])] = 0
+        gain = np.minimum(shed, loads[heavy] - loads[takers] - shed)
+        gain[(moved > room[takers]) | (-moved > room[heavy])] = 0
         give, take = np.unravel_index(gain.argmax(), gain.shape)
         if gain[give, take] <= 0:
-            return
+            tried += _PARTNERS
+            continue
+        tried = 0
         owners[order[starts[take] : stops[take]]] = heavy
-        owners[given[give]] = partners[take]
+        owners[given[give]] = takers[take]
+        both = np.concatenate([shares[heavy], shares[takers[take]]])
+        both = both[np.lexsort((both, slots[both]))]
+        for part in (heavy, takers[take]):
+            shares[part] = share = both[owners[both] == part]
+            loads[part], room[part] = work[share].sum(), capacity - slots[share].sum()
 
 
-def _runs(owners: np.ndarray, parts: int) -> np.ndarray:
+def _members(owners: np.ndarray, order: np.ndarray, parts: int) -> list[np.ndarray]:
+    """Each part's sequences, as they come in `order`."""
+    ends = np.bincount(owners, minlength=parts).cumsum()
+    return np.split(order[np.argsort(owners[order], kind="stable")], ends[:-1])
+
+
+def _runs(owners: np.ndarray, parts: np.ndarray) -> np.ndarray:
     """The owner, start and stop of short runs within sorted `owners`, an empty one for each too."""
-    runs = [np.stack([np.arange(parts), *np.zeros((2, parts), np.int64)])]
+    runs = [np.stack([parts, *np.zeros((2, len(parts)), np.int64)])]
     for length in (1, 2, 3):
         lasts = owners[length - 1 :]
         starts = _thinned(np.flatnonzero(owners[: len(lasts)] == lasts), _MOST_TAKEN)

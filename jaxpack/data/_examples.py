@@ -135,7 +135,7 @@ def see(record: Record, dtypes: Dtypes, options: Options) -> None:
 
 
 def _length(value: Any) -> int:
-    return len(value) if isinstance(value, list) or getattr(value, "ndim", 0) else 0
+    return len(value) if isinstance(value, list) or getattr(value, "ndim", 0) > 0 else 0
 
 
 def has_batch_axis(record: Record, options: Options) -> bool:
@@ -164,7 +164,7 @@ def without_batch_axis(record: Record, options: Options) -> Record:
 def refuse_nulls(record: Record, example: int, options: Options, integers: Iterable[str]) -> None:
     """Arrow turns a list of integers with a null into floats with a NaN."""
     for name in (options.tokens, *integers):
-        value = record.get(name)
+        value: Any = record.get(name)
         if not hasattr(value, "dtype") or (name == options.tokens and np.ndim(value) != 1):
             continue
         if (array := np.asarray(value)).dtype.kind == "f" and np.isnan(array).any():

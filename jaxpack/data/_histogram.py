@@ -6,8 +6,6 @@ Version 1 of the order of `PackedBatches` rests on every choice made here, ties 
 
 import bisect
 import heapq
-import itertools
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -20,12 +18,12 @@ _SPREAD_ATTEMPTS = 4
 _CACHEFUL = 2**18
 
 
-class Kind(NamedTuple):
-    """`repeats` equal items. Besides its size, each needs so much of every other limit."""
+class Kinds(NamedTuple):
+    """Kind `k` is `repeats[k]` items of `sizes[k]`, which each need `needs[:, k]` of the limits."""
 
-    size: int
-    needs: tuple[int, ...]
-    repeats: int
+    sizes: np.ndarray
+    repeats: np.ndarray
+    needs: np.ndarray
 
 
 class Bins(NamedTuple):
@@ -39,17 +37,15 @@ class Bins(NamedTuple):
         return np.diff(int64_offsets(values[self.items])[self.offsets])
 
 
-def pack_kinds(
-    kinds: Sequence[Kind], items: np.ndarray, capacity: int, limits: tuple[int, ...]
-) -> Bins:
+def pack_kinds(kinds: Kinds, items: np.ndarray, capacity: int, limits: tuple[int, ...]) -> Bins:
     """Pack `items`, which are listed kind after kind. Each must fit an empty bin.
 
     Best fit leaves the small items for last, where a limit on their number wastes whole bins.
     So with limits, spreading the items over a fixed number of bins is tried too.
     """
     best = _place(kinds, capacity, limits, spread_over=0)
-    if limits and kinds:
-        totals = np.array([kind.repeats for kind in kinds]) @ [(k.size, *k.needs) for k in kinds]
+    if limits and len(items):
+        totals = np.vstack([kinds.sizes, kinds.needs]) @ kinds.repeats
         fewest = int((-(-totals // (max(capacity, 1), *limits))).max())
         for _ in range(_SPREAD_ATTEMPTS):
             if (best.bins - fewest) * 1000 <= fewest:
@@ -72,31 +68,32 @@ class _OpenBins:
 
     def __init__(self, limits: int) -> None:
         self.spaces: list[int] = []
-        self.runs: dict[int, list[_Run]] = {}
+        # A stack for each space, by (space, depth). With a list for each, long contexts would keep
+        # the garbage collector walking the whole heap, for longer than the packing takes.
+        self.runs: dict[tuple[int, int], _Run] = {}
+        self.depths: dict[int, int] = {}
         self.waiting: list[list[tuple[int, int, _Run]]] = [[] for _ in range(limits)]
 
     def add(self, space: int, run: _Run) -> None:
-        if space in self.runs:
-            self.runs[space].append(run)
-        else:
-            self.runs[space] = [run]
+        if not (depth := self.depths.get(space, 0)):
             bisect.insort(self.spaces, space)
+        self.runs[space, depth], self.depths[space] = run, depth + 1
 
-    def reopen(self, needs: tuple[int, ...]) -> None:
+    def reopen(self, needs: list[int]) -> None:
         for need, waiting in zip(needs, self.waiting, strict=True):
             while waiting and -waiting[0][0] >= need:
                 self.add(*heapq.heappop(waiting)[1:])
 
-    def take(self, size: int, needs: tuple[int, ...], emptiest: bool) -> tuple[int, _Run] | None:
+    def take(self, size: int, needs: list[int], emptiest: bool) -> tuple[int, _Run] | None:
         """Remove the fullest run, or the emptiest, that has room for an item."""
         spaces = self.spaces
         while spaces and spaces[-1] >= size:
             at = -1 if emptiest else bisect.bisect_left(spaces, size)
             space = spaces[at]
-            runs = self.runs[space]
-            run = runs.pop()
-            if not runs:
-                del spaces[at], self.runs[space]
+            self.depths[space] = depth = self.depths[space] - 1
+            run = self.runs.pop((space, depth))
+            if not depth:
+                del spaces[at], self.depths[space]
             for limit, room in enumerate(run[3]):
                 if room < needs[limit]:
                     heapq.heappush(self.waiting[limit], (-room, space, run))
@@ -107,14 +104,14 @@ class _OpenBins:
 
 
 def _place(
-    kinds: Sequence[Kind], capacity: int, limits: tuple[int, ...], *, spread_over: int
+    kinds: Kinds, capacity: int, limits: tuple[int, ...], *, spread_over: int
 ) -> _Placements:
     """Best fit, or worst fit into `spread_over` bins. Either opens more bins where it must."""
     steps: list[int] = []
     open_bins, opened = _OpenBins(len(limits)), spread_over
     if spread_over:
         open_bins.add(capacity, (0, spread_over, 0, limits))
-    for size, needs, left in kinds:
+    for size, left, *needs in zip(*np.vstack(kinds).tolist(), strict=True):
         if limits:
             open_bins.reopen(needs)
         while left:
@@ -152,13 +149,13 @@ def _gather(placements: _Placements, items: np.ndarray) -> Bins:
     return Bins(packed, offsets)
 
 
-def sort_into_kinds(sizes: np.ndarray, needs: np.ndarray) -> tuple[list[Kind], np.ndarray]:
+def sort_into_kinds(sizes: np.ndarray, needs: np.ndarray) -> tuple[Kinds, np.ndarray]:
     """The kinds, neediest and then largest first, and the items in that order.
 
     `needs` is `(limits, items)`. Equal items keep their order.
     """
     if not len(sizes):
-        return [], np.zeros(0, np.int64)
+        return Kinds(sizes, sizes, needs), np.zeros(0, np.int64)
     varied = [need for need in needs[::-1] if need.min() < need.max()]
     if not varied and sizes.max() < min(len(sizes), 2**16):
         items, edges = _counting_sort(sizes)
@@ -168,8 +165,7 @@ def sort_into_kinds(sizes: np.ndarray, needs: np.ndarray) -> tuple[list[Kind], n
         changed = np.any([np.diff(key[items]) for key in keys], axis=0)
         edges = np.concatenate([[0], np.flatnonzero(changed) + 1, [len(items)]])
     heads = items[edges[:-1]]
-    columns = sizes[heads].tolist(), map(tuple, needs.T[heads].tolist()), np.diff(edges).tolist()
-    return list(itertools.starmap(Kind, zip(*columns, strict=True))), items
+    return Kinds(sizes[heads], np.diff(edges), needs[:, heads]), items
 
 
 def _counting_sort(sizes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -87,7 +87,7 @@ def test_a_fill_for_the_field_of_a_named_tuple(lib, convert):
         lambda lib, x, ids: lib.segment_mask(ids),
         lambda lib, x, ids: lib.segment_pool(x, ids, num_segments=1, check=False),
         lambda lib, x, ids: lib.segment_attention(*[x[:, None, None]] * 3, ids),
-        lambda lib, x, ids: jaxpack.mean_loss(x, ids, weights=None),
+        lambda lib, x, ids: jaxpack.mean_loss(x.tolist(), ids.tolist(), weights=None),
     ],
 )
 def test_an_id_of_minus_one_is_warned_of(lib, convert, call):

@@ -109,7 +109,7 @@ class _Wrapped:
             return self._positional, list(args)
         leaves, structure = jax.tree.flatten((args, kwargs))
         if any(isinstance(leaf, Mapping) for leaf in leaves):
-            return self._bind(*structure.unflatten(as_dicts(leaves)))
+            return self._bind(*jax.tree.unflatten(structure, as_dicts(leaves)))
         read = [_read(leaf) for leaf in leaves]
         roles = tuple(role for role, _ in read)
         if (program := self._programs.get((structure, roles))) is None:
