@@ -157,6 +157,22 @@ def _scaling() -> Iterator[Figure]:
     peak = int(subprocess.check_output(command, input=lengths.tobytes()))
     yield Figure(work, "peak memory of the process", peak / 2**30, " GiB", at_most=2)
 
+    def long_contexts(count: int) -> Callable[[], object]:
+        lengths = np.random.default_rng(0).integers(1, 2**17, count)
+        return lambda: bin_pack(lengths, capacity=2**17)
+
+    def many_ranks(count: int) -> Callable[[], object]:
+        lengths, parts = _lengths(count), count // 32
+        capacity = int(lengths.sum() / parts * 1.02)
+        return lambda: balance(lengths, parts=parts, costs=lengths**2, capacity=capacity)
+
+    for work, make, count in [
+        ("bin_pack, 200,000 lengths of up to 131,072", long_contexts, 200_000),
+        ("balance, 32,000 sequences on 1,000 ranks", many_ranks, 32_000),
+    ]:
+        timed = race(work, {"jaxpack": make(count)}, limits={"a tenth": make(count // 10)})
+        yield timed.cost("jaxpack", "a tenth", at_most=12)
+
 
 def _balance() -> Iterator[Figure]:
     def excess(seed: int, power: int, headroom: float | None) -> float:

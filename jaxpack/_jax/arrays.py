@@ -12,7 +12,7 @@ from jaxpack._core.forks import refuse_after_fork
 Arrays = tuple[jax.Array, ...]
 
 
-def as_numbers(name: str, value: object) -> AnyArray:
+def as_numbers(name: str, value: object, copy: bool = True) -> AnyArray:
     """`value` as a JAX or NumPy array of numbers, in its own dtype and without a transfer.
 
     A NumPy array is copied: JAX reads it after the call has returned, when its owner may refill it.
@@ -25,7 +25,7 @@ def as_numbers(name: str, value: object) -> AnyArray:
     if isinstance(value, list | tuple) and is_traced(*jax.tree.leaves(value)):
         return jnp.asarray(value)
     try:
-        array = np.asarray(value).copy()
+        array = np.asarray(value).copy() if copy else np.asarray(value)
     except ValueError:
         raise ValueError(f"{name} has rows of different lengths. Pad them to one width.") from None
     if array.dtype != bool and not jnp.issubdtype(array.dtype, jnp.number):

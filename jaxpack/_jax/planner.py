@@ -67,7 +67,7 @@ def read_mask(
     name: str, value: object, capacity: Capacity, align: int, check: bool
 ) -> tuple[AnyArray, Request]:
     """Settle the capacity, and make on the host every check that can be made there."""
-    mask = as_numbers(name, value)
+    mask = as_numbers(name, value, copy=False)
     masks.check_grid(name, mask.shape, align)
     sized_by_values = capacity is None or isinstance(capacity, Buckets)
     if is_traced(mask):

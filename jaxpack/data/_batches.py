@@ -136,13 +136,13 @@ class PackedBatches(Sequence[Batch]):
         """Rows hold places in the sorted order. Each epoch deals equal units to them anew."""
         options, units = self._options, self._units
         kinds, self._sorted = sort_into_kinds(units.slots, units.needs)
-        numbers = np.arange(len(kinds), dtype=np.min_scalar_type(len(kinds)))
-        self._kinds = np.repeat(numbers, [kind.repeats for kind in kinds])
+        count = len(kinds.repeats)
+        self._kinds = np.arange(count, dtype=np.min_scalar_type(count)).repeat(kinds.repeats)
         slots = units.slots[self._sorted]
         rows = pack_kinds(kinds, np.arange(len(slots)), options.capacity, options.limits)
         self._rows = whole_steps(rows, slots, options.step_rows)
         self._buckets = buckets_for(self._rows.sums(slots), options)
-        most = np.zeros(len(kinds), np.int64)
+        most = np.zeros(count, np.int64)
         np.maximum.at(most, self._kinds, np.diff(units.offsets)[self._sorted])
         needed = int(self._rows.sums(most[self._kinds]).max(initial=1))
         self.max_segments = options.max_segments or needed

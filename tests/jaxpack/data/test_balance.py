@@ -54,6 +54,16 @@ def test_attention_cost_is_even_under_a_tight_cap(seed):
     assert max(lengths[share].sum() for share in shares) <= capacity
 
 
+@pytest.mark.parametrize("headroom", [None, 1.002])
+def test_work_is_even_on_many_ranks(headroom):
+    lengths = np.random.default_rng(0).lognormal(5.5, 0.8, 3200).astype(int).clip(1, 2048)
+    costs, capacity = lengths**2, headroom and int(lengths.sum() / 100 * headroom)
+    shares = balance(lengths, parts=100, costs=costs, capacity=capacity)
+    assert sorted(at for share in shares for at in share) == list(range(3200))
+    assert max(costs[share].sum() for share in shares) <= 1.001 * costs.sum() / 100
+    assert max(lengths[share].sum() for share in shares) <= (capacity or np.inf)
+
+
 def test_the_cap_wins_over_the_cost():
     lengths, costs = [1, 4, 4], [100, 1, 1]
     assert balance(lengths, parts=2, costs=costs) == [[0], [1, 2]]

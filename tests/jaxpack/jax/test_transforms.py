@@ -108,11 +108,11 @@ def test_one_compilation_for_each_bucket():
         for total in (3, 4, 5, 8):
             layout = jaxpack.plan(np.arange(13)[None] < total, capacity=jaxpack.Buckets((4, 8)))
             assert float(step(x, layout)) == total
-    assert len(seen) == 2 + 2, "two plans and two steps"
+    assert len(seen) == 2
 
 
 def test_a_new_image_count_or_chunk_compiles_nothing():
-    text, images = normal(0, 7, 3), normal(1, 16, 3)
+    text, images = jax.device_put(normal(0, 7, 3)), normal(1, 16, 3)
     with compilations() as seen:
         for count, valid, offset in [(1, 1, 0), (3, 9, 2), (0, 5, 5), (7, 16, 9)]:
             ids = ints(np.arange(7) < count)
