@@ -14,22 +14,9 @@ from jaxpack._core import compat
 from jaxpack._core.arrays import AnyArray, is_traced
 from jaxpack._core.checks import Faults, raise_first
 
-_UNCHECKED = (
-    "Check before the step, on concrete arrays, and pass check=False inside it; an unchecked plan "
-    "counts lost tokens in layout.overflow."
-)
 
-
-def verify(
-    check: Callable[..., Faults],
-    *arrays: ArrayLike,
-    name: str = "check=True",
-    instead: str = _UNCHECKED,
-) -> None:
-    """Raise the first fault of `check(*arrays)`: now if they are concrete, else at run time.
-
-    `name` and `instead` word the refusal of a run-time check on several devices.
-    """
+def verify(check: Callable[..., Faults], *arrays: ArrayLike) -> None:
+    """Raise the first fault of `check(*arrays)`: now if they are concrete, else at run time."""
 
     def on_host(*arrays: ArrayLike) -> None:
         raise_first(check(*map(np.asarray, arrays)))
@@ -38,25 +25,24 @@ def verify(
         return on_host(*arrays)
     evidence = [lax.stop_gradient(jnp.asarray(array)) for array in arrays]
     flags = jnp.stack([is_faulty for is_faulty, _ in check(*evidence)])
-    any_fault, *evidence = _check_p.bind(flags.any(), *evidence, name=name, instead=instead)
+    any_fault, *evidence = _check_p.bind(flags.any(), *evidence)
     # A pure callback would dispatch faster, but jit may drop it, and reports it as another error.
     lax.cond(any_fault, lambda: jax.debug.callback(on_host, *evidence), lambda: None)
 
 
-def _lower(
-    ctx: mlir.LoweringRuleContext, *operands: mlir.ir.Value, name: str, instead: str
-) -> Sequence[mlir.ir.Value]:
+def _lower(ctx: mlir.LoweringRuleContext, *operands: mlir.ir.Value) -> Sequence[mlir.ir.Value]:
     # Only here is the number of devices known, whichever way the program was sharded.
     if (devices := compat.device_count(ctx)) > 1:
         raise ValueError(
-            f"{name} cannot run in a program on {devices} devices: a fault on one would leave "
-            f"the others waiting for it. {instead}"
+            f"check=True cannot run in a program on {devices} devices: a fault on one would leave "
+            "the others waiting for it. Check before the step, on concrete arrays, and pass "
+            "check=False inside it; an unchecked plan counts lost tokens in layout.overflow."
         )
     return operands
 
 
 def _batch(
-    operands: Sequence[AnyArray], axes: Sequence[int | None], **wording: str
+    operands: Sequence[AnyArray], axes: Sequence[int | None]
 ) -> tuple[Sequence[Array], list[None]]:
     """Pass on the first faulty lane alone: a batched `cond` would run its callback every time."""
     lane = 0 if axes[0] is None else jnp.argmax(operands[0])
@@ -64,13 +50,13 @@ def _batch(
         operand if axis is None else lax.dynamic_index_in_dim(operand, lane, axis, keepdims=False)
         for operand, axis in zip(operands, axes, strict=True)
     ]
-    return _check_p.bind(*chosen, **wording), [None] * len(chosen)
+    return _check_p.bind(*chosen), [None] * len(chosen)
 
 
 # The identity on a fault's flag and its evidence, but for the two rules above.
 _check_p = Primitive("jaxpack_check")
 _check_p.multiple_results = True
-_check_p.def_impl(lambda *operands, **_: operands)
-_check_p.def_abstract_eval(lambda *operands, **_: operands)
+_check_p.def_impl(lambda *operands: operands)
+_check_p.def_abstract_eval(lambda *operands: operands)
 mlir.register_lowering(_check_p, _lower)
 batching.primitive_batchers[_check_p] = _batch

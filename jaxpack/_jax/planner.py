@@ -78,9 +78,13 @@ def read_mask(
             )
         return mask, Request(name, align, masks.fixed_capacity(capacity), check)
     if not check and not sized_by_values:
-        # It may overflow, which only the jitted planner allows for.
-        mask = jnp.asarray(mask != 0) if isinstance(mask, np.ndarray) else mask
-        return mask, Request(name, align, masks.fixed_capacity(capacity), False)
+        size = masks.fixed_capacity(capacity)
+        if isinstance(mask, np.ndarray):
+            mask = mask != 0
+            # Only the jitted planner allows for an overflow.
+            if round_up(mask.sum(1), align).sum() > size:
+                mask = jnp.asarray(mask)
+        return mask, Request(name, align, size, False)
     values = np.asarray(mask)
     if check:
         raise_first(masks.mask_faults(name, values))

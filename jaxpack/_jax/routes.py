@@ -32,7 +32,8 @@ def on_host_or_jitted(
         compiled = watched_jit(body, what, static_argnums)
 
         def call(*args: object) -> PyTree:
-            if any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(args)):
+            is_meshed = not jax.sharding.get_abstract_mesh().empty
+            if is_meshed or any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(args)):
                 return compiled(*args)
             return jax.device_put(body(*args))
 

@@ -28,40 +28,37 @@ class Dtypes:
 
     def __init__(self) -> None:
         self._seen: dict[str, frozenset[np.dtype]] = {}
-        self._given: dict[str, np.dtype] = {}
+        self._given: dict[str, list[np.dtype]] = {}
 
     def see(self, name: str, value: object) -> None:
-        if (dtype := _dtype_of(value)) is not None and dtype not in self._seen.get(name, ()):
-            self._add(name, {dtype})
-
-    def has_objects(self, name: str) -> bool:
-        return _OBJECT in self._seen.get(name, ())
-
-    def settle(self, name: str, arrays: list[np.ndarray]) -> np.dtype:
-        """The dtype for a batch that has these values."""
-        own = {array.dtype for array in arrays}
-        # A field with one bad example, which is refused in its own batch, stays numbers in others.
-        seen = self._add(name, own)
-        dtype = _common(seen if _OBJECT in own else seen - {_OBJECT})
-        if (before := self._given.setdefault(name, dtype)) != dtype:
-            self._given[name] = dtype
-            _log.warning(
-                "The field %r was %s in earlier batches, and is %s from here on, so a jitted step "
-                "will compile again. Give it one type in every example.",
-                *(name, before, dtype),
-            )
-        return dtype
-
-    def _add(self, name: str, dtypes: set[np.dtype]) -> frozenset[np.dtype]:
         before = self._seen.get(name, frozenset())
-        self._seen[name] = now = before | dtypes
-        if _is_mixed(now) and not _is_mixed(before):
+        if (dtype := _dtype_of(value)) is None or dtype in before:
+            return
+        self._seen[name] = before | {dtype}
+        if _is_mixed(self._seen[name]) and not _is_mixed(before):
             _log.warning(
                 "The field %r holds numbers in some examples, and None or other objects in others. "
                 "So it is an array of objects, which jit refuses. Replace those values.",
                 name,
             )
-        return now
+
+    def has_objects(self, name: str) -> bool:
+        return _OBJECT in self._seen.get(name, ())
+
+    def settle(self, name: str, arrays: list[np.ndarray]) -> np.dtype:
+        """The dtype for a batch that has these values. No other batch has a say in it."""
+        own = {array.dtype for array in arrays}
+        # A field with one bad example, which is refused in its own batch, stays numbers in others.
+        seen = self._seen.get(name, frozenset()) | own
+        dtype = _common(seen if _OBJECT in own else seen - {_OBJECT})
+        if dtype not in (given := self._given.setdefault(name, [dtype])):
+            given.append(dtype)
+            _log.warning(
+                "The field %r was %s in earlier batches, and is %s in this one, so a jitted step "
+                "will compile again. Give it one type in every example.",
+                *(name, given[0], dtype),
+            )
+        return dtype
 
 
 def _dtype_of(value: object) -> np.dtype | None:

@@ -1,7 +1,7 @@
 """Reading examples, and their lengths, from whatever holds them."""
 
 import copy
-from collections.abc import Hashable, Iterable, Iterator, Mapping
+from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping
 from functools import cached_property
 from typing import Any, Protocol
 
@@ -13,8 +13,6 @@ from jaxpack.data._lengths import as_lengths
 from jaxpack.data._options import Options
 
 Record = Mapping[str, Any]
-
-_SAMPLE = 64
 
 
 class Examples(Protocol):
@@ -30,8 +28,7 @@ class Source:
     def __init__(self, examples: Examples, options: Options) -> None:
         self.examples, self.options, self.dtypes = examples, options, Dtypes()
         self._integers = _tables.integer_columns(examples)
-        for record in self.read(_tables.telling_examples(examples)):
-            see(record, self.dtypes, options)
+        self._lengths: np.ndarray | None = None
 
     def read(self, ids: list[int]) -> list[Record]:
         """Hugging Face and torch datasets may offer `__getitems__`, which reads many at once."""
@@ -51,8 +48,15 @@ class Source:
 
     @cached_property
     def _tokens_are_rows(self) -> bool:
-        sample = (self.examples[at] for at in range(min(len(self.examples), _SAMPLE)))
-        return any(tokens_are_rows(as_record(x, self.options), self.options) for x in sample)
+        def record(at: int) -> Record:
+            return as_record(self.examples[at], self.options)
+
+        if self._lengths is None:
+            return any(
+                tokens_are_rows(record(at), self.options) for at in range(len(self.examples))
+            )
+        longest = int(self._lengths.argmax())
+        return self._lengths[longest] == _length(record(longest).get(self.options.tokens))
 
     def measure(self, lengths: object) -> np.ndarray:
         """`sizes_of` every example, as `(1 + image fields, examples)`."""
@@ -73,6 +77,9 @@ class Source:
         columns = [as_lengths("lengths", by_name[name]) for name in names]
         for column in columns:
             self._refuse_other_count("lengths", column)
+        self._lengths = columns[0]
+        for record in self.read(_tables.telling_examples(examples)):
+            see(record, self.dtypes, options)
         return np.stack(columns)
 
     def _sizes(self) -> Iterator[int]:
@@ -161,13 +168,16 @@ def without_batch_axis(record: Record, options: Options) -> Record:
     return {name: opened(name, value) for name, value in record.items()}
 
 
-def refuse_nulls(record: Record, example: int, options: Options, integers: Iterable[str]) -> None:
+def refuse_nulls(record: Record, example: int, options: Options, integers: Collection[str]) -> None:
     """Arrow turns a list of integers with a null into floats with a NaN."""
     for name in (options.tokens, *integers):
         value: Any = record.get(name)
         if not hasattr(value, "dtype") or (name == options.tokens and np.ndim(value) != 1):
             continue
-        if (array := np.asarray(value)).dtype.kind == "f" and np.isnan(array).any():
+        array = np.asarray(value)
+        if array.dtype.kind != "f" or not (is_null := np.isnan(array)).any():
+            continue
+        if name in integers or (array[~is_null] % 1 == 0).all():
             raise ValueError(
                 f"{name!r} of example {example} holds a null, which has become NaN. "
                 "Fill it in, or filter the example out."

@@ -30,6 +30,7 @@ from jaxpack.data._fields import Segment
 from jaxpack.data._histogram import pack_kinds, sort_into_kinds
 from jaxpack.data._options import Options, Overlong
 from jaxpack.data._steps import buckets_for, deal, whole_steps
+from jaxpack.data._tables import integer_columns
 from jaxpack.data._units import Counts, cut_units
 
 _log = logging.getLogger("jaxpack.data")
@@ -104,7 +105,8 @@ def pack_stream(
     if not isinstance(groups, str | None):
         raise TypeError(f"groups must be the name of a field, got {groups!r:.60}.")
     records = (snapshot(as_record(example, options), options) for example in examples)
-    return _Buffer(options, counts or Counts()).batches(_runs(records, groups), buffer_size)
+    buffer = _Buffer(options, counts or Counts(), integer_columns(examples))
+    return buffer.batches(_runs(records, groups), buffer_size)
 
 
 def _runs(records: Iterator[Record], groups: str | None) -> Iterator[list[Record]]:
@@ -122,8 +124,8 @@ class _Unit(NamedTuple):
 class _Buffer:
     """The units that wait for a row, oldest first."""
 
-    def __init__(self, options: Options, counts: Counts) -> None:
-        self.options, self.counts = options, counts
+    def __init__(self, options: Options, counts: Counts, integers: set[str]) -> None:
+        self.options, self.counts, self.integers = options, counts, integers
         self.units: list[_Unit] = []
         self.specimens: dict[str, Segment] = {}
         self.dtypes, self.read = Dtypes(), 0
@@ -185,7 +187,7 @@ class _Buffer:
                 for record, has_axis in zip(records, batched, strict=True)
             ]
         for at, record in enumerate(records, first):
-            refuse_nulls(record, at, options, ())
+            refuse_nulls(record, at, options, self.integers)
             see(record, self.dtypes, options)
         return records
 

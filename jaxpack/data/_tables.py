@@ -1,10 +1,13 @@
 """What pandas and Hugging Face datasets need. Neither is imported unless the caller uses it."""
 
+import logging
 import sys
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
+
+_log = logging.getLogger("jaxpack.data")
 
 
 def _is(value: object, module: str, *names: str) -> bool:
@@ -27,16 +30,24 @@ def without_labels(examples: Any, **columns: Any) -> list[Any]:
         if name == "lengths" and isinstance(column, Mapping):
             return {field: in_order(name, values) for field, values in column.items()}
         if isinstance(column, Mapping):
-            column = by_label(name, column, index)
-        elif _is(column, "pandas", "Series") and not column.index.equals(index):
-            column = by_label(name, column.to_dict(), index)
-        if isinstance(column, str) or not hasattr(column, "__len__") or len(column) != len(order):
+            return by_label(name, column, index[order])
+        if isinstance(column, str) or not hasattr(column, "__len__"):
             return column
-        values = list(column)
-        return [values[at] for at in order]
+        labels = column.index if _is(column, "pandas", "Series") else None
+        if labels is not None and labels.equals(index):
+            return column.iloc[order].tolist()
+        if labels is not None and not is_shuffle:
+            return by_label(name, column.to_dict(), index)
+        if is_shuffle and not (index if labels is None else labels).is_monotonic_increasing:
+            _log.warning(
+                "Entry i of %s goes with the example whose index is i, but there is a shuffled "
+                "index. To match them row by row, pass a Series with the examples' own index.",
+                name,
+            )
+        return column
 
     rows = examples.to_dict("records") if examples.ndim == 2 else examples.tolist()
-    return [in_order("examples", rows), *(in_order(*item) for item in columns.items())]
+    return [[rows[at] for at in order], *(in_order(*item) for item in columns.items())]
 
 
 def by_label(name: str, values: Mapping[Any, object], labels: Any) -> list[object]:
@@ -73,7 +84,8 @@ def arrow_lengths(examples: Any, name: str) -> np.ndarray:
 
 def integer_columns(examples: Any) -> set[str]:
     """The fields that Arrow stores as integers, in lists or not. A NaN in one was a null."""
-    if not _is(examples, "datasets", "Dataset") or examples.format["type"] == "custom":
+    is_custom = _is(examples, "datasets", "Dataset") and examples.format["type"] == "custom"
+    if is_custom or not _is(examples, "datasets", "Dataset", "IterableDataset"):
         return set()
     import pyarrow as pa
 
@@ -83,7 +95,8 @@ def integer_columns(examples: Any) -> set[str]:
             holds_integers(inner) if isinstance(inner, pa.DataType) else pa.types.is_integer(kind)
         )
 
-    return {field.name for field in examples.data.schema if holds_integers(field.type)}
+    schema = examples.features.arrow_schema if examples.features else ()
+    return {field.name for field in schema if holds_integers(field.type)}
 
 
 def telling_examples(examples: Any) -> list[int]:

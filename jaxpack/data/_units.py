@@ -10,6 +10,7 @@ import numpy as np
 
 from jaxpack._core.fills import IGNORED_LABEL
 from jaxpack._core.sizes import round_up
+from jaxpack.data._dtypes import as_numbers
 from jaxpack.data._examples import Record
 from jaxpack.data._lengths import describe_slots, int64_offsets, ranges
 from jaxpack.data._options import Options
@@ -100,7 +101,8 @@ def cut_units(
             _truncate(lengths[offsets[unit] : offsets[unit + 1]], options)
         is_cut = lengths < units.lengths
         counts.truncated += int(is_cut.sum())
-        _warn_of_lost_labels(examples[is_cut].tolist(), lengths[is_cut].tolist(), read, first)
+        if "labels" not in options.per_example:
+            _warn_of_lost_labels(examples[is_cut].tolist(), lengths[is_cut].tolist(), read, first)
     else:
         pieces = np.where(affected, -(-lengths // options.capacity), 1)
         examples, starts = np.repeat(examples, pieces), ranges(starts, pieces) * options.capacity
@@ -122,9 +124,9 @@ def _warn_of_lost_labels(
     unlabelled = []
     for example, length in zip(examples, kept, strict=True):
         (record,) = read([example])
-        if "labels" not in record:
+        if (labels := as_numbers(record.get("labels"))) is None:
             return
-        counts = np.atleast_1d(np.asarray(record["labels"]) != IGNORED_LABEL)
+        counts = np.atleast_1d(labels != IGNORED_LABEL)
         if counts[length:].any() and not counts[:length].any():
             unlabelled.append(first + example)
     if unlabelled:

@@ -105,7 +105,8 @@ def _table(delimiter: str, raw: bytes) -> Records:
                 raise csv.Error(f"{len(row)} cells, but the header {header} has {len(header)}")
             yield f"line {reader.line_num}", dict(zip(header, row, strict=True))
     except csv.Error as error:
-        raise ValueError(f"line {reader.line_num}: {error}. Check its quotes.") from None
+        advice = f"Check its quotes, and that cells are parted by {delimiter!r}."
+        raise ValueError(f"line {reader.line_num}: {error}. {advice}") from None
 
 
 def _parquet(raw: bytes) -> Records:

@@ -5,19 +5,15 @@ from collections.abc import Callable
 from typing import Any, NoReturn, TypeVar
 
 import jax
-import jax.numpy as jnp
 from flax import linen, nnx
 from flax.linen.dtypes import promote_dtype
 from jax.lax import PrecisionLike
 from jax.typing import DTypeLike
 from jaxtyping import Array, ArrayLike, Integer
 
-from jaxpack._core import compat
-from jaxpack._core.arrays import AnyArray
-from jaxpack._core.checks import Faults
 from jaxpack._jax.attention.api import checked_attention
 from jaxpack._jax.attention.choice import Implementation
-from jaxpack._jax.checks import verify
+from jaxpack.nn._self_attention import checked_query
 
 ModuleT = TypeVar("ModuleT", bound=nnx.Module)
 
@@ -154,36 +150,11 @@ def attention(
                 f"packed attention never builds the attention weights, so it cannot honour "
                 f"{feature}. Drop it, or pass the dense mask=jaxpack.segment_mask(segment_ids)."
             )
-    if query.shape[:-2] == key.shape[:-2] and (inputs := compat.inputs_of_calling_layer()):
-        _refuse_cross_attention(*inputs)
+    if query.shape[:-2] == key.shape[:-2]:
+        query = checked_query(query)
     query, key, value = promote_dtype(query, key, value, dtype=dtype)
     settings = mask.causal or is_causal, mask.window, None, mask.implementation, precision
     return checked_attention((query, key, value), mask.segment_ids, *settings)
-
-
-def _refuse_cross_attention(queries: Array, keys: Array) -> None:
-    """Another packed buffer has its own boundaries, even if it is as long as the queries'."""
-    if keys is queries:
-        return
-    is_same = keys.shape == queries.shape and jnp.array_equal(queries, keys, equal_nan=True)
-    verify(
-        _cross_attention_faults,
-        is_same,
-        name="the check that a layer's keys and queries come from equal arrays",
-        instead="Under a SegmentMask, give the layer the very same array for both.",
-    )
-
-
-def _cross_attention_faults(is_same: AnyArray) -> Faults:
-    yield (
-        ~is_same,
-        lambda: (
-            "a SegmentMask describes only the queries' buffer, but this layer takes its keys from "
-            "another array. For cross-attention, pass the dense mask "
-            "query_ids[..., None, :, None] == key_ids[..., None, None, :]. If both arrays are "
-            "packed alike, pass jaxpack.segment_mask(segment_ids), or call segment_attention."
-        ),
-    )
 
 
 def enable_packing(model: ModuleT) -> ModuleT:

@@ -174,15 +174,22 @@ class _Step(torch.autograd.Function):
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
         _save(ctx, inputs[0], inputs[2:], output)
         ctx.save_for_forward(*inputs[2:])
+        # A constant must stay one: a tangent of zeros gives NaN where its derivative is infinite.
+        ctx.set_materialize_grads(False)
+        ctx.templates = [(x.shape, x.dtype, x.device) for x in output]
 
     @staticmethod
-    def backward(ctx: Any, *d_outputs: Tensor) -> tuple[Tensor | None, ...]:
-        return None, None, *_gradients(ctx, d_outputs, ctx.needs_input_grad[2:], in_graph=False)
+    def backward(ctx: Any, *d_outputs: Tensor | None) -> tuple[Tensor | None, ...]:
+        filled = [
+            torch.zeros(shape, dtype=dtype, device=device) if x is None else x
+            for x, (shape, dtype, device) in zip(d_outputs, ctx.templates, strict=True)
+        ]
+        return None, None, *_gradients(ctx, filled, ctx.needs_input_grad[2:], in_graph=False)
 
     @staticmethod
     def jvp(ctx: Any, *tangents: Tensor) -> tuple[Tensor | None, ...]:
         inputs = ctx.saved_tensors
-        given = _float_places(inputs)
+        given = tuple(i for i in _float_places(inputs) if tangents[2 + i] is not None)
         pushforward = ctx.program.pushforward(len(inputs), given)
         found = pushforward([*inputs, *(tangents[2 + i] for i in given)])
         by_output = dict(zip(ctx.floats, found, strict=True))
@@ -209,7 +216,7 @@ def _operator(name: str, tensors: list[Tensor], templates: list[Tensor]) -> list
     if (found := [(x.shape, x.dtype) for x in outputs]) != [(x.shape, x.dtype) for x in templates]:
         raise RuntimeError(
             f"a wrapped function gave {found}, which is not what it gave for symbolic sizes. "
-            "It must branch on a size, so compile with dynamic=False."
+            "It must test for one exact size, so compile with dynamic=False."
         )
     return outputs
 

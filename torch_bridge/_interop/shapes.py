@@ -1,6 +1,6 @@
 """The shapes of a JAX function's results, while `torch.compile` has sizes that are symbols."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import jax
 import torch
@@ -11,6 +11,8 @@ from torch import Tensor
 from torch_bridge._interop.exchange import WIDE_DTYPES
 
 Size = int | torch.SymInt
+# To JAX a symbol equals nothing, so it misses a branch on `size % 4 == 0`. These sizes take it.
+_PROBES = (15 * 2**10, 15 * 2**10 + 1)
 # All that JAX writes in a symbolic size, besides sums, products and powers.
 _FUNCTIONS = {
     "floordiv": lambda a, b: a // b,
@@ -31,19 +33,33 @@ def result_templates(
     def in_jax(size: Size) -> object:
         return jax.export.symbolic_shape(names.get(str(size), str(size)), scope=scope)[0]
 
+    def holds_at(probe: int) -> bool:
+        real = _results(function, tensors, lambda size: probe if str(size) in names else size)
+        return _shapes(real, {}) == _shapes(results, dict.fromkeys(names.values(), probe))
+
     try:
         results = _results(function, tensors, in_jax)
+        is_general = not symbols or all(map(holds_at, _PROBES))
     except Exception:
+        is_general = False
+    if not is_general:
         # The function needs real sizes. Reading them makes torch compile for each shape.
         results = _results(function, tensors, int)
-    known = {**_FUNCTIONS, **{names[text]: size for text, size in symbols.items()}}
+    shapes = _shapes(results, {names[text]: size for text, size in symbols.items()})
     leaves, structure = jax.tree.flatten(results)
     return [
-        torch.empty((), dtype=getattr(torch, leaf.dtype.name)).expand(
-            [eval(str(size).replace("^", "**"), known) for size in leaf.shape]
-        )
-        for leaf in leaves
+        torch.empty((), dtype=getattr(torch, leaf.dtype.name)).expand(shape)
+        for leaf, shape in zip(leaves, shapes, strict=True)
     ], structure
+
+
+def _shapes(results: PyTree, sizes: Mapping[str, Size]) -> list[list[Size]]:
+    """JAX can evaluate its symbolic sizes only as text."""
+    known = {**_FUNCTIONS, **sizes}
+    return [
+        [eval(str(size).replace("^", "**"), known) for size in leaf.shape]
+        for leaf in jax.tree.leaves(results)
+    ]
 
 
 def _results(

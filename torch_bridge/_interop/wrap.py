@@ -16,6 +16,7 @@ from torch import Tensor
 
 from jaxpack._core.arrays import as_dicts
 from jaxpack._core.compiling import warn_if_many
+from torch_bridge._interop import compat
 from torch_bridge._interop.program import Program
 
 _FEWER_VALUES = (
@@ -80,8 +81,14 @@ class _Wrapped:
         self._in_graph = in_graph
 
     def __call__(self, /, *args: PyTree, **kwargs: PyTree) -> PyTree:
-        if torch.compiler.is_compiling():
-            return self._in_graph(args, kwargs)
+        if not torch.compiler.is_compiling():
+            return self._run(args, kwargs)
+        if any(isinstance(leaf, jax.Array) for leaf in compat.pytree().tree_leaves((args, kwargs))):
+            # A graph cannot hold a random key.
+            return torch.compiler.disable(self._run)(args, kwargs)
+        return self._in_graph(args, kwargs)
+
+    def _run(self, args: tuple[PyTree, ...], kwargs: dict[str, PyTree]) -> PyTree:
         program, tensors = self._bind(args, kwargs)
         return program(tensors)
 

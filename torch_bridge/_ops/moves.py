@@ -64,12 +64,13 @@ def spread_rows(rows: Tensor, targets: Tensor, shape: tuple[int, ...], fill: Sca
 def _filled(like: Tensor, shape: tuple[int, ...], fill: Scalar) -> Tensor:
     if len(shape) > 1 and not torch.compiler.is_compiling() and type(fill) is int and not fill:
         size = math.prod(shape) * like.itemsize
-        if size >= _LAZY_FROM and _is_plain(like):
+        if size >= _LAZY_FROM and is_plain(like):
             return torch.from_numpy(np.zeros(size, np.uint8)).view(like.dtype).view(shape)
     return like.new_full(shape, fill)
 
 
-def _is_plain(tensor: Tensor) -> bool:
+def is_plain(tensor: Tensor) -> bool:
+    """Whether its values lie in the host's memory, with no transformation around them."""
     return type(tensor) is Tensor and tensor.is_cpu and not compat.is_inside_torch_func()
 
 
@@ -96,7 +97,7 @@ def write_rows(destination: Tensor, targets: Tensor, rows: Tensor) -> None:
 def _can_widen(rows: Tensor) -> bool:
     return (
         rows.numel() >= _WIDE_FROM
-        and _is_plain(rows)
+        and is_plain(rows)
         and rows.is_contiguous()
         and not (rows.requires_grad or rows.is_conj() or rows.is_neg())
         and torch.autograd.forward_ad.unpack_dual(rows).tangent is None

@@ -68,22 +68,19 @@ def _reduce(x: Tensor, on_host: Tensor, counts: Tensor, mode: PoolMode) -> Tenso
         return values.new_zeros(size + 1, *x.shape[1:]).index_add(0, indices, values)[:-1]
 
     if mode == "max":
-        (largest,) = _largest(wide.detach(), on_host, size)
-        if inexact:
-            # This adds 0, and shares the derivative evenly between the tokens that tie.
-            wins = (wide == take_rows(largest, indices)) & wide.isfinite()
-            moved = totals((wide - wide.detach()).where(wins, 0))
-            return (largest[:-1] + moved / totals(wins.to(wide.dtype)).clamp(min=1)).to(x.dtype)
-        return largest[:-1].to(x.dtype)
+        find = _largest_in_graph if torch.compiler.is_compiling() else _largest
+        (largest,) = find(wide.detach(), on_host, size)
+        if not inexact:
+            return largest[:-1].to(x.dtype)
+        # The mean of the tokens that tie shares out the derivative. From `base`, it is exact.
+        wins = (wide == take_rows(largest, indices)) | wide.isnan()
+        base = largest.where(largest.isfinite(), 0)
+        excess = totals((wide - take_rows(base, indices)).where(wins, 0))
+        return (base[:-1] + excess / totals(wins.to(wide.dtype)).clamp(min=1)).to(x.dtype)
     total = totals(wide) / counts.clamp(min=1) if mode == "mean" else totals(wide)
     return total.to(x.dtype) if inexact else total
 
 
-@opaque(
-    "largest",
-    "(Tensor x, Tensor targets, SymInt size)",
-    lambda x, _, size: [x.new_empty(size + 1, *x.shape[1:])],
-)
 def _largest(x: Tensor, targets: Tensor, size: int) -> list[Tensor]:
     """The maximum of each of `size` rows and one spare, by tiles, until one tile a row is left.
 
@@ -103,6 +100,13 @@ def _largest(x: Tensor, targets: Tensor, size: int) -> list[Tensor]:
         sources, lengths = np.arange(len(grid)), tiles
     found = take_rows(x, from_host(sources, x))
     return [spread_rows(found, from_host(np.flatnonzero(counts), x), (size + 1,))]
+
+
+_largest_in_graph = opaque(
+    "largest",
+    "(Tensor x, Tensor targets, SymInt size)",
+    lambda x, _, size: [x.new_empty(size + 1, *x.shape[1:])],
+)(_largest)
 
 
 def _pool_shapes(ids: Tensor, num_segments: int, mode: str, check: bool) -> list[Tensor]:

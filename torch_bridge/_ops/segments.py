@@ -17,6 +17,7 @@ from torch_bridge._interop.exchange import adopt, from_host, reachable, share, t
 from torch_bridge._interop.operators import opaque
 from torch_bridge._ops.arrays import fill_for, integers, tensor
 from torch_bridge._ops.attention.known_ids import remember
+from torch_bridge._ops.moves import is_plain
 from torch_bridge._ops.planner import uses_jit
 
 
@@ -187,7 +188,7 @@ def segment_mask(
         ValueError: if `window` is not two ints from 0 up.
     """
     ids = read_ids(segment_ids)
-    if ids.is_cpu and not torch.compiler.is_compiling():
+    if not torch.compiler.is_compiling() and is_plain(ids):
         core.warn_of_negative_ids(to_host(ids))
     slots = torch.arange(ids.shape[-1], device=ids.device)
     return dense_mask(ids, slots, *read_window(window, causal))

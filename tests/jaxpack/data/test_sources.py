@@ -49,13 +49,28 @@ def test_a_stream_copies_what_its_maker_reuses(make):
 )
 @pytest.mark.parametrize(
     "groups",
-    [lambda g: g, lambda g: g.sort_index(), lambda g: g.to_numpy(), lambda g: g.to_dict()],
-    ids=["series", "reordered", "array", "dict"],
+    [lambda g: g, lambda g: g.sort_index(), lambda g: g.to_dict()],
+    ids=["series", "reordered", "dict"],
 )
-def test_pandas_keeps_its_groups(frame, groups):
+def test_pandas_keeps_its_groups(frame, groups, caplog):
     for examples in (frame.input_ids, frame):
         batches = PackedBatches(examples, buckets=4, groups=groups(frame.g))
         assert sorted(b["input_ids"].tolist() for b in batches) == [[n] * 4 for n in (1, 2, 3)]
+    assert not caplog.text
+
+
+@pytest.mark.parametrize(
+    ("examples", "groups", "is_unclear"),
+    [
+        (SHUFFLED.input_ids, KEYS, True),
+        (SHUFFLED.input_ids.reset_index(drop=True), SHUFFLED.g, True),
+        (SHUFFLED.input_ids.set_axis(list("abcdef")), SHUFFLED.g.to_numpy(), False),
+    ],
+)
+def test_groups_with_no_matching_index_go_by_number(examples, groups, is_unclear, caplog):
+    batches = PackedBatches(examples, buckets=4, groups=groups)
+    assert sorted(b["input_ids"].tolist() for b in batches) == [[n] * 4 for n in (1, 2, 3)]
+    assert ("shuffled index" in caplog.text) == is_unclear
 
 
 def test_a_shuffled_series_has_the_order_of_its_labels():
@@ -97,6 +112,17 @@ def test_a_batch_axis_of_one(pack, make):
 def test_one_token_of_several_codes_is_no_batch_axis(pack):
     (batch,) = pack([np.array([[1, 2]]), np.array([[3, 4], [5, 6]])], buckets=3)
     assert batch["input_ids"].tolist() == [[3, 4], [5, 6], [1, 2]]
+
+
+@pytest.mark.parametrize("lengths", [None, [1] * 99 + [2]])
+def test_a_late_example_shows_that_tokens_are_rows(lengths):
+    examples = [np.ones((1, 4), int)] * 99 + [np.ones((2, 4), int)]
+    assert PackedBatches(examples, buckets=128, lengths=lengths)[0]["input_ids"].shape == (128, 4)
+
+
+def test_lengths_may_count_past_a_batch_axis():
+    batches = PackedBatches([[[1, 2]], [[3]]], buckets=3, lengths=[2, 1])
+    assert batches[0]["input_ids"].tolist() == [1, 2, 3]
 
 
 @pytest.mark.parametrize(
@@ -143,14 +169,27 @@ def test_a_dtype_that_could_not_be_known_ahead_is_warned_of(caplog):
     order = sorted(range(2), key=lambda step: ids_of(PackedBatches(examples, buckets=1)[step]))
     assert [batches[step]["x"].item() for step in order] == [0, 0.5]
     assert "'x' was int64 in earlier batches, and is float64" in caplog.text
+    assert batches[order[0]]["x"].dtype == np.int64, "a step does not depend on those read before"
 
 
 @pytest.mark.parametrize("kind", [None, "numpy", "torch"])
 @pytest.mark.parametrize("name", ["input_ids", "labels"])
-def test_a_null_token_is_refused(kind, name):
+def test_a_null_token_is_refused(pack, kind, name):
     columns = {"input_ids": [[1, 2, 3]], "labels": [[1, 2, 3]], name: [[1, None, 3]]}
     with pytest.raises((TypeError, ValueError), match=f"'{name}' of example 0"):
-        list(PackedBatches(datasets.Dataset.from_dict(columns).with_format(kind), buckets=4))
+        pack(datasets.Dataset.from_dict(columns).with_format(kind), buckets=4)
+
+
+def test_a_nan_is_a_null_only_among_whole_numbers(pack):
+    assert np.isnan(pack([np.array([0.5, np.nan])], buckets=2)[0]["input_ids"][1])
+    with pytest.raises(ValueError, match="holds a null"):
+        pack(datasets.Dataset.from_dict({"x": [[1, None]]}).to_pandas().x, buckets=2)
+
+
+def test_labels_of_a_whole_example_survive_truncation(pack, caplog):
+    example = {"input_ids": [1, 2], "labels": [-100, 1]}
+    (batch,) = pack([example], buckets=1, overlong="truncate", per_example="labels")
+    assert batch["labels"][0].tolist() == [-100, 1] and "label" not in caplog.text
 
 
 @pytest.mark.parametrize(("prompt", "is_lost"), [(3, False), (4, True), (6, False)])

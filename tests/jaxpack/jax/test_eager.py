@@ -83,6 +83,17 @@ def test_a_mask_that_jax_holds_is_planned_without_compiling():
     assert not seen
 
 
+def test_an_unchecked_plan_that_fits_compiles_nothing():
+    with compilations() as seen:
+        layout = jaxpack.plan(np.array([[2, 0, 1]]), capacity=11, check=False)
+    assert (layout.seqlens.tolist(), seen) == ([2], [])
+
+
+def test_results_lie_on_the_mesh_that_is_set():
+    with jax.set_mesh(mesh := jax.make_mesh((1,), ("x",))):
+        assert jaxpack.pack(IDS, jaxpack.plan(ALL)).sharding.mesh == mesh
+
+
 def test_compiling_again_and_again_is_warned_of(monkeypatch):
     monkeypatch.setattr("jaxpack._core.compiling.MANY_COMPILATIONS", 3)
     grid = jnp.ones((1, 77))

@@ -115,6 +115,23 @@ def test_keys_from_another_buffer_are_refused_but_equal_ones_are_not(call, trans
         run(X, X[:, ::-1], mask).block_until_ready()
 
 
+def test_keys_are_compared_under_vmap_remat_and_grad():
+    def loss(queries, keys):
+        return jax.vmap(jax.remat(in_nnx), (0, 0, None))(queries, keys, SegmentMask(IDS[0])).sum()
+
+    expected = jax.grad(lambda x: in_nnx(x, None, SegmentMask(IDS)).sum())(X)
+    np.testing.assert_allclose(jax.jit(jax.grad(lambda x: loss(x, x)))(X), expected, atol=1e-5)
+    with pytest.raises((ValueError, jax.errors.JaxRuntimeError), match="keys from another array"):
+        jax.jit(jax.grad(loss))(X, X[:, ::-1]).block_until_ready()
+
+
+def test_an_exported_layer_warns_and_gives_nan_for_keys_from_another_buffer():
+    with pytest.warns(UserWarning, match="gives NaN if they differ"):
+        exported = jax.export.export(jax.jit(lambda q, k: in_nnx(q, k, SegmentMask(IDS))))(X, X)
+    np.testing.assert_allclose(exported.call(X, X), in_nnx(X, None, SegmentMask(IDS)), atol=1e-6)
+    assert np.isnan(exported.call(X, X[:, ::-1])[IDS != 0]).all()
+
+
 def test_cross_attention_under_the_mask_that_the_error_suggests():
     query_ids, key_ids, keys = IDS, ints([[1, 2, 2, 2, 2, 0]]), normal(1, 1, 6, 8)
     got = in_nnx(X, keys, query_ids[..., None, :, None] == key_ids[..., None, None, :])

@@ -47,6 +47,12 @@ def test_torch_func(transform):
     torch.testing.assert_close(transform(in_jax)(X), transform(in_torch)(X))
 
 
+def test_forward_mode_leaves_a_constant_alone():
+    power, x = wrap(jnp.power), torch.tensor([-1.0, -2.0])
+    got = torch.func.jacfwd(lambda x: power(x, torch.tensor(2.0)))(x)
+    torch.testing.assert_close(got, torch.diag(2 * x))
+
+
 @pytest.mark.parametrize("make", [jax.random.key, jax.random.PRNGKey])
 def test_a_random_key_is_an_argument_like_a_tensor(make):
     def noisy(x, key):
@@ -56,6 +62,10 @@ def test_a_random_key_is_an_argument_like_a_tensor(make):
     for seed in (0, 1):
         (gradient,) = torch.autograd.grad(function(x, make(seed)).sum(), x)
         assert gradient.tolist() == pytest.approx(noisy(jnp.ones(3), make(seed)).tolist())
+    torch.compiler.reset()
+    compiled = torch.compile(lambda x, key: function(x, key) * 2, backend="aot_eager")
+    for key in map(make, (0, 1)):
+        torch.testing.assert_close(compiled(x, key), function(x, key) * 2)
 
 
 def test_any_other_array_is_refused():
@@ -115,6 +125,12 @@ class TestDynamicShapes:
     def test_a_function_that_needs_real_sizes_gets_a_graph_for_each(self):
         assert self.run(lambda x: jnp.stack(list(x)), torch.clone) == 3
 
-    def test_a_shape_that_branches_on_a_size_is_refused(self):
+    def test_so_does_one_that_branches_on_a_remainder(self):
+        def cut(x):
+            return x if x.shape[0] % 4 == 0 else x[1:]
+
+        assert self.run(cut, cut) == 3
+
+    def test_a_shape_that_branches_on_one_exact_size_is_refused(self):
         with pytest.raises(RuntimeError, match="dynamic=False"):
             self.run(lambda x: x[:1] if x.shape[0] == 4 else x, lambda x: x[:1])

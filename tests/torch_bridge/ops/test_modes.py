@@ -232,6 +232,27 @@ def test_torch_func(program, route):
     torch.testing.assert_close(got, expected)
 
 
+@pytest.mark.parametrize("mode", ["sum", "mean", "max", "first", "last"])
+def test_torch_func_maps_over_pooled_values(mode):
+    def loss(x):
+        return bridge.segment_pool(x, MASK, num_segments=2, mode=mode).square().sum()
+
+    batch = torch.stack([X, -X]).requires_grad_()
+    (expected,) = torch.autograd.grad(sum(map(loss, batch)), batch)
+    torch.testing.assert_close(torch.func.vmap(torch.func.grad(loss))(batch.detach()), expected)
+
+
+def test_torch_func_maps_over_a_dense_mask():
+    assert torch.equal(torch.func.vmap(bridge.segment_mask)(MASK), bridge.segment_mask(MASK))
+
+
+def test_a_maximum_that_overflowed_keeps_its_gradient():
+    x = torch.tensor([1, torch.inf, -torch.inf, 2, torch.nan, torch.nan], requires_grad=True)
+    pooled = bridge.segment_pool(x, [1, 1, 2, 3, 3, 0], num_segments=3, mode="max")
+    torch.testing.assert_close(pooled, x[[1, 2, 4]], equal_nan=True)
+    assert torch.autograd.grad(pooled.sum(), x)[0].tolist() == [0, 1, 1, 0, 1, 0]
+
+
 def test_torch_func_cannot_map_over_ids():
     with pytest.raises(ValueError, match="cannot map over a mask or segment ids"):
         torch.func.vmap(bridge.segment_positions)(MASK)
