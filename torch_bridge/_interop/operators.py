@@ -45,7 +45,8 @@ def opaque(
     def decorate(function: FunctionT) -> FunctionT:
         @host_operator(name, f"{arguments} -> Tensor[]")
         def operator(*args: object) -> list[Tensor]:
-            return [tensor.clone() for tensor in function(*args)]
+            # After a graph break, older torch would go on compiling inside the operator.
+            return [tensor.clone() for tensor in torch.compiler.disable(function)(*args)]
 
         def call(*args: object) -> list[Tensor]:
             return operator(*args) if torch.compiler.is_compiling() else on_values(function, *args)

@@ -76,7 +76,7 @@ class _Wrapped:
         @torch.compiler.allow_in_graph
         def in_graph(args: tuple[PyTree, ...], kwargs: dict[str, PyTree]) -> PyTree:
             program, tensors = self._bind(args, kwargs)
-            return program.in_graph(tensors)
+            return torch.compiler.disable(program.in_graph)(tensors)
 
         self._in_graph = in_graph
 

@@ -34,6 +34,12 @@ def take_rows(
     return taken.index_put_((on_device_of(filler_slots, rows),), taken.new_full((), fill))
 
 
+def filled_unless(keep: Tensor, values: Tensor, fill: Scalar) -> Tensor:
+    if values.dtype in _SIGNED:
+        return filled_unless(keep, _signed(values), _wrapped(fill, values)).view(values.dtype)
+    return values.masked_fill(~on_device_of(keep, values), fill)
+
+
 def _signed(rows: Tensor) -> Tensor:
     return rows.view(_SIGNED[rows.dtype])
 

@@ -13,7 +13,7 @@ from jaxpack._core.segments import PoolMode
 from torch_bridge._interop.exchange import from_host, to_host
 from torch_bridge._interop.operators import opaque
 from torch_bridge._ops.arrays import tensor
-from torch_bridge._ops.moves import spread_rows, take_rows
+from torch_bridge._ops.moves import filled_unless, spread_rows, take_rows
 from torch_bridge._ops.segments import read_ids
 
 _TILE = 8
@@ -58,7 +58,7 @@ def segment_pool(
 def _reduce(x: Tensor, on_host: Tensor, counts: Tensor, mode: PoolMode) -> Tensor:
     indices, size = on_host.to(x.device), counts.shape[0]
     if mode in ("first", "last"):
-        return take_rows(x, indices).where(counts != 0, x.new_zeros(()))
+        return filled_unless(counts != 0, take_rows(x, indices), 0)
     inexact = x.dtype.is_floating_point or x.dtype.is_complex
     if mode == "mean" and not inexact:
         x, inexact = x.float(), True

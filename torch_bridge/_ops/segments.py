@@ -17,7 +17,7 @@ from torch_bridge._interop.exchange import adopt, from_host, reachable, share, t
 from torch_bridge._interop.operators import opaque
 from torch_bridge._ops.arrays import fill_for, integers, tensor
 from torch_bridge._ops.attention.known_ids import remember
-from torch_bridge._ops.moves import is_plain
+from torch_bridge._ops.moves import filled_unless, is_plain
 from torch_bridge._ops.planner import uses_jit
 
 
@@ -70,7 +70,7 @@ def next_token_labels(
     check_same_shape("tokens", tokens.shape, "segment_ids", ids.shape)
     ignored = fill_for("ignore_index", ignore_index, tokens.dtype)
     (has_next,) = _has_next(ids)
-    return tokens.roll(-1, -1).where(has_next.to(tokens.device), tokens.new_full((), ignored))
+    return filled_unless(has_next, tokens.roll(-1, -1), ignored)
 
 
 def segment_ids_from_positions(positions: Tensor) -> Tensor:

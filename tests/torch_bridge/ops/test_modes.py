@@ -219,6 +219,7 @@ def test_a_forked_worker_packs_and_never_hangs():
     assert (total, len(errors)) == (2048 * 1024, 2)
 
 
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="older vmap refuses int32 indices")
 @pytest.mark.parametrize("program", ALL)
 @pytest.mark.parametrize("route", ["numpy", "jit"])
 def test_torch_func(program, route):
