@@ -9,7 +9,7 @@ from jaxpack._core.sizes import refuse_past_int32, round_up, static_int
 from jaxpack.data._bin_pack import bin_pack
 from jaxpack.data._lengths import aligned_within, as_lengths
 
-_CLOSE_ENOUGH = 1e-5
+_CLOSE_ENOUGH = 1e-4
 _MOST_GIVEN, _MOST_TAKEN, _PARTNERS = 128, 1024, 16
 _SEARCH_STEPS = 1_000_000
 
@@ -111,13 +111,14 @@ def _exchange(
     floor = max(work.sum() / parts, work.max(initial=0)) * (1 + _CLOSE_ENOUGH)
     loads, room = np.bincount(owners, work, parts), capacity - np.bincount(owners, slots, parts)
     shares = _members(owners, np.argsort(slots, kind="stable"), parts)
-    tried = 0
+    tried = start = 0
     for _ in range(256 + 8 * parts):
         heavy = loads.argmax()
         if loads[heavy] <= floor or tried >= parts:
             return
-        # Only a few parts at a time are looked at, from the lightest, so a trade takes fixed time.
-        partners = np.sort(np.argsort(loads)[tried : tried + _PARTNERS])
+        # Only a few parts at a time are looked at, so a trade takes fixed time. The search moves
+        # to heavier ones while it fails, since the lightest may have no room, and back otherwise.
+        partners = np.sort(np.argsort(loads)[start : start + _PARTNERS])
         order = np.concatenate([shares[part] for part in partners])
         given = _thinned(shares[heavy], _MOST_GIVEN)
         takers, starts, stops = _runs(owners[order], partners)
@@ -127,10 +128,10 @@ def _exchange(
         gain = np.minimum(shed, loads[heavy] - loads[takers] - shed)
         gain[(moved > room[takers]) | (-moved > room[heavy])] = 0
         give, take = np.unravel_index(gain.argmax(), gain.shape)
-        if gain[give, take] <= 0:
-            tried += _PARTNERS
+        if gain[give, take] <= _CLOSE_ENOUGH * floor:
+            tried, start = tried + _PARTNERS, start + _PARTNERS if start + _PARTNERS < parts else 0
             continue
-        tried = 0
+        tried, start = 0, max(start - _PARTNERS, 0)
         owners[order[starts[take] : stops[take]]] = heavy
         owners[given[give]] = takers[take]
         both = np.concatenate([shares[heavy], shares[takers[take]]])

@@ -63,6 +63,8 @@ class Dtypes:
 
 def _dtype_of(value: object) -> np.dtype | None:
     """None for an empty list, which shows no type."""
+    if isinstance(value, np.ndarray) and value.dtype.kind in "biuf":
+        return value.dtype if value.size else None
     if isinstance(value, list) and (not value or _are_small_ints(value)):
         return _INT64 if value else None
     array = as_numbers(value)
@@ -82,6 +84,8 @@ def _is_mixed(dtypes: frozenset[np.dtype]) -> bool:
 
 
 def _common(dtypes: frozenset[np.dtype]) -> np.dtype:
+    if len(dtypes) == 1:
+        return next(iter(dtypes))
     dtype = np.result_type(*dtypes)
     are_whole = all(each.kind in "biu" for each in dtypes)
     return np.dtype(np.uint64) if are_whole and dtype.kind == "f" else dtype
@@ -89,6 +93,6 @@ def _common(dtypes: frozenset[np.dtype]) -> np.dtype:
 
 def is_unchanged_in(dtype: np.dtype, array: np.ndarray) -> bool:
     """Whether each integer survives. A float has 53 bits for one, and an unsigned type no sign."""
-    if array.dtype == dtype or array.dtype.kind not in "iu" or dtype.kind == "O":
+    if array.dtype.kind not in "iu" or dtype.kind == "O":
         return True
     return array.astype(dtype).tolist() == array.tolist()

@@ -41,6 +41,8 @@ class Source:
 
     def _record(self, example: object, number: int) -> Record:
         record = as_record(example, self.options)
+        if not self._integers and _is_plain(record.get(self.options.tokens)):
+            return record
         if has_batch_axis(record, self.options) and not self._tokens_are_rows:
             record = without_batch_axis(record, self.options)
         refuse_nulls(record, number, self.options, self._integers)
@@ -139,6 +141,11 @@ def see(record: Record, dtypes: Dtypes, options: Options) -> None:
     for name, value in record.items():
         if name not in options.images:
             dtypes.see(name, value)
+
+
+def _is_plain(tokens: object) -> bool:
+    """The usual case, which has neither a batch axis nor a NaN."""
+    return isinstance(tokens, np.ndarray) and tokens.ndim == 1 and tokens.dtype.kind in "iu"
 
 
 def _length(value: Any) -> int:

@@ -80,7 +80,7 @@ def write(
                 f"{name!r} has entries of shape {trailing} in example {segments[0].example}, but "
                 f"{array.shape[skip:]} in example {segment.example}. Resize or pad them to match."
             )
-        if not is_unchanged_in(dtype, array):
+        if array.dtype != dtype and not is_unchanged_in(dtype, array):
             raise ValueError(
                 f"{name!r} of example {segment.example} holds integers that would change in "
                 f"{dtype}, which other examples need. Give the field one type in every example."
