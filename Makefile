@@ -28,7 +28,7 @@ bench: .venv/.dev
 api: .venv/.dev
 	$(BIN)/pdoc --docformat google --output-directory $(or $(OUT),docs/api) \
 		jaxpack jaxpack.data jaxpack.nn jaxpack.plot \
-		torch_bridge torch_bridge.hf torch_bridge.collate torch_bridge.npu
+		torch_bridge torch_bridge.bert_padding torch_bridge.hf torch_bridge.collate torch_bridge.npu
 
 notebooks: .venv/.dev
 	$(BIN)/jupyter execute --inplace --NbClientApp.log_level=WARN notebooks/*.ipynb

@@ -19,6 +19,7 @@ SUITES = (
     "moves",
     "attention",
     "training",
+    "vision",
     "kernels",
     "steps",
     "models",

@@ -1,6 +1,7 @@
 """What people write today."""
 
 import jax.numpy as jnp
+import numpy as np
 import torch
 
 
@@ -50,6 +51,21 @@ def unpad_with_nonzero(x, mask):
     lengths = mask.sum(1, dtype=torch.int32)
     indices = mask.flatten().nonzero()[:, 0]
     return x.flatten(0, 1)[indices], indices, _offsets(lengths), lengths.max().item()
+
+
+def unpad_with_gather(x, mask):
+    lengths = mask.sum(1, dtype=torch.int32)
+    indices = mask.flatten().nonzero()[:, 0]
+    tokens = x.flatten(0, 1).gather(0, indices[:, None].expand(-1, x.shape[-1]))
+    return tokens, indices, _offsets(lengths), lengths.max().item()
+
+
+def pad_with_numpy(sequences):
+    lengths = np.array([len(ids) for ids in sequences])
+    grid = np.zeros((len(lengths), lengths.max()), np.int64)
+    for row, ids in zip(grid, sequences, strict=True):
+        row[: len(ids)] = ids
+    return grid, np.arange(grid.shape[1]) < lengths[:, None]
 
 
 def pad_by_indexing(x, indices, batch, seq_len):

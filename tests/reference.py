@@ -110,6 +110,12 @@ def merge_multimodal_embeddings(ids, embeds, embeddings, token_ids=None, *, mask
             )
         return embeds
     wanted = list(token_ids) if isinstance(token_ids, set) else np.ravel(token_ids).tolist()
+    if (segment_ids := options.get("segment_ids")) is not None:
+        merged = embeds.copy()
+        for row, segment, slots in _segments(segment_ids):
+            own = embeddings[row][options["embedding_segment_ids"][row] == segment]
+            merged[row][[at for at in slots if ids[row][at] in wanted]] = own
+        return merged
     merged, vectors = embeds.copy(), _vectors(embeddings)[options.get("offset") or 0 :]
     for at in np.ndindex(embeds.shape[:-1]):
         if (token_ids is None or ids[at] in wanted) and (mask is None or mask[at]):

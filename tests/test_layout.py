@@ -28,6 +28,7 @@ MAY_IMPORT = {
     INTEROP: {CORE, "jaxpack"},
     OPS: {CORE, "jaxpack", INTEROP},
     "torch_bridge.hf": ON_TORCH,
+    "torch_bridge.bert_padding": ON_TORCH,
     "torch_bridge.npu": ON_TORCH,
     "torch_bridge.collate": ON_TORCH | {"torch_bridge.hf"},
     "torch_bridge": ON_TORCH | {"torch_bridge.hf"},

@@ -17,7 +17,8 @@ def after_the_call(function):
     if signature.return_annotation in (signature.empty, Any):
         return function
     checked = beartype(function)
-    arrays = {name for name, p in signature.parameters.items() if "ndarray" in str(p.annotation)}
+    hints = {name: str(parameter.annotation) for name, parameter in signature.parameters.items()}
+    arrays = {name for name, hint in hints.items() if "ndarray" in hint and hint[:5] != "list["}
 
     @functools.wraps(function)
     def with_lists_as_arrays(*args, **kwargs):

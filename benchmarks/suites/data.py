@@ -22,8 +22,9 @@ import numpy as np
 import pyarrow as pa
 from trl import data_utils as trl
 
+from benchmarks import baselines
 from benchmarks.harness import Figure, race
-from jaxpack.data import PackedBatches, balance, bin_pack
+from jaxpack.data import PackedBatches, balance, bin_pack, pack_sequences
 
 CAPACITY = 4096
 STRATEGIES = {"seqpacker": "obfd", "seqpacker on all cores": "obfdp"}
@@ -48,6 +49,7 @@ def run(device: str) -> Iterator[Figure]:
     yield from _scaling()
     yield from _balance()
     yield from _batches()
+    yield from _requests()
 
 
 def _lengths(count: int, seed: int = 0) -> np.ndarray:
@@ -193,6 +195,27 @@ def _balance() -> Iterator[Figure]:
             "%",
             at_most=0.5,
         )
+
+
+def _requests() -> Iterator[Figure]:
+    rng = np.random.default_rng(0)
+    for name, lengths in (
+        ("any lengths", rng.integers(1, 513, 64)),
+        ("most short", _lengths(64) // 4 + 1),
+    ):
+        request = [rng.integers(1, 50_000, min(length, 512)).tolist() for length in lengths]
+
+        def packed(request=request):
+            batch = pack_sequences(request, buckets=[2**n for n in range(8, 16)], max_segments=64)
+            return batch["input_ids"], batch["segment_ids"]
+
+        contenders = {
+            "padding with NumPy": functools.partial(baselines.pad_with_numpy, request),
+            "jaxpack": packed,
+        }
+        work = f"pack_sequences, 64 lists of up to 512 ids, {name}"
+        raced = race(work, contenders, view=lambda result: result[0][result[1] != 0])
+        yield raced.speedup("jaxpack", "padding with NumPy", at_least=1)
 
 
 def _batches() -> Iterator[Figure]:

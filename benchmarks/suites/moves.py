@@ -13,6 +13,7 @@ import torch_bridge
 from benchmarks import baselines
 from benchmarks.batches import FILLS, THIRD, normal, padded_batch
 from benchmarks.harness import Figure, race
+from torch_bridge import bert_padding
 
 BASELINE, COPY, JIT_COPY = "the torch baseline", "a plain copy", "a plain jitted copy"
 UNCHECKED = "jit, unchecked"
@@ -41,7 +42,27 @@ def run(device: str) -> Iterator[Figure]:
         name, contenders, _ = next(_works(device, 32, 512, (768,), fill))
         raced = race(f"{name}, 32 x 512 x 768", {n: contenders[n] for n in (BASELINE, "bridge")})
         yield raced.speedup("bridge", BASELINE, fill=fill)
+    for rows, width in ((8, 128), (16, 256), (32, 512)):
+        yield from _bert_padding(device, rows, width)
     yield _scratch_memory()
+
+
+def _bert_padding(device: str, rows: int, width: int) -> Iterator[Figure]:
+    mask = torch.tensor(padded_batch(rows, width, THIRD)[1], device=device)
+    x = torch.tensor(normal(0, rows, width, 768), device=device)
+    tokens, indices, *_ = baselines.unpad_with_nonzero(x, mask)
+    unpad = {
+        "nonzero and gather": lambda: baselines.unpad_with_gather(x, mask),
+        "nonzero and indexing": lambda: baselines.unpad_with_nonzero(x, mask),
+        "bridge": lambda: bert_padding.unpad_input(x, mask)[:4],
+    }
+    pad = {
+        "indexing": lambda: baselines.pad_by_indexing(tokens, indices, rows, width),
+        "bridge": lambda: bert_padding.pad_input(tokens, indices, rows, width),
+    }
+    for name, contenders in (("unpad_input", unpad), ("pad_input", pad)):
+        raced = race(f"bert_padding.{name}, {rows} x {width} x 768", contenders, seconds=2)
+        yield from (raced.speedup("bridge", rival, at_least=1) for rival in list(contenders)[:-1])
 
 
 def _flatten(x):

@@ -4,7 +4,7 @@ import dataclasses
 import importlib
 import itertools
 import warnings
-from typing import Any, Generic, Protocol, TypeVar
+from typing import Any, Generic, Protocol, Self, TypeVar
 
 import jax
 
@@ -62,6 +62,38 @@ class Layout(Generic[_IntsT]):
         tokens, lost = sum(seqlens.tolist()), self.overflow.tolist()
         fill = f"fill={tokens / max(self.capacity, 1):.1%}" + (f", overflow={lost}" if lost else "")
         return f"Layout({grid}, tokens={tokens}, capacity={self.capacity}, {fill})"
+
+    def to(self, device: Any, non_blocking: bool = False) -> Self:
+        """The same plan on another device. Accelerate's `send_to_device` calls this.
+
+        >>> import torch_bridge
+        >>> torch_bridge.plan(torch.ones(1, 2)).to("meta").segment_ids.device
+        device(type='meta')
+
+        Args:
+            device: a torch device for a layout of tensors, or else a JAX device or sharding.
+            non_blocking: do not wait for a copy of tensors from the host. A copy to the host always
+                waits, because the plan is read there.
+
+        Returns:
+            A new layout, with the same values and dtypes.
+
+        Raises:
+            TypeError: if `device` is no device of the layout's own library.
+        """
+        tensors = {name: x for name, x in vars(self).items() if hasattr(x, "is_cpu")}
+        if tensors:
+            moved = {
+                name: x.to(device=device, non_blocking=non_blocking and x.is_cpu)
+                for name, x in tensors.items()
+            }
+            return dataclasses.replace(self, **moved)
+        if not isinstance(device, jax.Device | jax.sharding.Sharding):
+            raise TypeError(
+                f"this layout holds JAX arrays, which cannot go to {device!r}. "
+                "Convert it with torch_bridge.to_torch first."
+            )
+        return jax.device_put(self, device)
 
     def packed_seq_params(self) -> dict[str, Any]:
         """The fields of Megatron's `PackedSeqParams`.

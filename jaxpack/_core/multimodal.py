@@ -24,6 +24,7 @@ class Modality(NamedTuple, Generic[ShapedT]):
     num_embeddings: ByTokenId
     offset: ByTokenId
     counts_per_row: ByTokenId
+    embedding_segment_ids: ByTokenId
 
 
 def read_modalities(
@@ -32,7 +33,7 @@ def read_modalities(
     flatten: Callable[[object], list[ShapedT]],
     **options: ByTokenId,
 ) -> list[Modality[ShapedT]]:
-    """`options` are `num_embeddings`, `offset` and `counts_per_row`."""
+    """`options` are the other fields of `Modality`."""
     if isinstance(token_ids, set | frozenset | tuple | range):
         token_ids = list(token_ids)
     if not isinstance(embeddings, Mapping):
@@ -115,6 +116,10 @@ def count_faults(
     else:
         yield offset < 0, lambda: f"offset must be at least 0, got {offset}."
         yield placeholders > valid - offset, lambda: f"{mismatch()} after an offset of {offset}"
+    yield from row_faults(found, counts)
+
+
+def row_faults(found: AnyArray, counts: Number) -> Faults:
     if counts is not None:
         wrong = (found != counts).ravel()
         yield (

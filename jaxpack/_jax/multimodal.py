@@ -1,15 +1,18 @@
 """Writing image (or audio) embeddings over placeholder tokens."""
 
+import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Integer, PyTree, Shaped
 
+from jaxpack._core import merge_by_segment as by_segment
 from jaxpack._core import multimodal as core
-from jaxpack._core.arrays import AnyArray, ArrayT, Shape, is_number_list, is_traced
+from jaxpack._core.arrays import AnyArray, ArrayT, is_number_list, is_traced
 from jaxpack._core.checks import Faults
 from jaxpack._core.masks import mask_faults
 from jaxpack._core.multimodal import ByTokenId, TokenIds
@@ -19,6 +22,7 @@ from jaxpack._jax.arrays import as_array, as_numbers, in_jax_dtype, integers
 from jaxpack._jax.checks import verify
 from jaxpack._jax.moves import take_rows
 from jaxpack._jax.routes import on_host_or_jitted
+from jaxpack._jax.segments import read_ids
 
 
 def flatten_bn(x: ArrayLike | Sequence[ArrayLike], *, concat: bool = False) -> Array | list[Array]:
@@ -55,6 +59,8 @@ def merge_multimodal_embeddings(
     num_embeddings: ByTokenId = None,
     offset: ByTokenId = None,
     counts_per_row: ByTokenId = None,
+    segment_ids: Integer[ArrayLike, "*rows tokens"] | None = None,
+    embedding_segment_ids: ByTokenId = None,
     check: bool = True,
 ) -> Shaped[Array, "*rows tokens hidden"]:
     """Replace the embeddings of placeholder tokens, in row-major order, padded or packed.
@@ -70,15 +76,20 @@ def merge_multimodal_embeddings(
         input_ids: `(*rows, tokens)`, or `None` if `mask` says which tokens to replace.
         inputs_embeds: `(*rows, tokens, hidden)`, the embeddings of the text.
         multimodal_embeddings: an array `(..., hidden)`, or nested lists and tuples of them. For
-            several modalities, a dict of those by placeholder id; `num_embeddings`, `offset` and
-            `counts_per_row` are then dicts too.
+            several modalities, a dict of those by placeholder id; `num_embeddings`, `offset`,
+            `counts_per_row` and `embedding_segment_ids` are then dicts too.
         placeholder_token_id: an id, or a collection of ids that means any of them.
         mask: `(*rows, tokens)`, 1 on the tokens to replace. Given with ids, a token must match
             both.
-        num_embeddings: how many leading rows of a fixed-size array of embeddings are valid.
+        num_embeddings: how many leading rows of a fixed-size array of embeddings are valid. If the
+            embeddings are `(*rows, ..., hidden)`, give `(*rows,)`, a count for each row.
         offset: for one chunk of a long prompt, the placeholders in earlier chunks.
         counts_per_row: `(*rows,)`, the placeholders that each row should have. A total can be right
             while one sample's image lands in another sample.
+        segment_ids: `(*rows, tokens)`, for a packed batch. Each embedding then goes to a
+            placeholder of its own segment and row, and each segment's count is checked.
+        embedding_segment_ids: with those, `(*rows, count)`, the segment of each embedding, or of
+            each image. 0 marks filler. The embeddings are then `(*rows, count, ..., hidden)`.
         check: stop on a wrong count. Unchecked, spare placeholders keep their text embedding and
             spare embeddings go unused.
 
@@ -94,24 +105,90 @@ def merge_multimodal_embeddings(
     ids = None if input_ids is None else in_jax_dtype("input_ids", input_ids)
     chosen = None if mask is None else as_numbers("mask", mask)
     refuse_past_int32("inputs_embeds", 2 * math.prod(embeds.shape[:-1]))
-    options = {"num_embeddings": num_embeddings, "offset": offset, "counts_per_row": counts_per_row}
-    writes = []
+    options = {
+        "num_embeddings": num_embeddings,
+        "offset": offset,
+        "counts_per_row": counts_per_row,
+        "embedding_segment_ids": embedding_segment_ids,
+    }
+    segments = None if segment_ids is None else read_ids(segment_ids)
+    if check and chosen is not None:
+        verify(functools.partial(mask_faults, "mask"), chosen)
+    writes: list[_InOrder | _BySegment] = []
     for modality in core.read_modalities(
         multimodal_embeddings, placeholder_token_id, _parts, **options
     ):
         token_ids = _integers("placeholder_token_id", modality.token_ids)
-        valid = _integers("num_embeddings", modality.num_embeddings, is_scalar=True)
-        skipped = _integers("offset", modality.offset, is_scalar=True)
-        counts = _integers("counts_per_row", modality.counts_per_row)
         core.check_merge_shapes(embeds, ids, chosen, modality)
-        if counts is not None:
+        where = _placeholders(ids, token_ids, chosen)
+        if (counts := _integers("counts_per_row", modality.counts_per_row)) is not None:
             core.check_counts_shape(counts, embeds)
-        is_placeholder = _placeholders(ids, token_ids, chosen)
-        if check:
-            found = is_placeholder.sum(axis=-1, dtype=np.int32)
-            _verify([part.shape for part in modality.parts], chosen, found, valid, skipped, counts)
-        writes.append((is_placeholder, modality.parts, valid, skipped))
+        valid = _integers("num_embeddings", modality.num_embeddings)
+        skipped = _integers("offset", modality.offset)
+        owners = _integers("embedding_segment_ids", modality.embedding_segment_ids)
+        shared = where, modality.parts, valid, skipped, counts, check
+        if by_segment.is_by_segment(segments, owners, () if valid is None else valid.shape):
+            writes.append(_by_segment(*shared, segments, owners))
+        else:
+            writes.append(_in_order(*shared))
     return _overwrite_all(embeds, writes)
+
+
+class _InOrder(NamedTuple):
+    where: AnyArray
+    parts: list[AnyArray]
+    valid: AnyArray | None
+    offset: AnyArray | None
+
+
+class _BySegment(NamedTuple):
+    placeholders: AnyArray
+    parts: list[AnyArray]
+    owners: AnyArray
+
+
+def _in_order(
+    where: AnyArray,
+    parts: list[AnyArray],
+    valid: AnyArray | None,
+    offset: AnyArray | None,
+    counts: AnyArray | None,
+    check: bool,
+) -> _InOrder:
+    shapes = [part.shape for part in parts]
+    if offset is not None and offset.ndim:
+        raise ValueError(f"offset must be one int, got shape {offset.shape}.")
+    if valid is not None:
+        valid = valid.reshape(())
+        by_segment.warn_of_one_count(where.shape[:-1], shapes)
+    if check:
+        found = where.sum(axis=-1, dtype=np.int32)
+        _verify(functools.partial(core.count_faults, shapes), found, valid, offset, counts)
+    return _InOrder(where, parts, valid, offset)
+
+
+def _by_segment(
+    where: AnyArray,
+    parts: list[AnyArray],
+    valid: AnyArray | None,
+    offset: AnyArray | None,
+    counts: AnyArray | None,
+    check: bool,
+    segments: AnyArray | None,
+    ids: AnyArray | None,
+) -> _BySegment:
+    shapes = [part.shape for part in parts]
+    size = by_segment.embeddings_per_row(where.shape, shapes, segments, ids, valid, offset)
+    xp = jnp if is_traced(where, segments, ids, valid) else np
+    where, segments, ids, valid = jax.tree.map(xp.asarray, (where, segments, ids, valid))
+    placeholders = by_segment.placeholder_owners(where, segments)
+    owners = by_segment.embedding_owners(placeholders, size, ids, valid)
+    if check:
+        faults = functools.partial(by_segment.segment_faults, has_segments=segments is not None)
+        _verify(faults, placeholders, owners, valid)
+        if counts is not None:
+            _verify(core.row_faults, where.sum(axis=-1, dtype=np.int32), counts)
+    return _BySegment(placeholders, parts, owners)
 
 
 def _parts(embeddings: object) -> list[AnyArray]:
@@ -119,11 +196,8 @@ def _parts(embeddings: object) -> list[AnyArray]:
     return [in_jax_dtype("multimodal_embeddings", leaf) for leaf in leaves]
 
 
-def _integers(name: str, value: object, is_scalar: bool = False) -> AnyArray | None:
-    array = None if value is None else integers(name, value)
-    if is_scalar and array is not None and array.ndim:
-        raise ValueError(f"{name} must be one int, got shape {array.shape}.")
-    return array
+def _integers(name: str, value: object) -> AnyArray | None:
+    return None if value is None else integers(name, value)
 
 
 def _placeholders(
@@ -137,24 +211,35 @@ def _placeholders(
     return found if mask is None else found & xp.asarray(mask).astype(bool)
 
 
-def _verify(shapes: list[Shape], *given: ArrayLike | None) -> None:
-    """`given` is the mask, and then the arguments of `count_faults`."""
+def _verify(faults: Callable[..., Faults], *given: ArrayLike | None) -> None:
+    """`verify`, for arguments that may be None."""
     arrays, structure = jax.tree.flatten(given)
-
-    def faults(*arrays: ArrayLike) -> Faults:
-        mask, *counts = jax.tree.unflatten(structure, arrays)
-        if mask is not None:
-            yield from mask_faults("mask", mask)
-        yield from core.count_faults(shapes, *counts)
-
-    verify(faults, *arrays)
+    verify(lambda *arrays: faults(*jax.tree.unflatten(structure, arrays)), *arrays)
 
 
 @on_host_or_jitted("merge_multimodal_embeddings")
 def _overwrite_all(embeds: ArrayT, writes: PyTree) -> ArrayT:
     for write in writes:
-        embeds = _overwrite(embeds, *write)
+        is_in_order = isinstance(write, _InOrder)
+        embeds = _overwrite(embeds, *write) if is_in_order else _overwrite_rows(embeds, *write)
     return embeds
+
+
+def _overwrite_rows(
+    embeds: ArrayT, placeholders: ArrayT, parts: list[ArrayT], owners: ArrayT
+) -> ArrayT:
+    if not owners.size or not embeds.size:
+        return embeds
+    shape, xp = (len(owners), -1, embeds.shape[-1]), namespace(embeds)
+    values = xp.concatenate([part.reshape(shape) for part in parts if part.size], axis=1)
+
+    def one_row(row: ArrayT, values: ArrayT, placeholders: ArrayT, owners: ArrayT) -> ArrayT:
+        return written(row, by_segment.row_targets(placeholders, owners), values, unique=True)
+
+    rows = embeds.reshape(shape), values.astype(embeds.dtype), placeholders, owners
+    if isinstance(embeds, np.ndarray):
+        return np.stack(list(map(one_row, *rows))).reshape(embeds.shape)
+    return jax.vmap(one_row)(*rows).reshape(embeds.shape)
 
 
 def _overwrite(

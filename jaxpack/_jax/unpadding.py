@@ -9,7 +9,13 @@ from jaxpack._core.arrays import ArrayT, is_traced
 from jaxpack._core.buckets import Buckets
 from jaxpack._core.fills import IGNORED_LABEL, Scalar, fill_for
 from jaxpack._core.primitives import namespace
-from jaxpack._core.unpadding import as_grid, check_pad_shapes, check_unpad_shapes, index_faults
+from jaxpack._core.unpadding import (
+    as_grid,
+    check_pad_shapes,
+    check_unpad_shapes,
+    index_faults,
+    warn_of_zero_positions,
+)
 from jaxpack._jax.arrays import in_jax_dtype, integers
 from jaxpack._jax.checks import verify
 from jaxpack._jax.moves import gather_grid, scatter_grid
@@ -68,6 +74,9 @@ def unpad_input(
     if not is_traced(mask):
         longest = int(np.count_nonzero(np.asarray(mask), axis=1).max(initial=0))
     values, indices, offsets, *rest = _unpad(request, mask, values, positions, targets, fill)
+    is_readable = positions is not None and longest > 1 and not is_traced(rest[0])
+    if is_readable and rest[0].is_fully_addressable and not np.asarray(rest[0]).any():
+        warn_of_zero_positions()
     return values, indices, offsets, min(longest, request.capacity), rest[0], rest[1]
 
 

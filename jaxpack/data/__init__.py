@@ -1,4 +1,4 @@
-"""From a whole dataset to full, equal, static batches.
+"""From a dataset, a stream or one request to packed batches of static shape.
 
 All of it is NumPy on the host and starts no JAX backend, so it is safe in forked workers.
 """
@@ -6,7 +6,16 @@ All of it is NumPy on the host and starts no JAX backend, so it is safe in forke
 from jaxpack.data._balance import balance
 from jaxpack.data._batches import PackedBatches
 from jaxpack.data._bin_pack import bin_pack
+from jaxpack.data._sequences import pack_sequences, split_sequences
 from jaxpack.data._stream import pack_stream
 from jaxpack.data._units import Counts
 
-__all__ = ["Counts", "PackedBatches", "balance", "bin_pack", "pack_stream"]
+__all__ = [
+    "Counts",
+    "PackedBatches",
+    "balance",
+    "bin_pack",
+    "pack_sequences",
+    "pack_stream",
+    "split_sequences",
+]

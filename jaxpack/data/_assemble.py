@@ -1,12 +1,13 @@
 """The arrays of one batch, from the segments of its rows."""
 
-from collections.abc import Callable, Mapping, Sized
+from collections.abc import Callable, Mapping
 
 import numpy as np
 
 from jaxpack._core.sizes import round_up
 from jaxpack.data._dtypes import Dtypes
-from jaxpack.data._fields import Places, Segment, is_scalar, numbers, per_example, per_token, write
+from jaxpack.data._fields import Places, Segment, is_scalar, per_example, per_token, write
+from jaxpack.data._images import image_fields, image_keys
 from jaxpack.data._options import Options
 
 Batch = dict[str, np.ndarray]
@@ -14,13 +15,17 @@ Batch = dict[str, np.ndarray]
 
 def assemble(
     rows: list[list[Segment]],
-    capacity: int,
+    capacities: list[int],
     max_segments: int,
     options: Options,
     specimen: Callable[[str], Segment],
     dtypes: Dtypes,
 ) -> Batch:
-    """`specimen(field)` gives a segment that lends its shape to a field that is empty here."""
+    """`capacities` are those of the tokens, and then of each image field.
+
+    `specimen(field)` gives a segment that lends its shape to a field that is empty here.
+    """
+    capacity, *image_capacities = capacities
     segments = [segment for row in rows for segment in row]
     batch, spans = _layout(rows, capacity, max_segments, options)
     # An empty list has neither a dtype nor trailing axes, so only segments with tokens count.
@@ -40,8 +45,8 @@ def assemble(
             arrays = [array for array in arrays if len(array)] or [per_token(name, model)]
             shape = len(rows), capacity
             batch[name] = write(name, arrays, with_tokens, spans, shape, options, dtypes)
-    for name in options.images:
-        batch |= _images(name, rows, options, specimen, dtypes)
+    for name, size in zip(options.images, image_capacities, strict=True):
+        batch |= image_fields(name, rows, size, options, specimen, dtypes)
     if "attention_mask" in names:
         _refuse_padding(batch)
     return batch if options.rows else {name: array[0, ...] for name, array in batch.items()}
@@ -80,7 +85,7 @@ def _field_names(
                 f"only one of examples {model.example} and {segment.example} has {sorted(odd)}. "
                 "Give every example the same fields."
             )
-    written += [key for name in images for key in (f"num_{name}", f"{name}_segment_ids")]
+    written += [key for name in images for key in image_keys(name, options)]
     if taken := keys & written:
         raise ValueError(
             f"example {model.example} has {sorted(taken)}, which packing writes. Rename or remove."
@@ -90,38 +95,6 @@ def _field_names(
         if unknown := [name for name in named if name not in keys and name not in images]:
             raise ValueError(f"{argument} names {unknown}, but the fields are {list(keys)}.")
     return [name for name in keys if name not in images]
-
-
-def _images(
-    name: str,
-    rows: list[list[Segment]],
-    options: Options,
-    specimen: Callable[[str], Segment],
-    dtypes: Dtypes,
-) -> Batch:
-    shape = len(rows), options.images[name]
-    owners, used = np.zeros(shape, np.int32), np.zeros(len(rows), np.int32)
-    holders, places = [], []
-    for at, row in enumerate(rows):
-        for number, segment in enumerate(row, start=1):
-            if (value := segment.record.get(name)) is not None and len(value):
-                holders.append(segment)
-                places.append((at, slice(used[at], used[at] + len(value))))
-                owners[places[-1]] = number
-                used[at] += len(value)
-    model = holders[0] if holders else specimen(name)
-    if not holders and not _shows_shape(model.record.get(name)):
-        raise ValueError(
-            f"images names {name!r}, but no example so far has any, so their shape is unknown. "
-            "Check the name, or give examples with none an array of shape (0, ...)."
-        )
-    arrays = [numbers(name, segment) for segment in holders or [model]]
-    packed = write(name, arrays, holders, places, shape, options, dtypes)
-    return {name: packed, f"num_{name}": used, f"{name}_segment_ids": owners}
-
-
-def _shows_shape(images: Sized | None) -> bool:
-    return images is not None and (len(images) > 0 or hasattr(images, "dtype"))
 
 
 def _refuse_padding(batch: Batch) -> None:

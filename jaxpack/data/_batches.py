@@ -18,10 +18,10 @@ from jaxpack.data._examples import Examples, Source, sizes_of
 from jaxpack.data._fields import Segment
 from jaxpack.data._histogram import pack_kinds, sort_into_kinds
 from jaxpack.data._lengths import ranges
-from jaxpack.data._options import Options, Overlong
+from jaxpack.data._options import Capacities, Options, Overlong
 from jaxpack.data._steps import buckets_for, deal, permutation, whole_steps
 from jaxpack.data._tables import without_labels
-from jaxpack.data._units import Counts, cut_units
+from jaxpack.data._units import Counts, count_steps, cut_units
 
 _log = logging.getLogger("jaxpack.data")
 _FEW_SEGMENTS = 64
@@ -65,8 +65,12 @@ class PackedBatches(Sequence[Batch]):
         overlong: What to do with an example that fits no bucket. `counts` reports the outcome.
         tokens: The field whose length is the example's.
         per_example: Array fields that belong to the example as a whole.
-        images: For each field of shape `(count, ...)`, the most entries in a row. A batch has them
-            end to end, with their count in `num_<field>` and owners in `<field>_segment_ids`.
+        images: For each field of shape `(count, ...)`, the most entries in a row, or buckets for
+            that. A batch has them end to end, with their count in `num_<field>` and owners in
+            `<field>_segment_ids`.
+        ragged: The image fields that hold a list of images of any sizes, each `(patches, ...)`.
+            Their entries are the patches, and a batch also has `<field>_image_ids` and
+            `<field>_positions`. Without `lengths`, one example with two sizes is enough to say so.
         fill: A scalar, or a dict by field in which omitted fields get 0. By default, `labels`
             get -100 and the rest 0.
         order_version: The algorithm that maps an index to examples. A version gives the same
@@ -101,7 +105,8 @@ class PackedBatches(Sequence[Batch]):
         overlong: Overlong = "error",
         tokens: str = "input_ids",
         per_example: Iterable[str] = (),
-        images: Mapping[str, int] | None = None,
+        images: Mapping[str, Capacities] | None = None,
+        ragged: Iterable[str] = (),
         fill: Fill | None = None,
         order_version: int = 1,
     ) -> None:
@@ -119,7 +124,7 @@ class PackedBatches(Sequence[Batch]):
         examples, lengths, groups = without_labels(examples, lengths=lengths, groups=groups)
         self._options = options = Options(
             *(buckets, rows, rank, num_ranks, seed, align, max_segments),
-            *(overlong, tokens, per_example, images, fill),
+            *(overlong, tokens, per_example, images, fill, ragged),
         )
         self._source = source = Source(examples, options)
         self._sizes = source.measure(lengths)
@@ -141,7 +146,9 @@ class PackedBatches(Sequence[Batch]):
         slots = units.slots[self._sorted]
         rows = pack_kinds(kinds, np.arange(len(slots)), options.capacity, options.limits)
         self._rows = whole_steps(rows, slots, options.step_rows)
-        self._buckets = buckets_for(self._rows.sums(slots), options)
+        needs = units.needs[: len(options.images), self._sorted]
+        loads = np.stack([self._rows.sums(values) for values in (slots, *needs)])
+        self._buckets = buckets_for(loads, options)
         most = np.zeros(count, np.int64)
         np.maximum.at(most, self._kinds, np.diff(units.offsets)[self._sorted])
         needed = int(self._rows.sums(most[self._kinds]).max(initial=1))
@@ -154,8 +161,9 @@ class PackedBatches(Sequence[Batch]):
                 *(np.count_nonzero(self._sizes[0] == 0), useful, needed),
             )
         steps = self._buckets[deal(self._buckets, options, 0)]
-        self.counts.slots = int(steps.max(1).sum()) * options.step_rows
-        self.counts.tokens = int(units.lengths.sum())
+        count_steps(
+            self.counts, steps.max(1), np.append(units.lengths.sum(), needs.sum(1)), options
+        )
 
     def __len__(self) -> int:
         return len(self._steps)
@@ -183,11 +191,12 @@ class PackedBatches(Sequence[Batch]):
     def __repr__(self) -> str:
         """All that decides the order, and no more. Grain's checkpoints store and compare this."""
         o = self._options
+        several = {name: x for name, x in o.image_buckets.items() if len(x.sizes) > 1}
         return (
             f"PackedBatches(order_version=1, examples={self._sizes.shape[1]}, "
             f"digest={self._digest!r}, buckets={list(o.buckets.sizes)}, rows={o.rows}, "
             f"rank={o.rank}, num_ranks={o.num_ranks}, seed={o.seed}, align={o.align}, "
-            f"max_segments={o.max_segments}, images={o.images}, overlong={o.overlong!r}, "
+            f"max_segments={o.max_segments}, images={o.images | several}, overlong={o.overlong!r}, "
             f"steps={self._steps})"
         )
 
@@ -213,9 +222,9 @@ class PackedBatches(Sequence[Batch]):
             if len(edges) <= len(self._units.examples):
                 units = ranges(edges[units], edges[units + 1] - edges[units])
             rows.append(self._read(units))
-        capacity = int(self._buckets[steps[step, -1]])
+        capacities = self._buckets[steps[step]].max(0).tolist()
         return assemble(
-            rows, capacity, self.max_segments, self._options, self._specimen, self._source.dtypes
+            rows, capacities, self.max_segments, self._options, self._specimen, self._source.dtypes
         )
 
     def _read(self, segments: np.ndarray) -> list[Segment]:

@@ -1,6 +1,7 @@
 """Reading examples, and their lengths, from whatever holds them."""
 
 import copy
+from array import array as typed_list
 from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping
 from functools import cached_property
 from typing import Any, Protocol
@@ -66,10 +67,15 @@ class Source:
         names = [options.tokens, *options.images]
         if lengths is None and all(_tables.is_arrow_column(examples, name) for name in names):
             found = {name: _tables.arrow_lengths(examples, name) for name in names}
+            for name in options.images:
+                patches, is_ragged = _tables.arrow_patches(examples, name)
+                if patches is not None and (is_ragged or name in options.ragged):
+                    options.ragged.add(name)
+                    found[name] = patches
             # If no example seems longer than one token, what Arrow counted may be a batch axis.
             lengths = found if found[options.tokens].max(initial=0) > 1 else None
         if lengths is None:
-            return np.fromiter(self._sizes(), np.int64).reshape(-1, len(names)).T
+            return self._read_sizes()
         by_name = lengths if isinstance(lengths, Mapping) else {options.tokens: lengths}
         if set(by_name) != set(names):
             raise ValueError(
@@ -84,10 +90,15 @@ class Source:
             see(record, self.dtypes, options)
         return np.stack(columns)
 
-    def _sizes(self) -> Iterator[int]:
+    def _read_sizes(self) -> np.ndarray:
+        options, sizes = self.options, typed_list("q")
         for at, record in enumerate(self):
-            yield from sizes_of(record, at, self.options)
-            see(record, self.dtypes, self.options)
+            if notice_ragged_images(record, options):
+                # Earlier examples were counted in images, and not in patches.
+                return self._read_sizes()
+            sizes.extend(sizes_of(record, at, options))
+            see(record, self.dtypes, options)
+        return np.array(sizes, np.int64).reshape(-1, 1 + len(options.images)).T
 
     def group_numbers(self, groups: Any) -> np.ndarray:
         """Number the groups from 0, in the order in which they first appear."""
@@ -191,6 +202,19 @@ def refuse_nulls(record: Record, example: int, options: Options, integers: Colle
             )
 
 
+def has_ragged_images(value: Any) -> bool:
+    is_list = isinstance(value, list | tuple) or getattr(value, "dtype", None) == np.object_
+    return is_list and len({_length(image) for image in value}) > 1
+
+
+def notice_ragged_images(record: Record, options: Options) -> bool:
+    """Add the fields with images of different sizes to `options.ragged`. Say if any was new."""
+    regular = (name for name in options.images if name not in options.ragged)
+    found = [name for name in regular if has_ragged_images(record.get(name))]
+    options.ragged.update(found)
+    return bool(found)
+
+
 def field_of(record: Record, name: str, example: int) -> Any:
     try:
         return record[name]
@@ -204,11 +228,16 @@ def field_of(record: Record, name: str, example: int) -> Any:
 def sizes_of(record: Record, example: int, options: Options) -> list[int]:
     """The example's number of tokens, then its number of entries in each image field."""
     tokens = field_of(record, options.tokens, example)
-    images = [record.get(name) for name in options.images]
+
+    def entries(name: str) -> int:
+        if (value := record.get(name)) is None:
+            return 0
+        return sum(map(len, value)) if name in options.ragged else len(value)
+
     try:
         if isinstance(tokens, str | bytes):
             raise TypeError
-        return [len(tokens), *[0 if value is None else len(value) for value in images]]
+        return [len(tokens), *map(entries, options.images)]
     except TypeError:
         came = {name: type(record.get(name)).__name__ for name in (options.tokens, *options.images)}
         raise TypeError(

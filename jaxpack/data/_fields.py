@@ -46,6 +46,8 @@ def per_token(name: str, segment: Segment) -> np.ndarray:
             f"{segment.total} tokens. Put the token axis first, or name the field in per_example= "
             "or images=."
         )
+    if not segment.total and isinstance(segment.record[name], list):
+        return array.astype(np.int64)
     if segment.length == segment.total:
         return array
     return array[segment.start : segment.start + segment.length]
@@ -76,9 +78,12 @@ def write(
     packed = np.full(shape + trailing, _filler(name, dtype, options.fill), dtype)
     for array, segment, place in zip(arrays, segments, places, strict=False):
         if array.shape[skip:] != trailing:
+            can_be_ragged = name in options.images and name not in options.ragged
+            advice = f", or pass ragged={name!r}" * can_be_ragged
             raise ValueError(
                 f"{name!r} has entries of shape {trailing} in example {segments[0].example}, but "
-                f"{array.shape[skip:]} in example {segment.example}. Resize or pad them to match."
+                f"{array.shape[skip:]} in example {segment.example}. "
+                f"Resize or pad them to match{advice}."
             )
         if array.dtype != dtype and not is_unchanged_in(dtype, array):
             raise ValueError(

@@ -1,4 +1,4 @@
-"""The arguments that `PackedBatches` and `pack_stream` share, checked once."""
+"""The arguments that `PackedBatches`, `pack_stream` and `pack_sequences` share, checked once."""
 
 import dataclasses
 from collections.abc import Iterable, Mapping
@@ -9,28 +9,28 @@ from jaxpack._core.fills import Fill
 from jaxpack._core.sizes import refuse_past_int32, static_int
 
 Overlong = Literal["error", "truncate", "split", "drop"]
+Capacities = Buckets | Iterable[int] | int
 
 
 @dataclasses.dataclass
 class Options:
     buckets: Any
-    rows: int | None
-    rank: int
-    num_ranks: int
-    seed: int
-    align: int
-    max_segments: int | None
-    overlong: Overlong
-    tokens: str
-    per_example: Any
-    images: Any
-    fill: Fill | None
+    rows: int | None = None
+    rank: int = 0
+    num_ranks: int = 1
+    seed: int = 0
+    align: int = 1
+    max_segments: int | None = None
+    overlong: Overlong = "error"
+    tokens: str = "input_ids"
+    per_example: Any = ()
+    images: Any = None
+    """Once checked, each field's largest capacity."""
+    fill: Fill | None = None
+    ragged: Any = ()
 
     def __post_init__(self) -> None:
-        if not isinstance(self.buckets, Buckets):
-            many = isinstance(self.buckets, Iterable)
-            self.buckets = Buckets(self.buckets if many else [self.buckets])
-        refuse_past_int32("the largest bucket", self.buckets.sizes[-1])
+        self.buckets = _as_buckets(self.buckets)
         self.seed, self.rank = static_int("seed", self.seed), static_int("rank", self.rank)
         self.num_ranks = static_int("num_ranks", self.num_ranks, minimum=1)
         self.align = static_int("align", self.align, minimum=1)
@@ -49,17 +49,21 @@ class Options:
         self._check_fields()
 
     def _check_fields(self) -> None:
-        names = self.per_example
-        self.per_example = (names,) if isinstance(names, str) else tuple(names)
+        self.per_example, self.ragged = _names(self.per_example), set(_names(self.ragged))
         if not isinstance(self.images, Mapping | None):
             raise TypeError(
                 "images must map each field to the most that a row holds, as in "
                 f"{{'pixel_values': 8}}, got {self.images!r:.60}."
             )
-        self.images = {
-            name: static_int(f"images[{name!r}]", most, minimum=1)
-            for name, most in sorted((self.images or {}).items())
+        self.image_buckets = {
+            name: _as_buckets(
+                sizes if _is_many(sizes) else static_int(f"images[{name!r}]", sizes, minimum=1)
+            )
+            for name, sizes in sorted((self.images or {}).items())
         }
+        self.images = {name: buckets.sizes[-1] for name, buckets in self.image_buckets.items()}
+        if unknown := sorted(self.ragged - self.images.keys()):
+            raise ValueError(f"ragged names {unknown}, so give their capacity in images too.")
         named = [self.tokens, *self.per_example, *self.images]
         if len(set(named)) < len(named):
             raise ValueError(f"tokens, per_example and images name {named}. Name each field once.")
@@ -68,6 +72,11 @@ class Options:
     def capacity(self) -> int:
         """The aligned slots of the largest bucket."""
         return self.buckets.sizes[-1] // self.align * self.align
+
+    @property
+    def all_buckets(self) -> list[Buckets]:
+        """Those of the tokens, and then of each image field."""
+        return [self.buckets, *self.image_buckets.values()]
 
     @property
     def limits(self) -> tuple[int, ...]:
@@ -83,3 +92,19 @@ class Options:
     def own_rows(self) -> slice:
         """This rank's rows among those of a step."""
         return slice(self.rank * (self.rows or 1), (self.rank + 1) * (self.rows or 1))
+
+
+def _is_many(sizes: object) -> bool:
+    return isinstance(sizes, Buckets | Iterable) and getattr(sizes, "ndim", 1) > 0
+
+
+def _as_buckets(sizes: Any) -> Buckets:
+    buckets = (
+        sizes if isinstance(sizes, Buckets) else Buckets(sizes if _is_many(sizes) else [sizes])
+    )
+    refuse_past_int32("the largest bucket", buckets.sizes[-1])
+    return buckets
+
+
+def _names(names: Iterable[str]) -> tuple[str, ...]:
+    return (names,) if isinstance(names, str) else tuple(names)

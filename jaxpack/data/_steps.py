@@ -69,13 +69,15 @@ def _halve(row: np.ndarray, sizes: np.ndarray) -> list[np.ndarray]:
     return [np.array(half) for half in halves]
 
 
-def buckets_for(slots: np.ndarray, options: Options) -> np.ndarray:
-    sizes = np.array(options.buckets.sizes, np.int64)
-    return sizes[np.searchsorted(sizes, slots)]
+def buckets_for(loads: np.ndarray, options: Options) -> np.ndarray:
+    """From `(1 + image fields, rows)` slots to the capacities, `(rows, 1 + image fields)`."""
+    choices = [np.array(buckets.sizes, np.int64) for buckets in options.all_buckets]
+    fitted = [sizes[np.searchsorted(sizes, x)] for sizes, x in zip(choices, loads, strict=True)]
+    return np.stack(fitted, axis=1)
 
 
 def deal(buckets: np.ndarray, options: Options, epoch: int) -> np.ndarray:
-    """The rows of each step, `(steps, step_rows)`. Rows that need the same bucket go together."""
+    """The rows of each step, `(steps, step_rows)`. Rows that need the same buckets go together."""
     rows = permutation(len(buckets), "rows", options.seed, epoch)
-    steps = rows[np.argsort(buckets[rows], kind="stable")].reshape(-1, options.step_rows)
+    steps = rows[np.lexsort(buckets[rows].T[::-1])].reshape(-1, options.step_rows)
     return steps[permutation(len(steps), "steps", options.seed, epoch)]

@@ -19,6 +19,7 @@ from jaxpack.data._examples import (
     field_of,
     group_key,
     has_batch_axis,
+    notice_ragged_images,
     refuse_nulls,
     see,
     sizes_of,
@@ -28,10 +29,10 @@ from jaxpack.data._examples import (
 )
 from jaxpack.data._fields import Segment
 from jaxpack.data._histogram import pack_kinds, sort_into_kinds
-from jaxpack.data._options import Options, Overlong
+from jaxpack.data._options import Capacities, Options, Overlong
 from jaxpack.data._steps import buckets_for, deal, whole_steps
 from jaxpack.data._tables import integer_columns
-from jaxpack.data._units import Counts, cut_units
+from jaxpack.data._units import Counts, count_steps, cut_units
 
 _log = logging.getLogger("jaxpack.data")
 _STARVED = 0.9
@@ -52,7 +53,8 @@ def pack_stream(
     overlong: Overlong = "error",
     tokens: str = "input_ids",
     per_example: Iterable[str] = (),
-    images: Mapping[str, int] | None = None,
+    images: Mapping[str, Capacities] | None = None,
+    ragged: Iterable[str] = (),
     fill: Fill | None = None,
     counts: Counts | None = None,
 ) -> Iterator[Batch]:
@@ -80,7 +82,9 @@ def pack_stream(
             or `"drop"`.
         tokens: The field whose length is the example's.
         per_example: Array fields that belong to the example as a whole.
-        images: For each field of shape `(count, ...)`, the most entries in a row.
+        images: For each field of shape `(count, ...)`, the most entries in a row, or buckets.
+        ragged: The image fields that hold a list of images of any sizes, each `(patches, ...)`. An
+            example with two sizes in the first buffer is enough to say so.
         fill: A scalar, or a dict by field in which omitted fields get 0. By default, `labels` get
             -100 and the rest 0.
         counts: If given, it is added to as the stream is read.
@@ -97,7 +101,7 @@ def pack_stream(
     max_segments = static_int("max_segments", max_segments, minimum=1)
     options = Options(
         *(buckets, rows, rank, num_ranks, seed, align, max_segments),
-        *(overlong, tokens, per_example, images, fill),
+        *(overlong, tokens, per_example, images, fill, ragged),
     )
     buffer_size = static_int("buffer_size", buffer_size, minimum=options.step_rows)
     if isinstance(examples, Mapping | str):
@@ -189,6 +193,8 @@ class _Buffer:
         for at, record in enumerate(records, first):
             refuse_nulls(record, at, options, self.integers)
             see(record, self.dtypes, options)
+            if not first:
+                notice_ragged_images(record, options)
         return records
 
     def _warn_if_starved(self, slots: int, size: int) -> None:
@@ -218,12 +224,21 @@ class _Buffer:
         order = np.lexsort((-loads, np.array([min([carried, *row]) for row in members])))
         self.units = [units[at] for at in sorted(at for r in order[count:] for at in members[r])]
         rows = [[s for at in members[row] for s in units[at].segments] for row in order[:count]]
-        buckets = buckets_for(loads[order[:count]], options)
+        amounts = np.stack([bins.sums(x) for x in sizes[: 1 + len(options.images)]])[
+            :, order[:count]
+        ]
+        buckets = buckets_for(amounts, options)
         for step in deal(buckets, options, turn):
-            capacity = int(buckets[step[-1]])
-            self.counts.slots += capacity * step_rows
-            self.counts.tokens += sum(segment.length for row in step for segment in rows[row])
+            capacities = buckets[step].max(0)
+            tokens = sum(segment.length for row in step for segment in rows[row])
+            used = np.append(tokens, amounts[1:, step].sum(1))
+            count_steps(self.counts, capacities[None], used, options)
             own = [rows[row] for row in step[options.own_rows]]
             yield assemble(
-                own, capacity, options.limits[-1], options, self.specimens.__getitem__, self.dtypes
+                own,
+                capacities.tolist(),
+                options.limits[-1],
+                options,
+                self.specimens.__getitem__,
+                self.dtypes,
             )

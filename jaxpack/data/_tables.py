@@ -82,6 +82,25 @@ def arrow_lengths(examples: Any, name: str) -> np.ndarray:
     return np.concatenate(lengths)
 
 
+def arrow_patches(examples: Any, name: str) -> tuple[np.ndarray | None, bool]:
+    """For a column of lists of lists, each example's inner entries, and whether any is ragged."""
+    import pyarrow as pa
+
+    def plain(array: Any) -> Any:
+        return array.storage if isinstance(array, pa.ExtensionArray) else array
+
+    totals, is_ragged = [np.zeros(0, np.int64)], False
+    for table in examples.select_columns(name).with_format("arrow").iter(10_000):
+        for lists in map(plain, table[name].chunks):
+            if not hasattr(images := plain(lists.flatten()), "value_lengths"):
+                return None, False
+            counts, sizes = (x.value_lengths().fill_null(0).to_numpy() for x in (lists, images))
+            owners = np.arange(len(lists)).repeat(counts)
+            totals.append(np.bincount(owners, sizes, len(lists)).astype(np.int64))
+            is_ragged |= bool(((np.diff(owners) == 0) & (np.diff(sizes) != 0)).any())
+    return np.concatenate(totals), is_ragged
+
+
 def integer_columns(examples: Any) -> set[str]:
     """The fields that Arrow stores as integers, in lists or not. A NaN in one was a null."""
     is_custom = _is(examples, "datasets", "Dataset") and examples.format["type"] == "custom"

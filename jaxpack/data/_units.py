@@ -33,6 +33,8 @@ class Counts:
         split: Examples that became several segments.
         dropped: Examples in no batch.
         tokens_lost: Tokens truncated or dropped.
+        image_entries: For each image field, its real entries in the batches.
+        image_slots: For each image field, its entries plus filler.
     """
 
     __module__ = "jaxpack.data"
@@ -44,11 +46,28 @@ class Counts:
     split: int = 0
     dropped: int = 0
     tokens_lost: int = 0
+    image_entries: dict[str, int] = dataclasses.field(default_factory=dict)
+    image_slots: dict[str, int] = dataclasses.field(default_factory=dict)
 
     @property
     def fill(self) -> float:
         """The share of the slots that hold real tokens."""
         return self.tokens / self.slots if self.slots else 0.0
+
+    @property
+    def image_fill(self) -> dict[str, float]:
+        """For each image field, the share of its slots that hold real entries."""
+        return {name: n / max(self.image_slots[name], 1) for name, n in self.image_entries.items()}
+
+
+def count_steps(counts: Counts, capacities: np.ndarray, used: np.ndarray, options: Options) -> None:
+    """Add steps of these `(steps, 1 + image fields)` capacities, which hold `used` of each."""
+    slots, held = (capacities.sum(0) * options.step_rows).tolist(), used.tolist()
+    counts.slots += slots[0]
+    counts.tokens += held[0]
+    for name, entries, size in zip(options.images, held[1:], slots[1:], strict=True):
+        counts.image_entries[name] = counts.image_entries.get(name, 0) + entries
+        counts.image_slots[name] = counts.image_slots.get(name, 0) + size
 
 
 class Units(NamedTuple):

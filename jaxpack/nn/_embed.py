@@ -53,7 +53,8 @@ class MultimodalEmbed(nnx.Embed):
             input_ids: `(*rows, tokens)`.
             multimodal_embeddings: an array `(..., features)`, nested lists of them, or a dict of
                 those by placeholder id.
-            **options: the keywords of `merge_multimodal_embeddings`.
+            **options: the keywords of `merge_multimodal_embeddings`. For a packed batch, give
+                `segment_ids` and `embedding_segment_ids`.
 
         Returns:
             `(*rows, tokens, features)`.

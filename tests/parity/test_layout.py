@@ -1,5 +1,7 @@
+import jax
 import numpy as np
 import pytest
+import torch
 
 import jaxpack
 import torch_bridge
@@ -43,3 +45,23 @@ def test_flash_attn_arguments(lib):
 def test_printing(lib):
     text = "Layout(batch=3, seq_len=5, tokens=6, capacity=8, fill=75.0%)"
     assert repr(lib.plan(MASK, capacity=8)) == text
+
+
+@pytest.mark.parametrize("capacity", [None, 4])
+def test_accelerate_sends_a_layout_to_the_device(capacity):
+    send_to_device = pytest.importorskip("accelerate.utils").send_to_device
+    layout = torch_bridge.plan(torch.tensor([[1, 0], [1, 1]]), capacity=capacity)
+    for planned in (layout, torch_bridge.to_torch(torch_bridge.to_jax(layout))):
+        moved = send_to_device({"layout": planned}, "meta", non_blocking=True)["layout"]
+        assert {x.device.type for x in vars(moved).values() if torch.is_tensor(x)} == {"meta"}
+        assert (moved.indices.dtype, moved.capacity) == (torch.int64, layout.capacity)
+        assert planned.indices.is_cpu
+    with pytest.raises(TypeError):
+        layout.to(torch.float16)
+
+
+def test_a_layout_of_jax_arrays_goes_only_to_a_jax_device():
+    layout, device = jaxpack.plan([[1, 0]]), jax.devices()[0]
+    assert all(x.committed for x in jax.tree.leaves(layout.to(device)))
+    with pytest.raises(TypeError, match="to_torch first"):
+        layout.to("cpu")

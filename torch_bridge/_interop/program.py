@@ -16,8 +16,8 @@ from jaxpack._core.arrays import AnyArray
 from jaxpack._core.compiling import watched_jit
 from jaxpack._core.forks import refuse_after_fork
 from torch_bridge._interop import compat, exchange
-from torch_bridge._interop.exchange import WIDE_DTYPES
 from torch_bridge._interop.shapes import result_templates
+from torch_bridge._interop.widths import Widths
 
 _PROGRAMS: "weakref.WeakValueDictionary[str, Program]" = weakref.WeakValueDictionary()
 _FEWER_SHAPES = "Each new shape compiles it again, so pad its tensors to a few fixed sizes."
@@ -26,9 +26,11 @@ _FEWER_SHAPES = "Each new shape compiles it again, so pad its tensors to a few f
 class Program:
     """Its derivatives and its batched form are further programs, so any order works."""
 
-    def __init__(self, function: Callable[..., PyTree], allow_host_copy: bool) -> None:
+    def __init__(
+        self, function: Callable[..., PyTree], allow_host_copy: bool, widths: Widths
+    ) -> None:
         self.jitted = watched_jit(function, "a wrapped function", advice=_FEWER_SHAPES)
-        self.allow_host_copy = allow_host_copy
+        self.allow_host_copy, self.widths = allow_host_copy, widths
         self._derived: dict[Hashable, Program] = {}
         # torch caches compiled graphs on disk, so a name must never come to mean another function.
         self.name = uuid.uuid4().hex
@@ -47,18 +49,20 @@ class Program:
         refuse_after_fork()
         for tensor in tensors:
             exchange.check_reachable(tensor, self.allow_host_copy)
-        templates, structure = result_templates(self.jitted, tensors)
+        with jax.enable_x64(self.widths.is_wide(tensors)):
+            templates, structure = result_templates(self.jitted, tensors)
         return structure.unflatten(_operator(self.name, tensors, templates))
 
     def run(self, tensors: Sequence[Tensor]) -> tuple[list[Tensor], PyTreeDef]:
         refuse_after_fork()
-        home, is_wide = None, False
+        if (is_wide := self.widths.is_wide(tensors)) != jax.enable_x64.value:
+            with jax.enable_x64(is_wide):
+                outputs, structure = self.run(tensors)
+            self.widths.warn_if_widened(tensors, outputs)
+            return outputs, structure
+        home, tensors = None, self.widths.with_ints_narrowed(tensors)
         for tensor in tensors:
             home = home if tensor.is_cpu else tensor.device
-            is_wide |= tensor.dtype in WIDE_DTYPES
-        if is_wide and not jax.enable_x64.value:
-            with jax.enable_x64(True):
-                return self.run(tensors)
         if home is None and exchange.only_cpu():
             inputs, result = tensors, self.jitted(*map(_view, tensors))
         else:
@@ -107,7 +111,7 @@ class Program:
 
     def _derive(self, key: Hashable, function: Callable[..., PyTree]) -> "Program":
         if key not in self._derived:
-            self._derived.setdefault(key, Program(function, self.allow_host_copy))
+            self._derived.setdefault(key, Program(function, self.allow_host_copy, self.widths))
         return self._derived[key]
 
 

@@ -8,8 +8,6 @@ from jax.tree_util import PyTreeDef
 from jaxtyping import PyTree
 from torch import Tensor
 
-from torch_bridge._interop.exchange import WIDE_DTYPES
-
 Size = int | torch.SymInt
 # To JAX a symbol equals nothing, so it misses a branch on `size % 4 == 0`. These sizes take it.
 _PROBES = (15 * 2**10, 15 * 2**10 + 1)
@@ -65,10 +63,6 @@ def _shapes(results: PyTree, sizes: Mapping[str, Size]) -> list[list[Size]]:
 def _results(
     function: Callable[..., PyTree], tensors: Sequence[Tensor], convert: Callable[[Size], object]
 ) -> PyTree:
-    is_wide = any(x.dtype in WIDE_DTYPES for x in tensors)
-    with jax.enable_x64(is_wide or jax.enable_x64.value):
-        given = [
-            jax.ShapeDtypeStruct(tuple(map(convert, x.shape)), str(x.dtype).removeprefix("torch."))
-            for x in tensors
-        ]
-        return jax.eval_shape(function, *given)
+    dtypes = (jax.dtypes.canonicalize_dtype(str(x.dtype).removeprefix("torch.")) for x in tensors)
+    shapes = (tuple(map(convert, x.shape)) for x in tensors)
+    return jax.eval_shape(function, *map(jax.ShapeDtypeStruct, shapes, dtypes))

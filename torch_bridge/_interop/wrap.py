@@ -18,6 +18,7 @@ from jaxpack._core.arrays import as_dicts
 from jaxpack._core.compiling import warn_if_many
 from torch_bridge._interop import compat
 from torch_bridge._interop.program import Program
+from torch_bridge._interop.widths import Widths
 
 _FEWER_VALUES = (
     "Each new value of an argument that is not a tensor compiles it again, so pass a number that "
@@ -25,22 +26,26 @@ _FEWER_VALUES = (
 )
 
 
-def wrap(jax_fn: Callable[..., Any], *, allow_host_copy: bool = False) -> Callable[..., Any]:
+def wrap(
+    jax_fn: Callable[..., Any], *, allow_host_copy: bool = False, x64: bool | None = None
+) -> Callable[..., Any]:
     """Make a torch function that runs `jax_fn`, jitted, on the tensors' own memory, with autograd.
 
     Tensors and JAX's random keys may sit anywhere in the arguments. Every other leaf is static: it
-    must be hashable, and a new value or shape compiles again. If any tensor is 64-bit, `jax_fn`
-    runs with 64-bit types on. The backward pass runs `jax_fn` again, so only the inputs are kept.
-    Forward mode and `torch.func` work too.
+    must be hashable, and a new value or shape compiles again. The backward pass runs `jax_fn`
+    again, so only the inputs are kept. Forward mode and `torch.func` work too.
 
     >>> x = torch.tensor([1.0, 2.0], requires_grad=True)
-    >>> wrap(lambda x: jnp.sum(x**2))(x).backward()
+    >>> wrap(lambda x: jnp.sum(x**2), x64=False)(x).backward()
     >>> x.grad
     tensor([2., 4.])
 
     Args:
         jax_fn: a function of JAX arrays that `jax.jit` can trace.
         allow_host_copy: copy a tensor to the host if it is on a device that JAX lacks.
+        x64: `False` runs `jax_fn` as JAX does by default, on 32-bit types: int64 tensors are
+            narrowed after a check, and float64 ones are rounded. `True` runs it with 64-bit types
+            on. `None` does so if any tensor is 64-bit, as torch's labels are.
 
     Returns:
         A function with the same arguments that takes and returns tensors. It pickles if `jax_fn`
@@ -48,9 +53,9 @@ def wrap(jax_fn: Callable[..., Any], *, allow_host_copy: bool = False) -> Callab
 
     Raises:
         ValueError: from that function, if a tensor is on a device that JAX lacks and
-            `allow_host_copy` is not set.
+            `allow_host_copy` is not set, or holds an integer that `x64=False` would change.
     """
-    return _Wrapped(jax_fn, allow_host_copy)
+    return _Wrapped(jax_fn, allow_host_copy, x64)
 
 
 class _Static(NamedTuple):
@@ -67,10 +72,13 @@ class _Passed(NamedTuple):
 
 
 class _Wrapped:
-    def __init__(self, jax_fn: Callable[..., PyTree], allow_host_copy: bool) -> None:
+    def __init__(
+        self, jax_fn: Callable[..., PyTree], allow_host_copy: bool, x64: bool | None
+    ) -> None:
         functools.update_wrapper(self, jax_fn, updated=())
         self._jax_fn, self._allow_host_copy = jax_fn, allow_host_copy
-        self._positional = Program(jax_fn, allow_host_copy)
+        self._widths = Widths(x64)
+        self._positional = Program(jax_fn, allow_host_copy, self._widths)
         self._programs: dict[Hashable, Program] = {}
 
         @torch.compiler.allow_in_graph
@@ -100,10 +108,11 @@ class _Wrapped:
         named = getattr(sys.modules.get(self.__module__), name, None)
         if named is self:
             return name
+        options = self._allow_host_copy, self._widths.x64
         if named is self._jax_fn:
             # A jitted function, such as `jnp.sin`, does not pickle by its own name.
-            return _wrap_named, (f"{self.__module__}:{name}", self._allow_host_copy)
-        return _Wrapped, (self._jax_fn, self._allow_host_copy)
+            return _wrap_named, (f"{self.__module__}:{name}", *options)
+        return _Wrapped, (self._jax_fn, *options)
 
     def __deepcopy__(self, _: object) -> "_Wrapped":
         return self
@@ -113,7 +122,7 @@ class _Wrapped:
     ) -> tuple[Program, list[Tensor]]:
         """The program for these static leaves, and the tensors to give it."""
         if not kwargs and set(map(type, args)) == {Tensor}:
-            return self._positional, list(args)
+            return self._positional, self._widths.with_floats_narrowed(list(args))
         leaves, structure = jax.tree.flatten((args, kwargs))
         if any(isinstance(leaf, Mapping) for leaf in leaves):
             return self._bind(*jax.tree.unflatten(structure, as_dicts(leaves)))
@@ -121,14 +130,15 @@ class _Wrapped:
         roles = tuple(role for role, _ in read)
         if (program := self._programs.get((structure, roles))) is None:
             bound = functools.partial(_call_with, self._jax_fn, structure, roles)
-            program = Program(bound, self._allow_host_copy)
+            program = Program(bound, self._allow_host_copy, self._widths)
             program = self._programs.setdefault((structure, roles), program)
             warn_if_many(len(self._programs), "a wrapped function", _FEWER_VALUES)
-        return program, [tensor for _, tensor in read if tensor is not None]
+        tensors = [tensor for _, tensor in read if tensor is not None]
+        return program, self._widths.with_floats_narrowed(tensors)
 
 
-def _wrap_named(name: str, allow_host_copy: bool) -> _Wrapped:
-    return _Wrapped(pkgutil.resolve_name(name), allow_host_copy)
+def _wrap_named(name: str, allow_host_copy: bool, x64: bool | None) -> _Wrapped:
+    return _Wrapped(pkgutil.resolve_name(name), allow_host_copy, x64)
 
 
 def _read(leaf: object) -> tuple[_Static | _Passed, Tensor | None]:

@@ -62,12 +62,12 @@ def spread_rows(rows: Tensor, targets: Tensor, shape: tuple[int, ...], fill: Sca
     A target one past the end, the filler index, lands in a spare row that is left out.
     """
     features, size = rows.shape[1:], math.prod(shape)
-    spread = _filled(rows, (size + 1, *features), fill)
+    spread = filled(rows, (size + 1, *features), fill)
     write_rows(spread, targets, rows)
     return spread[:size].view(*shape, *features)
 
 
-def _filled(like: Tensor, shape: tuple[int, ...], fill: Scalar) -> Tensor:
+def filled(like: Tensor, shape: tuple[int, ...], fill: Scalar) -> Tensor:
     if len(shape) > 1 and not torch.compiler.is_compiling() and type(fill) is int and not fill:
         size = math.prod(shape) * like.itemsize
         if size >= _LAZY_FROM and is_plain(like):

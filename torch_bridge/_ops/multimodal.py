@@ -5,16 +5,18 @@ import torch
 from jaxtyping import PyTree
 from torch import Tensor
 
+from jaxpack._core import merge_by_segment as by_segment
 from jaxpack._core import multimodal as core
 from jaxpack._core.arrays import is_number_list
 from jaxpack._core.checks import raise_first
 from jaxpack._core.multimodal import ByTokenId, Modality, TokenIds
 from jaxpack._core.primitives import true_indices
+from jaxpack._core.segments import warn_of_negative_ids
 from jaxpack._core.sizes import static_int
 from torch_bridge._interop.exchange import from_host, to_host
 from torch_bridge._interop.operators import opaque, unknown_size
 from torch_bridge._ops.arrays import integers, tensor
-from torch_bridge._ops.moves import write_rows
+from torch_bridge._ops.moves import take_rows, write_rows
 from torch_bridge._ops.planner import planned, real_tokens, uses_jit
 
 
@@ -51,6 +53,8 @@ def merge_multimodal_embeddings(
     num_embeddings: ByTokenId = None,
     offset: ByTokenId = None,
     counts_per_row: ByTokenId = None,
+    segment_ids: Tensor | None = None,
+    embedding_segment_ids: ByTokenId = None,
 ) -> Tensor:
     """Replace the embeddings of placeholder tokens, in row-major order, padded or packed.
 
@@ -64,15 +68,20 @@ def merge_multimodal_embeddings(
         input_ids: `(*rows, tokens)`, or `None` if `mask` says which tokens to replace.
         inputs_embeds: `(*rows, tokens, hidden)`, the embeddings of the text.
         multimodal_embeddings: an array `(..., hidden)`, or nested lists and tuples of them. For
-            several modalities, a dict of those by placeholder id; `num_embeddings`, `offset` and
-            `counts_per_row` are then dicts too.
+            several modalities, a dict of those by placeholder id; `num_embeddings`, `offset`,
+            `counts_per_row` and `embedding_segment_ids` are then dicts too.
         placeholder_token_id: an id, or a collection of ids that means any of them.
         mask: `(*rows, tokens)`, 1 on the tokens to replace. Given with ids, a token must match
             both.
-        num_embeddings: how many leading rows of a fixed-size array of embeddings are valid.
+        num_embeddings: how many leading rows of a fixed-size array of embeddings are valid. If the
+            embeddings are `(*rows, ..., hidden)`, give `(*rows,)`, a count for each row.
         offset: for one chunk of a long prompt, the placeholders in earlier chunks.
         counts_per_row: `(*rows,)`, the placeholders that each row should have. A total can be right
             while one sample's image lands in another sample.
+        segment_ids: `(*rows, tokens)`, for a packed batch. Each embedding then goes to a
+            placeholder of its own segment and row, and each segment's count is checked.
+        embedding_segment_ids: with those, `(*rows, count)`, the segment of each embedding, or of
+            each image. 0 marks filler. The embeddings are then `(*rows, count, ..., hidden)`.
 
     Returns:
         `inputs_embeds` itself.
@@ -86,9 +95,15 @@ def merge_multimodal_embeddings(
     _check_writable(embeds)
     ids = None if input_ids is None else tensor("input_ids", input_ids)
     mask = None if mask is None else tensor("mask", mask)
-    options = {"num_embeddings": num_embeddings, "offset": offset, "counts_per_row": counts_per_row}
+    segments = None if segment_ids is None else integers("segment_ids", segment_ids)
+    options = {
+        "num_embeddings": num_embeddings,
+        "offset": offset,
+        "counts_per_row": counts_per_row,
+        "embedding_segment_ids": embedding_segment_ids,
+    }
     writes = [
-        _prepare(embeds, ids, mask, modality)
+        _prepare(embeds, ids, mask, segments, modality)
         for modality in core.read_modalities(
             multimodal_embeddings, placeholder_token_id, _parts, **options
         )
@@ -121,21 +136,37 @@ def _parts(embeddings: object) -> list[Tensor]:
 
 
 def _prepare(
-    embeds: Tensor, ids: Tensor | None, mask: Tensor | None, modality: Modality[Tensor]
+    embeds: Tensor,
+    ids: Tensor | None,
+    mask: Tensor | None,
+    segments: Tensor | None,
+    modality: Modality[Tensor],
 ) -> tuple[Tensor, Tensor]:
     core.check_merge_shapes(embeds, ids, mask, modality)
-    token_ids, parts, valid, offset, counts = modality
+    token_ids, parts, valid, offset, counts, owners = modality
     if counts is not None:
         counts = integers("counts_per_row", counts)
         core.check_counts_shape(counts, embeds)
-    valid = None if valid is None else static_int("num_embeddings", valid, minimum=None)
-    offset = None if offset is None else static_int("offset", offset, minimum=None)
     found = None if token_ids is None or ids is None else _matches(ids, token_ids)
-    shapes = [part.detach() for part in parts] if torch.compiler.is_compiling() else parts
-    (targets,) = _find_placeholders(found, mask, shapes, valid, offset, counts)
     pieces = [part.flatten(0, -2) if part.ndim > 1 else part[None] for part in parts]
     pieces = [piece.to(embeds) for piece in pieces] or [embeds.new_empty(0, embeds.shape[-1])]
     rows = pieces[0] if len(pieces) == 1 else torch.cat(pieces)
+    shapes, tokens = [tuple(part.shape) for part in parts], tuple(embeds.shape[:-1])
+    if isinstance(valid, list | tuple | np.ndarray):
+        valid = integers("num_embeddings", valid)
+    if by_segment.is_by_segment(segments, owners, getattr(valid, "shape", ())):
+        owners = None if owners is None else integers("embedding_segment_ids", owners)
+        valid = None if valid is None else integers("num_embeddings", valid)
+        size = by_segment.embeddings_per_row(tokens, shapes, segments, owners, valid, offset)
+        sources, targets = _match_segments(found, mask, segments, owners, valid, counts, size)
+        return targets, take_rows(rows, sources)
+    valid = None if valid is None else static_int("num_embeddings", valid, minimum=None)
+    offset = None if offset is None else static_int("offset", offset, minimum=None)
+    if torch.compiler.is_compiling():
+        parts = [part.detach() for part in parts]
+    elif valid is not None:
+        by_segment.warn_of_one_count(tokens[:-1], shapes)
+    (targets,) = _find_placeholders(found, mask, parts, valid, offset, counts)
     if valid is not None or offset is not None:
         rows = rows.narrow(0, offset or 0, targets.shape[0])
     return targets, rows
@@ -168,8 +199,7 @@ def _find_placeholders(
     counts: Tensor | None,
 ) -> list[Tensor]:
     """The flat indices of the tokens both `found` and in the `mask`, if their count is right."""
-    chosen = found if mask is None else mask if found is None else mask * found.to(mask.device)
-    assert chosen is not None
+    chosen = _chosen(found, mask)
     if uses_jit():
         rows = torch.atleast_2d(chosen).flatten(0, -2)
         targets, lengths = planned("mask", rows, ["indices", "seqlens"])
@@ -181,3 +211,48 @@ def _find_placeholders(
     expected = None if counts is None else to_host(counts).ravel()
     raise_first(core.count_faults([part.shape for part in parts], per_row, valid, offset, expected))
     return [targets]
+
+
+def _chosen(found: Tensor | None, mask: Tensor | None) -> Tensor:
+    chosen = found if mask is None else mask if found is None else mask * found.to(mask.device)
+    assert chosen is not None
+    return chosen
+
+
+def _pair_shapes(found: Tensor | None, mask: Tensor, *_: object) -> list[Tensor]:
+    (sources,) = _target_shapes(found, mask)
+    return [sources, torch.empty_like(sources)]
+
+
+@opaque(
+    "match_segments",
+    "(Tensor? found, Tensor? mask, Tensor? segments, Tensor? owners, Tensor? valid, "
+    "Tensor? counts, SymInt size)",
+    _pair_shapes,
+)
+def _match_segments(
+    found: Tensor | None,
+    mask: Tensor | None,
+    segments: Tensor | None,
+    owners: Tensor | None,
+    valid: Tensor | None,
+    counts: Tensor | None,
+    size: int,
+) -> list[Tensor]:
+    """The flat indices of the real embeddings and of their tokens, if each segment's agree."""
+    chosen = _chosen(found, mask)
+    where = real_tokens("mask", chosen)
+    ids, given, limits, expected = (
+        None if x is None else to_host(x) for x in (segments, owners, valid, counts)
+    )
+    if ids is not None:
+        warn_of_negative_ids(ids)
+    placeholders = by_segment.placeholder_owners(where, ids)
+    embeddings = by_segment.embedding_owners(placeholders, size, given, limits)
+    raise_first(by_segment.segment_faults(placeholders, embeddings, limits, ids is not None))
+    raise_first(core.row_faults(where.sum(-1), expected))
+    targets = np.zeros(embeddings.shape, np.int64)
+    for row, sides in enumerate(zip(placeholders, embeddings, strict=True)):
+        targets[row] = by_segment.row_targets(*sides) + row * where.shape[-1]
+    sources = np.flatnonzero(embeddings)
+    return [from_host(indices, chosen) for indices in (sources, targets.ravel()[sources])]

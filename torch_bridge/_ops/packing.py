@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
-from typing import cast
+from typing import Any, Self, cast
 
 import jax
 from jaxtyping import PyTree
@@ -15,7 +15,10 @@ from jaxpack._core.fills import Fill, fills_by_leaf
 from jaxpack._core.layout import Layout, Leading, buffer_axis, check_layout, grid_axes
 from jaxpack._core.sizes import static_int
 from torch_bridge._interop import compat
+from torch_bridge._interop.exchange import to_host
+from torch_bridge._interop.operators import on_values
 from torch_bridge._ops.arrays import fill_for, tensor
+from torch_bridge._ops.attention.known_ids import remember
 from torch_bridge._ops.moves import spread_rows, take_tokens
 from torch_bridge._ops.planner import Field, planned
 
@@ -30,6 +33,12 @@ class _ReadyLayout(Layout[Tensor]):
 
     sources: Tensor
     filler_slots: Tensor | None
+
+    def to(self, device: Any, non_blocking: bool = False) -> Self:
+        moved = on_values(super().to, device, non_blocking)
+        if self.segment_ids.is_cpu and moved.segment_ids.is_cuda:
+            on_values(remember, moved.segment_ids, to_host(self.segment_ids))
+        return moved
 
 
 # To JAX it is a plain `Layout`.

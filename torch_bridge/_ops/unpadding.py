@@ -7,7 +7,14 @@ from torch import Tensor
 
 from jaxpack._core.checks import raise_first
 from jaxpack._core.fills import IGNORED_LABEL, Scalar
-from jaxpack._core.unpadding import as_grid, check_pad_shapes, check_unpad_shapes, index_faults
+from jaxpack._core.unpadding import (
+    as_grid,
+    check_pad_shapes,
+    check_unpad_shapes,
+    index_faults,
+    warn_of_zero_positions,
+)
+from torch_bridge._interop import compat
 from torch_bridge._interop.exchange import to_host
 from torch_bridge._ops.arrays import fill_for, integers, tensor
 from torch_bridge._ops.moves import spread_rows, take_rows, take_tokens
@@ -57,6 +64,10 @@ def unpad_input(
     if labels is not None:
         labels = take_tokens(labels, indices)
     longest = max([0, *seqlens.tolist()])
+    if position_ids is not None and not torch.compiler.is_compiling():
+        is_readable = longest > 1 and not compat.is_inside_torch_func()
+        if is_readable and not position_ids.bool().any():
+            warn_of_zero_positions()
     return take_tokens(inputs, indices), indices, offsets, longest, position_ids, labels
 
 

@@ -260,6 +260,16 @@ def test_a_layer_given_a_plans_ids_neither_waits_nor_uploads(attend, options, ro
 
 
 @on_stand_in
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
+def test_nor_does_one_given_a_plan_that_was_moved_from_the_host(mode):
+    with mode():
+        layout = bridge.plan(MASK, capacity=20).to(DEVICE, non_blocking=True)
+    assert layers(hidden(20), layout.segment_ids) == (0, 0)
+    packed = bridge.pack(MASK.to(DEVICE), layout)
+    assert torch.equal(bridge.unpack(packed.cpu(), layout.to("cpu")), MASK)
+
+
+@on_stand_in
 def test_nor_does_one_in_inference_mode_or_given_other_ids_that_the_bridge_made():
     with torch.inference_mode():
         assert layers(hidden(17), bridge.plan(MASK.to(DEVICE)).segment_ids) == (0, 0)

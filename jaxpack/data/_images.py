@@ -1,0 +1,85 @@
+"""The image fields of a batch: entries that have a capacity of their own, apart from the tokens."""
+
+from collections.abc import Callable, Sized
+from typing import Any
+
+import numpy as np
+
+from jaxpack.data._dtypes import Dtypes, as_numbers
+from jaxpack.data._examples import has_ragged_images
+from jaxpack.data._fields import Segment, numbers, write
+from jaxpack.data._lengths import ranges
+from jaxpack.data._options import Options
+
+
+def image_keys(name: str, options: Options) -> list[str]:
+    """What a batch holds for this field, besides its values."""
+    ragged = [f"{name}_image_ids", f"{name}_positions"] if name in options.ragged else []
+    return [f"num_{name}", f"{name}_segment_ids", *ragged]
+
+
+def image_fields(
+    name: str,
+    rows: list[list[Segment]],
+    capacity: int,
+    options: Options,
+    specimen: Callable[[str], Segment],
+    dtypes: Dtypes,
+) -> dict[str, np.ndarray]:
+    shape, read = (len(rows), capacity), _ragged if name in options.ragged else _regular
+    owners, image_ids, positions = (np.zeros(shape, np.int32) for _ in range(3))
+    used = np.zeros(len(rows), np.int32)
+    arrays, holders, places = [], [], []
+    for at, row in enumerate(rows):
+        row_sizes: list[int] = []
+        for number, segment in enumerate(row, start=1):
+            if (value := segment.record.get(name)) is not None and len(value):
+                array, sizes = read(name, segment)
+                arrays.append(array)
+                holders.append(segment)
+                places.append((at, slice(used[at], used[at] + len(array))))
+                owners[places[-1]] = number
+                used[at] += len(array)
+                row_sizes += sizes
+        if row_sizes:
+            counts = np.array(row_sizes)
+            image_ids[at, : used[at]] = np.arange(1, len(counts) + 1).repeat(counts)
+            positions[at, : used[at]] = ranges(np.zeros_like(counts), counts)
+    if not holders:
+        if not _shows_shape((model := specimen(name)).record.get(name)):
+            raise ValueError(
+                f"images names {name!r}, but no example so far has any, so their shape is unknown. "
+                "Check the name, or give examples with none an array of shape (0, ...)."
+            )
+        arrays = [read(name, model)[0]]
+    packed = write(name, arrays, holders, places, shape, options, dtypes)
+    described = zip(image_keys(name, options), (used, owners, image_ids, positions), strict=False)
+    return {name: packed, **dict(described)}
+
+
+def _regular(name: str, segment: Segment) -> tuple[np.ndarray, list[int]]:
+    if has_ragged_images(segment.record[name]):
+        raise ValueError(
+            f"{name!r} of example {segment.example} holds images of different sizes, which could "
+            f"not be seen ahead. Pass ragged={name!r}."
+        )
+    return numbers(name, segment), []
+
+
+def _ragged(name: str, segment: Segment) -> tuple[np.ndarray, list[int]]:
+    """The patches of the example's images end to end, and how many each image has."""
+    value: Any = segment.record[name]
+    if not len(value):
+        return (empty := numbers(name, segment)).reshape(0, *empty.shape[2:]), []
+    images = [array for image in value if (array := as_numbers(image)) is not None and array.ndim]
+    if len(images) < len(value) or len({image.shape[1:] for image in images}) > 1:
+        raise ValueError(
+            f"the images in {name!r} of example {segment.example} must be arrays that differ only "
+            f"in their first axis, got shapes {[image.shape for image in images]!s:.200}. "
+            "Cut each into patches of one size, as (patches, ...)."
+        )
+    return np.concatenate(images), [len(image) for image in images]
+
+
+def _shows_shape(images: Sized | None) -> bool:
+    return images is not None and (len(images) > 0 or hasattr(images, "dtype"))

@@ -1,0 +1,151 @@
+"""One packed batch from a list of sequences, and the way back."""
+
+import itertools
+import math
+from collections.abc import Iterable, Mapping
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from jaxpack._core.buckets import Buckets
+from jaxpack._core.checks import check_leading
+from jaxpack._core.fills import Fill
+from jaxpack._core.segments import check_tokens_axis
+from jaxpack._core.sizes import refuse_past_int32, round_up, static_int
+from jaxpack.data._assemble import Batch, assemble
+from jaxpack.data._examples import Source
+from jaxpack.data._fields import Segment
+from jaxpack.data._lengths import describe_slots, int64_offsets
+from jaxpack.data._options import Capacities, Options
+from jaxpack.data._steps import buckets_for
+
+
+def pack_sequences(
+    examples: Iterable[object],
+    *,
+    buckets: Buckets | Iterable[int] | int,
+    max_segments: int,
+    align: int = 1,
+    tokens: str = "input_ids",
+    per_example: Iterable[str] = (),
+    images: Mapping[str, Capacities] | None = None,
+    ragged: Iterable[str] = (),
+    fill: Fill | None = None,
+) -> Batch:
+    """Pack all of `examples` into one batch, in their order, as a server does with a request.
+
+    It runs on the host and compiles nothing.
+
+    >>> batch = pack_sequences([[7], [8, 9]], buckets=[4, 8], max_segments=3)
+    >>> batch["input_ids"], batch["segment_ids"]
+    (array([7, 8, 9, 0]), array([1, 2, 2, 0], dtype=int32))
+
+    Args:
+        examples: Token sequences, or dicts of fields.
+        buckets: The allowed capacities. The batch takes the smallest that holds it.
+        max_segments: The most examples, and the size of the per-example fields.
+        align: Each segment starts at a multiple of this.
+        tokens: The field whose length is the example's.
+        per_example: Array fields that belong to the example as a whole.
+        images: For each field of shape `(count, ...)`, its capacity, or buckets for it.
+        ragged: The image fields that hold a list of images of any sizes, each `(patches, ...)`.
+        fill: A scalar, or a dict by field in which omitted fields get 0. By default, `labels` get
+            -100 and the rest 0.
+
+    Returns:
+        A dict of NumPy arrays, with the keys and shapes that `PackedBatches` gives. Example `i` is
+        segment `i + 1`.
+
+    Raises:
+        ValueError: if the examples fit no bucket, there are more than `max_segments`, or their
+            fields do not match.
+        TypeError: if an example holds text or anything else that is not numbers.
+    """
+    max_segments = static_int("max_segments", max_segments, minimum=1)
+    options = Options(
+        buckets=buckets,
+        align=align,
+        max_segments=max_segments,
+        tokens=tokens,
+        per_example=per_example,
+        images=images,
+        ragged=ragged,
+        fill=fill,
+    )
+    if isinstance(examples, Mapping | str):
+        raise TypeError(f"examples must be a list of examples, got a {type(examples).__name__}.")
+    source = Source(list(examples), options)
+    sizes = source.measure(None)
+    capacities = _capacities(sizes, options)
+    row = [Segment(at, x, 0, sizes[0, at], sizes[0, at]) for at, x in enumerate(source)]
+
+    def specimen(field: str) -> Segment:
+        holders = (x for x in row if hasattr(x.record.get(field), "dtype"))
+        return next(itertools.chain(holders, row), Segment(0, {tokens: []}, 0, 0, 0))
+
+    return assemble([row], capacities, max_segments, options, specimen, source.dtypes)
+
+
+def _capacities(sizes: np.ndarray, options: Options) -> list[int]:
+    """`sizes` is `(1 + image fields, examples)`."""
+    count, slots = sizes.shape[1], round_up(sizes[0], options.align).sum()
+    if count > options.limits[-1]:
+        raise ValueError(
+            f"there are {count} examples, but max_segments is {options.limits[-1]}. "
+            "Raise that, or pack fewer at a time."
+        )
+    needs = [slots, *sizes[1:].sum(1)]
+    for name, need, buckets in zip(
+        (None, *options.images), needs, options.all_buckets, strict=True
+    ):
+        if need > buckets.sizes[-1]:
+            what = describe_slots(sizes[0].sum(), slots, options.align)
+            raise ValueError(
+                f"the {count} examples need {f'{need} slots of {name!r}' if name else what}, but "
+                f"the largest bucket is {buckets.sizes[-1]}. Add a larger one, or pack fewer."
+            )
+    return buckets_for(np.array(needs)[:, None], options)[0].tolist()
+
+
+def split_sequences(
+    values: ArrayLike, segment_ids: ArrayLike, *, num_segments: int | None = None
+) -> list[np.ndarray]:
+    """Cut a packed array into one array for each sequence, on the host and with no compilation.
+
+    >>> split_sequences([7, 8, 9, 0], [1, 2, 2, 0])
+    [array([7]), array([8, 9])]
+
+    Args:
+        values: `(*rows, capacity, ...)`, such as a model's output for a packed batch.
+        segment_ids: `(*rows, capacity)` integers that count the sequences from 1. 0 marks filler.
+        num_segments: The sequences in each row. By default it is the row's largest id, so pass it
+            if the last sequence may be empty.
+
+    Returns:
+        NumPy arrays `(length, ...)`, in the order of their ids, row after row. An id that no token
+        has gives an empty array.
+
+    Raises:
+        ValueError: if the shapes differ, or an id is below 0 or above `num_segments`.
+        TypeError: if `segment_ids` does not hold integers.
+    """
+    array, ids = np.asarray(values), np.asarray(segment_ids)
+    if ids.size and ids.dtype.kind not in "iu":
+        raise TypeError(f"segment_ids must hold integers, got dtype {ids.dtype}.")
+    check_tokens_axis("segment_ids", ids.shape)
+    check_leading("values", array.shape, ids.shape, "the shape of segment_ids")
+    lowest, highest = int(ids.min(initial=0)), int(ids.max(initial=0))
+    count = None if num_segments is None else static_int("num_segments", num_segments)
+    refuse_past_int32("the number of sequences", max(highest, count or 0))
+    if lowest < 0 or (count is not None and highest > count):
+        raise ValueError(
+            f"segment_ids holds {lowest if lowest < 0 else highest}, but ids go from 1 to "
+            f"{'the number of sequences' if count is None else count}, and 0 marks filler."
+        )
+    grid, sequences = (math.prod(ids.shape[:-1]), ids.shape[-1]), list[np.ndarray]()
+    rows = array.reshape(*grid, *array.shape[ids.ndim :])
+    for row, owners in zip(rows, ids.reshape(grid).astype(np.int64), strict=True):
+        ordered = row[np.argsort(owners, kind="stable")]
+        edges = int64_offsets(np.bincount(owners, minlength=(count or 0) + 1))[1:].tolist()
+        sequences += (ordered[start:stop] for start, stop in itertools.pairwise(edges))
+    return sequences
