@@ -24,8 +24,9 @@ def verify(check: Callable[..., Faults], *arrays: ArrayLike) -> None:
     if not is_traced(*arrays):
         return on_host(*arrays)
     evidence = [lax.stop_gradient(jnp.asarray(array)) for array in arrays]
-    flags = jnp.stack([is_faulty for is_faulty, _ in check(*evidence)])
-    any_fault, *evidence = _check_p.bind(flags.any(), *evidence)
+    if not (flags := [is_faulty for is_faulty, _ in check(*evidence)]):
+        return None
+    any_fault, *evidence = _check_p.bind(jnp.stack(flags).any(), *evidence)
     # A pure callback would dispatch faster, but jit may drop it, and reports it as another error.
     lax.cond(any_fault, lambda: jax.debug.callback(on_host, *evidence), lambda: None)
 

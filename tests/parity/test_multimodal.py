@@ -63,8 +63,9 @@ def test_an_id_too_large_for_the_dtype_matches_nothing(backend):
 
 @every_backend
 @pytest.mark.parametrize("token_id", [9, None])
-def test_an_explicit_mask_spares_a_typed_placeholder(backend, token_id):
-    ids, mask = ints([1, 9, 9, 2, 9]), ints([0, 1, 1, 0, 0])
+@pytest.mark.parametrize("dtype", [bool, np.int32])
+def test_an_explicit_mask_spares_a_typed_placeholder(backend, token_id, dtype):
+    ids, mask = ints([1, 9, 9, 2, 9]), np.array([0, 1, 1, 0, 0], dtype)
     assert merge(backend, ids, column(10, 11), token_id, mask=mask) == [5, 10, 11, 5, 5]
 
 

@@ -35,6 +35,9 @@ def test_there_and_back(sequences, align, make):
     [
         [[1, 2], [3]],
         [[1, 2], [0.5]],
+        [[1, 0.5], [-3]],
+        [[1, True], [np.int8(-3)]],
+        [[1, 2**63]],
         [[True, False], [True]],
         [[[1, 2]], [[3]]],
         [
@@ -43,12 +46,14 @@ def test_there_and_back(sequences, align, make):
         ],
     ],
 )
-def test_it_lays_a_batch_out_as_packed_batches_does(examples):
-    options = {"buckets": [4, 8], "max_segments": 3, "align": 2, "fill": 1}
+@pytest.mark.parametrize("more", [{}, {"align": 2}, {"fill": 1}])
+def test_it_lays_a_batch_out_as_packed_batches_does(examples, more):
+    options = {"buckets": [4, 8], "max_segments": 3, **more}
     got, (expected,) = pack_sequences(examples, **options), PackedBatches(examples, **options)
     assert list(got) == list(expected)
     for key in expected:
         np.testing.assert_array_equal(got[key], expected[key], strict=True)
+        assert got[key].flags.writeable
 
 
 @pytest.mark.parametrize(
