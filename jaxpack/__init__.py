@@ -7,6 +7,7 @@ from types import ModuleType
 from jaxpack._core.buckets import Buckets
 from jaxpack._core.columns.switch import column_merging_disabled
 from jaxpack._core.layout import Layout
+from jaxpack._core.shared_layout import SharedLayout
 from jaxpack._jax.attention.api import segment_attention
 from jaxpack._jax.columns import (
     chunked_padded_forward,
@@ -21,14 +22,15 @@ from jaxpack._jax.multimodal import flatten_bn, merge_multimodal_embeddings
 from jaxpack._jax.packed_seqs import postprocess_packed_seqs, preprocess_packed_seqs
 from jaxpack._jax.packing import pack, unpack
 from jaxpack._jax.planner import plan
+from jaxpack._jax.prefixes import plan_shared
 from jaxpack._jax.segments import (
     next_token_labels,
     segment_ids_from_cu_seqlens,
     segment_ids_from_positions,
-    segment_mask,
     segment_pool,
     segment_positions,
 )
+from jaxpack._jax.sight import segment_mask
 from jaxpack._jax.unpadding import pad_input, unpad_input
 from jaxpack._jax.zigzag import zigzag_join, zigzag_split
 
@@ -44,6 +46,9 @@ __all__ = [  # noqa: RUF022
     "plan",
     "pack",
     "unpack",
+    # Hold a common beginning once.
+    "SharedLayout",
+    "plan_shared",
     # Compute on segments.
     "segment_attention",
     "segment_pool",

@@ -1,23 +1,32 @@
 """Pictures of your own data. Each function returns a matplotlib figure. Needs the `plot` extra."""
 
+from operator import itemgetter
 from typing import TYPE_CHECKING, Any
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 from numpy.typing import ArrayLike
 
-from jaxpack._core.attention import dense_mask, read_window
 from jaxpack._core.extras import require
 from jaxpack._core.layout import Layout, check_layout
+from jaxpack._core.segments import is_start
+from jaxpack._core.shared_layout import PrefixTree, SharedLayout, check_any_layout
 from jaxpack._core.sizes import static_int
 from jaxpack._core.waste import waste_curve
-from jaxpack._jax.arrays import as_array
-from jaxpack._jax.attention.ranges import key_ranges
-from jaxpack._jax.segments import read_ids
+from jaxpack._jax.attention.ranges import Schedule
+from jaxpack._jax.sight import read_jax_sight
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-__all__ = ["attention_tiles", "bucket_waste", "length_histogram", "padded_and_packed"]
+__all__ = [
+    "attention_tiles",
+    "bucket_waste",
+    "length_histogram",
+    "padded_and_packed",
+    "prefix_tree",
+]
 
 _MOST_PIXELS = 1024
 
@@ -71,23 +80,61 @@ def padded_and_packed(layout: Layout[Any]) -> "Figure":
     grid = np.zeros(slots + 1, int)
     grid[layout.indices.tolist()] = ids
     padded = grid[:-1].reshape(layout.batch, layout.seq_len)
-    colours = require("matplotlib", "plot").colormaps["tab10"]
     figure, both = _canvas(2, 1, figsize=(8, 3.5), height_ratios=(4, 1))
     for axes, name, rows in zip(both, ("padded", "packed"), (padded, ids[None]), strict=True):
-        # The palette's eighth colour is a grey, which would read as waste.
-        pixels = colours(np.array([0, 1, 2, 3, 4, 5, 6, 8, 9])[(rows - 1) % 9])
+        pixels = _colours(rows - 1)
         pixels[rows == 0] = 0.88, 0.88, 0.88, 1
         axes.imshow(pixels, aspect="auto", interpolation="nearest")
         axes.set(title=f"{name}: {rows.size:,} slots, {np.mean(rows != 0):.0%} real", yticks=[])
     return figure
 
 
+def prefix_tree(layout: SharedLayout[Any]) -> "Figure":
+    """A batch's rows, sorted, as a tree. Each block is computed once, for all the rows it spans.
+
+    >>> layout = jaxpack.plan_shared([[5, 6, 7], [5, 6, 8]], np.ones((2, 3)))
+    >>> prefix_tree(layout).axes[0].get_title()
+    '6 tokens, of which 4 are distinct'
+
+    Args:
+        layout: the result of `plan_shared`, on either backend.
+
+    Returns:
+        A matplotlib figure.
+
+    Raises:
+        TypeError: if `layout` is not a `SharedLayout`.
+    """
+    if not isinstance(layout, SharedLayout):
+        raise TypeError(f"layout must come from plan_shared, got {type(layout).__name__}.")
+    check_any_layout(layout)
+    first, last, positions = (np.array(x.tolist(), int) for x in jax.tree.leaves(layout.branches))
+    distinct = np.count_nonzero(first)
+    starts = np.flatnonzero((is_start(first) | is_start(last))[:distinct])
+    figure, axes = _canvas(figsize=(8, 3.5))
+    axes.barh(
+        (first[starts] + last[starts]) / 2,
+        np.diff(starts, append=distinct),
+        height=last[starts] - first[starts] + 0.8,
+        left=positions[starts],
+        color=_colours(np.arange(len(starts))),
+        edgecolor="white",
+    )
+    title = f"{sum(layout.seqlens.tolist()):,} tokens, of which {distinct:,} are distinct"
+    axes.set(
+        xlabel="position", ylabel="rows", title=title, yticks=[], ylim=(layout.batch + 0.6, 0.4)
+    )
+    return figure
+
+
 def attention_tiles(
-    segment_ids: ArrayLike,
+    segment_ids: ArrayLike | PrefixTree[jax.Array],
     *,
     causal: bool = False,
     window: tuple[int, int] | None = None,
     tile: int = 64,
+    key_segment_ids: ArrayLike | None = None,
+    block_ids: ArrayLike | None = None,
 ) -> "Figure":
     """The query-key pairs that count in one packed row, under the tiles that the XLA path visits.
 
@@ -95,10 +142,12 @@ def attention_tiles(
     '2 of 4 tiles visited'
 
     Args:
-        segment_ids: `(tokens,)` integers, with 0 on filler.
+        segment_ids: `(tokens,)` integers, with 0 on filler, or a `SharedLayout` or its `branches`.
         causal: hide the tokens to a query's right.
         window: how many slots a query sees to its `(left, right)`, besides its own.
         tile: the tokens on each side of a tile.
+        key_segment_ids: `(key_tokens,)`, for cross-attention.
+        block_ids: `(tokens,)`. Tokens with the same one, other than 0, see each other.
 
     Returns:
         A matplotlib figure.
@@ -106,24 +155,24 @@ def attention_tiles(
     Raises:
         ValueError: if `segment_ids` is not one row.
     """
-    ids, tile = np.asarray(read_ids(segment_ids)), static_int("tile", tile, minimum=1)
-    if ids.ndim != 1 or not ids.size:
-        raise ValueError(f"segment_ids must be one row, of shape (tokens,), got {ids.shape}.")
-    reach, tokens = read_window(window, causal), len(ids)
-    slots = np.arange(0, tokens, -(-tokens // _MOST_PIXELS))
+    tile = static_int("tile", tile, minimum=1)
+    sight = read_jax_sight(segment_ids, key_segment_ids, block_ids, causal, window)
+    if sight.ids.ndim != 1 or not sight.ids.size or not sight.ids_of_keys.size:
+        raise ValueError(f"segment_ids must be one row, of shape (tokens,), got {sight.ids.shape}.")
+    height, width = len(sight.ids), len(sight.ids_of_keys)
+    queries, keys = (jnp.arange(0, n, -(-n // _MOST_PIXELS)) for n in (height, width))
+    queries, keys = queries[:, None], keys[None]
+    seen = sight.sees(lambda x: x[queries], lambda x: x[keys], queries, keys)
     figure, axes = _canvas(figsize=(4.5, 4.5))
-    seen = dense_mask(ids[slots], slots, *reach)[0] & (ids[slots] != 0)
-    axes.imshow(
-        seen, cmap="Blues", interpolation="nearest", vmin=0, vmax=1.5, extent=(0, tokens, tokens, 0)
-    )
+    style = {"cmap": "Blues", "interpolation": "nearest", "vmin": 0, "vmax": 1.5}
+    axes.imshow(seen & (sight.ids[queries] != 0), extent=(0, width, height, 0), **style)
     rectangle = require("matplotlib.patches", "plot").Rectangle
-    ranges = np.array(key_ranges(as_array("segment_ids", ids), tile, *reach))
-    for number, (start, stop) in enumerate(ranges.T):
-        for key in range(start, stop, tile):
-            axes.add_patch(
-                rectangle((key, number * tile), tile, tile, fill=False, color="C1", lw=0.5)
-            )
-    title = f"{len(axes.patches):,} of {len(ranges[0]) ** 2:,} tiles visited"
+    schedule = Schedule(sight, tile)
+    for row, query in enumerate(range(0, height, tile)):
+        steps, first_key = schedule.visits(jax.tree.map(itemgetter(row), schedule.entries))
+        for key in first_key(jnp.arange(width // tile + 1)).tolist()[: int(steps)]:
+            axes.add_patch(rectangle((key, query), tile, tile, fill=False, color="C1", lw=0.5))
+    title = f"{len(axes.patches):,} of {-(-height // tile) * -(-width // tile):,} tiles visited"
     axes.set(xlabel="key", ylabel="query", title=title)
     return figure
 
@@ -153,6 +202,12 @@ def bucket_waste(lengths: ArrayLike, *, batch_size: int, align: int = 1) -> "Fig
     axes.set(xlabel="compilations (buckets)", ylabel="filler (% of slots)", xticks=counts)
     axes.set(title=f"Batches of {size} sequences", ylim=(0, None))
     return figure
+
+
+def _colours(numbers: np.ndarray) -> np.ndarray:
+    # The palette's eighth colour is a grey, which would read as waste.
+    palette = require("matplotlib", "plot").colormaps["tab10"]
+    return palette(np.array([0, 1, 2, 3, 4, 5, 6, 8, 9])[numbers % 9])
 
 
 def _read_lengths(lengths: ArrayLike) -> np.ndarray:

@@ -178,6 +178,20 @@ def normal(seed, *shape):
     return np.random.default_rng(seed).normal(size=shape).astype(np.float32)
 
 
+def assert_matches_along_a_direction(backend, program, floats, *others, reference=None):
+    """Values, and each gradient along one random direction, for inputs too large to check whole."""
+    reference = reference or program
+    wide = [x.astype(np.float64) for x in floats]
+    expected = REFERENCE.run(reference, *wide, *others)
+    np.testing.assert_allclose(backend.run(program, *floats, *others), expected, atol=1e-5)
+    d_out = normal(9, *expected.shape)
+    for at, gradient in enumerate(backend.gradients(program, floats, others, d_out)):
+        step = 1e-6 * normal(10 + at, *gradient.shape).astype(np.float64)
+        moved = REFERENCE.run(reference, *wide[:at], wide[at] + step, *wide[at + 1 :], *others)
+        change = ((moved - expected) * d_out).sum()
+        np.testing.assert_allclose((gradient * step).sum(), change, rtol=1e-3, atol=1e-9)
+
+
 def assert_gradients_match(backend, program, floats, *others):
     d_out = normal(9, *REFERENCE.run(program, *floats, *others).shape)
     expected = REFERENCE.gradients(program, floats, others, d_out)

@@ -171,32 +171,52 @@ def segment_pool(x, segment_ids, *, num_segments, mode="mean"):
     return pooled
 
 
-def _seen(query, slots, causal, window):
-    left, right = window or (math.inf, math.inf)
-    return slots[(query - left <= slots) & (slots <= query + (0 if causal else right))]
+def _seen(segment_ids, causal=False, window=None, key_segment_ids=None, block_ids=None):
+    """Each real query's row and slot, with the slots of the keys that it sees."""
+    left, right = (math.inf, math.inf) if window is None else window
+    key_ids = segment_ids if key_segment_ids is None else key_segment_ids
+    blocks = np.zeros_like(segment_ids) if block_ids is None else block_ids
+    for row, segment, queries in _segments(segment_ids):
+        keys = np.flatnonzero(key_ids[row] == segment)
+        for query in queries:
+            near = (query - left <= keys) & (keys <= query + (0 if causal else right))
+            if blocks[row][query]:
+                near |= blocks[row][keys] == blocks[row][query]
+            yield row, query, keys[near]
 
 
-def segment_mask(segment_ids, *, causal=False, window=None):
+def segment_mask(segment_ids, *, key_segment_ids=None, **options):
     tokens = segment_ids.shape[-1]
-    mask = np.tile(np.eye(tokens, dtype=bool), (*segment_ids.shape[:-1], 1, 1, 1))
-    for row, _, slots in _segments(segment_ids):
-        for query in slots:
-            mask[row][0, query, _seen(query, slots, causal, window)] = True
+    if key_segment_ids is None:
+        mask = np.tile(np.eye(tokens, dtype=bool), (*segment_ids.shape[:-1], 1, 1, 1))
+    else:
+        mask = np.zeros((*segment_ids.shape[:-1], 1, tokens, key_segment_ids.shape[-1]), bool)
+    for row, query, keys in _seen(segment_ids, key_segment_ids=key_segment_ids, **options):
+        mask[row][0, query, keys] = True
     return mask
 
 
-def segment_attention(q, k, v, segment_ids, *, causal=False, window=None, scale=None):
+def segment_attention(q, k, v, segment_ids, *, scale=None, soft_cap=None, sinks=None, **options):
     out = np.zeros((*q.shape[:-1], v.shape[-1]), q.dtype)
     scale = q.shape[-1] ** -0.5 if scale is None else scale
-    for row, _, slots in _segments(segment_ids):
-        for query in slots:
-            keys = _seen(query, slots, causal, window)
-            for head in range(q.shape[-2]):
-                shared = head // (q.shape[-2] // k.shape[-2])
-                scores = k[row][keys, shared].astype(np.float64) @ q[row][query, head] * scale
-                weights = np.exp(scores - scores.max())
-                out[row][query, head] = weights @ v[row][keys, shared] / weights.sum()
+    for row, query, keys in _seen(segment_ids, **options):
+        for head in range(q.shape[-2] if len(keys) else 0):
+            shared = head // (q.shape[-2] // k.shape[-2])
+            scores = k[row][keys, shared].astype(np.float64) @ q[row][query, head] * scale
+            if soft_cap is not None:
+                scores = soft_cap * np.tanh(scores / soft_cap)
+            weights = np.exp(scores - scores.max())
+            sunk = 0 if sinks is None else np.exp(sinks[head] - scores.max())
+            out[row][query, head] = weights @ v[row][keys, shared] / (weights.sum() + sunk)
     return out
+
+
+def prefixes(input_ids, mask):
+    """For each real token's `(row, column)`, the ids of its row up to it."""
+    return {
+        (row, column): tuple(input_ids[row, : column + 1][mask[row, : column + 1]].tolist())
+        for row, column in np.argwhere(mask).tolist()
+    }
 
 
 def zigzag_split(x, layout, *, parts):

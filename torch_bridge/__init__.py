@@ -27,6 +27,7 @@ from torch_bridge._ops.packed_seqs import postprocess_packed_seqs, preprocess_pa
 from torch_bridge._ops.packing import pack, plan, unpack
 from torch_bridge._ops.planner import planning
 from torch_bridge._ops.pooling import segment_pool
+from torch_bridge._ops.prefixes import plan_shared
 from torch_bridge._ops.segments import (
     next_token_labels,
     segment_ids_from_cu_seqlens,
@@ -48,6 +49,7 @@ __all__ = [  # noqa: RUF022
     "planning",
     # Plan once, move anything.
     "plan",
+    "plan_shared",
     "pack",
     "unpack",
     # Compute on segments.

@@ -1,20 +1,20 @@
-"""Who sees whom, and the arguments of `segment_attention`, on both backends."""
+"""Checking the arguments of `segment_attention`, on both backends."""
 
-import numpy as np
+import math
 
-from jaxpack._core.arrays import ArrayOrTensorT, HasShape
-
-Reach = tuple[int | None, int | None]
-"""How far a query sees to its left and to its right; `None` for no limit."""
+from jaxpack._core.arrays import HasShape
 
 
-def check_attention_shapes(q: HasShape, k: HasShape, v: HasShape, segment_ids: HasShape) -> None:
-    tokens = tuple(segment_ids.shape)
-    for name, x in (("q", q), ("k", k), ("v", v)):
-        if not tokens or tuple(x.shape[:-2]) != tokens:
+def check_attention_shapes(
+    q: HasShape, k: HasShape, v: HasShape, ids: HasShape, key_ids: HasShape | None
+) -> None:
+    queries = "segment_ids", tuple(ids.shape)
+    keys = queries if key_ids is None else ("key_segment_ids", tuple(key_ids.shape))
+    for name, x, (source, tokens) in (("q", q, queries), ("k", k, keys), ("v", v, keys)):
+        if tuple(x.shape[:-2]) != tokens:
             raise ValueError(
                 f"{name} has shape {tuple(x.shape)}, but must be (..., tokens, heads, dim) with "
-                f"(..., tokens) = {tokens}, the shape of segment_ids."
+                f"(..., tokens) = {tokens}, the shape of {source}."
             )
     if q.shape[-1] != k.shape[-1] or not q.shape[-1]:
         raise ValueError(f"q and k must have one dim above 0, got {q.shape[-1]} and {k.shape[-1]}.")
@@ -26,32 +26,23 @@ def check_attention_shapes(q: HasShape, k: HasShape, v: HasShape, segment_ids: H
         )
 
 
-def read_window(window: tuple[int, int] | None, causal: bool) -> Reach:
-    left = right = None
-    if window is not None:
-        pair = isinstance(window, (tuple, list)) and len(window) == 2
-        if not pair or not all(isinstance(n, (int, np.integer)) and n >= 0 for n in window):
-            raise ValueError(f"window must be (left, right), two ints from 0 up, got {window!r}.")
-        left, right = (min(int(n), 2**30) for n in window)
-    return left, 0 if causal else right
+def check_sinks(sinks: HasShape, q: HasShape) -> None:
+    if tuple(sinks.shape) != (q.shape[-2],):
+        raise ValueError(
+            f"sinks must hold one logit for each of q's {q.shape[-2]} heads, "
+            f"got shape {tuple(sinks.shape)}."
+        )
 
 
-def within_reach(
-    queries: ArrayOrTensorT, keys: ArrayOrTensorT, left: int | None, right: int | None
-) -> ArrayOrTensorT | bool:
-    """Whether a query at one slot may see a key at another. The two broadcast."""
-    if left is None:
-        return right is None or keys - queries <= right
-    seen = queries - keys <= left
-    return seen if right is None else seen & (keys - queries <= right)
+def read_dropout(dropout: float) -> float:
+    if not 0 <= dropout < 1:
+        raise ValueError(f"dropout must be at least 0 and below 1, got {dropout}.")
+    return float(dropout)
 
 
-def dense_mask(
-    segment_ids: ArrayOrTensorT, slots: ArrayOrTensorT, left: int | None, right: int | None
-) -> ArrayOrTensorT:
-    """`(..., 1, tokens, tokens)`, given `slots = arange(tokens)` of any array library."""
-    queries, keys = segment_ids[..., None, :, None], segment_ids[..., None, None, :]
-    slots = slots.reshape((1,) * (segment_ids.ndim - 1) + (1, 1, len(slots)))
-    rows = slots.swapaxes(-1, -2)
-    together = (queries == keys) & ((queries != 0) | (rows == slots))
-    return together & within_reach(rows, slots, left, right)
+def read_soft_cap(soft_cap: float | None) -> float | None:
+    if getattr(soft_cap, "requires_grad", False):
+        raise TypeError("soft_cap needs a gradient, which it does not get. Pass a number.")
+    if soft_cap is not None and not 0 < soft_cap < math.inf:
+        raise ValueError(f"soft_cap must be above 0 and finite, or None, got {soft_cap}.")
+    return None if soft_cap is None else float(soft_cap)

@@ -4,23 +4,28 @@ import dataclasses
 import importlib
 import itertools
 import warnings
-from typing import Any, Generic, Protocol, Self, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, Protocol, Self, TypeVar
 
 import jax
 
-from jaxpack._core.arrays import HasShape, Shape, is_traced
+from jaxpack._core.arrays import HasShape, is_traced
+
+if TYPE_CHECKING:
+    from _typeshed import DataclassInstance
 
 
 class _Ints(HasShape, Protocol):
     def tolist(self) -> Any: ...
+    def __getitem__(self, index: Any, /) -> Self: ...
 
 
-_IntsT = TypeVar("_IntsT", bound=_Ints)
+IntsT = TypeVar("IntsT", bound=_Ints)
+PlanT = TypeVar("PlanT", bound="DataclassInstance")
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
-class Layout(Generic[_IntsT]):
+class Layout(Generic[IntsT]):
     """Where each token of a padded batch lies in the packed buffer. Make one with `plan`.
 
     It is a frozen pytree of int32 arrays or tensors, whose last three fields are static.
@@ -44,13 +49,13 @@ class Layout(Generic[_IntsT]):
 
     __module__ = "jaxpack"
 
-    indices: _IntsT
-    segment_ids: _IntsT
-    positions: _IntsT
-    seqlens: _IntsT
-    cu_seqlens: _IntsT
-    cu_seqlens_padded: _IntsT
-    overflow: _IntsT
+    indices: IntsT
+    segment_ids: IntsT
+    positions: IntsT
+    seqlens: IntsT
+    cu_seqlens: IntsT
+    cu_seqlens_padded: IntsT
+    overflow: IntsT
     batch: int = dataclasses.field(metadata={"static": True})
     seq_len: int = dataclasses.field(metadata={"static": True})
     capacity: int = dataclasses.field(metadata={"static": True})
@@ -81,19 +86,7 @@ class Layout(Generic[_IntsT]):
         Raises:
             TypeError: if `device` is no device of the layout's own library.
         """
-        tensors = {name: x for name, x in vars(self).items() if hasattr(x, "is_cpu")}
-        if tensors:
-            moved = {
-                name: x.to(device=device, non_blocking=non_blocking and x.is_cpu)
-                for name, x in tensors.items()
-            }
-            return dataclasses.replace(self, **moved)
-        if not isinstance(device, jax.Device | jax.sharding.Sharding):
-            raise TypeError(
-                f"this layout holds JAX arrays, which cannot go to {device!r}. "
-                "Convert it with torch_bridge.to_torch first."
-            )
-        return jax.device_put(self, device)
+        return moved_to(self, device, non_blocking)
 
     def packed_seq_params(self) -> dict[str, Any]:
         """The fields of Megatron's `PackedSeqParams`.
@@ -177,23 +170,32 @@ def _megatron_takes(field: str) -> bool:
     return field in {known.name for known in dataclasses.fields(params)}
 
 
+def moved_to(plan: PlanT, device: Any, non_blocking: bool) -> PlanT:
+    """A dataclass of arrays or tensors on another device."""
+    tensors = {name: x for name, x in vars(plan).items() if hasattr(x, "is_cpu")}
+    if tensors:
+        moved = {
+            name: x.to(device=device, non_blocking=non_blocking and x.is_cpu)
+            for name, x in tensors.items()
+        }
+        return dataclasses.replace(plan, **moved)
+    if not isinstance(device, jax.Device | jax.sharding.Sharding):
+        raise TypeError(
+            f"this layout holds JAX arrays, which cannot go to {device!r}. "
+            "Convert it with torch_bridge.to_torch first."
+        )
+    return jax.device_put(plan, device)
+
+
 def check_layout(layout: object) -> None:
     if not isinstance(layout, Layout):
         raise TypeError(f"layout must be a Layout, got {type(layout).__name__}. Call plan(mask).")
-    if layout.indices.ndim != 1:
+    check_single(layout.indices)
+
+
+def check_single(indices: HasShape) -> None:
+    if indices.ndim != 1:
         raise ValueError(
-            f"layout.indices has shape {tuple(layout.indices.shape)}, so this is a stack of "
+            f"layout.indices has shape {tuple(indices.shape)}, so this is a stack of "
             "layouts. Map over it with jax.vmap."
         )
-
-
-Leading = tuple[Shape, str]
-"""The shape that each leaf of a tree must start with, and how an error describes it."""
-
-
-def grid_axes(layout: Layout[_IntsT]) -> Leading:
-    return (layout.batch, layout.seq_len), "the layout's (batch, seq_len); move any other axis last"
-
-
-def buffer_axis(layout: Layout[_IntsT]) -> Leading:
-    return (layout.capacity,), "the layout's capacity"

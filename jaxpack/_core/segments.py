@@ -19,10 +19,10 @@ def check_tokens_axis(name: str, shape: Shape) -> None:
         raise ValueError(f"{name} must have shape (..., tokens), got a scalar.")
 
 
-def warn_of_negative_ids(segment_ids: np.ndarray) -> None:
+def warn_of_negative_ids(segment_ids: np.ndarray, name: str = "segment_ids") -> None:
     if segment_ids.size and (lowest := segment_ids.min()) < 0:
         warnings.warn(
-            f"segment_ids holds {lowest}, but only 0 marks filler. If negative ids mean padding, "
+            f"{name} holds {lowest}, but only 0 marks filler. If negative ids mean padding, "
             "make them 0, and count the real segments from 1.",
             stacklevel=4,
         )

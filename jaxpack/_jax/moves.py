@@ -38,3 +38,11 @@ def scatter_grid(
     nowhere = xp.full(math.prod(grid), len(indices), "int32")
     sources = written(nowhere, indices, xp.arange(len(indices), dtype="int32"))
     return take_rows(packed, sources, fill).reshape(*grid, *packed.shape[1:])
+
+
+def repeat_slots(packed: ArrayT, slots: ArrayT, fill: ArrayT) -> ArrayT:
+    """A grid that holds some slots many times. Their gradients add up in at least float32."""
+    is_narrow = jnp.issubdtype(packed.dtype, jnp.floating) and packed.dtype.itemsize < 4
+    wide = np.float32 if is_narrow else packed.dtype
+    rows = take_rows(packed.astype(wide), slots.ravel(), fill.astype(wide))
+    return rows.astype(packed.dtype).reshape(*slots.shape, *packed.shape[1:])

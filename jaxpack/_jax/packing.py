@@ -5,19 +5,29 @@ from collections.abc import Callable, Mapping
 import jax
 from jaxtyping import Array, PyTree
 
-from jaxpack._core.arrays import as_dicts, is_number_list
+from jaxpack._core.arrays import AnyArray, as_dicts, is_number_list
 from jaxpack._core.checks import check_leading
 from jaxpack._core.fills import Fill, fill_for, fills_by_leaf
-from jaxpack._core.layout import Layout, Leading, buffer_axis, check_layout, grid_axes
+from jaxpack._core.layout import Layout
+from jaxpack._core.shared_layout import (
+    Leading,
+    SharedLayout,
+    buffer_axis,
+    check_any_layout,
+    grid_axes,
+)
 from jaxpack._jax.arrays import in_jax_dtype
-from jaxpack._jax.moves import gather_grid, scatter_grid
+from jaxpack._jax.moves import gather_grid, repeat_slots, scatter_grid
 from jaxpack._jax.routes import fetched_for, on_host_or_jitted
 
 _pack = on_host_or_jitted("pack")(gather_grid)
 _unpack = on_host_or_jitted("unpack", 3)(scatter_grid)
+_unpack_shared = on_host_or_jitted("unpack")(repeat_slots)
 
 
-def pack(tree: PyTree, layout: Layout[jax.Array], *, fill: Fill = 0) -> PyTree:
+def pack(
+    tree: PyTree, layout: Layout[jax.Array] | SharedLayout[jax.Array], *, fill: Fill = 0
+) -> PyTree:
     """Gather the real tokens of a padded batch into a packed buffer.
 
     >>> ids = np.array([[0, 11, 12], [21, 0, 0]])
@@ -27,7 +37,8 @@ def pack(tree: PyTree, layout: Layout[jax.Array], *, fill: Fill = 0) -> PyTree:
 
     Args:
         tree: an array `(batch, seq_len, ...)`, or any nested container of them.
-        layout: the result of `plan` for this batch.
+        layout: the result of `plan` or `plan_shared` for this batch. A shared token is taken from
+            one of its rows.
         fill: what filler holds: a number, or a dict by key in which omitted keys get 0.
 
     Returns:
@@ -37,7 +48,7 @@ def pack(tree: PyTree, layout: Layout[jax.Array], *, fill: Fill = 0) -> PyTree:
         ValueError: if an array does not start with the layout's `(batch, seq_len)`, or its dtype
             cannot hold its fill.
     """
-    check_layout(layout)
+    check_any_layout(layout)
     return map_jax_leaves(
         lambda leaf, fill: _pack(leaf, fetched_for(leaf, layout.indices), fill),
         tree,
@@ -46,7 +57,9 @@ def pack(tree: PyTree, layout: Layout[jax.Array], *, fill: Fill = 0) -> PyTree:
     )
 
 
-def unpack(tree: PyTree, layout: Layout[jax.Array], *, fill: Fill = 0) -> PyTree:
+def unpack(
+    tree: PyTree, layout: Layout[jax.Array] | SharedLayout[jax.Array], *, fill: Fill = 0
+) -> PyTree:
     """Return each token of a packed buffer to its own row and column. The inverse of `pack`.
 
     >>> unpack(jnp.array([11, 12, 21]), jaxpack.plan([[0, 1, 1], [1, 0, 0]]))
@@ -55,7 +68,8 @@ def unpack(tree: PyTree, layout: Layout[jax.Array], *, fill: Fill = 0) -> PyTree
 
     Args:
         tree: an array `(capacity, ...)`, or any nested container of them.
-        layout: the layout that packed this batch.
+        layout: the layout that packed this batch. Every row gets a shared token, so their
+            gradients add up on it.
         fill: what padding holds: a number, or a dict by key in which omitted keys get 0.
 
     Returns:
@@ -65,14 +79,15 @@ def unpack(tree: PyTree, layout: Layout[jax.Array], *, fill: Fill = 0) -> PyTree
         ValueError: if an array does not start with the layout's capacity, or its dtype cannot hold
             its fill.
     """
-    check_layout(layout)
-    grid = (layout.batch, layout.seq_len)
-    return map_jax_leaves(
-        lambda leaf, fill: _unpack(leaf, fetched_for(leaf, layout.indices), fill, grid),
-        tree,
-        fill,
-        buffer_axis(layout),
-    )
+    check_any_layout(layout)
+
+    def move(leaf: AnyArray, fill: AnyArray) -> Array:
+        if isinstance(layout, SharedLayout):
+            return _unpack_shared(leaf, fetched_for(leaf, layout.slots), fill)
+        grid = (layout.batch, layout.seq_len)
+        return _unpack(leaf, fetched_for(leaf, layout.indices), fill, grid)
+
+    return map_jax_leaves(move, tree, fill, buffer_axis(layout))
 
 
 def map_jax_leaves(

@@ -5,11 +5,10 @@ import functools
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, ArrayLike, Bool, Int, Integer, Shaped
+from jaxtyping import Array, ArrayLike, Int, Integer, Shaped
 
 from jaxpack._core import segments as core
 from jaxpack._core.arrays import AnyArray, is_traced
-from jaxpack._core.attention import dense_mask, read_window
 from jaxpack._core.checks import check_same_shape
 from jaxpack._core.fills import IGNORED_LABEL, Scalar, fill_for
 from jaxpack._core.masks import fixed_capacity
@@ -24,11 +23,11 @@ _ids_from_positions = on_host_or_jitted("segment_ids_from_positions")(core.ids_f
 _ids_from_offsets = jitted("segment_ids_from_cu_seqlens", 1)(core.ids_from_offsets)
 
 
-def read_ids(value: object) -> AnyArray:
-    ids = integers("segment_ids", value)
-    core.check_tokens_axis("segment_ids", ids.shape)
+def read_ids(value: object, name: str = "segment_ids") -> AnyArray:
+    ids = integers(name, value)
+    core.check_tokens_axis(name, ids.shape)
     if isinstance(ids, np.ndarray) or (not is_traced(ids) and ids.is_fully_addressable):
-        core.warn_of_negative_ids(np.asarray(ids))
+        core.warn_of_negative_ids(np.asarray(ids), name)
     return ids
 
 
@@ -134,36 +133,6 @@ def segment_ids_from_cu_seqlens(
     if check:
         verify(functools.partial(core.offset_faults, capacity), offsets)
     return _ids_from_offsets(offsets.astype(jnp.int32), capacity)
-
-
-def segment_mask(
-    segment_ids: Integer[ArrayLike, "*rows tokens"],
-    *,
-    causal: bool = False,
-    window: tuple[int, int] | None = None,
-) -> Bool[Array, "*rows 1 tokens tokens"]:
-    """A dense attention mask, for models that take nothing else. It gives up packing's speed.
-
-    >>> segment_mask([1, 1, 0], causal=True).astype(int)
-    Array([[[1, 0, 0],
-            [1, 1, 0],
-            [0, 0, 1]]], dtype=int32)
-
-    Args:
-        segment_ids: `(*rows, tokens)` integers. Each segment has its own id, and 0 marks filler.
-        causal: hide the tokens to a query's right.
-        window: how many slots a query sees to its `(left, right)`, besides its own.
-
-    Returns:
-        `(*rows, 1, tokens, tokens)` bool, true where the query may see the key. Filler sees only
-        itself, so no row is empty.
-
-    Raises:
-        ValueError: if `window` is not two ints from 0 up.
-    """
-    ids = jnp.asarray(read_ids(segment_ids))
-    reach = read_window(window, causal)
-    return dense_mask(ids, jnp.arange(ids.shape[-1]), *reach)
 
 
 def segment_pool(

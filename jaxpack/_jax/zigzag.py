@@ -6,7 +6,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, PyTree
 
-from jaxpack._core.layout import Layout, buffer_axis, check_layout
+from jaxpack._core.layout import Layout, check_layout
+from jaxpack._core.shared_layout import buffer_axis
 from jaxpack._core.zigzag import alignment_faults, check_parts, shard_slots
 from jaxpack._jax.checks import verify
 from jaxpack._jax.packing import map_jax_leaves

@@ -7,6 +7,7 @@ from jaxpack.data._balance import balance
 from jaxpack.data._batches import PackedBatches
 from jaxpack.data._bin_pack import bin_pack
 from jaxpack.data._sequences import pack_sequences, split_sequences
+from jaxpack.data._shared import shared_lengths
 from jaxpack.data._stream import pack_stream
 from jaxpack.data._units import Counts
 
@@ -17,5 +18,6 @@ __all__ = [
     "bin_pack",
     "pack_sequences",
     "pack_stream",
+    "shared_lengths",
     "split_sequences",
 ]

@@ -56,8 +56,8 @@ class PackedBatches(Sequence[Batch]):
         seed: Shuffles the rows, and the examples of equal size among them.
         epoch: The first epoch.
         num_epochs: How many epochs follow one another. All have the same number of steps.
-        lengths: The tokens in each example, so that none is read before its batch. With `images`,
-            a dict from `tokens` and each image field to its `len()` in each example.
+        lengths: The tokens in each example, so that none is read before its batch. With `images`
+            or `targets`, a dict from `tokens` and each of those fields to its `len()` in each one.
         groups: A key for each example, in a list or in a dict by index, or the field that holds it.
             Examples with the same key become adjacent segments of one row, in their own order.
         align: Each segment starts at a multiple of this.
@@ -71,6 +71,8 @@ class PackedBatches(Sequence[Batch]):
         ragged: The image fields that hold a list of images of any sizes, each `(patches, ...)`.
             Their entries are the patches, and a batch also has `<field>_image_ids` and
             `<field>_positions`. Without `lengths`, one example with two sizes is enough to say so.
+        targets: For each token sequence of another length, such as an encoder-decoder's labels, its
+            own capacity or buckets. A batch also has `<field>_segment_ids` and `<field>_positions`.
         fill: A scalar, or a dict by field in which omitted fields get 0. By default, `labels`
             get -100 and the rest 0.
         order_version: The algorithm that maps an index to examples. A version gives the same
@@ -107,6 +109,7 @@ class PackedBatches(Sequence[Batch]):
         per_example: Iterable[str] = (),
         images: Mapping[str, Capacities] | None = None,
         ragged: Iterable[str] = (),
+        targets: Mapping[str, Capacities] | None = None,
         fill: Fill | None = None,
         order_version: int = 1,
     ) -> None:
@@ -124,7 +127,7 @@ class PackedBatches(Sequence[Batch]):
         examples, lengths, groups = without_labels(examples, lengths=lengths, groups=groups)
         self._options = options = Options(
             *(buckets, rows, rank, num_ranks, seed, align, max_segments),
-            *(overlong, tokens, per_example, images, fill, ragged),
+            *(overlong, tokens, per_example, images, fill, ragged, targets),
         )
         self._source = source = Source(examples, options)
         self._sizes = source.measure(lengths)

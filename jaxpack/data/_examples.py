@@ -67,7 +67,7 @@ class Source:
         names = [options.tokens, *options.images]
         if lengths is None and all(_tables.is_arrow_column(examples, name) for name in names):
             found = {name: _tables.arrow_lengths(examples, name) for name in names}
-            for name in options.images:
+            for name in options.images.keys() - options.targets:
                 patches, is_ragged = _tables.arrow_patches(examples, name)
                 if patches is not None and (is_ragged or name in options.ragged):
                     options.ragged.add(name)
@@ -150,7 +150,7 @@ def snapshot(record: Record, options: Options) -> Record:
 
 def see(record: Record, dtypes: Dtypes, options: Options) -> None:
     for name, value in record.items():
-        if name not in options.images:
+        if name not in options.images or name in options.targets:
             dtypes.see(name, value)
 
 
@@ -180,17 +180,22 @@ def without_batch_axis(record: Record, options: Options) -> Record:
     shape, whole = np.shape(record[options.tokens]), (*options.per_example, *options.images)
 
     def opened(name: str, value: object) -> object:
-        array = as_numbers(value) if name not in whole and _length(value) == 1 else None
-        return array[0] if array is not None and array.shape[:2] == shape else value
+        is_target = name in options.targets
+        array = (
+            as_numbers(value) if (is_target or name not in whole) and _length(value) == 1 else None
+        )
+        if array is None:
+            return value
+        return array[0] if (array.ndim > 1 if is_target else array.shape[:2] == shape) else value
 
     return {name: opened(name, value) for name, value in record.items()}
 
 
 def refuse_nulls(record: Record, example: int, options: Options, integers: Collection[str]) -> None:
     """Arrow turns a list of integers with a null into floats with a NaN."""
-    for name in (options.tokens, *integers):
+    for name in (options.tokens, *options.targets, *integers):
         value: Any = record.get(name)
-        if not hasattr(value, "dtype") or (name == options.tokens and np.ndim(value) != 1):
+        if not hasattr(value, "dtype") or (name not in integers and np.ndim(value) != 1):
             continue
         array = np.asarray(value)
         if array.dtype.kind != "f" or not (is_null := np.isnan(array)).any():
@@ -209,7 +214,7 @@ def has_ragged_images(value: Any) -> bool:
 
 def notice_ragged_images(record: Record, options: Options) -> bool:
     """Add the fields with images of different sizes to `options.ragged`. Say if any was new."""
-    regular = (name for name in options.images if name not in options.ragged)
+    regular = (name for name in options.images if name not in {*options.ragged, *options.targets})
     found = [name for name in regular if has_ragged_images(record.get(name))]
     options.ragged.update(found)
     return bool(found)
@@ -221,7 +226,7 @@ def field_of(record: Record, name: str, example: int) -> Any:
     except KeyError:
         raise ValueError(
             f"example {example} has no field {name!r}, only {list(record)}. "
-            "Check the names given as tokens=, images= and groups=."
+            "Check the names given as tokens=, images=, targets= and groups=."
         ) from None
 
 
@@ -229,15 +234,20 @@ def sizes_of(record: Record, example: int, options: Options) -> list[int]:
     """The example's number of tokens, then its number of entries in each image field."""
     tokens = field_of(record, options.tokens, example)
 
+    def count(sequence: Any) -> int:
+        if isinstance(sequence, str | bytes):
+            raise TypeError
+        return len(sequence)
+
     def entries(name: str) -> int:
+        if name in options.targets:
+            return count(field_of(record, name, example))
         if (value := record.get(name)) is None:
             return 0
         return sum(map(len, value)) if name in options.ragged else len(value)
 
     try:
-        if isinstance(tokens, str | bytes):
-            raise TypeError
-        return [len(tokens), *map(entries, options.images)]
+        return [count(tokens), *map(entries, options.images)]
     except TypeError:
         came = {name: type(record.get(name)).__name__ for name in (options.tokens, *options.images)}
         raise TypeError(

@@ -43,8 +43,8 @@ def per_token(name: str, segment: Segment) -> np.ndarray:
     if array.shape[:1] != (segment.total,):
         raise ValueError(
             f"{name!r} of example {segment.example} has shape {array.shape}, but the example has "
-            f"{segment.total} tokens. Put the token axis first, or name the field in per_example= "
-            "or images=."
+            f"{segment.total} tokens. Put the token axis first, or name the field in per_example=, "
+            "images= or targets=."
         )
     if not segment.total and isinstance(segment.record[name], list):
         return array.astype(np.int64)
@@ -78,7 +78,7 @@ def write(
     packed = np.full(shape + trailing, _filler(name, dtype, options.fill), dtype)
     for array, segment, place in zip(arrays, segments, places, strict=False):
         if array.shape[skip:] != trailing:
-            can_be_ragged = name in options.images and name not in options.ragged
+            can_be_ragged = name in options.images.keys() - options.ragged - set(options.targets)
             advice = f", or pass ragged={name!r}" * can_be_ragged
             raise ValueError(
                 f"{name!r} has entries of shape {trailing} in example {segments[0].example}, but "

@@ -1,4 +1,4 @@
-"""The image fields of a batch: entries that have a capacity of their own, apart from the tokens."""
+"""The fields of a batch that have a capacity of their own: images, and targets."""
 
 from collections.abc import Callable, Sized
 from typing import Any
@@ -14,8 +14,8 @@ from jaxpack.data._options import Options
 
 def image_keys(name: str, options: Options) -> list[str]:
     """What a batch holds for this field, besides its values."""
-    ragged = [f"{name}_image_ids", f"{name}_positions"] if name in options.ragged else []
-    return [f"num_{name}", f"{name}_segment_ids", *ragged]
+    keys = [f"num_{name}", f"{name}_segment_ids", f"{name}_positions", f"{name}_image_ids"]
+    return keys[: 4 if name in options.ragged else 3 if name in options.targets else 2]
 
 
 def image_fields(
@@ -26,7 +26,8 @@ def image_fields(
     specimen: Callable[[str], Segment],
     dtypes: Dtypes,
 ) -> dict[str, np.ndarray]:
-    shape, read = (len(rows), capacity), _ragged if name in options.ragged else _regular
+    shape = len(rows), capacity
+    read = _ragged if name in options.ragged else _target if name in options.targets else _regular
     owners, image_ids, positions = (np.zeros(shape, np.int32) for _ in range(3))
     used = np.zeros(len(rows), np.int32)
     arrays, holders, places = [], [], []
@@ -46,14 +47,15 @@ def image_fields(
             image_ids[at, : used[at]] = np.arange(1, len(counts) + 1).repeat(counts)
             positions[at, : used[at]] = ranges(np.zeros_like(counts), counts)
     if not holders:
-        if not _shows_shape((model := specimen(name)).record.get(name)):
+        model = specimen(name)
+        if name not in options.targets and not _shows_shape(model.record.get(name)):
             raise ValueError(
                 f"images names {name!r}, but no example so far has any, so their shape is unknown. "
                 "Check the name, or give examples with none an array of shape (0, ...)."
             )
         arrays = [read(name, model)[0]]
     packed = write(name, arrays, holders, places, shape, options, dtypes)
-    described = zip(image_keys(name, options), (used, owners, image_ids, positions), strict=False)
+    described = zip(image_keys(name, options), (used, owners, positions, image_ids), strict=False)
     return {name: packed, **dict(described)}
 
 
@@ -64,6 +66,11 @@ def _regular(name: str, segment: Segment) -> tuple[np.ndarray, list[int]]:
             f"not be seen ahead. Pass ragged={name!r}."
         )
     return numbers(name, segment), []
+
+
+def _target(name: str, segment: Segment) -> tuple[np.ndarray, list[int]]:
+    array = numbers(name, segment)
+    return array if len(array) else array.astype(np.int64), [len(array)]
 
 
 def _ragged(name: str, segment: Segment) -> tuple[np.ndarray, list[int]]:

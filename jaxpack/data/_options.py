@@ -25,9 +25,11 @@ class Options:
     tokens: str = "input_ids"
     per_example: Any = ()
     images: Any = None
-    """Once checked, each field's largest capacity."""
+    """Once checked, the largest capacity of each field that has its own. That includes targets."""
     fill: Fill | None = None
     ragged: Any = ()
+    targets: Any = ()
+    """Once checked, their names."""
 
     def __post_init__(self) -> None:
         self.buckets = _as_buckets(self.buckets)
@@ -50,23 +52,21 @@ class Options:
 
     def _check_fields(self) -> None:
         self.per_example, self.ragged = _names(self.per_example), set(_names(self.ragged))
-        if not isinstance(self.images, Mapping | None):
-            raise TypeError(
-                "images must map each field to the most that a row holds, as in "
-                f"{{'pixel_values': 8}}, got {self.images!r:.60}."
-            )
-        self.image_buckets = {
-            name: _as_buckets(
-                sizes if _is_many(sizes) else static_int(f"images[{name!r}]", sizes, minimum=1)
-            )
-            for name, sizes in sorted((self.images or {}).items())
-        }
-        self.images = {name: buckets.sizes[-1] for name, buckets in self.image_buckets.items()}
-        if unknown := sorted(self.ragged - self.images.keys()):
+        images = _by_field("images", self.images, "'pixel_values': 8")
+        targets = _by_field("targets", self.targets or None, "'labels': 128")
+        if unknown := sorted(self.ragged - images.keys()):
             raise ValueError(f"ragged names {unknown}, so give their capacity in images too.")
-        named = [self.tokens, *self.per_example, *self.images]
+        named = [self.tokens, *self.per_example, *images, *targets]
         if len(set(named)) < len(named):
-            raise ValueError(f"tokens, per_example and images name {named}. Name each field once.")
+            raise ValueError(
+                f"tokens, per_example, images and targets name {named}. Name each field once."
+            )
+        self.targets, self.image_buckets = set(targets), dict(sorted((images | targets).items()))
+        self.images = {name: buckets.sizes[-1] for name, buckets in self.image_buckets.items()}
+
+    def argument_for(self, field: str) -> str:
+        """Where the caller gave a field's capacity."""
+        return f"{'targets' if field in self.targets else 'images'}[{field!r}]"
 
     @property
     def capacity(self) -> int:
@@ -92,6 +92,18 @@ class Options:
     def own_rows(self) -> slice:
         """This rank's rows among those of a step."""
         return slice(self.rank * (self.rows or 1), (self.rank + 1) * (self.rows or 1))
+
+
+def _by_field(argument: str, capacities: object, example: str) -> dict[str, Buckets]:
+    if not isinstance(capacities, Mapping | None):
+        raise TypeError(
+            f"{argument} must map each field to the most that a row holds, as in "
+            f"{{{example}}}, got {capacities!r:.60}."
+        )
+    return {
+        name: _as_buckets(x if _is_many(x) else static_int(f"{argument}[{name!r}]", x, minimum=1))
+        for name, x in (capacities or {}).items()
+    }
 
 
 def _is_many(sizes: object) -> bool:

@@ -33,6 +33,7 @@ def pack_sequences(
     per_example: Iterable[str] = (),
     images: Mapping[str, Capacities] | None = None,
     ragged: Iterable[str] = (),
+    targets: Mapping[str, Capacities] | None = None,
     fill: Fill | None = None,
 ) -> Batch:
     """Pack all of `examples` into one batch, in their order, as a server does with a request.
@@ -52,6 +53,8 @@ def pack_sequences(
         per_example: Array fields that belong to the example as a whole.
         images: For each field of shape `(count, ...)`, its capacity, or buckets for it.
         ragged: The image fields that hold a list of images of any sizes, each `(patches, ...)`.
+        targets: For each token sequence of another length, such as an encoder-decoder's labels, its
+            own capacity or buckets. A batch also has `<field>_segment_ids` and `<field>_positions`.
         fill: A scalar, or a dict by field in which omitted fields get 0. By default, `labels` get
             -100 and the rest 0.
 
@@ -73,6 +76,7 @@ def pack_sequences(
         per_example=per_example,
         images=images,
         ragged=ragged,
+        targets=targets,
         fill=fill,
     )
     if isinstance(examples, Mapping | str):
@@ -86,8 +90,9 @@ def pack_sequences(
     row = [Segment(at, x, 0, sizes[0, at], sizes[0, at]) for at, x in enumerate(source)]
 
     def specimen(field: str) -> Segment:
+        nothing = {name: list[int]() for name in (tokens, *options.targets)}
         holders = (x for x in row if hasattr(x.record.get(field), "dtype"))
-        return next(itertools.chain(holders, row), Segment(0, {tokens: []}, 0, 0, 0))
+        return next(itertools.chain(holders, row), Segment(0, nothing, 0, 0, 0))
 
     return assemble([row], capacities, max_segments, options, specimen, source.dtypes)
 

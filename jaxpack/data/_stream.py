@@ -55,6 +55,7 @@ def pack_stream(
     per_example: Iterable[str] = (),
     images: Mapping[str, Capacities] | None = None,
     ragged: Iterable[str] = (),
+    targets: Mapping[str, Capacities] | None = None,
     fill: Fill | None = None,
     counts: Counts | None = None,
 ) -> Iterator[Batch]:
@@ -85,6 +86,8 @@ def pack_stream(
         images: For each field of shape `(count, ...)`, the most entries in a row, or buckets.
         ragged: The image fields that hold a list of images of any sizes, each `(patches, ...)`. An
             example with two sizes in the first buffer is enough to say so.
+        targets: For each token sequence of another length, such as an encoder-decoder's labels, its
+            own capacity or buckets. A batch also has `<field>_segment_ids` and `<field>_positions`.
         fill: A scalar, or a dict by field in which omitted fields get 0. By default, `labels` get
             -100 and the rest 0.
         counts: If given, it is added to as the stream is read.
@@ -101,7 +104,7 @@ def pack_stream(
     max_segments = static_int("max_segments", max_segments, minimum=1)
     options = Options(
         *(buckets, rows, rank, num_ranks, seed, align, max_segments),
-        *(overlong, tokens, per_example, images, fill, ragged),
+        *(overlong, tokens, per_example, images, fill, ragged, targets),
     )
     buffer_size = static_int("buffer_size", buffer_size, minimum=options.step_rows)
     if isinstance(examples, Mapping | str):

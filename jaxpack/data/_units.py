@@ -33,8 +33,8 @@ class Counts:
         split: Examples that became several segments.
         dropped: Examples in no batch.
         tokens_lost: Tokens truncated or dropped.
-        image_entries: For each image field, its real entries in the batches.
-        image_slots: For each image field, its entries plus filler.
+        image_entries: For each image or target field, its real entries in the batches.
+        image_slots: For each image or target field, its entries plus filler.
     """
 
     __module__ = "jaxpack.data"
@@ -56,7 +56,7 @@ class Counts:
 
     @property
     def image_fill(self) -> dict[str, float]:
-        """For each image field, the share of its slots that hold real entries."""
+        """For each image or target field, the share of its slots that hold real entries."""
         return {name: n / max(self.image_slots[name], 1) for name, n in self.image_entries.items()}
 
 
@@ -120,7 +120,7 @@ def cut_units(
             _truncate(lengths[offsets[unit] : offsets[unit + 1]], options)
         is_cut = lengths < units.lengths
         counts.truncated += int(is_cut.sum())
-        if "labels" not in options.per_example:
+        if "labels" not in (*options.per_example, *options.targets):
             _warn_of_lost_labels(examples[is_cut].tolist(), lengths[is_cut].tolist(), read, first)
     else:
         pieces = np.where(affected, -(-lengths // options.capacity), 1)
@@ -186,18 +186,21 @@ def _refuse_uncuttable(units: Units, unit: int, options: Options, first: int) ->
     members = slice(units.offsets[unit], units.offsets[unit + 1])
     ids = (units.examples[members] + first).tolist()
     who = f"example {ids[0]}" if len(ids) == 1 else f"the group of examples {ids!s:.200}"
-    names = [*(f"images[{name!r}]" for name in options.images), "max_segments"]
+    names = [*map(options.argument_for, options.images), "max_segments"]
     for name, need, limit in zip(names, units.needs[:, unit], options.limits, strict=False):
         if need > limit:
             raise ValueError(
                 f"{who} needs {need}, but {name} is {limit}. Raise that, or pass overlong='drop'."
             )
-    if units.needs[: len(options.images), unit].any():
+    needs = zip(options.images, units.needs[:, unit], strict=False)
+    if any(need and name not in options.targets for name, need in needs):
         fix = "or pass overlong='drop': a cut could part images from their placeholders"
     elif len(ids) * options.align > options.capacity:
         fix = "or pass overlong='drop': a cut would leave no tokens"
     elif len(ids) > 1 and options.overlong != "truncate":
         fix = "or pass overlong='truncate' or 'drop': a group cannot be split"
+    elif options.targets and options.overlong != "truncate":
+        fix = "or pass overlong='truncate' or 'drop': a source cannot be split from its target"
     elif options.overlong == "error":
         fix = "or pass overlong='truncate', 'split' or 'drop'"
     else:

@@ -37,10 +37,13 @@ class LanguageModel(nnx.Module):
         enable_packing(self)
 
     def __call__(self, ids: jax.Array, positions: jax.Array, mask: Mask) -> jax.Array:
+        return self.head(self.hidden(ids, positions, mask))
+
+    def hidden(self, ids: jax.Array, positions: jax.Array, mask: Mask) -> jax.Array:
         x = self.tokens(ids) + self.positions(positions)
         for block in self.blocks:
             x = block(x, mask)
-        return self.head(self.norm(x))
+        return self.norm(x)
 
 
 def padded_loss(model: LanguageModel, ids: jax.Array, mask: jax.Array) -> jax.Array:

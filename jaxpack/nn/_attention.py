@@ -1,28 +1,31 @@
 """Flax's own multi-head attention, run packed."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, NoReturn, TypeVar
 
 import jax
+import numpy as np
 from flax import linen, nnx
 from flax.linen.dtypes import promote_dtype
 from jax.lax import PrecisionLike
 from jax.typing import DTypeLike
-from jaxtyping import Array, ArrayLike, Integer
+from jaxtyping import Array, ArrayLike, Float, Integer
 
+from jaxpack._core.shared_layout import PrefixTree
 from jaxpack._jax.attention.api import checked_attention
 from jaxpack._jax.attention.choice import Implementation
+from jaxpack._jax.sight import Window, read_jax_sight
 from jaxpack.nn._self_attention import checked_query
 
 ModuleT = TypeVar("ModuleT", bound=nnx.Module)
+_Static = tuple[tuple[str, ...], tuple[tuple[str, Any], ...]]
 
 
 class _NotAnArrayError(TypeError, AttributeError):
     """An `AttributeError` too, so that `hasattr` on a mask still answers."""
 
 
-@jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False)
 class SegmentMask:
     """Pass this as `mask=` to run a Flax attention layer packed.
@@ -33,21 +36,30 @@ class SegmentMask:
     (4, 8)
 
     Args:
-        segment_ids: `(*rows, tokens)` integers. Each segment has its own id, and 0 marks filler.
+        segment_ids: `(*rows, tokens)` integers. Each segment has its own id, and 0 marks filler. Or
+            a `SharedLayout` or its `branches`, with `causal`.
         causal: hide the tokens to a query's right.
-        window: how many slots a query sees to its `(left, right)`, besides its own.
+        window: how many slots a query sees to its `(left, right)`, besides its own. On branches it
+            counts positions. It may be traced.
+        key_segment_ids: `(*rows, key_tokens)`, for a layer that takes its keys from another array.
+        block_ids: `(*rows, tokens)`. Tokens of one segment that have the same id, other than 0,
+            see each other in spite of `causal` and `window`.
+        soft_cap: the scaled scores become `soft_cap * tanh(scores / soft_cap)`.
+        sinks: `(heads,)` logits that join the softmax's denominator. They get a gradient.
         implementation: a kernel of `jaxpack.segment_attention`, or `None` for the fastest.
     """
 
     __module__ = "jaxpack.nn"
 
-    segment_ids: Integer[ArrayLike, "*rows tokens"]
+    segment_ids: Integer[ArrayLike, "*rows tokens"] | PrefixTree[jax.Array]
     _: dataclasses.KW_ONLY
-    causal: bool = dataclasses.field(default=False, metadata={"static": True})
-    window: tuple[int, int] | None = dataclasses.field(default=None, metadata={"static": True})
-    implementation: Implementation | None = dataclasses.field(
-        default=None, metadata={"static": True}
-    )
+    causal: bool = False
+    window: Window | None = None
+    key_segment_ids: Integer[ArrayLike, "*rows key_tokens"] | None = None
+    block_ids: Integer[ArrayLike, "*rows tokens"] | None = None
+    soft_cap: float | None = None
+    sinks: Float[ArrayLike, " heads"] | None = None
+    implementation: Implementation | None = None
 
     def __getattr__(self, name: str) -> NoReturn:
         if name not in ("ndim", "shape", "dtype", "astype"):
@@ -57,6 +69,25 @@ class SegmentMask:
             "attention_fn=jaxpack.nn.attention (see enable_packing) and decode=False: a packed "
             "batch cannot be decoded, nor its mask combined with another."
         )
+
+
+def _flatten(mask: SegmentMask) -> tuple[list[tuple[Any, object]], _Static]:
+    """A window of Python ints stays static, since the fused kernels take no other."""
+    static = ["causal", "soft_cap", "implementation"]
+    if all(isinstance(side, int | np.integer) for side in jax.tree.leaves(mask.window)):
+        static.append("window")
+    fields = {field.name: vars(mask)[field.name] for field in dataclasses.fields(mask)}
+    settings = tuple((name, fields.pop(name)) for name in static)
+    children = [(jax.tree_util.GetAttrKey(name), x) for name, x in fields.items()]
+    return children, (tuple(fields), settings)
+
+
+def _unflatten(static: _Static, children: Iterable[Any]) -> SegmentMask:
+    names, settings = static
+    return SegmentMask(**dict(zip(names, children, strict=True)), **dict(settings))
+
+
+jax.tree_util.register_pytree_with_keys(SegmentMask, _flatten, _unflatten)
 
 
 def attention(
@@ -89,13 +120,13 @@ def attention(
 
     Args:
         query: `(*rows, tokens, heads, dim)`.
-        key: `(*rows, tokens, key_heads, dim)`.
-        value: `(*rows, tokens, key_heads, value_dim)`.
+        key: `(*rows, key_tokens, key_heads, dim)`.
+        value: `(*rows, key_tokens, key_heads, value_dim)`.
         bias: added to the scores. Refused when packed.
         mask: a `SegmentMask`, or any mask that Flax takes.
         broadcast_dropout: whether all heads share their dropout.
         dropout_rng: the key for dropout.
-        dropout_rate: refused when packed, unless it is 0 or `deterministic` is set.
+        dropout_rate: the chance that each attention weight is dropped.
         deterministic: turns dropout off.
         dtype: the dtype of the computation.
         precision: that of the matrix products.
@@ -110,7 +141,7 @@ def attention(
 
     Raises:
         ValueError: if a packed call asks for something that needs the attention weights, or the
-            layer takes its keys from another array than its queries.
+            layer takes its keys from another array and the mask has no `key_segment_ids`.
     """
     if not isinstance(mask, SegmentMask):
         options: dict[str, Any] = {
@@ -140,7 +171,6 @@ def attention(
         )
     refused = {
         "a bias": bias is not None,
-        "attention dropout (set dropout_rate=0)": dropout_rate > 0 and not deterministic,
         "sow_weights": module is not None,
         "a custom einsum": qk_attn_weights_einsum or attn_weights_value_einsum,
     }
@@ -150,11 +180,22 @@ def attention(
                 f"packed attention never builds the attention weights, so it cannot honour "
                 f"{feature}. Drop it, or pass the dense mask=jaxpack.segment_mask(segment_ids)."
             )
-    if query.shape[:-2] == key.shape[:-2]:
+    if mask.key_segment_ids is None and query.shape[:-2] == key.shape[:-2]:
         query = checked_query(query)
     query, key, value = promote_dtype(query, key, value, dtype=dtype)
-    settings = mask.causal or is_causal, mask.window, None, mask.implementation, precision
-    return checked_attention((query, key, value), mask.segment_ids, *settings)
+    ids = mask.segment_ids, mask.key_segment_ids, mask.block_ids
+    return checked_attention(
+        (query, key, value),
+        read_jax_sight(*ids, mask.causal or is_causal, mask.window),
+        mask.implementation,
+        scale=None,
+        soft_cap=mask.soft_cap,
+        sinks=mask.sinks,
+        dropout=0.0 if deterministic else dropout_rate,
+        dropout_key=dropout_rng,
+        broadcast_dropout=broadcast_dropout,
+        precision=precision,
+    )
 
 
 def enable_packing(model: ModuleT) -> ModuleT:

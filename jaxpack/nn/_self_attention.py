@@ -1,4 +1,4 @@
-"""Refusing cross-attention under a `SegmentMask`.
+"""Refusing cross-attention under a `SegmentMask` that has no `key_segment_ids`.
 
 Another packed buffer has its own boundaries, even if it is as long as the queries'.
 """
@@ -17,9 +17,8 @@ from jaxpack._core import compat
 from jaxpack._core.arrays import AnyArray, is_traced
 
 _INSTEAD = (
-    "For cross-attention, pass the dense mask "
-    "query_ids[..., None, :, None] == key_ids[..., None, None, :]. If both arrays are packed "
-    "alike, pass jaxpack.segment_mask(segment_ids), or call segment_attention."
+    "For cross-attention, give the mask key_segment_ids: those of the keys' buffer, or the "
+    "segment_ids again if both are packed alike."
 )
 
 
@@ -41,8 +40,8 @@ def checked_query(query: Array) -> Array:
 def _refuse_unless(are_equal: AnyArray) -> AnyArray:
     if not are_equal.all():
         raise ValueError(
-            "a SegmentMask describes only the queries' buffer, but this layer takes its keys from "
-            f"another array. {_INSTEAD}"
+            "this SegmentMask describes only the queries' buffer, but the layer takes its keys "
+            f"from another array. {_INSTEAD}"
         )
     return are_equal
 

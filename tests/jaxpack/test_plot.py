@@ -21,6 +21,20 @@ def test_tiles_start_at_a_segments_first_token():
     assert [patch.get_xy() for patch in axes.patches] == [(0, 0), (1, 2), (3, 2)]
 
 
+@pytest.mark.parametrize("lib", [jaxpack, torch_bridge])
+def test_a_block_of_the_tree_spans_the_rows_that_share_it(lib):
+    ids = np.array([[5, 6, 7], [9, 0, 0], [5, 6, 8]])
+    (axes,) = plot.prefix_tree(lib.plan_shared(ids, ids != 0, capacity=8)).axes
+    blocks = [(x.get_x(), x.get_width(), round(x.get_height())) for x in axes.patches]
+    assert blocks == [(0, 2, 2), (2, 1, 1), (2, 1, 1), (0, 1, 1)]
+
+
+def test_the_tiles_of_another_branch_are_not_visited():
+    branches = jaxpack.plan_shared([[5, 6], [5, 7]], np.ones((2, 2))).branches
+    (axes,) = plot.attention_tiles(branches, causal=True, tile=1).axes
+    assert [patch.get_xy() for patch in axes.patches] == [(0, 0), (0, 1), (1, 1), (0, 2), (2, 2)]
+
+
 def test_more_buckets_waste_less():
     waste = plot.bucket_waste(np.arange(1, 400), batch_size=4).axes[0].lines[0].get_ydata()
     assert len(waste) == 8 and (np.diff(waste) < 0).all()

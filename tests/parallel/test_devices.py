@@ -52,6 +52,38 @@ def test_uneven_rows_give_one_devices_loss_and_gradients(kind, mapped):
 
 @on_eight
 @axis_types
+@pytest.mark.parametrize("mapped", [False, True], ids=["jit", "shard_map"])
+def test_each_device_shares_prefixes_within_its_own_rows(kind, mapped):
+    def attend(x, ids, masks, sinks, window):
+        layouts = jax.vmap(functools.partial(jaxpack.plan_shared, capacity=96, check=False))(
+            ids, masks
+        )
+        packed = jax.vmap(jaxpack.pack)(x, layouts)
+        options = {"causal": True, "sinks": sinks, "window": window}
+        out = jaxpack.segment_attention(packed, packed, packed, layouts.branches, **options)
+        return jax.vmap(jaxpack.unpack)(out, layouts)
+
+    def program(attend, x, ids, masks):
+        out, pull = jax.vjp(
+            lambda x, s: attend(x, ids, masks, s, jnp.array([9, 0])), x, jnp.ones(2)
+        )
+        return out, pull(jnp.sin(out))
+
+    arrays = normal(0, 8, 3, 40, 2, 4), job.IDS * (np.arange(40) > 9), job.MASKS
+    expected = jax.jit(functools.partial(program, attend))(*arrays)
+    mesh, arrays = sharded(kind, *arrays)
+    if mapped:
+        rows, whole = jax.P("rows"), jax.P()
+        attend = jax.shard_map(
+            attend, mesh=mesh, in_specs=(rows,) * 3 + (whole,) * 2, out_specs=rows
+        )
+    with within(mesh):
+        got = jax.jit(functools.partial(program, attend))(*arrays)
+    chex.assert_trees_all_close(got, expected, atol=1e-4)
+
+
+@on_eight
+@axis_types
 @pytest.mark.parametrize("style", ["leading axis", "vmap", "shard_map"])
 def test_packing_and_attention_add_no_collective(kind, style):
     def program(x, masks):

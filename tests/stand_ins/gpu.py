@@ -47,22 +47,22 @@ def _check_heads(*tensors, multiple):
         assert not any(step % multiple for step in steps), f"aligned to {multiple} elements"
 
 
-def _spans(offsets, key_offsets, longest, tokens):
+def _spans(offsets, longest, tokens):
     assert offsets.dtype == torch.int32 and offsets.is_contiguous(), "int32 offsets"
-    assert torch.equal(offsets, key_offsets) and 1 < len(offsets) <= 65_536
-    spans = [slice(*ends) for ends in itertools.pairwise(offsets.tolist())]
+    assert 1 < len(offsets) <= 65_536
     assert offsets[0] == 0 and offsets[-1] <= tokens and offsets.diff().max() <= longest
-    return spans
+    return [slice(*ends) for ends in itertools.pairwise(offsets.tolist())]
 
 
 class _Sequence:
     """Attention on `(tokens, heads, dim)`, as a fused kernel works it out."""
 
-    def __init__(self, q, k, v, scale, left, right, dropout, seed, bias=0):
+    def __init__(self, q, k, v, scale, left, right, dropout, seed, bias=0, from_the_end=True):
         self.group = q.shape[1] // k.shape[1]
         self.q, self.scale = q.float(), scale
         self.k, self.v = (x.float().repeat_interleave(self.group, 1) for x in (k, v))
         ahead = torch.arange(len(k)) - torch.arange(len(q))[:, None]
+        ahead -= (len(k) - len(q)) * from_the_end
         hidden = ((left >= 0) & (-ahead > left)) | ((right >= 0) & (ahead > right))
         scores = torch.einsum("qhd,khd->hqk", self.q, self.k) * scale + bias
         self.scores = scores.masked_fill(hidden, -torch.inf)
@@ -98,14 +98,15 @@ def _flash_sequences(qkv, cu_q, cu_k, max_q, max_k, dropout, causal, seed, **opt
     reach = left, 0 if causal else right
     scale = options.pop("scale")
     assert not options
-    for i, span in enumerate(_spans(cu_q, cu_k, min(max_q, max_k), len(q))):
-        yield span, _Sequence(*(x[span] for x in qkv), scale, *reach, dropout, seed + i)
+    spans = zip(_spans(cu_q, max_q, len(q)), _spans(cu_k, max_k, len(k)), strict=True)
+    for i, (span, keys) in enumerate(spans):
+        yield span, keys, _Sequence(q[span], k[keys], v[keys], scale, *reach, dropout, seed + i)
 
 
 def flash_forward(q, k, v, cu_q, cu_k, max_q, max_k, dropout, causal, debug, **options):
     out, log_totals = torch.full_like(q, torch.nan), _unwritten(q.shape[1], len(q))
     settings = cu_q, cu_k, max_q, max_k, dropout, causal, (seed := _draw_seed(dropout))
-    for span, sequence in _flash_sequences((q, k, v), *settings, **options):
+    for span, _, sequence in _flash_sequences((q, k, v), *settings, **options):
         out[span], log_totals[:, span] = sequence.forward()
     state = torch.tensor([seed, 0]).view(torch.uint64)
     return out, log_totals, state, torch.empty((), dtype=torch.uint64), torch.empty(0)
@@ -117,8 +118,8 @@ def flash_backward(d_out, q, k, v, out, log_totals, *arguments, **options):
     assert d_out.shape == out.shape == q.shape and d_out.dtype == q.dtype
     seed = int(state.view(torch.int64)[0]) if settings[4] else 0
     dq, dk, dv = (_unwritten(*x.shape, dtype=x.dtype) for x in (q, k, v))
-    for span, sequence in _flash_sequences((q, k, v), *settings, seed, **options):
-        dq[span], dk[span], dv[span] = sequence.backward(
+    for span, keys, sequence in _flash_sequences((q, k, v), *settings, seed, **options):
+        dq[span], dk[keys], dv[keys] = sequence.backward(
             d_out[span], out[span], log_totals[:, span]
         )
     return dq, dk, dv
@@ -128,22 +129,24 @@ def _efficient_sequences(qkv, bias, cu_q, cu_k, longest, dropout, causal, seed, 
     q, k, v = qkv
     assert q.dtype in (torch.float32, *HALF[: 1 + (card.capability >= 8)])
     assert q.ndim == 4 and q.shape[2] == k.shape[2] == v.shape[2], "no grouped heads"
-    assert causal in (0, 1) and (causal or not window), "a window needs a causal mask"
+    assert causal in (0, 1, 2) and (causal or not window), "a window needs a causal mask"
     _check_heads(*qkv, multiple=16 // q.itemsize)
     settings = scale, window - 1 if window else -1, 0 if causal else -1, dropout
     if cu_q is not None:
         assert len(q) == 1 and bias is None, "offsets take one batch, and no bias"
-        assert longest <= q.shape[1]
-        places = [(0, span) for span in _spans(cu_q, cu_k, longest, q.shape[1])]
+        assert longest[0] <= q.shape[1] and longest[1] <= k.shape[1]
+        spans = map(_spans, (cu_q, cu_k), longest, (q.shape[1], k.shape[1]))
+        places = [((0, span), (0, keys)) for span, keys in zip(*spans, strict=True)]
     else:
         assert len(q) <= 65_535
-        places = [(row, slice(None)) for row in range(len(q))]
+        places = [(row, row) for row in range(len(q))]
     if bias is not None:
         assert bias.shape == (len(q), q.shape[2], q.shape[1], k.shape[1]) and bias.dtype == q.dtype
         assert bias.stride(3) == 1 and not any(step % 8 for step in bias.stride()[:3])
-    for i, at in enumerate(places):
+    for i, (at, keys) in enumerate(places):
         own_bias = 0 if bias is None else bias[i]
-        yield i, at, _Sequence(*(x[at] for x in qkv), *settings, seed + i, own_bias)
+        sequence = _Sequence(q[at], k[keys], v[keys], *settings, seed + i, own_bias, causal == 2)
+        yield i, at, keys, sequence
 
 
 def efficient_forward(
@@ -152,8 +155,8 @@ def efficient_forward(
     count, longest = (len(q), q.shape[1]) if cu_q is None else (len(cu_q) - 1, max_q)
     out, seed = _unwritten(*q.shape[:3], v.shape[3], dtype=q.dtype), _draw_seed(dropout)
     log_totals = _unwritten(count, q.shape[2], -(-longest // 32) * 32)
-    settings = bias, cu_q, cu_k, longest, dropout, causal, seed, scale, window_size
-    for i, at, sequence in _efficient_sequences((q, k, v), *settings):
+    settings = bias, cu_q, cu_k, (max_q, max_k), dropout, causal, seed, scale, window_size
+    for i, at, _, sequence in _efficient_sequences((q, k, v), *settings):
         out[at], totals = sequence.forward()
         log_totals[i, :, : totals.shape[1]] = totals if keep else torch.nan
     return out, log_totals, torch.tensor(seed), torch.tensor(0), longest, max_k or k.shape[1]
@@ -166,10 +169,10 @@ def efficient_backward(
     # Given offsets, the real forward pass counts no keys when it places its random numbers.
     seed = int(seed) + (cu_q is not None)
     dq, dk, dv = (_unwritten(*x.shape, dtype=x.dtype) for x in (q, k, v))
-    settings = bias, cu_q, cu_k, min(max_q, max_k), dropout, causal, seed, scale, window_size
-    for i, at, sequence in _efficient_sequences((q, k, v), *settings):
+    settings = bias, cu_q, cu_k, (max_q, max_k), dropout, causal, seed, scale, window_size
+    for i, at, keys, sequence in _efficient_sequences((q, k, v), *settings):
         totals = log_totals[i, :, : len(out[at])]
-        dq[at], dk[at], dv[at] = sequence.backward(d_out[at], out[at], totals)
+        dq[at], dk[keys], dv[keys] = sequence.backward(d_out[at], out[at], totals)
     return dq, dk, dv, None
 
 

@@ -51,19 +51,21 @@ def npu_fusion_attention(
     """The TND contract of torch_npu's documentation, with its defaults and its limits."""
     assert input_layout == "TND" and head_num == query.shape[1] and key.shape == value.shape
     assert query.dtype == key.dtype == value.dtype and 0 < keep_prob <= 1
-    assert type(actual_seq_qlen) is list and actual_seq_qlen == actual_seq_kvlen
-    assert 1 <= len(actual_seq_qlen) <= 1024 and actual_seq_qlen[0] > 0
-    assert actual_seq_qlen[-1] == len(query) <= 2**20
+    pieces = []
+    for x, ends in ((query, actual_seq_qlen), (key, actual_seq_kvlen), (value, actual_seq_kvlen)):
+        assert type(ends) is list and 1 <= len(ends) <= 1024 and ends[0] > 0
+        assert ends[-1] == len(x) <= 2**20
+        pieces.append(x.split([end - start for start, end in itertools.pairwise([0, *ends])]))
     assert (sparse_mode in (2, 3, 4)) == (atten_mask is not None)
     if atten_mask is not None:
         assert torch.equal(atten_mask.held, torch.ones(2048, 2048, dtype=torch.bool).triu(1))
     fused_calls.append(actual_seq_qlen)
-    lengths = [end - start for start, end in itertools.pairwise([0, *actual_seq_qlen])]
     group = query.shape[1] // key.shape[1]
     outputs = []
-    for q, k, v in zip(*(x.split(lengths) for x in (query, key, value)), strict=True):
+    for q, k, v in zip(*pieces, strict=True):
         k, v = (x[:, :, None].expand(-1, -1, group, -1).flatten(1, 2) for x in (k, v))
-        ahead = torch.arange(len(q))[None] - torch.arange(len(q))[:, None]
+        ahead = torch.arange(len(k))[None] - torch.arange(len(q))[:, None]
+        ahead -= (len(k) - len(q)) * (sparse_mode in (3, 4))
         band = (ahead > next_tockens) | (-ahead > pre_tockens)
         hidden = {0: torch.zeros_like(band), 2: ahead > 0, 3: ahead > 0, 4: band}[sparse_mode]
         scores = torch.einsum("qhd,khd->hqk", q, k) * scale

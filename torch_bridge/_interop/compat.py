@@ -129,17 +129,25 @@ def replacement_of_flash() -> str | None:
     return current and current()
 
 
+class Spans(NamedTuple):
+    """Where the sequences lie, in the order that both CUDA operators take."""
+
+    offsets: Tensor | None = None
+    key_offsets: Tensor | None = None
+    longest: int | None = None
+    longest_keys: int | None = None
+
+
 class FlashSettings(NamedTuple):
-    offsets: Tensor
-    longest: int
+    spans: Spans
     dropout: float
     is_causal: bool
     scale: float
     left: int | None
     right: int | None
 
-    def arguments(self) -> tuple[Tensor, Tensor, int, int, float, bool]:
-        return self.offsets, self.offsets, self.longest, self.longest, self.dropout, self.is_causal
+    def arguments(self) -> tuple[object, ...]:
+        return *self.spans, self.dropout, self.is_causal
 
     def keywords(self) -> dict[str, float]:
         left, right = (-1 if side is None else side for side in (self.left, self.right))
@@ -163,20 +171,20 @@ def flash_backward(
 
 class EfficientSettings(NamedTuple):
     scale: float
-    is_causal: bool
+    mask_type: int
+    """0 for none. A causal one is 1 from the first query and key, or 2 from the last."""
     dropout: float = 0.0
     bias: Tensor | None = None
-    offsets: Tensor | None = None
-    longest: int | None = None
+    spans: Spans = Spans()
     window: int | None = None
     """The keys that a causal query sees, its own included."""
 
 
 def efficient_forward(settings: EfficientSettings, *qkv: Tensor) -> tuple[Tensor, ...]:
     """The output, and three tensors for the backward pass, from `(batch, tokens, heads, dim)`."""
-    scale, is_causal, dropout, bias, offsets, longest, window = settings
+    scale, mask_type, dropout, bias, spans, window = settings
     return torch.ops.aten._efficient_attention_forward.default(
-        *(*qkv, bias, offsets, offsets, longest, longest, dropout, int(is_causal), True),
+        *(*qkv, bias, *spans, dropout, mask_type, True),
         scale=scale,
         window_size=window,
     )[:4]
@@ -184,22 +192,12 @@ def efficient_forward(settings: EfficientSettings, *qkv: Tensor) -> tuple[Tensor
 
 def efficient_backward(settings: EfficientSettings, *tensors: Tensor) -> tuple[Tensor, ...]:
     """From `d_out, q, k, v` and the results of `efficient_forward` to three gradients."""
-    scale, is_causal, dropout, bias, offsets, longest, window = settings
+    scale, mask_type, dropout, bias, spans, window = settings
     d_out, q, k, v, out, log_totals, *seeds = tensors
     return torch.ops.aten._efficient_attention_backward.default(
-        *(
-            d_out,
-            q,
-            k,
-            v,
-            bias,
-            out,
-            offsets,
-            offsets,
-            longest or q.shape[1],
-            longest or k.shape[1],
-        ),
-        *(log_totals, dropout, *seeds, int(is_causal), False),
+        *(d_out, q, k, v, bias, out, spans.offsets, spans.key_offsets),
+        *(spans.longest or q.shape[1], spans.longest_keys or k.shape[1]),
+        *(log_totals, dropout, *seeds, mask_type, False),
         scale=scale,
         window_size=window,
     )[:3]

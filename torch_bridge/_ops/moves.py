@@ -34,6 +34,13 @@ def take_rows(
     return taken.index_put_((on_device_of(filler_slots, rows),), taken.new_full((), fill))
 
 
+def repeat_rows(rows: Tensor, sources: Tensor) -> Tensor:
+    """`rows[sources]`, where rows may repeat. Their gradients add up in at least float32."""
+    if rows.requires_grad and rows.is_floating_point() and rows.itemsize < 4:
+        return take_rows(rows.float(), sources).to(rows.dtype)
+    return take_rows(rows, sources)
+
+
 def filled_unless(keep: Tensor, values: Tensor, fill: Scalar) -> Tensor:
     if values.dtype in _SIGNED:
         return filled_unless(keep, _signed(values), _wrapped(fill, values)).view(values.dtype)

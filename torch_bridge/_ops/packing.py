@@ -5,21 +5,29 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self, cast
 
 import jax
+import torch
 from jaxtyping import PyTree
 from torch import Tensor
 
 from jaxpack._core.arrays import as_dicts, is_number_list
 from jaxpack._core.buckets import Buckets
 from jaxpack._core.checks import check_leading
-from jaxpack._core.fills import Fill, fills_by_leaf
-from jaxpack._core.layout import Layout, Leading, buffer_axis, check_layout, grid_axes
+from jaxpack._core.fills import Fill, Scalar, fills_by_leaf
+from jaxpack._core.layout import Layout, check_layout
+from jaxpack._core.shared_layout import (
+    Leading,
+    SharedLayout,
+    buffer_axis,
+    check_any_layout,
+    grid_axes,
+)
 from jaxpack._core.sizes import static_int
 from torch_bridge._interop import compat
 from torch_bridge._interop.exchange import to_host
 from torch_bridge._interop.operators import on_values
 from torch_bridge._ops.arrays import fill_for, tensor
 from torch_bridge._ops.attention.known_ids import remember
-from torch_bridge._ops.moves import spread_rows, take_tokens
+from torch_bridge._ops.moves import filled_unless, repeat_rows, spread_rows, take_tokens
 from torch_bridge._ops.planner import Field, planned
 
 _FIELDS: tuple[Field, ...] = (
@@ -87,7 +95,7 @@ def plan(
     return _ReadyLayout(*arrays, mask.shape[0], mask.shape[1], ids.shape[0], sources, filler_slots)
 
 
-def pack(tree: PyTree, layout: Layout[Tensor], *, fill: Fill = 0) -> PyTree:
+def pack(tree: PyTree, layout: Layout[Tensor] | SharedLayout[Tensor], *, fill: Fill = 0) -> PyTree:
     """Gather the real tokens of a padded batch into a packed buffer.
 
     >>> ids = torch.tensor([[0, 11, 12], [21, 0, 0]])
@@ -96,7 +104,8 @@ def pack(tree: PyTree, layout: Layout[Tensor], *, fill: Fill = 0) -> PyTree:
 
     Args:
         tree: an array `(batch, seq_len, ...)`, or any nested container of them.
-        layout: the result of `plan` for this batch.
+        layout: the result of `plan` or `plan_shared` for this batch. A shared token is taken from
+            one of its rows.
         fill: what filler holds: a number, or a dict by key in which omitted keys get 0.
 
     Returns:
@@ -106,22 +115,26 @@ def pack(tree: PyTree, layout: Layout[Tensor], *, fill: Fill = 0) -> PyTree:
         ValueError: if an array does not start with the layout's `(batch, seq_len)`, or its dtype
             cannot hold its fill.
     """
-    check_tensor_layout(layout)
+    check_any_layout(layout)
+    _check_tensors(layout)
     if isinstance(layout, _ReadyLayout):
-        sources, filler_slots = layout.sources, layout.filler_slots
+        sources, filler_slots, is_token = layout.sources, layout.filler_slots, None
     else:
-        is_filler = layout.segment_ids == 0
-        sources = layout.indices.masked_fill(is_filler, 0)
-        (filler_slots,) = planned("layout", is_filler[None], ["indices"])
-    return map_torch_leaves(
-        lambda leaf, fill: take_tokens(leaf, sources, filler_slots, fill),
-        tree,
-        fill,
-        grid_axes(layout),
-    )
+        is_token = layout.indices != layout.batch * layout.seq_len
+        sources, filler_slots = layout.indices * is_token, None
+
+    def move(leaf: Tensor, fill: Scalar) -> Tensor:
+        taken = take_tokens(leaf, sources, filler_slots, fill)
+        if is_token is None:
+            return taken
+        return filled_unless(is_token[(..., *[None] * (taken.ndim - 1))], taken, fill)
+
+    return map_torch_leaves(move, tree, fill, grid_axes(layout))
 
 
-def unpack(tree: PyTree, layout: Layout[Tensor], *, fill: Fill = 0) -> PyTree:
+def unpack(
+    tree: PyTree, layout: Layout[Tensor] | SharedLayout[Tensor], *, fill: Fill = 0
+) -> PyTree:
     """Return each token of a packed buffer to its own row and column. The inverse of `pack`.
 
     >>> unpack(torch.tensor([11, 12, 21]), plan(torch.tensor([[0, 1, 1], [1, 0, 0]])))
@@ -130,7 +143,8 @@ def unpack(tree: PyTree, layout: Layout[Tensor], *, fill: Fill = 0) -> PyTree:
 
     Args:
         tree: an array `(capacity, ...)`, or any nested container of them.
-        layout: the layout that packed this batch.
+        layout: the layout that packed this batch. Every row gets a shared token, so their
+            gradients add up on it.
         fill: what padding holds: a number, or a dict by key in which omitted keys get 0.
 
     Returns:
@@ -140,15 +154,25 @@ def unpack(tree: PyTree, layout: Layout[Tensor], *, fill: Fill = 0) -> PyTree:
         ValueError: if an array does not start with the layout's capacity, or its dtype cannot hold
             its fill.
     """
-    check_tensor_layout(layout)
-    targets, grid = layout.indices.long(), (layout.batch, layout.seq_len)
-    return map_torch_leaves(
-        lambda leaf, fill: spread_rows(leaf, targets, grid, fill), tree, fill, buffer_axis(layout)
-    )
+    check_any_layout(layout)
+    _check_tensors(layout)
+    grid = (layout.batch, layout.seq_len)
+
+    def move(leaf: Tensor, fill: Scalar) -> Tensor:
+        if isinstance(layout, SharedLayout):
+            rows = torch.cat([leaf, leaf.new_full((1, *leaf.shape[1:]), fill)])
+            return repeat_rows(rows, layout.slots.flatten()).view(*grid, *leaf.shape[1:])
+        return spread_rows(leaf, layout.indices.long(), grid, fill)
+
+    return map_torch_leaves(move, tree, fill, buffer_axis(layout))
 
 
 def check_tensor_layout(layout: Layout[Tensor]) -> None:
     check_layout(layout)
+    _check_tensors(layout)
+
+
+def _check_tensors(layout: Layout[Tensor] | SharedLayout[Tensor]) -> None:
     if not isinstance(layout.indices, Tensor):
         raise TypeError("layout holds JAX arrays. Use torch_bridge.plan, or to_torch(layout).")
 

@@ -8,10 +8,11 @@ import torch
 from torch import Tensor
 
 from jaxpack._core import segments as core
-from jaxpack._core.attention import dense_mask, read_window
 from jaxpack._core.checks import check_same_shape, raise_first
 from jaxpack._core.fills import IGNORED_LABEL, Scalar
 from jaxpack._core.masks import fixed_capacity
+from jaxpack._core.shared_layout import PrefixTree
+from jaxpack._core.sight import read_sight
 from jaxpack._core.sizes import power_of_two
 from torch_bridge._interop.exchange import adopt, from_host, reachable, share, to_host
 from torch_bridge._interop.operators import opaque
@@ -160,7 +161,12 @@ def _ids_from_offsets(offsets: Tensor, capacity: int) -> list[Tensor]:
 
 
 def segment_mask(
-    segment_ids: Tensor, *, causal: bool = False, window: tuple[int, int] | None = None
+    segment_ids: Tensor | PrefixTree[Tensor],
+    *,
+    causal: bool = False,
+    window: tuple[int, int] | None = None,
+    key_segment_ids: Tensor | None = None,
+    block_ids: Tensor | None = None,
 ) -> Tensor:
     """A dense attention mask, for models that take nothing else. It gives up packing's speed.
 
@@ -176,19 +182,29 @@ def segment_mask(
     True
 
     Args:
-        segment_ids: `(*rows, tokens)` integers. Each segment has its own id, and 0 marks filler.
+        segment_ids: `(*rows, tokens)` integers. Each segment has its own id, and 0 marks filler. Or
+            a `SharedLayout` or its `branches`, with `causal`.
         causal: hide the tokens to a query's right.
-        window: how many slots a query sees to its `(left, right)`, besides its own.
+        window: how many slots a query sees to its `(left, right)`, besides its own. On branches it
+            counts positions.
+        key_segment_ids: `(*rows, key_tokens)`, for cross-attention to another packed buffer.
+        block_ids: `(*rows, tokens)`. Tokens of one segment that have the same id, other than 0,
+            see each other in spite of `causal` and `window`.
 
     Returns:
-        `(*rows, 1, tokens, tokens)` bool, true where the query may see the key. Filler sees only
-        itself, so no row is empty.
+        `(*rows, 1, tokens, key_tokens)` bool, true where the query may see the key. Filler sees
+        only itself, so no row is empty. With `key_segment_ids`, filler and a query whose segment
+        has no key see nothing, and the model decides what that gives.
 
     Raises:
-        ValueError: if `window` is not two ints from 0 up.
+        ValueError: if `window` is not two ints from 0 up, or the options do not fit together.
     """
-    ids = read_ids(segment_ids)
-    if not torch.compiler.is_compiling() and is_plain(ids):
-        core.warn_of_negative_ids(to_host(ids))
-    slots = torch.arange(ids.shape[-1], device=ids.device)
-    return dense_mask(ids, slots, *read_window(window, causal))
+
+    def read(value: object, name: str) -> Tensor:
+        ids = read_ids(value, name)
+        if not torch.compiler.is_compiling() and is_plain(ids):
+            core.warn_of_negative_ids(to_host(ids), name)
+        return ids
+
+    sight = read_sight(read, segment_ids, key_segment_ids, block_ids, causal, window)
+    return sight.dense_mask(lambda size: torch.arange(size, device=sight.ids.device))

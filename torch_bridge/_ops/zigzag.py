@@ -5,7 +5,8 @@ from jaxtyping import PyTree
 from torch import Tensor
 
 from jaxpack._core.checks import raise_first
-from jaxpack._core.layout import Layout, buffer_axis
+from jaxpack._core.layout import Layout
+from jaxpack._core.shared_layout import buffer_axis
 from jaxpack._core.zigzag import alignment_faults, check_parts, shard_slots
 from torch_bridge._interop.exchange import from_host, to_host
 from torch_bridge._interop.operators import opaque

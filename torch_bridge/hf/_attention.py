@@ -12,10 +12,13 @@ from typing import Any
 
 import torch
 
+from jaxpack._core.attention import read_dropout
 from jaxpack._core.extras import require
 from jaxpack._core.host_segments import Segments
-from torch_bridge._ops.attention.api import in_one_dtype, read_options
+from jaxpack._core.sight import read_window
+from torch_bridge._ops.attention.api import in_one_dtype
 from torch_bridge._ops.attention.choice import attend
+from torch_bridge._ops.attention.kernel import Options
 
 KEYWORD = "jaxpack_row"
 _lock = threading.Lock()
@@ -24,15 +27,19 @@ _lock = threading.Lock()
 class Row:
     """The sequences of one packed row, and what has attended within them: layers, and dtype."""
 
-    def __init__(self, lengths: list[int], tokens: int | None = None) -> None:
+    def __init__(
+        self, lengths: list[int], tokens: int | None = None, segments: Segments | None = None
+    ) -> None:
+        """`segments` is for a row that holds the common prefixes of its sequences once."""
         self.lengths = lengths
         self.tokens = tokens
+        self._segments = segments
         self.layers = 0
         self.dtype = torch.float32
 
     @functools.cached_property
     def segments(self) -> Segments:
-        return Segments.from_lengths(self.lengths, tokens=self.tokens)
+        return self._segments or Segments.from_lengths(self.lengths, tokens=self.tokens)
 
     def keywords(self, device: torch.device | None = None) -> dict[str, Any]:
         """What a model needs besides its tokens and positions.
@@ -91,11 +98,18 @@ def _attend_row(
                 "does not apply. Run this model padded."
             )
     causal = bool(module.is_causal if is_causal is None else is_causal)
+    if not causal and row.segments.keys is not None:
+        raise ValueError(
+            f"{type(module).__name__} is not causal, so a prefix depends on what follows it and "
+            "cannot be shared. Leave out share_prefixes."
+        )
     window = None
     if sliding_window is not None:
         window = (sliding_window - 1, 0 if causal else sliding_window - 1)
     q, k, v = (x.squeeze(0).transpose(0, 1) for x in (query, key, value))
     row.layers += 1
     row.dtype = value.dtype
-    options = read_options(causal, window, scaling, dropout)
+    options = Options(
+        *read_window(window, causal), scaling and float(scaling), read_dropout(dropout)
+    )
     return attend(*in_one_dtype(q, k, v), row.segments, options).unsqueeze(0)

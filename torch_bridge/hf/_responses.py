@@ -5,15 +5,19 @@ import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from jaxpack._core.sizes import static_int
+from torch_bridge._interop.exchange import from_host, to_host
+from torch_bridge._ops.moves import repeat_rows, take_rows
 from torch_bridge._ops.packing import pack
 from torch_bridge.hf._batch import Batch, pack_batch
 from torch_bridge.hf._models import Packable, finish_logits, packable
 from torch_bridge.hf._packed import around_base, call, row_inputs
+from torch_bridge.hf._shared import shared, unshared
 
 # The output layer is fastest on many rows, and a softmax on as few as stay in the cache.
 _CPU_SOFTMAX_ROWS = 16
@@ -44,6 +48,7 @@ def response_log_probs(
     temperature: float = 1.0,
     entropy: bool = False,
     chunk_size: int = 512,
+    share_prefixes: bool = False,
     **inputs: object,
 ) -> ResponseScores:
     """Score the response tokens of a padded batch of prompts plus responses, running packed.
@@ -69,6 +74,9 @@ def response_log_probs(
         temperature: divides the logits.
         entropy: also work out the entropy.
         chunk_size: logits exist for at most this many tokens at a time, in the backward pass too.
+        share_prefixes: run a beginning that several rows have in common, such as a prompt, once.
+            Their positions, token types and images must be equal too. Those rows then also share
+            that prefix's dropout.
         **inputs: the model's own, such as `position_ids` or `pixel_values`.
 
     Returns:
@@ -94,27 +102,31 @@ def response_log_probs(
     slots = _response_slots(response_mask, attention_mask, batch)
 
     outputs: list[Any] = []
-    packed = row_inputs(target, batch.row, batch.tokens)
-    with around_base(target, batch.row, after=outputs.append):
-        call(target, batch.row, {**batch.others, **packed, "logits_to_keep": 1})
-    hidden = outputs.pop().last_hidden_state.squeeze(0)
-    hidden = hidden.index_select(0, (slots - 1).to(hidden.device))
-    targets = batch.tokens["input_ids"][0].index_select(0, slots).long()
+    packed = {**batch.others, **row_inputs(target, batch.row, batch.tokens)}
+    tree = shared(target, batch.row, packed) if share_prefixes else unshared(batch.row, packed)
+    with around_base(target, tree.row, after=outputs.append):
+        call(target, tree.row, {**tree.inputs, "logits_to_keep": 1})
+    hidden, ids = outputs.pop().last_hidden_state.squeeze(0), tree.inputs["input_ids"][0]
+    scored, ranks = np.unique(tree.slots[slots], return_inverse=True)
+    # One upload holds the slots to score, those that predict them, and where each score goes.
+    places = np.full(batch.layout.capacity, len(scored))
+    places[slots] = ranks
+    plan = from_host(np.concatenate([scored, tree.parents[scored], places]), ids)
+    own, parents, sources = plan.split([len(scored), len(scored), len(places)])
+    hidden, targets = repeat_rows(hidden, parents), ids.index_select(0, own).long()
 
     score: Callable[..., torch.Tensor] = functools.partial(_score, target, temperature, entropy)
     if torch.is_grad_enabled():
         score = functools.partial(checkpoint, score, use_reentrant=False)
-    count = max(1, math.ceil(len(slots) / chunk_size))
+    count = max(1, math.ceil(len(scored) / chunk_size))
     chunks = zip(hidden.tensor_split(count), targets.tensor_split(count), strict=True)
-    scores = torch.cat([score(*chunk) for chunk in chunks]).to(slots.device)
-    every_slot = scores.new_zeros(batch.layout.capacity, scores.shape[1]).index_copy(
-        0, slots, scores
-    )
+    scores = torch.cat([score(*chunk) for chunk in chunks]).to(attention_mask.device)
+    every_slot = take_rows(torch.cat([scores, scores.new_zeros(1, scores.shape[1])]), sources)
     grids = [batch.unpack(column[None]) for column in every_slot.unbind(1)]
     return ResponseScores(grids[0], grids[1] if entropy else None)
 
 
-def _response_slots(response_mask: object, mask: torch.Tensor, batch: Batch) -> torch.Tensor:
+def _response_slots(response_mask: object, mask: torch.Tensor, batch: Batch) -> np.ndarray:
     """Where the response tokens lie in the packed row."""
     if not isinstance(response_mask, torch.Tensor):
         raise TypeError(
@@ -139,7 +151,7 @@ def _response_slots(response_mask: object, mask: torch.Tensor, batch: Batch) -> 
             f"response_mask marks the first token of row {row}, which nothing predicts. "
             "Give every response a prompt of at least one token."
         )
-    return chosen.nonzero()[:, 0].to(mask.device)
+    return np.flatnonzero(to_host(chosen))
 
 
 def _score(

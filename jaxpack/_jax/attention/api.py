@@ -1,27 +1,37 @@
 """`segment_attention`."""
 
+import jax
 import jax.numpy as jnp
 from jax.lax import PrecisionLike
 from jaxtyping import Array, ArrayLike, Float, Integer
 
 from jaxpack._core.arrays import AnyArray, is_traced
-from jaxpack._core.attention import check_attention_shapes, read_window
+from jaxpack._core.attention import check_attention_shapes, check_sinks, read_dropout, read_soft_cap
+from jaxpack._core.shared_layout import PrefixTree
+from jaxpack._core.sight import Sight
 from jaxpack._jax.arrays import in_jax_dtype, vary_together
 from jaxpack._jax.attention.choice import Implementation, attend
-from jaxpack._jax.attention.kernel import Options
+from jaxpack._jax.attention.dropout import draw_seeds
+from jaxpack._jax.attention.kernel import Inputs, Options
 from jaxpack._jax.routes import jitted
-from jaxpack._jax.segments import read_ids
+from jaxpack._jax.sight import Window, read_jax_sight
 
 
 def segment_attention(
     q: Float[ArrayLike, "*rows tokens heads dim"],
-    k: Float[ArrayLike, "*rows tokens key_heads dim"],
-    v: Float[ArrayLike, "*rows tokens key_heads value_dim"],
-    segment_ids: Integer[ArrayLike, "*rows tokens"],
+    k: Float[ArrayLike, "*rows key_tokens key_heads dim"],
+    v: Float[ArrayLike, "*rows key_tokens key_heads value_dim"],
+    segment_ids: Integer[ArrayLike, "*rows tokens"] | PrefixTree[jax.Array],
     *,
     causal: bool = False,
-    window: tuple[int, int] | None = None,
+    window: Window | None = None,
     scale: float | None = None,
+    key_segment_ids: Integer[ArrayLike, "*rows key_tokens"] | None = None,
+    block_ids: Integer[ArrayLike, "*rows tokens"] | None = None,
+    soft_cap: float | None = None,
+    sinks: Float[ArrayLike, " heads"] | None = None,
+    dropout: float = 0.0,
+    dropout_key: Array | None = None,
     implementation: Implementation | None = None,
 ) -> Float[Array, "*rows tokens heads value_dim"]:
     """Attention in which a token sees only its own segment. Filler gives zeros.
@@ -35,61 +45,95 @@ def segment_attention(
 
     Args:
         q: `(*rows, tokens, heads, dim)`.
-        k: `(*rows, tokens, key_heads, dim)`, where `key_heads` divides `heads`.
-        v: `(*rows, tokens, key_heads, value_dim)`.
+        k: `(*rows, key_tokens, key_heads, dim)`, where `key_heads` divides `heads`.
+        v: `(*rows, key_tokens, key_heads, value_dim)`.
         segment_ids: `(*rows, tokens)` integers, 0 on filler. A segment whose tokens are not
-            adjacent is right, but slower.
+            adjacent is right, but slower. Or a `SharedLayout` or its `branches`, with `causal`.
         causal: hide the tokens to a query's right.
-        window: how many slots a query sees to its `(left, right)`, besides its own.
+        window: how many slots a query sees to its `(left, right)`, besides its own. On branches it
+            counts positions. It may be traced, and then a side below 0 gives NaN.
         scale: multiplies the scores; `dim ** -0.5` by default.
+        key_segment_ids: `(*rows, key_tokens)`, for cross-attention to another packed buffer. A
+            query whose segment has no key gives zeros.
+        block_ids: `(*rows, tokens)`. Tokens of one segment that have the same id, other than 0,
+            see each other in spite of `causal` and `window`.
+        soft_cap: the scaled scores become `soft_cap * tanh(scores / soft_cap)`.
+        sinks: `(heads,)` logits that join the softmax's denominator. They get a gradient.
+        dropout: the chance that each attention weight is dropped.
+        dropout_key: the random key that dropout needs.
         implementation: by default `"splash"` on a TPU and `"pallas"` on CUDA where they can run,
-            else `"xla"`, which runs anywhere. `"dense"` is the quadratic reference, and the only
-            one with forward-mode and higher derivatives.
+            else `"xla"`, which runs anywhere and has every option. `"dense"` is the quadratic
+            reference, and the only one with forward-mode and higher derivatives.
 
     Returns:
         `(*rows, tokens, heads, value_dim)`.
 
     Raises:
-        ValueError: if the shapes do not fit together, or the named implementation cannot run.
-        TypeError: if q, k and v are not floats, or `causal` or `scale` is traced.
+        ValueError: if the shapes or the options do not fit together, or the named implementation
+            cannot run.
+        TypeError: if q, k and v are not floats, or `causal`, `scale`, `soft_cap` or `dropout` is
+            traced.
     """
-    return checked_attention((q, k, v), segment_ids, causal, window, scale, implementation)
+    sight = read_jax_sight(segment_ids, key_segment_ids, block_ids, causal, window)
+    return checked_attention(
+        (q, k, v), sight, implementation, scale, soft_cap, sinks, dropout, dropout_key
+    )
 
 
 def checked_attention(
     qkv: tuple[object, object, object],
-    segment_ids: object,
-    causal: bool,
-    window: tuple[int, int] | None,
-    scale: float | None,
+    sight: Sight[Array],
     implementation: Implementation | None,
+    scale: float | None,
+    soft_cap: float | None,
+    sinks: object,
+    dropout: float,
+    dropout_key: Array | None,
+    broadcast_dropout: bool = False,
     precision: PrecisionLike = None,
 ) -> Array:
-    """`segment_attention`, with the `precision` that a Flax layer may ask for."""
-    (q, k, v), ids = map(in_jax_dtype, "qkv", qkv), read_ids(segment_ids)
-    check_attention_shapes(q, k, v, ids)
+    """`segment_attention`, with the last two arguments that a Flax layer adds."""
+    q, k, v = map(in_jax_dtype, "qkv", qkv)
+    check_attention_shapes(q, k, v, sight.ids, sight.key_ids)
     if not jnp.issubdtype(jnp.result_type(q, k, v), jnp.floating):
         raise TypeError(f"q, k and v must be floats, got dtype {q.dtype}.")
-    if is_traced(causal, scale):
-        raise TypeError("causal and scale must be static. To learn a scale, multiply q by it.")
+    if is_traced(scale, soft_cap, dropout):
+        raise TypeError(
+            "scale, soft_cap and dropout must be static. To learn a scale, multiply q by it."
+        )
+    if sinks is not None:
+        check_sinks(sinks := in_jax_dtype("sinks", sinks), q)
     scale = q.shape[-1] ** -0.5 if scale is None else float(scale)
-    options = Options(*read_window(window, causal), scale, precision)
-    return _attention(ids, q, k, v, options, implementation)
+    options = Options(scale, precision, read_soft_cap(soft_cap), read_dropout(dropout))
+    if dropout and dropout_key is None:
+        raise ValueError(f"dropout={dropout} needs a dropout_key. Pass a new one at each step.")
+    key = dropout_key if dropout else None
+    return _attention((q, k, v), sight, sinks, key, options, implementation, broadcast_dropout)
 
 
-@jitted("segment_attention", (4, 5))
+@jitted("segment_attention", (4, 5, 6))
 def _attention(
-    ids: AnyArray,
-    q: AnyArray,
-    k: AnyArray,
-    v: AnyArray,
+    qkv: tuple[AnyArray, ...],
+    sight: Sight[Array],
+    sinks: Array | None,
+    key: Array | None,
     options: Options,
     name: Implementation | None,
+    broadcast_dropout: bool,
 ) -> Array:
-    dtype, shape = jnp.result_type(q, k, v), (*q.shape[:-1], v.shape[-1])
-    if 0 in shape:
+    dtype = jnp.result_type(*qkv)
+    q, k, v = (jnp.asarray(x, dtype) for x in qkv)
+    shape = (*q.shape[:-1], v.shape[-1])
+    if 0 in shape or not k.size:
         return jnp.zeros(shape, dtype)
-    ids, q, k, v = vary_together(*map(jnp.asarray, (ids, q, k, v)))
-    q, k, v = (x.astype(dtype) for x in (q, k, v))
-    grouped = q.reshape(*k.shape[:-1], -1, q.shape[-1])
-    return attend(name, options, ids, grouped, k, v).reshape(shape)
+    q = q.reshape(*q.shape[:-2], k.shape[-2], -1, q.shape[-1])
+    if sinks is not None:
+        totals = jnp.zeros_like(q[..., 0], jnp.promote_types(dtype, jnp.float32))
+        sinks = totals + sinks.astype(totals.dtype).reshape((1,) * (q.ndim - 3) + q.shape[-3:-1])
+    seeds = None if key is None else draw_seeds(key, q, broadcast_dropout)
+    leaves, structure = jax.tree.flatten((Inputs(q, k, v, sight, seeds), sinks))
+    inputs, sinks = jax.tree.unflatten(structure, vary_together(*map(jnp.asarray, leaves)))
+    out = attend(name, options, inputs, sinks).reshape(shape)
+    if sight.lefts is None or sight.rights is None:
+        return out
+    return jnp.where(((sight.lefts >= 0) & (sight.rights >= 0))[..., None, None], out, jnp.nan)

@@ -7,34 +7,37 @@ from types import ModuleType
 from typing import Literal, get_args
 
 import jax
-from jax.core import ShapedArray
 from jax.lax import Precision
 from jaxtyping import Array
 
 from jaxpack._core.checks import check_choice
 from jaxpack._jax.attention import kernel
 from jaxpack._jax.attention.dense import dense
+from jaxpack._jax.attention.kernel import Inputs, Options
 from jaxpack._jax.attention.lowering import Target, chosen_when_lowered
 from jaxpack._jax.attention.tiled import TILED
 
 Implementation = Literal["xla", "dense", "splash", "pallas"]
 
 PLATFORMS: dict[Implementation, str] = {"splash": "tpu", "pallas": "cuda"}
-"""Where each fused kernel runs. The module of its name has a `KERNEL` and an `obstacle`."""
+"""Where each fused kernel runs. The module of its name has a `KERNEL`, its `EXTRAS` and an
+`obstacle`."""
 
 
-def attend(name: Implementation | None, options: kernel.Options, *arrays: Array) -> Array:
-    """`arrays` are `segment_ids, q, k, v` as a kernel takes them, with any leading axes."""
+def attend(
+    name: Implementation | None, options: Options, inputs: Inputs, sinks: Array | None
+) -> Array:
+    """The arrays are as `kernel.run` takes them, with any leading axes."""
     check_choice("implementation", name, (None, *get_args(Implementation)))
     if name == "dense":
-        return dense(options, *arrays)
+        return dense(options, inputs, sinks)
     if name == "xla":
-        return kernel.run(TILED, options, *arrays)
+        return kernel.run(TILED, options, inputs, sinks)
     if options.precision is None:
         # A `default_matmul_precision` block may have ended by the time the kernel is traced.
         precision = jax.default_matmul_precision.value or Precision.DEFAULT
         options = options._replace(precision=precision)
-    return kernel.run(_kernel_for(name), options, *arrays)
+    return kernel.run(_kernel_for(name), options, inputs, sinks)
 
 
 @functools.cache
@@ -42,12 +45,12 @@ def _kernel_for(name: Implementation | None) -> kernel.Kernel:
     return chosen_when_lowered(_fastest if name is None else functools.partial(_by_name, name))
 
 
-def _fastest(target: Target, q: ShapedArray, v: ShapedArray) -> kernel.Kernel:
+def _fastest(target: Target, options: Options, inputs: Inputs) -> kernel.Kernel:
     for name, platform in PLATFORMS.items():
         # jax.export refuses Triton code unless its caller waives a check.
         if platform != target.platform or (name == "pallas" and target.is_exported):
             continue
-        if not (obstacle := _obstacle(name, target, q, v)):
+        if not (obstacle := _obstacle(name, target, options, inputs)):
             if (error := target.lowering_error(_module(name).KERNEL)) is None:
                 return _module(name).KERNEL
             first_line = str(error).partition("\n")[0]
@@ -65,15 +68,17 @@ def _warn_once(name: str, obstacle: str) -> None:
     )
 
 
-def _by_name(name: Implementation, target: Target, q: ShapedArray, v: ShapedArray) -> kernel.Kernel:
-    if obstacle := _obstacle(name, target, q, v):
+def _by_name(
+    name: Implementation, target: Target, options: Options, inputs: Inputs
+) -> kernel.Kernel:
+    if obstacle := _obstacle(name, target, options, inputs):
         raise ValueError(
             f'implementation="{name}" {obstacle}. Leave implementation out to fall back to "xla".'
         )
     return _module(name).KERNEL
 
 
-def _obstacle(name: Implementation, target: Target, q: ShapedArray, v: ShapedArray) -> str | None:
+def _obstacle(name: Implementation, target: Target, options: Options, inputs: Inputs) -> str | None:
     if target.platform != PLATFORMS[name]:
         return f"runs on {PLATFORMS[name]}, but this program is for {target.platform}"
     if target.is_partitioned:
@@ -85,7 +90,22 @@ def _obstacle(name: Implementation, target: Target, q: ShapedArray, v: ShapedArr
         module = _module(name)
     except (ImportError, AttributeError) as error:
         return f"needs a part of Pallas that JAX {jax.__version__} lacks ({error})"
-    return module.obstacle(q, v)
+    if lacking := [extra for extra in _extras(options, inputs) if extra not in module.EXTRAS]:
+        return f"does not take {' or '.join(lacking)}"
+    return module.obstacle(inputs.q, inputs.v)
+
+
+def _extras(options: Options, inputs: Inputs) -> list[str]:
+    """What a call asks for besides segments, a static window and sinks, which every kernel has."""
+    asked = {
+        "branches": inputs.sight.last_ids,
+        "key_segment_ids": inputs.sight.key_ids,
+        "block_ids": inputs.sight.block_ids,
+        "a traced window": inputs.sight.lefts,
+        "soft_cap": options.soft_cap,
+        "dropout": inputs.seeds,
+    }
+    return [name for name, value in asked.items() if value is not None]
 
 
 def _module(name: str) -> ModuleType:

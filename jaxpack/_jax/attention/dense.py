@@ -4,20 +4,26 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from jaxpack._core.attention import dense_mask
-from jaxpack._jax.attention.kernel import Options
+from jaxpack._jax.attention.dropout import dropout_factors
+from jaxpack._jax.attention.kernel import Inputs, Options
 from jaxpack._jax.attention.masking import cleaned, on_real
 
 
-def dense(options: Options, segment_ids: Array, q: Array, k: Array, v: Array) -> Array:
+def dense(options: Options, inputs: Inputs, sinks: Array | None) -> Array:
+    q, k, v, sight, seeds = cleaned(inputs)
     wide = jnp.promote_types(q.dtype, jnp.float32)
 
     def dot(spec: str, a: Array, b: Array) -> Array:
         return jnp.einsum(spec, a.astype(wide), b.astype(wide), precision=options.precision)
 
-    q, k, v = cleaned(segment_ids, q, k, v)
-    slots = jnp.arange(segment_ids.shape[-1])
-    seen = dense_mask(segment_ids, slots, options.left, options.right)[..., None, :, :]
-    scores = dot("...qhgd,...khd->...hgqk", q, k) * options.scale
-    weights = jax.nn.softmax(jnp.where(seen, scores, -jnp.inf))
-    return on_real(segment_ids, dot("...hgqk,...khd->...qhgd", weights, v).astype(q.dtype))
+    seen = sight.dense_mask(jnp.arange)[..., None, :, :]
+    scores = jnp.where(seen, options.capped(dot("...qhgd,...khd->...hgqk", q, k)), -jnp.inf)
+    # One more column holds the sink, and all the weight of a query that has no key.
+    spare = jnp.full_like(scores[..., :1], -jnp.inf)
+    if sinks is not None:
+        spare = jnp.moveaxis(sinks, -3, -1)[..., None]
+    spare = jnp.where(seen.any(-1, keepdims=True), spare, 0)
+    weights = jax.nn.softmax(jnp.concatenate([scores, spare], axis=-1))[..., :-1]
+    if seeds is not None:
+        weights *= dropout_factors(options.dropout, seeds, *map(jnp.arange, scores.shape[-2:]))
+    return on_real(sight.ids, dot("...hgqk,...khd->...qhgd", weights, v).astype(q.dtype))

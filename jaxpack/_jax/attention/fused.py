@@ -10,6 +10,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Int
 
 from jaxpack._core import compat
+from jaxpack._core.sight import Sight
 from jaxpack._jax.attention.ranges import key_ranges
 
 _FAST = (None, Precision.DEFAULT, "default", "fastest", "bfloat16")
@@ -54,7 +55,7 @@ def tile_ranges(
 
     With `left` and `right` swapped, these are the tiles of queries that read each tile of keys.
     """
-    starts, stops = key_ranges(segment_ids, tile, left, right)
+    starts, stops = key_ranges(Sight(segment_ids, reach=(left, right)), tile)
     is_filler = stops <= starts
     first = jnp.where(is_filler, jnp.arange(len(starts), dtype=jnp.int32), starts // tile)
     return first, jnp.where(is_filler, 0, (stops - 1) // tile + 1 - first)

@@ -2,9 +2,10 @@
 
 A kernel works on several packed rows at once:
 
+    sight         a `Sight` of (rows, tokens) arrays
+    seeds         (rows, 1, key_heads, group, 2) for dropout, or None
     q, out        (rows, tokens, key_heads, group, dim)
-    k, v          (rows, tokens, key_heads, dim)
-    segment_ids   (rows, tokens)
+    k, v          (rows, key tokens, key_heads, dim)
     log_totals    (rows, tokens, key_heads, group), the log of each softmax denominator
 
 Filler may hold anything. There the output and the gradients must be 0, and the log-totals finite.
@@ -17,46 +18,80 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
+import jax.numpy as jnp
 from jax.lax import PrecisionLike
 from jaxtyping import Array
 
+from jaxpack._core.sight import Sight
 from jaxpack._jax.arrays import Arrays
 from jaxpack._jax.attention.rows import over_rows
 
 
 class Options(NamedTuple):
-    """The static arguments. A query sees `left` and `right` slots around it; `None` is all."""
+    """The static arguments that say how the scores become weights."""
 
-    left: int | None
-    right: int | None
     scale: float
     precision: PrecisionLike = None
+    soft_cap: float | None = None
+    dropout: float = 0.0
+
+    def capped(self, products: Array) -> Array:
+        """The scores, from the products of queries and keys."""
+        if self.soft_cap is None:
+            return products * self.scale
+        return self.soft_cap * jnp.tanh(products * (self.scale / self.soft_cap))
+
+
+class Inputs(NamedTuple):
+    q: Array
+    k: Array
+    v: Array
+    sight: Sight[Array]
+    seeds: Array | None = None
 
 
 class Kernel(NamedTuple):
-    forward: Callable[..., Arrays]
-    """`(options, segment_ids, q, k, v) -> (out, log_totals)`"""
-    backward: Callable[..., Arrays]
-    """`(options, segment_ids, q, k, v, out, log_totals, d_out) -> (dq, dk, dv)`"""
+    forward: Callable[[Options, Inputs], Arrays]
+    """Gives `(out, log_totals)`."""
+    backward: Callable[[Options, Inputs, Array, Array, Array], Arrays]
+    """Also takes `out, log_totals, d_out`, and gives `(dq, dk, dv)`."""
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
-def run(
-    kernel: Kernel, options: Options, segment_ids: Array, q: Array, k: Array, v: Array
-) -> Array:
-    """Apply a kernel to every row. A loop with a traced bound has no derivative of its own."""
-    return _forward(kernel, options, segment_ids, q, k, v)[0]
+def run(kernel: Kernel, options: Options, inputs: Inputs, sinks: Array | None) -> Array:
+    """Apply a kernel to every row. A loop with a traced bound has no derivative of its own.
+
+    `sinks` has the shape of the log-totals. Joining those only rescales the output, and a kernel's
+    backward pass is right as it stands once it is given the rescaled results.
+    """
+    return _forward(kernel, options, inputs, sinks)[0]
 
 
-def _forward(kernel: Kernel, options: Options, *inputs: Array) -> tuple[Array, Arrays]:
-    out, log_totals = over_rows(functools.partial(kernel.forward, options), *inputs)
-    return out, (*inputs, out, log_totals)
+Saved = tuple[Inputs, Array | None, Array, Array]
+
+
+def _forward(
+    kernel: Kernel, options: Options, inputs: Inputs, sinks: Array | None
+) -> tuple[Array, Saved]:
+    out, log_totals = over_rows(functools.partial(kernel.forward, options), inputs)
+    if sinks is not None:
+        out = (out * jax.nn.sigmoid(log_totals - sinks)[..., None]).astype(out.dtype)
+        log_totals = jnp.logaddexp(log_totals, sinks)
+    return out, (inputs, sinks, out, log_totals)
 
 
 def _backward(
-    kernel: Kernel, options: Options, saved: Arrays, d_out: Array
-) -> tuple[Array | None, ...]:
-    return None, *over_rows(functools.partial(kernel.backward, options), *saved, d_out)
+    kernel: Kernel, options: Options, saved: Saved, d_out: Array
+) -> tuple[Inputs, Array | None]:
+    inputs, sinks, out, log_totals = saved
+    pull = functools.partial(kernel.backward, options)
+    dq, dk, dv = over_rows(pull, inputs, out, log_totals, d_out)
+    gradients = Inputs(dq, dk, dv, jax.tree.map(lambda _: None, inputs.sight))
+    if sinks is None:
+        return gradients, None
+    d_totals = (out.astype(sinks.dtype) * d_out.astype(sinks.dtype)).sum(-1)
+    is_real = inputs.sight.ids[..., None, None] != 0
+    return gradients, jnp.where(is_real, -jnp.exp(sinks - log_totals) * d_totals, 0)
 
 
 run.defvjp(_forward, _backward)

@@ -15,13 +15,14 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, mlir
 from jax.interpreters.mlir import LoweringRuleContext, ir
 from jax.sharding import AbstractMesh, ManualAxisType, PartitionSpec
+from jax.tree_util import PyTreeDef
 from jax.typing import DTypeLike
 from jaxtyping import Array
 
 from jaxpack._core import compat
 from jaxpack._core.arrays import Shape
 from jaxpack._jax.arrays import Arrays
-from jaxpack._jax.attention.kernel import Kernel, Options
+from jaxpack._jax.attention.kernel import Inputs, Kernel, Options
 
 Half = Literal["forward", "backward"]
 
@@ -37,19 +38,21 @@ class Target(NamedTuple):
     """Try a kernel in a program of its own, which a failure cannot leave half written."""
 
 
-Choose = Callable[[Target, ShapedArray, ShapedArray], Kernel]
-"""`(target, q, v) -> kernel`, where `q` and `v` have a shape and a dtype but no values."""
+Choose = Callable[[Target, Options, Inputs], Kernel]
+"""The arrays of the inputs have a shape and a dtype, but no values."""
 
 
 def chosen_when_lowered(choose: Choose) -> Kernel:
-    def bind(half: Half, options: Options, *arrays: Array) -> Arrays:
-        return tuple(_attention_p.bind(*arrays, choose=choose, half=half, options=options))
+    def bind(half: Half, options: Options, *arguments: Inputs | Array) -> Arrays:
+        arrays, structure = jax.tree.flatten(arguments)
+        params = {"choose": choose, "half": half, "options": options, "structure": structure}
+        return tuple(_attention_p.bind(*arrays, **params))
 
     return Kernel(functools.partial(bind, "forward"), functools.partial(bind, "backward"))
 
 
 def _result_types(*arrays: ShapedArray, half: Half, **_: object) -> list[ShapedArray]:
-    q, k, v = arrays[1:4]
+    q, k, v = arrays[:3]
 
     def like_q(shape: Shape, dtype: DTypeLike) -> ShapedArray:
         whole = q.sharding.update(spec=PartitionSpec())
@@ -62,12 +65,18 @@ def _result_types(*arrays: ShapedArray, half: Half, **_: object) -> list[ShapedA
 
 
 def _lower(
-    ctx: LoweringRuleContext, *operands: ir.Value, choose: Choose, half: Half, options: Options
+    ctx: LoweringRuleContext,
+    *operands: ir.Value,
+    choose: Choose,
+    half: Half,
+    options: Options,
+    structure: PyTreeDef,
 ) -> Sequence[ir.Value]:
     platform, avals = compat.platform(ctx), cast(list[ShapedArray], ctx.avals_in)
 
     def bound(kernel: Kernel) -> Callable[..., Arrays]:
-        return functools.partial(kernel.forward if half == "forward" else kernel.backward, options)
+        function: Callable[..., Arrays] = kernel.forward if half == "forward" else kernel.backward
+        return lambda *arrays: function(options, *jax.tree.unflatten(structure, arrays))
 
     def lowering_error(kernel: Kernel) -> Exception | None:
         shapes = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in avals]
@@ -80,7 +89,7 @@ def _lower(
         return None
 
     target = Target(platform, compat.is_partitioned(ctx), compat.is_exported(ctx), lowering_error)
-    function = bound(choose(target, avals[1], avals[3]))
+    function = bound(choose(target, options, jax.tree.unflatten(structure, avals)[0]))
     # A kernel runs no collective, so it need not know which mesh axes its inputs vary over.
     local = [x.update(manual_axis_type=ManualAxisType()) for x in avals]
     return mlir.lower_fun(function)(ctx.replace(avals_in=local), *operands)
@@ -91,7 +100,7 @@ def _run_now(*arrays: Array, **params: object) -> Sequence[Array]:
         return _bind_jitted(*arrays, **params)
 
 
-@jax.jit(static_argnames=("choose", "half", "options"))
+@jax.jit(static_argnames=("choose", "half", "options", "structure"))
 def _bind_jitted(*arrays: Array, **params: object) -> Sequence[Array]:
     return _attention_p.bind(*arrays, **params)
 

@@ -1,13 +1,15 @@
 """Keeping filler and NaN away from a kernel that does not do so itself."""
 
+import functools
 from collections.abc import Callable
 
+import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array
 
 from jaxpack._jax.arrays import Arrays
-from jaxpack._jax.attention.kernel import Kernel, Options
+from jaxpack._jax.attention.kernel import Inputs, Kernel, Options
 
 
 def on_real(segment_ids: Array, x: Array) -> Array:
@@ -15,12 +17,17 @@ def on_real(segment_ids: Array, x: Array) -> Array:
     return jnp.where(jnp.expand_dims(segment_ids != 0, range(segment_ids.ndim, x.ndim)), x, 0)
 
 
-def cleaned(segment_ids: Array, q: Array, k: Array, v: Array) -> Arrays:
-    q, k, v = (on_real(segment_ids, x) for x in (q, k, v))
+def _each_on_real(inputs: Inputs, q: Array, k: Array, v: Array) -> Arrays:
+    key_ids = inputs.sight.ids_of_keys
+    return on_real(inputs.sight.ids, q), on_real(key_ids, k), on_real(key_ids, v)
+
+
+def cleaned(inputs: Inputs) -> Inputs:
+    q, k, v = _each_on_real(inputs, *inputs[:3])
     # A weight of 0 would not keep a NaN in v from its neighbours. Moved into k, it is masked.
     finite = jnp.isfinite(v)
     k = jnp.where(finite if k.shape == v.shape else finite.all(-1, keepdims=True), k, jnp.nan)
-    return q, k, jnp.where(finite, v, 0)
+    return inputs._replace(q=q, k=k, v=jnp.where(finite, v, 0))
 
 
 def row_by_row(one_row: Kernel) -> Kernel:
@@ -29,19 +36,20 @@ def row_by_row(one_row: Kernel) -> Kernel:
     Each row then loops only for as long as its own segments need.
     """
 
-    def forward(options: Options, ids: Array, q: Array, k: Array, v: Array) -> Arrays:
-        out, log_totals = _in_turn(one_row.forward, options, ids, *cleaned(ids, q, k, v))
-        return on_real(ids, out), log_totals
+    def forward(options: Options, inputs: Inputs) -> Arrays:
+        out, log_totals = _in_turn(functools.partial(one_row.forward, options), cleaned(inputs))
+        return on_real(inputs.sight.ids, out), log_totals
 
-    def backward(options: Options, ids: Array, *arrays: Array) -> Arrays:
-        q, k, v, out, log_totals, d_out = arrays
-        clean = *cleaned(ids, q, k, v), out, log_totals, on_real(ids, d_out)
-        return tuple(on_real(ids, x) for x in _in_turn(one_row.backward, options, ids, *clean))
+    def backward(
+        options: Options, inputs: Inputs, out: Array, log_totals: Array, d_out: Array
+    ) -> Arrays:
+        pull, d_out = functools.partial(one_row.backward, options), on_real(inputs.sight.ids, d_out)
+        return _each_on_real(inputs, *_in_turn(pull, cleaned(inputs), out, log_totals, d_out))
 
     return Kernel(forward, backward)
 
 
-def _in_turn(function: Callable[..., Arrays], options: Options, *arrays: Array) -> Arrays:
-    if len(arrays[0]) == 1:
-        return tuple(x[None] for x in function(options, *(x[0] for x in arrays)))
-    return lax.map(lambda row: function(options, *row), arrays)
+def _in_turn(function: Callable[..., Arrays], inputs: Inputs, *others: Array) -> Arrays:
+    if len(inputs.q) == 1:
+        return tuple(x[None] for x in function(*jax.tree.map(lambda x: x[0], (inputs, *others))))
+    return lax.map(lambda row: function(*row), (inputs, *others))

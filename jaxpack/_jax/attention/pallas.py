@@ -11,18 +11,18 @@ from collections.abc import Callable, Sequence
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.core import ShapedArray
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import triton
 from jax.typing import DTypeLike
 from jaxtyping import Array
 
 from jaxpack._core.arrays import Shape
-from jaxpack._core.attention import Reach, within_reach
+from jaxpack._core.sight import Reach, within_reach
 from jaxpack._jax.arrays import Arrays
 from jaxpack._jax.attention import fused
-from jaxpack._jax.attention.kernel import Kernel, Options
+from jaxpack._jax.attention.kernel import Inputs, Kernel, Options
 
+EXTRAS = ()
 MAX_HEAD_BYTES = 512
 """Tiles of wider heads do not fit in the shared memory of every supported card."""
 Types = Sequence[tuple[Shape, DTypeLike]]
@@ -30,7 +30,7 @@ Ranges = tuple[jax.Ref, jax.Ref]
 """For each tile, the first tile that it reads, and how many."""
 
 
-def obstacle(q: ShapedArray, v: ShapedArray) -> str | None:
+def obstacle(q: Array, v: Array) -> str | None:
     if q.dtype not in (jnp.bfloat16, jnp.float16, jnp.float32):
         return f"takes bfloat16, float16 or float32, got {q.dtype}"
     limit = MAX_HEAD_BYTES // q.dtype.itemsize
@@ -45,11 +45,12 @@ def obstacle(q: ShapedArray, v: ShapedArray) -> str | None:
 class _Rows:
     """The rows end to end, each in whole tiles, with heads as wide as Triton can multiply."""
 
-    def __init__(self, options: Options, segment_ids: Array, q: Array, v: Array) -> None:
+    def __init__(self, options: Options, inputs: Inputs) -> None:
+        q, v, self.reach = inputs.q, inputs.v, inputs.sight.reach
         self.options, (self.rows, self.tokens, _, self.group, _) = options, q.shape
         is_narrow = q.dtype != jnp.float32 and max(q.shape[-1], v.shape[-1]) <= 128
         self.tile = 64 if is_narrow else 32
-        self.ids = self.join(jax.vmap(fused.int32_ids)(segment_ids))
+        self.ids = self.join(jax.vmap(fused.int32_ids)(inputs.sight.ids))
         self.precision = fused.matmul_precision(options.precision, q.dtype)
 
     def join(self, x: Array) -> Array:
@@ -107,7 +108,7 @@ class _Rows:
             [jnp.expand_dims(x, other) for x in (ids[self.slots(tile)], tile * self.tile + offsets)]
             for tile, other in ((query_tile, 1 - axis), (key_tile, axis))
         )
-        reach = within_reach(queries, keys, self.options.left, self.options.right)
+        reach = within_reach(queries, keys, *self.reach)
         return (query_ids == key_ids) & (query_ids != 0) & reach
 
 
@@ -214,25 +215,28 @@ def _dkv(rows: _Rows, ranges: Ranges, ids: jax.Ref, *refs: jax.Ref) -> None:
     dv_ref[rows.slots(own), key_head, :] = dv.astype(dv_ref.dtype)
 
 
-def _forward(options: Options, segment_ids: Array, q: Array, k: Array, v: Array) -> Arrays:
-    rows = _Rows(options, segment_ids, q, v)
-    inputs = [rows.pad(x) for x in (q, k, v)]
-    tokens, heads, _ = inputs[0].shape
-    results = ((tokens, heads, inputs[2].shape[-1]), q.dtype), ((heads, tokens), jnp.float32)
-    out, log_totals = rows.launch(_out, (options.left, options.right), inputs, results)
+def _forward(options: Options, inputs: Inputs) -> Arrays:
+    q, k, v = inputs[:3]
+    rows = _Rows(options, inputs)
+    padded = [rows.pad(x) for x in (q, k, v)]
+    tokens, heads, _ = padded[0].shape
+    results = ((tokens, heads, padded[2].shape[-1]), q.dtype), ((heads, tokens), jnp.float32)
+    out, log_totals = rows.launch(_out, rows.reach, padded, results)
     log_totals = rows.trim(log_totals.T[..., None], (*q.shape[:-1], 1))[..., 0]
     return rows.trim(out, (*q.shape[:-1], v.shape[-1])), log_totals
 
 
-def _backward(options: Options, segment_ids: Array, *arrays: Array) -> Arrays:
-    q, k, v, out, log_totals, d_out = arrays
-    rows = _Rows(options, segment_ids, q, v)
+def _backward(
+    options: Options, inputs: Inputs, out: Array, log_totals: Array, d_out: Array
+) -> Arrays:
+    q, k, v = inputs[:3]
+    rows = _Rows(options, inputs)
     d_totals = (out.astype(jnp.float32) * d_out.astype(jnp.float32)).sum(-1)
-    totals = [rows.join(x.reshape(*segment_ids.shape, -1)).T for x in (log_totals, d_totals)]
-    inputs = [*map(rows.pad, (q, k, v, d_out)), *totals]
-    results = [(x.shape, x.dtype) for x in inputs[:3]]
-    (dq,) = rows.launch(_dq, (options.left, options.right), inputs, results[:1])
-    dk, dv = rows.launch(_dkv, (options.right, options.left), inputs, results[1:])
+    totals = [rows.join(x.reshape(*q.shape[:2], -1)).T for x in (log_totals, d_totals)]
+    padded = [*map(rows.pad, (q, k, v, d_out)), *totals]
+    results = [(x.shape, x.dtype) for x in padded[:3]]
+    (dq,) = rows.launch(_dq, rows.reach, padded, results[:1])
+    dk, dv = rows.launch(_dkv, (rows.reach[1], rows.reach[0]), padded, results[1:])
     return rows.trim(dq, q.shape), rows.trim(dk, k.shape), rows.trim(dv, v.shape)
 
 

@@ -1,30 +1,91 @@
 """Which keys each tile of queries has to read."""
 
+from collections.abc import Callable
+
 import jax.numpy as jnp
+import numpy as np
+from jax import lax
 from jaxtyping import Array, Int
 
-from jaxpack._core.primitives import extreme_by_id
+from jaxpack._core.primitives import extreme_by_id, lookup, running_max, true_indices
+from jaxpack._core.sight import FARTHEST, Sight
 
 
-def key_ranges(
-    segment_ids: Int[Array, " tokens"], tile: int, left: int | None, right: int | None
-) -> tuple[Int[Array, " tiles"], Int[Array, " tiles"]]:
-    """For each `tile` of queries, the first slot that it may see, and one past the last.
+def key_ranges(sight: Sight[Array], tile: int) -> tuple[Int[Array, " tiles"], Int[Array, " tiles"]]:
+    """For each `tile` of one row's queries, the first slot that it may see, and one past the last.
 
     A tile of filler gets a range that ends before it starts.
     """
-    segment_ids = jnp.pad(segment_ids, (0, -len(segment_ids) % tile))
-    tokens = len(segment_ids)
-    slots = jnp.arange(tokens, dtype=jnp.int32)
-    real = segment_ids != 0
-    # Ids that collide here share a range, which can only widen it.
-    bins = jnp.where(real, segment_ids.astype(jnp.int32) % tokens, tokens)
-    first = extreme_by_id(slots, bins, tokens + 1, largest=False, empty=tokens)[bins]
-    last = extreme_by_id(slots, bins, tokens + 1, largest=True, empty=0)[bins]
-    if left is not None:
-        first = jnp.maximum(first, slots - left)
-    if right is not None:
-        last = slots + jnp.minimum(last - slots, right)
-    starts = jnp.where(real, first, tokens).reshape(-1, tile).min(axis=1)
-    stops = jnp.where(real, last + 1, 0).reshape(-1, tile).max(axis=1)
-    return starts, stops
+    keys, slots = len(sight.ids_of_keys), jnp.arange(len(sight.ids), dtype=jnp.int32)
+    if sight.positions is not None:
+        first, last = running_max(jnp.where(sight.positions == 0, slots, 0)), slots
+    else:
+        whole = _ends(sight.ids, sight.ids_of_keys, sight.ids_of_keys != 0)
+        (first, last), (left, right) = whole, sight.reach_of(lambda x: x)
+        if left is not None:
+            first = jnp.maximum(first, slots - left)
+        if right is not None:
+            last = slots + jnp.minimum(last - slots, right)
+        if sight.block_ids is not None:
+            names, in_block = whole[0] + sight.block_ids.astype(jnp.int32), sight.block_ids != 0
+            block = _ends(names, names, in_block & (sight.ids != 0))
+            first = jnp.where(in_block, block[0].clip(whole[0], first), first)
+            last = jnp.where(in_block, block[1].clip(last, whole[1]), last)
+    real = sight.ids != 0
+    starts = _by_tile(jnp.where(real, first, keys), tile, keys).min(axis=1)
+    return starts, _by_tile(jnp.where(real, last + 1, 0), tile, 0).max(axis=1)
+
+
+def _ends(names: Array, key_names: Array, counts: Array) -> tuple[Array, Array]:
+    """For each of `names`, the first and last slot that `counts` and has that name."""
+    size, slots = len(key_names), jnp.arange(len(key_names), dtype=jnp.int32)
+    # Names that collide here share a range, which can only widen it.
+    bins, key_bins = (x.astype(jnp.int32) % size for x in (names, key_names))
+    key_bins = jnp.where(counts, key_bins, size)
+    first = extreme_by_id(slots, key_bins, size, largest=False, empty=size)
+    return first[bins], extreme_by_id(slots, key_bins, size, largest=True, empty=-1)[bins]
+
+
+def _by_tile(x: Array, tile: int, fill: int) -> Array:
+    return jnp.pad(x, (0, -len(x) % tile), constant_values=fill).reshape(-1, tile)
+
+
+Visits = tuple[Array, Callable[[Array], Array]]
+"""How many tiles of keys there are to read, and the first slot of the `i`-th."""
+
+
+class Schedule:
+    """The tiles of keys that each tile of one row's queries visits. One may start at any slot.
+
+    They cover the range of `key_ranges`. In a prefix tree that range holds every earlier branch,
+    so the tiles in which a query has no ancestor, or none within its window, are left out.
+    """
+
+    def __init__(self, sight: Sight[Array], tile: int) -> None:
+        starts, stops = key_ranges(sight, tile)
+        self._tile, self._keys = tile, len(sight.ids_of_keys)
+        self._highest: list[Array] = []
+        lowest = []
+        if sight.last_ids is not None and sight.positions is not None:
+            left = sight.reach_of(lambda x: x)[0]
+            tests = [(sight.ids, sight.last_ids)]
+            if left is not None:
+                tests.append((sight.positions - left, sight.positions))
+            for of_query, of_key in tests:
+                of_query = jnp.where(sight.ids != 0, of_query, FARTHEST)
+                lowest.append(_by_tile(of_query, tile, FARTHEST).min(axis=1))
+                zero, ahead = np.zeros((), of_key.dtype), [(0, tile - 1)]
+                self._highest.append(lax.reduce_window(of_key, zero, lax.max, (tile,), (1,), ahead))
+        self.entries = starts, jnp.maximum(stops - starts + tile - 1, 0) // tile, lowest
+        """With one element for each tile of queries, which `visits` takes."""
+
+    def visits(self, entry: tuple[Array, Array, list[Array]]) -> Visits:
+        start, steps, lowest = entry
+        if not lowest:
+            return steps, lambda i: start + i * self._tile
+        numbers = jnp.arange(-(-self._keys // self._tile), dtype=jnp.int32)
+        is_needed = numbers < steps
+        for low, highest in zip(lowest, self._highest, strict=True):
+            is_needed &= lookup(highest, start + numbers * self._tile) >= low
+        needed = start + true_indices(is_needed, len(numbers)) * self._tile
+        return is_needed.sum(dtype=jnp.int32), lambda i: needed[i]

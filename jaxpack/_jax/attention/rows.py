@@ -14,17 +14,28 @@ from jax.custom_batching import custom_vmap
 from jax.experimental.custom_partitioning import custom_partitioning
 from jax.interpreters import mlir
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
-from jaxtyping import Array
+from jaxtyping import Array, PyTree
+
+from jaxpack._core.arrays import HasShape
 
 Function = Callable[..., tuple[Array, ...]]
 
 
-def over_rows(function: Function, *arrays: Array) -> tuple[Array, ...]:
-    """Map over `rows`, given ids `(*rows, tokens)` and then `(*rows, tokens, key_heads, ...)`s."""
+def over_rows(function: Function, *arguments: PyTree) -> tuple[Array, ...]:
+    """Map over `rows`, given q first, then any `(*rows, tokens, key_heads, ...)` and ids."""
+    arrays, structure = jax.tree.flatten(arguments)
+    return _mapped(lambda *arrays: function(*jax.tree.unflatten(structure, arrays)), *arrays)
 
+
+def _depth(q: HasShape) -> int:
+    """How many axes of rows there are."""
+    return q.ndim - 4
+
+
+def _mapped(function: Function, *arrays: Array) -> tuple[Array, ...]:
     @custom_vmap
     def mapped(*arrays: Array) -> tuple[Array, ...]:
-        if any(jax.typeof(arrays[1]).sharding.spec):
+        if any(jax.typeof(arrays[0]).sharding.spec):
             return _on_explicit_shards(function, arrays)
         return _on_automatic_shards(function, arrays)
 
@@ -36,34 +47,36 @@ def over_rows(function: Function, *arrays: Array) -> tuple[Array, ...]:
             x if is_batched else jnp.broadcast_to(x, (size, *x.shape))
             for x, is_batched in zip(arrays, batched, strict=True)
         )
-        results = over_rows(function, *stacked)
+        results = _mapped(function, *stacked)
         return results, (True,) * len(results)
 
     return mapped(*arrays)
 
 
 def _on_one_axis_of_rows(function: Function, arrays: Sequence[Array]) -> tuple[Array, ...]:
-    rows = arrays[0].shape[:-1]
+    rows = arrays[0].shape[: _depth(arrays[0])]
     results = function(*(x.reshape(math.prod(rows), *x.shape[len(rows) :]) for x in arrays))
     return tuple(x.reshape(*rows, *x.shape[1:]) for x in results)
 
 
-def _specs(q_spec: Iterable[str | None], depth: int) -> tuple[PartitionSpec, PartitionSpec]:
-    """How to shard the ids, and all else: as q shards its rows and key heads, and no further."""
+def _specs(q_spec: Iterable[str | None], arrays: Sequence[HasShape]) -> tuple[PartitionSpec, ...]:
+    """Each array is sharded as q shards its rows and key heads, and no further."""
+    depth = _depth(arrays[0])
     axes = (*q_spec, *[None] * (depth + 2))
-    return PartitionSpec(*axes[:depth]), PartitionSpec(*axes[:depth], None, axes[depth + 1])
+    for_ids = PartitionSpec(*axes[:depth])
+    other = PartitionSpec(*axes[:depth], None, axes[depth + 1])
+    return tuple(for_ids if x.ndim == depth + 1 else other for x in arrays)
 
 
 def _on_explicit_shards(function: Function, arrays: Sequence[Array]) -> tuple[Array, ...]:
-    sharding = jax.typeof(arrays[1]).sharding
-    ids_spec, spec = _specs(sharding.spec, arrays[0].ndim - 1)
-    specs = (ids_spec, *[spec] * (len(arrays) - 1))
+    sharding = jax.typeof(arrays[0]).sharding
+    specs = _specs(sharding.spec, arrays)
     placed = jax.sharding.reshard(arrays, tuple(NamedSharding(sharding.mesh, s) for s in specs))
     return jax.shard_map(
         lambda *arrays: _on_automatic_shards(function, arrays),
         mesh=sharding.mesh,
         in_specs=specs,
-        out_specs=spec,
+        out_specs=specs[0],
         axis_names=set(sharding.mesh.explicit_axes),
         check_vma=False,
     )(*placed)
@@ -75,16 +88,16 @@ def _on_automatic_shards(function: Function, arrays: Sequence[Array]) -> tuple[A
 
     # The compiler places a single row well itself, and cannot call back into a manual region.
     is_manual = jax.sharding.get_abstract_mesh().manual_axes
-    if jax.device_count() == 1 or is_manual or arrays[0].size == arrays[0].shape[-1]:
+    depth = _depth(arrays[0])
+    if jax.device_count() == 1 or is_manual or math.prod(arrays[0].shape[:depth]) == 1:
         return local(*arrays)
-    depth = arrays[0].ndim - 1
 
     def partition(
         mesh: Mesh, inputs: Sequence[jax.ShapeDtypeStruct], outputs: Sequence[jax.ShapeDtypeStruct]
     ) -> tuple[object, ...]:
-        q_spec = getattr(inputs[1].sharding, "spec", ())
-        for_ids, other = (NamedSharding(mesh, spec) for spec in _specs(q_spec, depth))
-        return mesh, local, (other,) * len(outputs), (for_ids, *[other] * (len(inputs) - 1))
+        q_spec = getattr(inputs[0].sharding, "spec", ())
+        shardings = tuple(NamedSharding(mesh, spec) for spec in _specs(q_spec, inputs))
+        return mesh, local, shardings[:1] * len(outputs), shardings
 
     def sharding_rule(
         mesh: object, inputs: Sequence[mlir.ir.ShapedType], outputs: Sequence[mlir.ir.ShapedType]

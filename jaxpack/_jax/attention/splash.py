@@ -12,19 +12,19 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.core import ShapedArray
 from jax.experimental.pallas.ops.tpu.splash_attention import splash_attention_kernel as splash
 from jax.experimental.pallas.ops.tpu.splash_attention.splash_attention_mask_info import MaskInfo
 from jaxtyping import Array
 
 from jaxpack._core import compat
-from jaxpack._core.attention import Reach, within_reach
+from jaxpack._core.sight import Reach, within_reach
 from jaxpack._core.sizes import round_up
 from jaxpack._jax.arrays import Arrays
 from jaxpack._jax.attention import fused
-from jaxpack._jax.attention.kernel import Kernel, Options
+from jaxpack._jax.attention.kernel import Inputs, Kernel, Options
 from jaxpack._jax.attention.masking import row_by_row
 
+EXTRAS = ("soft_cap",)
 LANES = 128
 LARGEST_TILE = 512
 MAX_DIM = 256
@@ -34,7 +34,7 @@ MAX_TOKENS = 256 * LARGEST_TILE
 _TILE_NAMES = ("q", "kv", "q_dq", "kv_dq", "q_dkv", "kv_dkv")
 
 
-def obstacle(q: ShapedArray, v: ShapedArray) -> str | None:
+def obstacle(q: Array, v: Array) -> str | None:
     if q.dtype not in (jnp.bfloat16, jnp.float32):
         return f"takes bfloat16 or float32, got {q.dtype}"
     if (dim := max(q.shape[-1], v.shape[-1])) > MAX_DIM:
@@ -55,15 +55,15 @@ def table_widths(tiles: int) -> list[int]:
 class _Row:
     """One row as splash takes it: whole tiles, heads first, and q already scaled."""
 
-    def __init__(self, options: Options, segment_ids: Array, *qkv: Array) -> None:
-        q, k, v = qkv
-        self.options, self.tokens = options, len(q)
+    def __init__(self, options: Options, inputs: Inputs) -> None:
+        q, k, v, sight, _ = inputs
+        self.options, self.tokens, self.reach = options, len(q), sight.reach
         self.tile = min(LARGEST_TILE, round_up(len(q), LANES))
-        self.ids = fused.pad_tokens(fused.int32_ids(segment_ids), self.tile)
+        self.ids = fused.pad_tokens(fused.int32_ids(sight.ids), self.tile)
         qkv = tuple(map(self.heads_first, (self.scaled(q), k, v)))
         self.inputs = (*qkv, splash.SegmentIds(self.ids, self.ids))
-        self.has_reach = options.left is not None or options.right is not None
-        reach = functools.partial(within_reach, left=options.left, right=options.right)
+        self.has_reach = self.reach != (None, None)
+        reach = functools.partial(within_reach, left=self.reach[0], right=self.reach[1])
         self.precision = fused.matmul_precision(options.precision, q.dtype)
         tiles: dict[str, Any] = {f"block_{name}": self.tile for name in _TILE_NAMES}
         self.settings: dict[str, Any] = {
@@ -71,7 +71,7 @@ class _Row:
             "block_sizes": splash.BlockSizes(**tiles),
             "mask_value": splash.DEFAULT_MASK_VALUE,
             "mask_function": reach if self.has_reach else None,
-            "attn_logits_soft_cap": None,
+            "attn_logits_soft_cap": options.soft_cap,
             "residual_checkpoint_name": None,
             "interpret": False,
         }
@@ -116,25 +116,27 @@ class _Row:
             return lax.switch(too_narrow, [functools.partial(at_width, w) for w in widths])
 
 
-def _forward(options: Options, segment_ids: Array, q: Array, k: Array, v: Array) -> Arrays:
-    row = _Row(options, segment_ids, q, k, v)
+def _forward(options: Options, inputs: Inputs) -> Arrays:
+    row = _Row(options, inputs)
 
     def attend(table: MaskInfo) -> Arrays:
         call = splash.SplashAttentionKernel(table, None, None, save_residuals=True, **row.settings)
         out, (log_totals,) = call(*row.inputs)
         return out, log_totals
 
-    out, log_totals = row.run(attend, (options.left, options.right))
+    out, log_totals = row.run(attend, row.reach)
     # A tile of filler visits nothing, and divides 0 by 0.
     real = row.ids[None] != 0
     out, log_totals = jnp.where(real[..., None], out, 0), jnp.where(real, log_totals, 0)
-    heads = q.shape[:-1]
+    heads = inputs.q.shape[:-1]
     return row.tokens_first(out, (*heads, -1)), row.tokens_first(log_totals, heads)
 
 
-def _backward(options: Options, segment_ids: Array, *arrays: Array) -> Arrays:
-    q, k, v, out, log_totals, d_out = arrays
-    row = _Row(options, segment_ids, q, k, v)
+def _backward(
+    options: Options, inputs: Inputs, out: Array, log_totals: Array, d_out: Array
+) -> Arrays:
+    q, k, v = inputs[:3]
+    row = _Row(options, inputs)
     out, log_totals, d_out = map(row.heads_first, (out, log_totals[..., None], d_out))
 
     def pull(by_query: MaskInfo, by_key: Any) -> Arrays:
@@ -142,7 +144,7 @@ def _backward(options: Options, segment_ids: Array, *arrays: Array) -> Arrays:
         saved = (*row.inputs, None, out, log_totals[..., 0], by_query, by_key)
         return compat.splash_backward(res=saved, do=d_out, **row.settings)
 
-    dq, dk, dv = row.run(pull, (options.left, options.right), (options.right, options.left))
+    dq, dk, dv = row.run(pull, row.reach, (row.reach[1], row.reach[0]))
     return tuple(row.tokens_first(d, x.shape) for d, x in ((row.scaled(dq), q), (dk, k), (dv, v)))
 
 

@@ -8,7 +8,7 @@ import torch
 
 import torch_bridge
 from jaxpack.__main__ import main
-from jaxpack._jax.attention import tiled
+from jaxpack._core import sight
 from jaxpack.demo.check import cases, on_jax, on_torch
 from tests.jaxpack.jax.attention.interpreter import runnable
 from tests.processes import output_of
@@ -42,14 +42,14 @@ def test_the_command_passes_and_names_the_machine():
 
 @pytest.mark.usefixtures("brief")
 def test_a_window_that_is_off_by_one_makes_the_command_fail(monkeypatch, capsys):
-    reach = tiled.within_reach
-    monkeypatch.setattr(tiled, "within_reach", lambda q, k, left, r: reach(q, k, left - 1, r))
+    reach = sight.within_reach
+    monkeypatch.setattr(sight, "within_reach", lambda q, k, left, r: reach(q, k, left - 1, r))
     jax.clear_caches()
     with pytest.raises(SystemExit, match=r"jaxpack: \d of \d+ checks failed"):
         main(["check"])
     jax.clear_caches()
     wrong = [line for line in capsys.readouterr().out.splitlines() if line.endswith("WRONG")]
-    assert wrong and all('attention, "xla"' in line for line in wrong)
+    assert wrong and all("attention" in line for line in wrong)
 
 
 def half_gradient(attend):

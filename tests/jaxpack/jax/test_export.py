@@ -55,6 +55,7 @@ def embedding_layer(x, ids):
 
 ON_INTEGERS = {
     "plan": layout,
+    "plan_shared": lambda ids: jaxpack.plan_shared(ids, ids > 0, **SIZED),
     "segment_positions": jaxpack.segment_positions,
     "segment_mask": lambda ids: jaxpack.segment_mask(ids, causal=True, window=(2, 0)),
     "segment_ids_from_cu_seqlens": lambda ids: jaxpack.segment_ids_from_cu_seqlens(ids[0], **SIZED),

@@ -7,6 +7,7 @@ from flax import linen, nnx
 
 import jaxpack
 from jaxpack.nn import MultimodalEmbed, SegmentMask, attention, enable_packing
+from tests import reference
 from tests.backends import ints, normal
 
 IDS, X = ints([[1, 1, 1, 2, 2, 0]]), normal(0, 1, 6, 8)
@@ -62,10 +63,6 @@ def linen_call(mask, **options):
 @pytest.mark.parametrize(
     ("call", "match"),
     [
-        (
-            lambda m: enable_packing(layer(dropout_rate=0.1))(X, mask=m, deterministic=False),
-            "dropout",
-        ),
         (lambda m: enable_packing(layer())(X, mask=m, sow_weights=True), "sow_weights"),
         (lambda m: enable_packing(layer())(X, X[:, :3], mask=m), "k has shape"),
         (lambda m: attention(*[X[..., None]] * 3, bias=X, mask=m), "a bias"),
@@ -73,7 +70,6 @@ def linen_call(mask, **options):
         (lambda m: layer()(X, mask=m), "enable_packing"),
         (lambda m: linen.MultiHeadAttention(2).init(jax.random.key(0), X, mask=m), "SegmentMask"),
         (lambda m: linen_call(m, decode=True), "cannot be decoded"),
-        (lambda m: linen_call(m, dropout_rate=0.1, deterministic=False), "dropout"),
         (lambda m: linen_call(m, qk_attn_weights_einsum_cls=lambda: jnp.einsum), "custom einsum"),
         (lambda m: enable_packing(layer(attention_fn=print)), "its own attention_fn"),
         (lambda m: enable_packing(nnx.Linear(1, 1, rngs=nnx.Rngs(0))), "holds no"),
@@ -132,7 +128,47 @@ def test_an_exported_layer_warns_and_gives_nan_for_keys_from_another_buffer():
     assert np.isnan(exported.call(X, X[:, ::-1])[IDS != 0]).all()
 
 
-def test_cross_attention_under_the_mask_that_the_error_suggests():
-    query_ids, key_ids, keys = IDS, ints([[1, 2, 2, 2, 2, 0]]), normal(1, 1, 6, 8)
-    got = in_nnx(X, keys, query_ids[..., None, :, None] == key_ids[..., None, None, :])
-    np.testing.assert_allclose(got[:, 3:5], in_nnx(X[:, 3:5], keys[:, 1:5], None), atol=1e-5)
+@pytest.mark.parametrize("call", [in_nnx, in_linen])
+def test_cross_attention_under_the_mask_that_the_error_suggests(call):
+    keys, mask = normal(1, 1, 6, 8), SegmentMask(IDS, key_segment_ids=ints([[1, 2, 2, 2, 2, 0]]))
+    got = jax.jit(call)(X, keys, mask)
+    np.testing.assert_allclose(got[:, 3:5], call(X[:, 3:5], keys[:, 1:5], None), atol=1e-5)
+
+
+def test_a_mask_hands_on_every_option_through_jit():
+    qkv = [normal(seed, 1, 6, 2, 4) for seed in range(3)]
+    options = {"causal": True, "block_ids": ints([[4, 4, 4, 0, 0, 0]]), "soft_cap": 0.5}
+    options["sinks"] = np.float32([1, -1])
+    expected = reference.segment_attention(*qkv, IDS, window=(0, 0), **options)
+    for window in ((0, 0), (jnp.array(0), 0), jnp.zeros(2, int)):
+        got = jax.jit(attention)(*qkv, mask=SegmentMask(IDS, window=window, **options))
+        np.testing.assert_allclose(got, expected, atol=1e-5)
+    assert len(jax.tree.leaves(SegmentMask(IDS, window=(3, 0), soft_cap=1.0))) == 1
+
+
+def test_a_layer_on_branches_gives_each_row_alone():
+    ids = ints([[1, 2, 3], [1, 2, 4]])
+    layout, x = jaxpack.plan_shared(ids, ids != 0), X[0][ids]
+    got = in_nnx(
+        jaxpack.pack(x, layout)[None], None, SegmentMask(layout.branches[None], causal=True)
+    )
+    np.testing.assert_allclose(
+        jaxpack.unpack(got[0], layout), layer()(x, is_causal=True), atol=1e-5
+    )
+
+
+@pytest.mark.parametrize("broadcast", [False, True])
+def test_dropout_is_shared_between_heads_if_flax_says_so(broadcast):
+    v = jnp.broadcast_to(jnp.eye(40)[:, None], (40, 2, 40))
+    options = {
+        "dropout_rate": 0.5,
+        "dropout_rng": jax.random.key(0),
+        "broadcast_dropout": broadcast,
+    }
+    kept = attention(v, v, v, mask=SegmentMask(np.ones(40, np.int32)), **options) != 0
+    assert 0.45 < kept.mean() < 0.55 and (kept[:, 0] == kept[:, 1]).all() == broadcast
+
+
+def test_a_layer_with_dropout_draws_anew_at_each_call():
+    model, mask = enable_packing(layer(dropout_rate=0.5, deterministic=False)), SegmentMask(IDS)
+    assert not np.allclose(model(X, mask=mask), model(X, mask=mask))

@@ -27,6 +27,13 @@ def through_responses(model, ids, mask):
     return lambda: -hf.response_log_probs(model, ids, mask, responses).log_probs.mean()
 
 
+def through_shared(model, ids, mask):
+    ids, responses = ids * (mask.cumsum(1) > 3), mask * (mask.cumsum(1) > 1)
+    return lambda: (
+        -hf.response_log_probs(model, ids, mask, responses, share_prefixes=True)[0].mean()
+    )
+
+
 def through_collator(model, ids, mask):
     examples = [
         {"input_ids": row[real == 1]} for row, real in zip(ids.cpu(), mask.cpu(), strict=True)
@@ -39,7 +46,8 @@ def through_collator(model, ids, mask):
 # The last two are a step's waits and uploads. They come from planning and from checking the inputs.
 STEPS = {
     "llama": ("llama", "CausalLM", through_forward, 2, 9),
-    "llama, responses": ("llama", "CausalLM", through_responses, 7, 10),
+    "llama, responses": ("llama", "CausalLM", through_responses, 6, 10),
+    "llama, shared": ("llama", "CausalLM", through_shared, 8, 15),
     "llama, collated": ("llama", "CausalLM", through_collator, 0, 1),
     "mistral, in a window": ("mistral", "CausalLM", through_forward, 2, 9),
     "bert": ("bert", "MaskedLM", through_forward, 2, 9),

@@ -3,8 +3,10 @@
 import torch
 from torch import Tensor
 
-from jaxpack._core.attention import check_attention_shapes, read_window
+from jaxpack._core.attention import check_attention_shapes, check_sinks, read_dropout, read_soft_cap
 from jaxpack._core.checks import check_choice
+from jaxpack._core.shared_layout import PrefixTree
+from jaxpack._core.sight import read_sight
 from torch_bridge._interop.operators import on_values
 from torch_bridge._ops.arrays import tensor
 from torch_bridge._ops.attention import compiled
@@ -18,17 +20,22 @@ def segment_attention(
     q: Tensor,
     k: Tensor,
     v: Tensor,
-    segment_ids: Tensor,
+    segment_ids: Tensor | PrefixTree[Tensor],
     *,
     causal: bool = False,
     window: tuple[int, int] | None = None,
     scale: float | Tensor | None = None,
+    key_segment_ids: Tensor | None = None,
+    block_ids: Tensor | None = None,
+    soft_cap: float | None = None,
+    sinks: Tensor | None = None,
     dropout: float = 0.0,
     implementation: Implementation | None = None,
 ) -> Tensor:
     """Attention in which a token sees only its own segment. Filler gives zeros.
 
-    On CUDA and on Ascend it is one fused call. It works under `torch.compile(fullgraph=True)`.
+    On CUDA and on Ascend it is one fused call, except with `block_ids`, `soft_cap` or `sinks`. It
+    works under `torch.compile(fullgraph=True)`.
 
     >>> v = torch.tensor([2.0, 4.0, 10.0]).view(3, 1, 1)
     >>> segment_attention(0 * v, 0 * v, v, torch.tensor([1, 1, 2])).flatten()
@@ -36,14 +43,22 @@ def segment_attention(
 
     Args:
         q: `(*rows, tokens, heads, dim)`.
-        k: `(*rows, tokens, key_heads, dim)`, where `key_heads` divides `heads`.
-        v: `(*rows, tokens, key_heads, value_dim)`.
-        segment_ids: `(*rows, tokens)` integers, 0 on filler. The call does not wait for the device
-            if they are on the CPU, or on CUDA and come from `plan`.
+        k: `(*rows, key_tokens, key_heads, dim)`, where `key_heads` divides `heads`.
+        v: `(*rows, key_tokens, key_heads, value_dim)`.
+        segment_ids: `(*rows, tokens)` integers, 0 on filler. Or a `SharedLayout` or
+            its `branches`, with `causal`. The call does not wait for the device if all ids are on
+            the CPU, or on CUDA and come from a plan.
         causal: hide the tokens to a query's right.
-        window: how many slots a query sees to its `(left, right)`, besides its own.
+        window: how many slots a query sees to its `(left, right)`, besides its own. On branches it
+            counts positions.
         scale: multiplies the scores; `dim ** -0.5` by default. A tensor of one element gets a
             gradient.
+        key_segment_ids: `(*rows, key_tokens)`, for cross-attention to another packed buffer. A
+            query whose segment has no key gives zeros.
+        block_ids: `(*rows, tokens)`. Tokens of one segment that have the same id, other than 0,
+            see each other in spite of `causal` and `window`.
+        soft_cap: the scaled scores become `soft_cap * tanh(scores / soft_cap)`.
+        sinks: `(heads,)` logits that join the softmax's denominator. They get a gradient.
         dropout: the chance that each attention weight is dropped.
         implementation: `"varlen"` insists on a fused CUDA kernel, `"npu"` on Ascend's, and
             `"sdpa"` uses neither. By default the first of these that can run is taken.
@@ -52,11 +67,13 @@ def segment_attention(
         `(*rows, tokens, heads, value_dim)`, in the dtype of the inputs or of autocast.
 
     Raises:
-        ValueError: if the shapes do not fit together, or the named implementation cannot run.
+        ValueError: if the shapes or the options do not fit together, or the named implementation
+            cannot run.
         TypeError: if `q` does not hold floats, or `segment_ids` integers.
     """
-    q, k, v, ids = tensor("q", q), tensor("k", k), tensor("v", v), read_ids(segment_ids)
-    check_attention_shapes(q, k, v, ids)
+    q, k, v = tensor("q", q), tensor("k", k), tensor("v", v)
+    sight = read_sight(read_ids, segment_ids, key_segment_ids, block_ids, causal, window)
+    check_attention_shapes(q, k, v, sight.ids, sight.key_ids)
     if not q.is_floating_point():
         raise TypeError(f"q, k and v must be floats, got dtype {q.dtype}.")
     check_choice("implementation", implementation, tuple(KERNELS))
@@ -65,26 +82,21 @@ def segment_attention(
             raise ValueError(f"scale must be one number, got shape {tuple(scale.shape)}.")
         # The kernels take a plain number, which would lose the derivative.
         q, scale = q * scale.reshape(()), 1.0
-    options = read_options(causal, window, scale, dropout)
+    if sinks is not None:
+        check_sinks(sinks := tensor("sinks", sinks).to(q.device), q)
+    scale = None if scale is None else float(scale)
+    options = Options(*sight.reach, scale, read_dropout(dropout), read_soft_cap(soft_cap), sinks)
+    ids = sight.ids, sight.key_ids, sight.last_ids, sight.block_ids
     flat = in_one_dtype(*(x.flatten(0, -3) for x in (q, k, v)))
     if torch.compiler.is_compiling():
         out = compiled.attend(*flat, ids, options, implementation)
     else:
-        segments = on_values(segments_of, ids)
+        segments = on_values(segments_of, *ids)
         out = attend(*flat, segments, options, implementation).contiguous()
         if out.is_cuda and out.requires_grad and sum(segments.lengths) == segments.tokens:
             # The kernel keeps its output for the backward pass, and callers may write to theirs.
             out = out.clone()
     return out.view(*q.shape[:-1], v.shape[-1])
-
-
-def read_options(
-    causal: bool, window: tuple[int, int] | None, scale: float | None, dropout: float
-) -> Options:
-    if not 0 <= dropout < 1:
-        raise ValueError(f"dropout must be at least 0 and below 1, got {dropout}.")
-    left, right = read_window(window, causal)
-    return Options(left, right, None if scale is None else float(scale), float(dropout))
 
 
 def in_one_dtype(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:

@@ -30,7 +30,8 @@ def attend(
 def choose(name: str | None, q: Tensor, v: Tensor, segments: Segments, options: Options) -> Kernel:
     call, obstacles = make_call(q, segments, options), []
     for kernel in KERNELS[name]:
-        if not (obstacle := kernel.obstacle(call, q, v)):
+        lacking = None if kernel is tiled.KERNEL else call.needs_tiles
+        if not (obstacle := lacking or kernel.obstacle(call, q, v)):
             return kernel
         obstacles.append(obstacle)
     reasons = ", and ".join(dict.fromkeys(obstacles))
@@ -42,12 +43,13 @@ def run(
 ) -> Tensor:
     if not (segments.lengths and q.shape[1] and v.shape[2]):
         # Zeros that still depend on the inputs, so that each gets a gradient.
-        nothing = (q[:0].sum() + k[:0].sum() + v[:0].sum()).to(q.dtype)
+        nothing = sum(x[:0].sum().to(q.dtype) for x in (q, k, v, options.sinks) if x is not None)
         return nothing + q.new_zeros(*q.shape[:-1], v.shape[-1])
     if kernel is sdpa.KERNEL:
         segments = sdpa.in_best_order(segments, q)
     call = make_call(q, segments, options)
-    return call.segments.scatter(kernel.attend(call, *map(call.segments.gather, (q, k, v))))
+    placed = call.segments
+    return placed.scatter(kernel.attend(call, placed.gather(q), *map(placed.gather_keys, (k, v))))
 
 
 def make_call(q: Tensor, segments: Segments, options: Options) -> Call:

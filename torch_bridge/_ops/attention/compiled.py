@@ -1,7 +1,8 @@
 """Attention as a pair of operators, which `torch.compile` calls without looking inside.
 
 The segments are read only when the operators run, so a new batch compiles nothing. The flash kernel
-hands its backward pass what it needs. Any other, and flash with dropout, runs again there.
+hands its backward pass what it needs. Any other, and flash with dropout or with keys that are not
+the queries, runs again there.
 """
 
 import contextlib
@@ -11,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from jaxpack._core.host_segments import Segments
 from torch_bridge._interop import compat
 from torch_bridge._interop.operators import host_operator
 from torch_bridge._ops.attention import flash
@@ -19,30 +21,38 @@ from torch_bridge._ops.attention.kernel import Options
 from torch_bridge._ops.attention.known_ids import segments_of
 from torch_bridge._ops.attention.tiled import draw_seed
 
-_INPUTS, _TRIPLE = "Tensor q, Tensor k, Tensor v, Tensor ids", "(Tensor, Tensor, Tensor)"
-_OPTIONS = "Tensor? seed, SymInt? left, SymInt? right, float? scale, float dropout"
+_IDS = "Tensor ids, Tensor? key_ids, Tensor? last_ids, Tensor? block_ids"
+_INPUTS = f"Tensor q, Tensor k, Tensor v, Tensor? sinks, Tensor? seed, {_IDS}"
+_OPTIONS = "SymInt? left, SymInt? right, float? scale, float dropout, float? soft_cap"
+_RESULTS = "Tensor out, Tensor kept, Tensor ran"
 # In place of a kernel's index: flash ran, and left its log-totals for the backward pass.
 _FLASH_WITH_TOTALS = -1
 
 Triple = tuple[Tensor, Tensor, Tensor]
+Ids = tuple[Tensor, Tensor | None, Tensor | None, Tensor | None]
 
 
 def attend(
-    q: Tensor, k: Tensor, v: Tensor, ids: Tensor, options: Options, implementation: str | None
+    q: Tensor, k: Tensor, v: Tensor, ids: Ids, options: Options, implementation: str | None
 ) -> Tensor:
     seed = draw_seed() if options.dropout else None
-    return _forward(implementation, q, k, v, ids, seed, *options[:4])[0]
+    return _forward(implementation, q, k, v, options.sinks, seed, *ids, *options[:5])[0]
 
 
-@host_operator("attention", f"(str? name, {_INPUTS}, {_OPTIONS}) -> {_TRIPLE}")
-def _forward(
-    name: str | None, q: Tensor, k: Tensor, v: Tensor, ids: Tensor, seed: Tensor | None, *rest: Any
-) -> Triple:
+def _read(sinks: Tensor | None, seed: Tensor | None, *rest: Any) -> tuple[Segments, Options]:
+    """From the arguments that follow q, k and v."""
+    options = Options(*rest[4:])._replace(sinks=sinks, seed=None if seed is None else int(seed))
+    return segments_of(*rest[:4]), options
+
+
+@host_operator("attention", f"(str? name, {_INPUTS}, {_OPTIONS}) -> (Tensor, Tensor, Tensor)")
+def _forward(name: str | None, q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> Triple:
     """The output, flash's log-totals, and on the CPU which kernel ran."""
-    segments, options = segments_of(ids), _options(seed, *rest)
+    segments, options = _read(*rest)
     kernel = choose(name, q, v, segments, options)
     ran, kept = KERNELS[None].index(kernel), q.new_zeros(q.shape[1::-1], dtype=torch.float32)
-    if kernel is flash.KERNEL and seed is None and segments.lengths:
+    is_plain = segments.lengths and segments.keys is None and not options.dropout
+    if kernel is flash.KERNEL and is_plain:
         call = make_call(q, segments, options)
         out, log_totals = flash.forward(call, *map(call.segments.gather, (q, k, v)))
         out = call.segments.scatter(out)
@@ -64,37 +74,39 @@ def _forward_shapes(name: str | None, q: Tensor, k: Tensor, v: Tensor, *_: objec
     )
 
 
-@host_operator("attention_backward", f"(Tensor d_out, Tensor[] saved, {_OPTIONS}) -> {_TRIPLE}")
-def _backward(d_out: Tensor, saved: list[Tensor], seed: Tensor | None, *rest: Any) -> Triple:
-    out, kept, ran, q, k, v, ids = saved
-    segments, options = segments_of(ids), _options(seed, *rest)
+@host_operator(
+    "attention_backward", f"(Tensor d_out, {_RESULTS}, {_INPUTS}, {_OPTIONS}) -> Tensor[]"
+)
+def _backward(d_out: Tensor, out: Tensor, kept: Tensor, ran: Tensor, *inputs: Any) -> list[Tensor]:
+    """The gradients of q, k and v, and of the sinks if there are any."""
+    segments, options = _read(*inputs[3:])
     if ran == _FLASH_WITH_TOTALS:
-        call = make_call(q, segments, options)
-        real = map(call.segments.gather, (d_out, q, k, v, out))
+        call = make_call(inputs[0], segments, options)
+        real = map(call.segments.gather, (d_out, *inputs[:3], out))
         log_totals = kept[:, : call.segments.total].contiguous()
-        dq, dk, dv = map(call.segments.scatter, flash.backward(call, log_totals, *real))
-    else:
-        with compat.autograd_inside_operator(), _seeded(options.seed, q.device):
-            q, k, v = (x.detach().requires_grad_() for x in (q, k, v))
-            out = run(KERNELS[None][int(ran)], q, k, v, segments, options)
-            dq, dk, dv = torch.autograd.grad(out, (q, k, v), d_out)
-    return _own(dq), _own(dk), _own(dv)
+        return [_own(call.segments.scatter(x)) for x in flash.backward(call, log_totals, *real)]
+    with compat.autograd_inside_operator(), _seeded(options.seed, d_out.device):
+        q, k, v, *sinks = (x.detach().requires_grad_() for x in inputs[:4] if x is not None)
+        options = options._replace(sinks=next(iter(sinks), None))
+        out = run(KERNELS[None][int(ran)], q, k, v, segments, options)
+        gradients = torch.autograd.grad(out, (q, k, v, *sinks), d_out)
+    return list(map(_own, gradients))
 
 
 @_backward.register_fake
-def _backward_shapes(d_out: Tensor, saved: list[Tensor], *_: object) -> tuple[Tensor, ...]:
-    return tuple(x.new_empty(x.shape) for x in saved[3:6])
+def _backward_shapes(*arguments: Any) -> list[Tensor]:
+    return [x.new_empty(x.shape) for x in arguments[4:8] if x is not None]
 
 
 def _save(ctx: Any, inputs: tuple[object, ...], output: Triple) -> None:
-    ctx.options = inputs[6:]
+    ctx.options = inputs[10:]
     ctx.mark_non_differentiable(*output[1:])
-    ctx.save_for_backward(*output, *inputs[1:6])
+    ctx.save_for_backward(*output, *inputs[1:10])
 
 
 def _pull(ctx: Any, d_out: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
-    *saved, seed = ctx.saved_tensors
-    return None, *_backward(d_out, saved, seed, *ctx.options), *[None] * 6
+    gradients = _backward(d_out, *ctx.saved_tensors, *ctx.options)
+    return None, *gradients, *[None] * (len(ctx.needs_input_grad) - 1 - len(gradients))
 
 
 _forward.register_autograd(_pull, setup_context=_save)
@@ -104,10 +116,6 @@ def _own(x: Tensor) -> Tensor:
     """`x` laid out as the compiler was promised: contiguous, from the start of its memory."""
     is_plain = x.is_contiguous() and not x.storage_offset()
     return x if is_plain else x.clone(memory_format=torch.contiguous_format)
-
-
-def _options(seed: Tensor | None, *rest: Any) -> Options:
-    return Options(*rest)._replace(seed=None if seed is None else int(seed))
 
 
 @contextlib.contextmanager

@@ -48,7 +48,7 @@ def _fits_one_call(call: Call, heads: int, segments: int, tokens: int, longest: 
 def _parts(call: Call, heads: int) -> Iterator[PlacedSegments]:
     """Runs of segments, each as long as one call can take."""
     start = tokens = longest = 0
-    for at, length in enumerate(call.segments.lengths):
+    for at, length in enumerate(map(max, call.segments.lengths, call.segments.keys.lengths)):
         tokens, longest = tokens + length, max(longest, length)
         if at > start and not _fits_one_call(call, heads, at + 1 - start, tokens, longest):
             yield call.segments.part(start, at)
@@ -61,6 +61,8 @@ def _obstacle(call: Call, q: Tensor, v: Tensor) -> str | None:
         return reason
     if not compat.can_use_efficient(q.device, q.dtype, round_up(q.shape[2], 8), bool(call.dropout)):
         return f"torch has no memory-efficient kernel for {q.dtype} here"
+    if call.segments.has_other_keys and (call.dropout or call.has_window):
+        return "it has no dropout or window where queries and keys differ"
     longest = call.segments.longest
     if not _fits_one_call(call, q.shape[1], 1, longest, longest):
         return f"its dropout cannot count the scores of {longest} tokens in 32 bits"
@@ -68,22 +70,23 @@ def _obstacle(call: Call, q: Tensor, v: Tensor) -> str | None:
 
 
 def _attend(call: Call, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-    heads, segments = q.shape[1], call.segments
-    qkv = [aligned(repeat_heads(x, heads), round_up(x.shape[2], 8)) for x in (q, k, v)]
+    heads, dim, sides = q.shape[1], v.shape[2], (call.segments, call.segments.keys)
+    q, k, v = (aligned(repeat_heads(x, heads), round_up(x.shape[2], 8)) for x in (q, k, v))
     attend = _by_offsets if _takes_offsets(call) else _by_tiles
-    if _fits_one_call(call, heads, len(segments.lengths), segments.total, segments.longest):
-        return trimmed(attend(call, *qkv), v.shape[2])
+    if all(_fits_one_call(call, heads, len(x.lengths), x.total, x.longest) for x in sides):
+        return trimmed(attend(call, q, k, v), dim)
     calls = [dataclasses.replace(call, segments=part) for part in _parts(call, heads)]
-    pieces = (x.split_with_sizes([each.segments.total for each in calls]) for x in qkv)
-    return trimmed(torch.cat(list(map(attend, calls, *pieces))), v.shape[2])
+    queries = q.split_with_sizes([each.segments.total for each in calls])
+    others = (x.split_with_sizes([each.segments.keys.total for each in calls]) for x in (k, v))
+    return trimmed(torch.cat(list(map(attend, calls, queries, *others))), dim)
 
 
 def _by_offsets(call: Call, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    queries, keys = call.segments, call.segments.keys
     settings = compat.EfficientSettings(
         call.scale,
-        call.is_causal,
-        offsets=call.segments.offsets,
-        longest=call.segments.longest,
+        call.is_causal * (2 if queries.has_other_keys else 1),
+        spans=compat.Spans(queries.offsets, keys.offsets, queries.longest, keys.longest),
         window=None if call.left is None else call.left + 1,
     )
     return _Efficient.apply(settings, q[None], k[None], v[None])[0].squeeze(0)
@@ -98,7 +101,7 @@ def _by_tiles(call: Call, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     if not is_causal:
         bias = q.new_zeros(grid.hidden.shape).masked_fill_(grid.hidden, -torch.inf)
         bias = bias[:, None].expand(-1, q.shape[1], grid.queries.shape[1], -1)
-    settings = compat.EfficientSettings(call.scale, is_causal, call.dropout, bias)
+    settings = compat.EfficientSettings(call.scale, int(is_causal), call.dropout, bias)
     out = _Efficient.apply(settings, take(q, grid.queries), take(k, grid.keys), take(v, grid.keys))
     targets = grid.queries.masked_fill(grid.repeated, len(q))
     return spread_rows(out[0].flatten(0, 1), targets.flatten(), (len(q),))

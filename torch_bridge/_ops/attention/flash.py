@@ -38,11 +38,13 @@ def _dim(q: Tensor, v: Tensor) -> int:
 
 def _settings(call: Call) -> compat.FlashSettings:
     # At a longest of 1 the kernel takes a shortcut for decoding, which is not meant for training.
-    longest = max(call.segments.longest, 2)
+    queries, keys = call.segments, call.segments.keys
+    spans = compat.Spans(
+        queries.offsets, keys.offsets, max(queries.longest, 2), max(keys.longest, 2)
+    )
     window = (call.left, call.right) if call.has_window else (None, None)
     is_causal = call.is_causal and not call.has_window
-    offsets = call.segments.offsets
-    return compat.FlashSettings(offsets, longest, call.dropout, is_causal, call.scale, *window)
+    return compat.FlashSettings(spans, call.dropout, is_causal, call.scale, *window)
 
 
 def forward(call: Call, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:

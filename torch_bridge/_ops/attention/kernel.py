@@ -1,7 +1,8 @@
 """What an attention kernel is given, and what it provides.
 
 A kernel gets q, k and v as `(tokens, heads, dim)`, in one dtype, holding one segment after another
-and no filler. There is at least one token. k and v may have fewer heads.
+and no filler. There is at least one token. k and v may have fewer heads. Their segments may also
+have other lengths than q's, and then a causal mask or a window lines up their ends.
 """
 
 import dataclasses
@@ -21,6 +22,8 @@ class Options(NamedTuple):
     right: int | None
     scale: float | None
     dropout: float
+    soft_cap: float | None = None
+    sinks: Tensor | None = None
     seed: int | None = None
     """Makes dropout repeatable, for a backward pass that runs the kernel again."""
 
@@ -34,14 +37,16 @@ class Call:
     right: int | None
     scale: float
     dropout: float
+    soft_cap: float | None
+    sinks: Tensor | None
     seed: int | None
 
     @classmethod
     def of(cls, segments: PlacedSegments, options: Options, dim: int) -> "Call":
-        span = segments.longest if segments.adjacent else segments.tokens
+        span = segments.keys.longest if segments.adjacent else segments.tokens
         left, right = (None if side and side >= span - 1 else side for side in options[:2])
         scale = dim**-0.5 if options.scale is None else options.scale
-        return cls(segments, left, right, scale, options.dropout, options.seed)
+        return cls(segments, left, right, scale, *options[3:])
 
     @property
     def is_causal(self) -> bool:
@@ -55,6 +60,14 @@ class Call:
     def has_gaps_in_window(self) -> bool:
         """A window counts slots. Once the gaps are closed, counting tokens gives another one."""
         return self.has_window and not self.segments.adjacent
+
+    @property
+    def needs_tiles(self) -> str | None:
+        """Why only the tiled kernel can run this call: torch's operators lack these options."""
+        blocks = None if (self.left, self.right) == (None, None) else self.segments.blocks
+        asked = {"block_ids": blocks, "soft_cap": self.soft_cap, "sinks": self.sinks}
+        names = [name for name, value in asked.items() if value is not None]
+        return f"it does not take {' or '.join(names)}" if names else None
 
 
 GAPS_IN_WINDOW = "it cannot apply a window to segments whose tokens are not adjacent"

@@ -10,7 +10,7 @@ from jaxpack._core.host_segments import Segments
 from jaxpack._core.primitives import int32_offsets
 from torch_bridge._interop.exchange import upload
 from torch_bridge._ops.attention.tiles import Tiles, cut
-from torch_bridge._ops.moves import spread_rows
+from torch_bridge._ops.moves import repeat_rows, spread_rows
 
 
 class PlacedSegments:
@@ -25,8 +25,25 @@ class PlacedSegments:
         self._offsets = int32_offsets(np.array(self.lengths, np.int32))
         self.order = None if segments.order is None else self._upload(segments.order)
         self.offsets = self._upload(self._offsets)
+        self.blocks = None if segments.blocks is None else self._upload(segments.blocks)
+        keys = segments.keys
+        self._keys = None if keys is None else PlacedSegments(keys, device, on_cuda)
         self._on_cuda = on_cuda
         self.part, self.tiles = functools.cache(self._part), functools.cache(self._tiles)
+
+    @property
+    def has_other_keys(self) -> bool:
+        return self._keys is not None
+
+    @property
+    def keys(self) -> "PlacedSegments":
+        return self._keys or self
+
+    def gather_keys(self, x: Tensor) -> Tensor:
+        """As `gather`, for k and v. A shared prefix comes once for each branch."""
+        if self._keys is not None and self._keys.order is not None:
+            return repeat_rows(x, self._keys.order)
+        return self.keys.gather(x)
 
     def gather(self, x: Tensor) -> Tensor:
         """From the buffer's slots to one segment after another, without filler."""
@@ -46,13 +63,15 @@ class PlacedSegments:
         """Segments `start` to `stop`, for a kernel that takes them apart once they are gathered."""
         order, (first, end) = self.on_host.order, self._offsets[[start, stop]]
         slots = None if order is None or self.adjacent else order[first:end]
-        segments = Segments(self.lengths[start:stop], self.tokens, slots, self.adjacent)
+        keys = None if self._keys is None else Segments.from_lengths(self._keys.lengths[start:stop])
+        segments = Segments(self.lengths[start:stop], self.tokens, slots, self.adjacent, keys)
         return PlacedSegments(segments, self.device, self._on_cuda)
 
     def _tiles(self, size: int, left: int | None, right: int | None) -> Tiles:
         """Each segment in tiles of at most `size` queries, with the keys that they may see."""
-        spans = cut(self._offsets, size, left, right)
-        return Tiles(spans, self._upload(spans), None if self.adjacent else self.order, left, right)
+        spans = cut(self._offsets, self.keys._offsets, self.on_host.blocks, size, left, right)
+        slots = None if self.adjacent else self.order
+        return Tiles(spans, self._upload(spans), slots, self.blocks, left, right)
 
 
 def place(segments: Segments, like: Tensor) -> PlacedSegments:

@@ -10,12 +10,12 @@ import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
-from jaxpack._core.attention import within_reach
 from jaxpack._core.host_segments import Segments
+from jaxpack._core.sight import within_reach
 from torch_bridge._interop import compat
 from torch_bridge._ops.attention.kernel import Call, Kernel, repeat_heads
 
-# Up to this length a segment may have its whole matrix of scores, or of a mask, in memory.
+# With up to this many queries a segment may hold its whole matrix of scores, or a mask.
 MAX_UNFUSED_LENGTH = 512
 # One kernel call costs about as much as gathering this many elements of q, k, v and the output.
 _ELEMENTS_PER_CALL = 25_000
@@ -25,6 +25,8 @@ _cudnn_lock = threading.Lock()
 
 def in_best_order(segments: Segments, q: Tensor) -> Segments:
     """The segments sorted by length, if the calls that this saves outweigh moving them."""
+    if segments.keys is not None or segments.blocks is not None:
+        return segments
     saved_calls = len(segments.batches) - len(set(segments.lengths))
     return segments.by_length if saved_calls * _ELEMENTS_PER_CALL > q.numel() else segments
 
@@ -38,7 +40,8 @@ def _obstacle(call: Call, q: Tensor, v: Tensor) -> str | None:
         is_fused = compat.can_use_efficient(q.device, q.dtype, q.shape[2], bool(call.dropout))
     else:
         is_fused = q.is_cpu and not call.dropout
-    if is_fused and q.shape[2] == v.shape[2] and not call.has_window:
+    long = (shape for _, *shape in call.segments.on_host.batches if shape[0] > MAX_UNFUSED_LENGTH)
+    if is_fused and q.shape[2] == v.shape[2] and not any(_needs_mask(call, *x) for x in long):
         return None
     return "its memory would grow with the square of a segment's length"
 
@@ -52,14 +55,16 @@ def _attend(call: Call, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     else:
         k, v = repeat_heads(k, q.shape[1]), repeat_heads(v, q.shape[1])
     batches = call.segments.on_host.batches
-    sizes = [count * length for count, length in batches]
+    sizes = [count * queries for count, queries, _ in batches]
+    key_sizes = [count * keys for count, _, keys in batches]
     # One split, where a slice for each batch would fill a whole gradient for each batch.
-    parts = (_fused_layout(x).split_with_sizes(sizes) for x in (q, k, v))
+    q, k, v = map(_fused_layout, (q, k, v))
+    parts = q.split_with_sizes(sizes), *(x.split_with_sizes(key_sizes) for x in (k, v))
     outputs, start = [], 0
     with _without_cudnn() if q.is_cuda else contextlib.nullcontext():
         for shape, *qkv in zip(batches, *parts, strict=True):
             mask = _mask(call, start, *shape)
-            query, key, value = (x.unflatten(0, shape).transpose(1, 2) for x in qkv)
+            query, key, value = (x.unflatten(0, (shape[0], -1)).transpose(1, 2) for x in qkv)
             out = attend(query, key, value, mask, is_causal=mask is None and call.is_causal)
             outputs.append(out.transpose(1, 2).flatten(0, 1))
             start += len(outputs[-1])
@@ -75,16 +80,23 @@ def _fused_layout(x: Tensor) -> Tensor:
     return x if is_plain else x.clone(memory_format=torch.contiguous_format)
 
 
-def _mask(call: Call, start: int, count: int, length: int) -> Tensor | None:
-    """Who sees whom in `count` segments from token `start`, if the window hides anything."""
+def _needs_mask(call: Call, queries: int, keys: int) -> bool:
+    """The operator's own causal mask lines up the first query with the first key."""
+    hides = any(side is not None and side < keys - 1 for side in (call.left, call.right or None))
+    return hides or call.has_gaps_in_window or (call.is_causal and queries != keys)
+
+
+def _mask(call: Call, start: int, count: int, queries: int, keys: int) -> Tensor | None:
+    """Who sees whom in `count` segments from token `start`, if the operator needs to be told."""
     segments = call.segments
-    if call.has_gaps_in_window and segments.order is not None:
-        slots = segments.order[start : start + count * length].view(count, 1, length)
-    elif any(side is not None and side < length - 1 for side in (call.left, call.right or None)):
-        slots = torch.arange(length, device=segments.device).view(1, 1, length)
-    else:
+    if not _needs_mask(call, queries, keys):
         return None
-    return cast(Tensor, within_reach(slots[..., None], slots[..., None, :], call.left, call.right))
+    if call.has_gaps_in_window and segments.order is not None:
+        slots = segments.order[start : start + count * keys].view(count, 1, keys)
+    else:
+        slots = torch.arange(keys, device=segments.device).view(1, 1, keys)
+    rows = slots[..., keys - queries :, None]
+    return cast(Tensor, within_reach(rows, slots[..., None, :], call.left, call.right))
 
 
 @contextlib.contextmanager

@@ -18,19 +18,30 @@ _TILE = 128
 # The scores held at once: few enough for a CPU's cache, and enough to keep an accelerator busy.
 _CPU_SCORES, _DEVICE_SCORES = 1 << 20, 1 << 26
 
+Inputs = tuple[Tensor, Tensor, Tensor, Tensor | None]
+"""q, k, v and the sinks."""
+
 
 class _Step:
     """One grid of tiles. Its tensors are `(tiles, key_heads, rows, dim)`, in float32 or wider."""
 
     def __init__(
-        self, call: Call, grid: Grid, q: Tensor, k: Tensor, v: Tensor, noise: torch.Generator | None
+        self, call: Call, grid: Grid, inputs: Inputs, noise: torch.Generator | None
     ) -> None:
+        q, k, v, sinks = inputs
         self.grid, self.key_heads = grid, k.shape[1]
         self.q = self.take(q, grid.queries) * call.scale
         self.k, self.v = self.take(k, grid.keys), self.take(v, grid.keys)
         scores = (self.q @ self.k.mT).unflatten(2, (-1, grid.queries.shape[1]))
+        if call.soft_cap is not None:
+            self.bent = (scores / call.soft_cap).tanh()
+            scores = self.bent * call.soft_cap
         scores.masked_fill_(grid.hidden[:, None, None], -torch.inf)
-        self.weights = self.kept = scores.flatten(2, 3).softmax(-1)
+        weights = scores.softmax(-1)
+        if sinks is not None:
+            lead = scores.logsumexp(-1, keepdim=True) - sinks.view(self.key_heads, -1, 1, 1)
+            weights, self.sunk = weights * lead.sigmoid(), (-lead).sigmoid()
+        self.weights = self.kept = weights.flatten(2, 3)
         if noise is not None:
             keep = torch.empty_like(self.weights).bernoulli_(1 - call.dropout, generator=noise)
             self.kept = self.weights * keep.div_(1 - call.dropout)
@@ -49,12 +60,13 @@ class _Step:
         return tiles.unflatten(2, (-1, repeated.shape[3])).masked_fill(repeated, 0).flatten(2, 3)
 
 
-def _steps(call: Call, q: Tensor, k: Tensor, v: Tensor) -> Iterator[_Step]:
+def _steps(call: Call, inputs: Inputs) -> Iterator[_Step]:
+    q = inputs[0]
     is_random = call.seed is not None and not q.is_meta
     noise = torch.Generator(q.device).manual_seed(call.seed or 0) if is_random else None
     scores = (_CPU_SCORES if q.is_cpu else _DEVICE_SCORES) // q.shape[1]
     for grid in call.segments.tiles(_TILE, call.left, call.right).grids(scores):
-        yield _Step(call, grid, q, k, v, noise)
+        yield _Step(call, grid, inputs, noise)
 
 
 def _wide(x: Tensor) -> torch.dtype:
@@ -69,32 +81,38 @@ class _Tiled(torch.autograd.Function):
     generate_vmap_rule = True
 
     @staticmethod
-    def forward(call: Call, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    def forward(call: Call, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None) -> Tensor:
         out = q.new_zeros(*q.shape[:2], v.shape[2], dtype=_wide(q))
         with _without_autocast(q):
-            for step in _steps(call, q, k, v):
+            for step in _steps(call, (q, k, v, sinks)):
                 step.add(out, step.grid.queries, step.without_repeats(step.kept @ step.v))
         return out.to(q.dtype)
 
     @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Call, Tensor, Tensor, Tensor], _: Tensor) -> None:
-        ctx.call, *qkv = inputs
-        ctx.save_for_backward(*qkv)
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], _: Tensor) -> None:
+        ctx.call, *tensors = inputs
+        ctx.save_for_backward(*tensors)
 
     @staticmethod
     def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
-        q, k, v = ctx.saved_tensors
+        q, k, v, sinks = ctx.saved_tensors
         dq, dk, dv = (d_out.new_zeros(x.shape, dtype=_wide(x)) for x in (q, k, v))
+        d_sinks = None if sinks is None else d_out.new_zeros(sinks.shape, dtype=sinks.dtype)
         with _without_autocast(q):
-            for step in _steps(ctx.call, q, k, v):
+            for step in _steps(ctx.call, (q, k, v, sinks)):
                 queries, keys = step.grid.queries, step.grid.keys
                 d_tiles = step.without_repeats(step.take(d_out, queries))
                 shares = step.kept * (d_tiles @ step.v.mT)
-                d_scores = shares.addcmul(step.weights, shares.sum(-1, keepdim=True), value=-1)
+                totals = shares.sum(-1, keepdim=True)
+                d_scores = shares.addcmul(step.weights, totals, value=-1)
+                if ctx.call.soft_cap is not None:
+                    d_scores = d_scores * (1 - step.bent.square()).flatten(2, 3)
+                if d_sinks is not None:
+                    d_sinks -= (step.sunk * totals.view_as(step.sunk)).sum((0, 3, 4)).flatten()
                 step.add(dq, queries, d_scores @ step.k * ctx.call.scale)
                 step.add(dk, keys, d_scores.mT @ step.q)
                 step.add(dv, keys, step.kept.mT @ d_tiles)
-        return None, dq.to(q.dtype), dk.to(q.dtype), dv.to(q.dtype)
+        return None, dq.to(q.dtype), dk.to(q.dtype), dv.to(q.dtype), d_sinks
 
 
 def draw_seed() -> Tensor:
@@ -105,7 +123,8 @@ def draw_seed() -> Tensor:
 def _attend(call: Call, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     if call.dropout and call.seed is None:
         call = dataclasses.replace(call, seed=int(draw_seed()))
-    return _Tiled.apply(call, q, k, v)
+    sinks = None if call.sinks is None else call.sinks.to(_wide(q)).contiguous()
+    return _Tiled.apply(call, q, k, v, sinks)
 
 
 KERNEL = Kernel(lambda call, q, v: None, _attend)

@@ -11,21 +11,49 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from jaxpack._core.attention import within_reach
-from jaxpack._core.primitives import int32_offsets
+from jaxpack._core.primitives import extreme_by_id, int32_offsets
+from jaxpack._core.segments import ids_from_offsets
+from jaxpack._core.sight import in_one_block, within_reach
 from jaxpack._core.sizes import round_up
 
 
-def cut(offsets: np.ndarray, size: int, left: int | None, right: int | None) -> np.ndarray:
-    """`(tiles, 4)`: each tile's first query, queries, first key and keys. The widest come first."""
+def cut(
+    offsets: np.ndarray,
+    key_offsets: np.ndarray,
+    blocks: np.ndarray | None,
+    size: int,
+    left: int | None,
+    right: int | None,
+) -> np.ndarray:
+    """`(tiles, 5)`, the widest first: first query, queries, first key, keys, and a shift.
+
+    The shift takes a query to the key that it is lined up with.
+    """
     counts = -(-np.diff(offsets) // size)
-    starts, ends = (x.astype(np.int64).repeat(counts) for x in (offsets[:-1], offsets[1:]))
+    starts, ends, key_starts, key_ends = (
+        x.astype(np.int64).repeat(counts)
+        for x in (offsets[:-1], offsets[1:], key_offsets[:-1], key_offsets[1:])
+    )
     queries = starts + size * (np.arange(len(starts)) - int32_offsets(counts)[:-1].repeat(counts))
-    query_ends = np.minimum(queries + size, ends)
-    keys = starts if left is None else np.maximum(queries - left, starts)
-    key_ends = ends if right is None else np.minimum(query_ends + right, ends)
-    spans = np.stack([queries, query_ends - queries, keys, key_ends - keys], axis=1)
+    query_ends, shifts = np.minimum(queries + size, ends), key_ends - ends
+    keys = key_starts if left is None else np.maximum(queries + shifts - left, key_starts)
+    stops = key_ends if right is None else np.minimum(query_ends + shifts + right, key_ends)
+    if blocks is not None:
+        first, last = _block_ends(offsets, blocks)
+        keys = np.minimum(keys, np.minimum.reduceat(first, queries))
+        stops = np.maximum(stops, np.maximum.reduceat(last, queries) + 1)
+    spans = np.stack([queries, query_ends - queries, keys, stops - keys, shifts], axis=1)
     return spans[np.argsort(-spans[:, 3], kind="stable")]
+
+
+def _block_ends(offsets: np.ndarray, blocks: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The first and the last token of each token's block. Outside a block, the token itself."""
+    tokens = np.arange(len(blocks))
+    names = ids_from_offsets(offsets, len(blocks)) * np.int64(len(blocks))
+    names += np.unique(blocks, return_inverse=True)[1]
+    _, firsts, numbers = np.unique(names, return_index=True, return_inverse=True)
+    lasts = extreme_by_id(tokens, numbers, len(firsts), largest=True, empty=0)
+    return np.where(blocks, firsts[numbers], tokens), np.where(blocks, lasts[numbers], tokens)
 
 
 class Grid(NamedTuple):
@@ -48,6 +76,7 @@ class Tiles:
     spans: np.ndarray
     on_device: Tensor
     slots: Tensor | None
+    blocks: Tensor | None
     left: int | None
     right: int | None
 
@@ -61,16 +90,17 @@ class Tiles:
 
     def grid(self, part: slice = slice(None), multiple: int = 1) -> Grid:
         """One grid for `part` of the tiles, whose number of keys is a `multiple`."""
-        _, height, _, width = self.spans[part].max(axis=0).tolist()
-        first_query, query_count, first_key, key_count = self.on_device[part].split(1, dim=1)
+        _, height, _, width, _ = self.spans[part].max(axis=0).tolist()
+        first_query, query_count, first_key, key_count, shift = self.on_device[part].split(1, dim=1)
         queries, repeated = _tokens(first_query, query_count, height)
         keys, is_spare = _tokens(first_key, key_count, round_up(width, multiple))
         hidden = is_spare[:, None]
         if self.left is not None or self.right is not None:
             rows, columns = (x if self.slots is None else self.slots[x] for x in (queries, keys))
-            hidden = hidden | ~within_reach(
-                rows[..., None], columns[:, None], self.left, self.right
-            )
+            near = within_reach((rows + shift)[..., None], columns[:, None], self.left, self.right)
+            if self.blocks is not None:
+                near |= in_one_block(self.blocks[queries][..., None], self.blocks[keys][:, None])
+            hidden = hidden | ~near
         return Grid(queries, keys, repeated, hidden)
 
 

@@ -101,6 +101,38 @@ def test_past_a_limit_the_default_falls_back_and_the_name_is_refused(name, argum
             lowered(attend(name), platform, shapes(**arguments))
 
 
+ONES = np.ones(79, np.int32)
+EXTRAS = {
+    "branches": lambda _: {
+        "segment_ids": jaxpack.plan_shared(ONES[None], ONES[None]).branches,
+        "causal": True,
+    },
+    "key_segment_ids": lambda _: {"key_segment_ids": ONES},
+    "block_ids": lambda _: {"block_ids": ONES, "causal": True},
+    "a traced window": lambda ids: {"window": ids[:2]},
+    "soft_cap": lambda _: {"soft_cap": 30.0},
+    "dropout": lambda _: {"dropout": 0.1, "dropout_key": jax.random.key(0)},
+}
+
+
+@each_kernel
+@pytest.mark.parametrize("extra", EXTRAS)
+def test_an_option_that_a_kernel_lacks_falls_back_and_is_refused_by_name(name, platform, extra):
+    def kernels(implementation):
+        def run(q, k, v, ids):
+            return attend(implementation)(q, k, v, **{"segment_ids": ids} | EXTRAS[extra](ids))
+
+        return kernels_in(lowered(run, platform, shapes(tokens=(79,))))
+
+    if (name, extra) == ("splash", "soft_cap"):
+        assert kernels(None) == [name]
+        return
+    with pytest.warns(UserWarning, match=f"falls back.*does not take {extra}"):
+        assert kernels(None) == []
+    with pytest.raises(ValueError, match=f"does not take {extra}"):
+        kernels(name)
+
+
 @each_kernel
 def test_old_hardware_falls_back_and_is_refused_by_name(name, platform):
     old = SimpleNamespace(compute_capability="7.5", device_kind="TPU v3")

@@ -3,6 +3,7 @@
 import functools
 from unittest import mock
 
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -10,8 +11,9 @@ import pytest
 from jax.sharding import AxisType, PartitionSpec
 
 import jaxpack
+from jaxpack._core.sight import Sight
 from jaxpack._jax.attention import choice, masking, pallas, splash
-from jaxpack._jax.attention.kernel import Options
+from jaxpack._jax.attention.kernel import Inputs, Options
 from tests.jaxpack.jax.attention.interpreter import assert_close, inputs, runnable, with_gradients
 
 # Five tiles of splash's smallest size and part of a sixth, which takes two widths of its table.
@@ -50,6 +52,23 @@ def test_every_layout_matches_dense(name, options):
     fused, dense = with_gradients(name, **options), with_gradients("dense", **options)
     for ids in LAYOUTS.values():
         assert_close(fused(ids, *arrays), dense(ids, *arrays))
+
+
+def test_sinks_and_the_extras_that_a_kernel_has_match_dense(name):
+    *qkv, d_out = inputs(SHORT.shape)
+    options = {"soft_cap": 0.7} if name == "splash" else {}
+
+    @functools.partial(jax.jit, static_argnums=0)
+    def run(implementation):
+        def attend(sinks, *qkv):
+            return jaxpack.segment_attention(
+                *qkv, SHORT, sinks=sinks, implementation=implementation, **options
+            )
+
+        out, pull = jax.vjp(attend, jnp.array([3.0, -1.0]), *qkv)
+        return out, pull(d_out)
+
+    chex.assert_trees_all_close(run(name), run("dense"), atol=2e-5)
 
 
 def test_one_token_attends_to_itself(name):
@@ -131,17 +150,16 @@ def test_hidden_tiles_are_never_read(name, ids, reach, monkeypatch):
         "_carefully_if_needed",
         lambda loop, step, start: loop(functools.partial(step, False), start),
     )
-    monkeypatch.setattr(masking, "cleaned", lambda ids, *qkv: qkv)
-    kernel, options = choice._module(name).KERNEL, Options(reach, reach, 1.0)
+    monkeypatch.setattr(masking, "cleaned", lambda inputs: inputs)
+    kernel, options = choice._module(name).KERNEL, Options(1.0)
     middle = np.arange(384) // 128 == 1
     q, k, v, d_out = (np.where(middle[:, None, None], x, np.nan) for x in inputs(ids.shape))
 
     @jax.jit
     def run(q, k, v, d_out):
-        out, log_totals = kernel.forward(options, jnp.asarray(ids)[None], q, k, v)
-        return out, *kernel.backward(
-            options, jnp.asarray(ids)[None], q, k, v, out, log_totals, d_out
-        )
+        given = Inputs(q, k, v, Sight(jnp.asarray(ids)[None], reach=(reach, reach)))
+        out, log_totals = kernel.forward(options, given)
+        return out, *kernel.backward(options, given, out, log_totals, d_out)
 
     for (result,) in run(q[None, :, None], k[None], v[None], d_out[None, :, None]):
         assert np.isfinite(result[middle]).all()

@@ -2,6 +2,7 @@
 
 import functools
 import re
+from operator import itemgetter
 
 import chex
 import jax
@@ -9,8 +10,10 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jaxpack import segment_attention
-from jaxpack._jax.attention.ranges import key_ranges
+from jaxpack import plan_shared, segment_attention
+from jaxpack._core.sight import Sight
+from jaxpack._jax.attention.ranges import Schedule, key_ranges
+from jaxpack._jax.sight import read_jax_sight
 from tests import reference
 from tests.backends import ints, normal
 from tests.compilations import compilations
@@ -81,16 +84,93 @@ def test_only_the_keys_of_a_tiles_own_segments_are_read():
     ids = ints(np.repeat([2, 1, 0, 3], [3, 5, 4, 4]))
 
     def ranges(*reach):
-        return np.transpose(key_ranges(jnp.asarray(ids), 4, *reach)).tolist()
+        return np.transpose(key_ranges(Sight(jnp.asarray(ids), reach=reach), 4)).tolist()
 
     assert ranges(None, None) == [[0, 8], [3, 8], [16, 0], [12, 16]]
     assert ranges(0, 0) == [[0, 4], [4, 8], [16, 0], [12, 16]]
 
 
-def test_no_array_is_quadratic_in_the_tokens():
+@pytest.mark.parametrize(
+    ("window", "expected"),
+    [
+        (None, [[0], [0, 4], [0, 4, 8], [0, 4, 12], [16]]),
+        ((4, 0), [[0], [0, 4], [4, 8], [4, 12], [16]]),
+    ],
+)
+def test_other_branches_are_not_read(window, expected):
+    ids = ints([[1] * 8 + [2] * 4, [1] * 8 + [3] * 4, [5] * 4 + [0] * 8])
+    sight = read_jax_sight(plan_shared(ids, ids != 0).branches, None, None, True, window)
+    schedule = Schedule(sight, 4)
+    visits = [schedule.visits(jax.tree.map(itemgetter(i), schedule.entries)) for i in range(5)]
+    assert [[int(first_key(i)) for i in range(steps)] for steps, first_key in visits] == expected
+
+
+def test_local_and_global_layers_share_one_scan():
+    def program(q, k, v, scanned):
+        def layer(q, left):
+            return segment_attention(q, k, v, IDS, causal=True, window=(left, 0)), None
+
+        lefts = [3, 2**31 - 1, 70]
+        if scanned:
+            return jax.lax.scan(layer, q, jnp.array(lefts))[0]
+        return functools.reduce(lambda q, left: layer(q, left)[0], lefts, q)
+
+    got, expected = (with_gradients(functools.partial(program, scanned=s), Q, K, V) for s in (1, 0))
+    chex.assert_trees_all_close(got, expected, atol=1e-5)
+
+
+def test_a_traced_window_below_zero_gives_nan_and_a_concrete_one_an_error():
+    def attend(window):
+        return segment_attention(Q, K, V, IDS, causal=True, window=window)
+
+    assert np.isnan(jax.jit(attend)(jnp.array([-1, 0]))).all()
+    with pytest.raises(ValueError, match="window must be"):
+        attend(jnp.array([-1, 0]))
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"causal": True, "soft_cap": 2.0, "sinks": np.arange(4.0)}, {"key_segment_ids": IDS[::-1]}],
+)
+def test_both_passes_drop_the_weights_that_dense_attention_drops(options):
+    options = {"dropout": 0.3, "dropout_key": jax.random.key(1), **options}
+    got, expected = (run(IDS, Q, K, V, implementation=i, **options) for i in ("xla", "dense"))
+    chex.assert_trees_all_close(got, expected, atol=1e-5)
+
+
+def test_dropout_differs_between_keys_rows_heads_and_slots_and_keeps_the_mean():
+    def weights(key):
+        v = jnp.broadcast_to(jnp.eye(100)[None, :, None], (2, 100, 2, 100))
+        ids = np.ones((2, 100), np.int32)
+        return segment_attention(0 * v, 0 * v, v, ids, dropout=0.25, dropout_key=key)
+
+    found = jax.vmap(weights)(jax.random.split(jax.random.key(0)))
+    np.testing.assert_allclose(np.unique(found), [0, 0.01 / 0.75], rtol=1e-5)
+    kept = np.asarray(found != 0)
+    assert abs(kept.mean() - 0.75) < 0.01
+    for axis in range(kept.ndim):
+        assert abs((kept & np.roll(kept, 1, axis)).mean() - 0.75**2) < 0.01
+    with pytest.raises(ValueError, match="needs a dropout_key"):
+        weights(None)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        lambda ids: {},
+        lambda ids: {
+            "segment_ids": plan_shared(ids[None], ids[None], capacity=4096).branches,
+            "causal": True,
+        },
+        lambda ids: {"key_segment_ids": ids, "dropout": 0.1, "dropout_key": jax.random.key(0)},
+        lambda ids: {"block_ids": ids, "window": ids[:2], "soft_cap": 1.0, "sinks": jnp.ones(1)},
+    ],
+)
+def test_no_array_is_quadratic_in_the_tokens(options):
     def largest_array(name):
         x, ids = jnp.zeros((4096, 1, 8)), jnp.ones(4096, jnp.int32)
-        loss = jax.grad(lambda x, ids: segment_attention(x, x, x, ids, implementation=name).sum())
+        attend = functools.partial(segment_attention, implementation=name)
+        loss = jax.grad(lambda x, ids: attend(x, x, x, **{"segment_ids": ids} | options(ids)).sum())
         shapes = re.findall(r"tensor<((?:\d+x)+)", jax.jit(loss).lower(x, ids).as_text())
         return max(np.prod([int(n) for n in shape.split("x")[:-1]]) for shape in shapes)
 

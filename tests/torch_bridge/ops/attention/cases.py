@@ -24,6 +24,23 @@ REACHES = {
 }
 
 
+def tree(seed, device="cpu"):
+    """Two prompts with three responses each, in a buffer of 180."""
+    ids = torch.tensor(np.random.default_rng(seed).integers(1, 99, (6, 50)))
+    ids[:3, : 30 + seed], ids[3:, :35] = ids[0, : 30 + seed].clone(), 7
+    return torch_bridge.plan_shared(ids.to(device), (ids != 0).to(device), capacity=180).branches
+
+
+KINDS = {
+    "branches": lambda seed: (tree(seed), {"causal": True}),
+    "branches in a window": lambda seed: (tree(seed), {"causal": True, "window": (25, 0)}),
+    "cross": lambda seed: (GAPS, {"key_segment_ids": runs([3, 1, 2], [99, 70 + seed, 11 - seed])}),
+    "blocks": lambda seed: (GAPS, {"causal": True, "block_ids": SCATTERED.roll(seed)}),
+    "capped": lambda seed: (GAPS.roll(seed), {"soft_cap": 2.0, "sinks": torch.arange(4.0)}),
+}
+"""`seed -> (ids, options)`, for 180 slots."""
+
+
 def inputs(tokens, dtype=torch.float32, device="cpu", heads=4, key_heads=2, dim=8, value_dim=8):
     """`q, k, v, d_out`"""
     shapes = (heads, dim), (key_heads, dim), (key_heads, value_dim), (heads, value_dim)
@@ -42,12 +59,14 @@ def with_gradients(attend, tensors, ids, **options):
 def dense(q, k, v, ids, **options):
     k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
     scores = torch.einsum("qhd,khd->hqk", q, k) * q.shape[2] ** -0.5
-    weights = scores.masked_fill(~torch_bridge.segment_mask(ids, **options), -torch.inf).softmax(-1)
-    return torch.einsum("hqk,khd->qhd", weights, v) * (ids != 0)[:, None, None]
+    is_real = getattr(ids, "ids", ids) != 0
+    seen = torch_bridge.segment_mask(ids, **options) | ~is_real[:, None]
+    weights = scores.masked_fill(~seen, -torch.inf).softmax(-1)
+    return torch.einsum("hqk,khd->qhd", weights, v) * is_real[:, None, None]
 
 
 def assert_matches_dense(results, tensors, ids, **options):
-    expected = with_gradients(dense, [x.cpu().double() for x in tensors], ids.cpu(), **options)
+    expected = with_gradients(dense, [x.cpu().double() for x in tensors], ids.to("cpu"), **options)
     tolerance = max(2e-5, 4 * torch.finfo(tensors[0].dtype).eps)
     assert {x.dtype for x in results} == {tensors[0].dtype}
     got = [x.cpu().double() for x in results]
@@ -56,7 +75,7 @@ def assert_matches_dense(results, tensors, ids, **options):
 
 def assert_dropout_is_one_mask(attend, ids, dtype, device, **options):
     """With v the identity, the output is the weights that dropout left. Gradients must follow."""
-    tokens, torch_dtype = len(ids), {"dtype": dtype, "device": device}
+    tokens, torch_dtype = ids.shape[0], {"dtype": dtype, "device": device}
     q, k, _, d_out = inputs(tokens, heads=2, key_heads=2, value_dim=tokens, **torch_dtype)
     v = torch.eye(tokens)[:, None].repeat(1, 2, 1).to(dtype).to(device)
     got = with_gradients(attend, (q, k, v, d_out), ids.to(device), dropout=0.25, **options)

@@ -14,7 +14,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from tests.torch_bridge.ops.attention import cases
 from tests.torch_bridge.ops.attention.cases import assert_matches_dense, inputs, with_gradients
-from torch_bridge import segment_attention
+from torch_bridge import plan_shared, segment_attention
 from torch_bridge._interop import compat
 from torch_bridge._ops.attention import choice, sdpa, tiled
 
@@ -60,8 +60,9 @@ class Arguments(TorchDispatchMode):
 
 
 def test_the_calls_of_the_cuda_operators_fit_this_release_of_torch():
-    flash = compat.FlashSettings(IDS, 5, 0.25, False, 2.0, 3, None)
-    efficient = compat.EfficientSettings(2.0, True, 0.25, offsets=IDS, longest=5, window=3)
+    spans = compat.Spans(IDS, IDS, 4, 5)
+    flash = compat.FlashSettings(spans, 0.25, False, 2.0, 3, None)
+    efficient = compat.EfficientSettings(2.0, 1, 0.25, spans=spans, window=3)
     for_flash = {"max_k": 5, "is_causal": False, "window_size_left": 3, "window_size_right": -1}
     for_efficient = {"max_seqlen_k": 5, "custom_mask_type": 1, "window_size": 3, "bias": None}
     for call, settings, tensors, expected in (
@@ -137,6 +138,9 @@ class Largest(TorchDispatchMode):
         ({"window": (3000, 3000)}, {}),
         ({"dropout": 0.1, "causal": True}, {}),
         ({}, {"value_dim": 4}),
+        ({"soft_cap": 5.0, "sinks": torch.zeros(2)}, {}),
+        ({"causal": True, "block_ids": (torch.arange(4096) < 3000).int()}, {}),
+        ({"key_segment_ids": torch.ones(4096, dtype=torch.int32)}, {}),
     ],
 )
 def test_no_tensor_made_or_kept_is_quadratic_in_a_sequence(options, shape):
@@ -145,6 +149,50 @@ def test_no_tensor_made_or_kept_is_quadratic_in_a_sequence(options, shape):
     with Largest() as largest, keeping:
         with_gradients(segment_attention, tensors, torch.ones(4096, dtype=torch.int32), **options)
     assert max(largest.elements, sum(x.numel() for x in kept)) <= 4096**2 / 16
+
+
+def test_long_branches_need_no_quadratic_mask():
+    ids = torch.ones(2, 3072, dtype=torch.int64)
+    ids[1, 2048:] = 2
+    branches = plan_shared(ids, ids != 0).branches
+    with Largest() as largest:
+        with_gradients(segment_attention, inputs(4096, heads=2, key_heads=1), branches, causal=True)
+    assert largest.elements <= 4096**2 / 16
+
+
+@whole_graphs
+@pytest.mark.parametrize("kind", cases.KINDS)
+def test_every_option_compiles_whole_and_once(kind):
+    torch.compiler.reset()
+    counter, tensors = CompileCounterWithBackend("aot_eager"), inputs(180)
+    compiled = torch.compile(segment_attention, fullgraph=True, backend=counter)
+    for seed in range(2):
+        ids, options = cases.KINDS[kind](seed)
+        got, expected = (
+            with_gradients(attend, tensors, ids, **options)
+            for attend in (compiled, segment_attention)
+        )
+        torch.testing.assert_close(got, expected)
+    assert counter.frame_count == 1
+
+
+@whole_graphs
+def test_compiled_sinks_get_their_gradient():
+    def gradient(attend):
+        sinks = torch.arange(4.0, requires_grad=True)
+        return torch.autograd.grad(attend(X, X, X, IDS, sinks=sinks).square().sum(), sinks)
+
+    compiled = torch.compile(segment_attention, fullgraph=True, backend="aot_eager")
+    torch.testing.assert_close(gradient(compiled), gradient(segment_attention))
+
+
+@pytest.mark.usefixtures("in_tiles")
+@pytest.mark.parametrize("kind", ["branches", "branches in a window", "cross", "blocks"])
+def test_tiles_take_every_rule_with_and_without_dropout(kind):
+    (ids, options), tensors = cases.KINDS[kind](0), inputs(180)
+    results = with_gradients(segment_attention, tensors, ids, **options)
+    assert_matches_dense(results, tensors, ids, **options)
+    cases.assert_dropout_is_one_mask(segment_attention, ids, torch.float32, "cpu", **options)
 
 
 def test_the_work_of_a_window_is_tokens_times_window():
@@ -240,7 +288,8 @@ def test_compiled_dropout_is_not_upset_by_other_users_of_the_generator():
                 return operator._op_dk(torch._C.DispatchKey.CompositeExplicitAutograd, *args)
 
     def attend(q, k, v, ids, dropout):
-        return torch.ops.jaxpack.attention(None, q, k, v, ids, seed, None, None, None, dropout)[0]
+        arguments = None, q, k, v, None, seed, ids, *[None] * 6, dropout, None
+        return torch.ops.jaxpack.attention(*arguments)[0]
 
     counts, seed = itertools.count(1), torch.tensor(5)
     with Drawing():
@@ -261,5 +310,5 @@ def test_compiled_dropout_differs_between_layers_and_steps():
 @whole_graphs
 def test_the_operator_keeps_torchs_rules():
     q, k, v = (x.requires_grad_() for x in inputs(180)[:3])
-    arguments = None, q, k, v, cases.GAPS, None, 5, 0, None, 0.0
+    arguments = None, q, k, v, None, None, cases.GAPS, None, None, None, 5, 0, None, 0.0, None
     torch.library.opcheck(torch.ops.jaxpack.attention.default, arguments)

@@ -90,6 +90,46 @@ def test_the_default_is_one_fused_call_each_way(layout, reach, dtype, dropout):
     assert kernel_calls(record) == {kernel: (1, 1)}
 
 
+@on_gpu
+@each_dtype
+@pytest.mark.parametrize("kind", ["branches", "branches in a window", "cross", "blocks"])
+@pytest.mark.parametrize("compiled", [False, True])
+def test_every_rule_matches_dense_attention_with_and_without_dropout(kind, dtype, compiled):
+    (ids, options), tensors = cases.KINDS[kind](0), inputs(180, dtype, DEVICE)
+    attend = through_the_operators if compiled else segment_attention
+    assert_matches_dense(with_gradients(attend, tensors, ids, **options), tensors, ids, **options)
+    cases.assert_dropout_is_one_mask(attend, ids, dtype, DEVICE, **options)
+
+
+@on_stand_in
+@each_dtype
+@pytest.mark.parametrize("kind", ["branches", "cross"])
+def test_branches_and_cross_attention_are_one_fused_call_or_a_few(kind, dtype, monkeypatch):
+    (ids, options), tensors = cases.KINDS[kind](0), inputs(180, dtype, DEVICE)
+    kernel = "flash" if dtype == torch.bfloat16 else "efficient"
+    assert run_recorded(tensors, ids, **options) == {kernel: (1, 1)}
+    for module in (flash, efficient):
+        monkeypatch.setattr(module, "MAX_SEGMENTS", 2)
+    calls = 3 if kind == "branches" else 2
+    assert run_recorded(tensors, ids, **options) == {"efficient": (calls, calls)}
+
+
+@on_stand_in
+def test_a_layer_on_branches_from_a_plan_neither_waits_nor_uploads():
+    branches, tensors = cases.tree(0, DEVICE), inputs(180, torch.bfloat16, DEVICE)
+    with recording() as record:
+        with_gradients(segment_attention, tensors, branches, causal=True)
+    assert (record.waits, record.uploads) == (0, 0)
+
+
+@on_gpu
+@pytest.mark.parametrize(("kind", "lacking"), [("blocks", "block_ids"), ("capped", "soft_cap or")])
+def test_the_fused_kernels_say_which_option_they_lack(kind, lacking):
+    (ids, options), tensors = cases.KINDS[kind](0), inputs(180, torch.bfloat16, DEVICE)
+    with pytest.raises(ValueError, match=f"does not take {lacking}"):
+        segment_attention(*tensors[:3], ids, implementation="varlen", **options)
+
+
 @on_stand_in
 @pytest.mark.parametrize(
     ("dtype", "shape", "expected"),

@@ -1,0 +1,82 @@
+"""Reading who sees whom from a caller's arguments, and `segment_mask`."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, ArrayLike, Bool, Integer
+
+from jaxpack._core.arrays import is_traced
+from jaxpack._core.shared_layout import PrefixTree
+from jaxpack._core.sight import FARTHEST, Sight, read_sight
+from jaxpack._jax.arrays import integers
+from jaxpack._jax.segments import read_ids
+
+Window = tuple[int | Array, int | Array] | Array
+
+
+def read_jax_sight(
+    segment_ids: object, key_segment_ids: object, block_ids: object, causal: bool, window: object
+) -> Sight[Array]:
+    if is_traced(causal):
+        raise TypeError("causal must be static. A window may be traced.")
+
+    def read(window: object) -> Sight[Array]:
+        return read_sight(_read_ids, segment_ids, key_segment_ids, block_ids, causal, window)
+
+    if not is_traced(*jax.tree.leaves(window)):
+        return read(jax.tree.map(_as_python, window))
+    sight, sides = read((0, 0)), integers("window", window)
+    if sides.shape != (2,):
+        raise ValueError(f"window must be (left, right), got shape {sides.shape}.")
+    sides = jnp.minimum(sides, min(FARTHEST, jnp.iinfo(sides.dtype).max)).astype(jnp.int32)
+    left, right = sides[0], jnp.minimum(sides[1], 0) if causal else sides[1]
+    zeros = jnp.zeros_like(sight.ids, jnp.int32)
+    return dataclasses.replace(sight, lefts=zeros + left, rights=zeros + right)
+
+
+def _read_ids(value: object, name: str) -> Array:
+    ids = read_ids(value, name)
+    return ids if isinstance(ids, jax.Array) else jax.device_put(ids)
+
+
+def _as_python(side: object) -> object:
+    return side.tolist() if isinstance(side, jax.Array | np.ndarray) else side
+
+
+def segment_mask(
+    segment_ids: Integer[ArrayLike, "*rows tokens"] | PrefixTree[jax.Array],
+    *,
+    causal: bool = False,
+    window: Window | None = None,
+    key_segment_ids: Integer[ArrayLike, "*rows key_tokens"] | None = None,
+    block_ids: Integer[ArrayLike, "*rows tokens"] | None = None,
+) -> Bool[Array, "*rows 1 tokens key_tokens"]:
+    """A dense attention mask, for models that take nothing else. It gives up packing's speed.
+
+    >>> segment_mask([1, 1, 0], causal=True).astype(int)
+    Array([[[1, 0, 0],
+            [1, 1, 0],
+            [0, 0, 1]]], dtype=int32)
+
+    Args:
+        segment_ids: `(*rows, tokens)` integers. Each segment has its own id, and 0 marks filler. Or
+            a `SharedLayout` or its `branches`, with `causal`.
+        causal: hide the tokens to a query's right.
+        window: how many slots a query sees to its `(left, right)`, besides its own. On branches it
+            counts positions.
+        key_segment_ids: `(*rows, key_tokens)`, for cross-attention to another packed buffer.
+        block_ids: `(*rows, tokens)`. Tokens of one segment that have the same id, other than 0,
+            see each other in spite of `causal` and `window`.
+
+    Returns:
+        `(*rows, 1, tokens, key_tokens)` bool, true where the query may see the key. Filler sees
+        only itself, so no row is empty. With `key_segment_ids`, filler and a query whose segment
+        has no key see nothing, and the model decides what that gives.
+
+    Raises:
+        ValueError: if `window` is not two ints from 0 up, or the options do not fit together.
+    """
+    sight = read_jax_sight(segment_ids, key_segment_ids, block_ids, causal, window)
+    return sight.dense_mask(jnp.arange)

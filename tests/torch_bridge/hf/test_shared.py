@@ -1,0 +1,134 @@
+"""`response_log_probs(share_prefixes=True)` gives each row's own scores, from fewer tokens."""
+
+import contextlib
+
+import peft
+import pytest
+
+from tests.torch_bridge.hf import tiny
+from tests.torch_bridge.hf.test_responses import expected_scores
+from tests.torch_bridge.hf.tiny import IMAGE, assert_close, torch
+from torch_bridge.hf import response_log_probs
+from torch_bridge.hf._models import DECODERS, WITH_IMAGES
+
+PROMPT = [5, 6, 7, 8, 9]
+ROWS = [
+    [*PROMPT, 10, 11, 12],
+    [20, 21, 22],
+    [*PROMPT, 13, 14, 15, 16, 17],
+    [],
+    [*PROMPT, 10, 11, 18, 19],
+    [*PROMPT, 10, 11, 12],
+    PROMPT,
+]
+
+
+def padded(rows):
+    """Ids and a mask, with every other row padded on the left."""
+    ids = torch.zeros(len(rows), 1 + max(map(len, rows)), dtype=torch.int64)
+    for at, row in enumerate(rows):
+        ids[at, at % 2 : at % 2 + len(row)] = torch.tensor(row)
+    return ids.to(tiny.DEVICE), (ids != 0).long().to(tiny.DEVICE)
+
+
+@contextlib.contextmanager
+def tokens_through(module):
+    seen = []
+    with module.register_forward_pre_hook(lambda _, args: seen.append(args[0].shape)):
+        yield seen
+
+
+def assert_as_alone(model, rows, tokens, own=None, **inputs):
+    ids, mask = padded(rows)
+    chosen = mask * (mask.cumsum(1) > 2) * (ids != IMAGE)
+    with tokens_through(model.get_input_embeddings()) as seen:
+        got = response_log_probs(
+            model, ids, mask, chosen, entropy=True, share_prefixes=True, **inputs
+        )
+    assert seen[0] == (1, tokens)
+    alone = tiny.alone(model, mask, input_ids=ids, **own or inputs)
+    expected = expected_scores(alone, ids, mask, chosen)
+    assert_close([grid[chosen == 1] for grid in got], list(expected))
+    assert not any(grid[chosen == 0].any() for grid in got)
+    weights = torch.linspace(-1, 1, int(chosen.sum()), device=ids.device)
+    losses = [(x * weights).sum() for x in (got.log_probs[chosen == 1], expected[0])]
+    tiny.assert_same_training(model, *losses)
+
+
+@pytest.mark.parametrize("kind", DECODERS)
+def test_scores_and_gradients_equal_each_sequence_alone(kind):
+    assert_as_alone(tiny.model(kind, "CausalLM"), ROWS, tokens=18)
+
+
+def test_with_lora_and_gradient_checkpointing():
+    model = tiny.model("mistral", "CausalLM").train()
+    model.gradient_checkpointing_enable()
+    lora = peft.LoraConfig(target_modules=["k_proj"], init_lora_weights=False)
+    assert_as_alone(peft.get_peft_model(model, lora), ROWS, tokens=18)
+
+
+def test_logits_are_formed_once_for_each_distinct_scored_token():
+    model, (ids, mask) = tiny.model("llama", "CausalLM"), padded(ROWS)
+    with tokens_through(model.lm_head) as seen:
+        response_log_probs(model, ids, mask, mask * (mask.cumsum(1) > 5), share_prefixes=True)
+    assert seen[-1] == (10, 16)
+
+
+@pytest.mark.parametrize("name", ["position_ids", "token_type_ids"])
+def test_equal_ids_are_shared_only_as_far_as_the_other_inputs_are_equal(name):
+    values = torch.tensor([[0, 1, 2, 3, 4, 9], [9, 0, 1, 2, 7, 4]], device=tiny.DEVICE)
+    assert_as_alone(tiny.model("gpt2", "CausalLM"), [PROMPT] * 2, tokens=7, **{name: values})
+
+
+def image_case(kind):
+    """Rows 0 and 3 have one image, and row 1 another behind the same ids. Row 4 has both."""
+    one = [5, *[IMAGE] * tiny.PATCHES, 6]
+    rows = [[*one, 9], [*one, 9], [5, 8, 8], [*one, 7, 7], [*one, *one, 4]]
+    images = torch.randn(2, 3, 8, 8, generator=torch.Generator().manual_seed(0)).to(tiny.DEVICE)
+    own = [images[:1], images[1:], images[:0], images[:1], images]
+    if kind == "llava":
+        return rows, torch.cat(own), [x if len(x) else None for x in own]
+    pixels = torch.stack([torch.cat([x, 0 * images[len(x) :]]) for x in own])
+    return rows, pixels, [x[None] if len(x) else None for x in own]
+
+
+@pytest.mark.parametrize("kind", WITH_IMAGES)
+def test_only_equal_images_are_shared_and_each_is_encoded_once(kind):
+    model, (rows, pixels, own) = tiny.model(kind, "ImageTextToText"), image_case(kind)
+    patches = next(x for x in model.modules() if isinstance(x, torch.nn.Conv2d))
+    with tokens_through(patches) as seen:
+        assert_as_alone(model, rows, 29, {"pixel_values": own}, pixel_values=pixels)
+    assert seen[0][0] == 4
+
+
+def test_pixels_that_need_a_gradient_each_get_their_own():
+    model, (rows, pixels, _) = tiny.model("llava", "ImageTextToText"), image_case("llava")
+    ids, mask = padded(rows)
+
+    def gradient(**options):
+        chosen = mask * (mask.cumsum(1) > 6) * (ids != IMAGE)
+        scores = response_log_probs(model, ids, mask, chosen, pixel_values=pixels, **options)
+        return torch.autograd.grad(scores.log_probs.sum(), pixels)
+
+    pixels.requires_grad_()
+    assert_close(gradient(share_prefixes=True), gradient())
+
+
+def test_images_whose_rows_cannot_be_told_share_nothing_and_say_so():
+    model, (rows, pixels, own) = tiny.model("llava", "ImageTextToText"), image_case("llava")
+    inputs = {"mm_encoder_outputs": {"image": model.get_image_features(pixels)}}
+    with pytest.warns(UserWarning, match="shares nothing in this batch"):
+        assert_as_alone(model, rows, sum(map(len, rows)), {"pixel_values": own}, **inputs)
+
+
+def test_a_model_or_a_layer_that_is_not_causal_is_refused():
+    ids, mask = padded(ROWS)
+    llama = tiny.model("llama", "CausalLM")
+    llama.model.layers[1].self_attn.is_causal = False
+    for model, message in (
+        (llama, "LlamaAttention is not causal"),
+        (tiny.model("bert", "MaskedLM"), "must be a decoder"),
+        (tiny.model("mamba", "CausalLM"), "mixes tokens outside attention"),
+    ):
+        with pytest.raises(ValueError, match=message):
+            response_log_probs(model, ids, mask, 0 * mask, share_prefixes=True)
