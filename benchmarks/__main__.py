@@ -20,6 +20,7 @@ SUITES = (
     "attention",
     "training",
     "vision",
+    "prefixes",
     "kernels",
     "steps",
     "models",

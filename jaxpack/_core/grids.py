@@ -13,23 +13,30 @@ def rearranged(values: ArrayT, sources: ArrayT, targets: ArrayT, fill: int) -> A
     """The values that one mask marks, in order, at the places that another marks."""
     if isinstance(values, np.ndarray):
         moved = np.full(targets.shape, fill, values.dtype)
-        moved[targets] = values[sources]
+        if np.array_equal(sources, targets):
+            np.copyto(moved, values, where=targets)
+        else:
+            moved[targets] = values[sources]
         return moved
     listed = lookup(values.ravel(), true_indices(sources, sources.size))
     ranks = targets.ravel().cumsum(dtype=jnp.int32).reshape(targets.shape) - 1
     return jnp.where(targets, lookup(listed, jnp.maximum(ranks, 0)), fill)
 
 
-def carried_down(values: ArrayT, widths: ArrayT) -> ArrayT:
-    """`values`, where each row in turn takes its first `widths[i]` columns from the row above."""
-    if isinstance(values, np.ndarray):
-        carried = np.array(values)
-        for row in np.flatnonzero(widths).tolist():
-            carried[row, : widths[row]] = carried[row - 1, : widths[row]]
-        return carried
-    rows, columns = (lax.broadcasted_iota(jnp.int32, values.shape, axis) for axis in (0, 1))
-    owners = lax.cummax(jnp.where(columns < widths[:, None], 0, rows), axis=0)
-    return jnp.take_along_axis(values, owners, axis=0, mode="clip")
+def prefix_slots(shifts: ArrayT, common: ArrayT, order: ArrayT, width: int, most: int) -> ArrayT:
+    """`(batch, width)`: the slot of each row's token at each position, cut to at `most`.
+
+    Row `order[i]` takes its first `common[i]` from row `order[i - 1]`, and adds `shifts[i]` to
+    its other positions.
+    """
+    if isinstance(shifts, np.ndarray):
+        slots = shifts[order.argsort()][:, None] + np.arange(width, dtype=np.int32)
+        for at in np.flatnonzero(common).tolist():
+            slots[order[at], : common[at]] = slots[order[at - 1], : common[at]]
+        return np.minimum(slots, most, out=slots)
+    columns = jnp.arange(width, dtype=jnp.int32)[None]
+    own = jnp.where(columns < common[:, None], 0, shifts[:, None] + columns)
+    return jnp.minimum(lax.cummax(own, axis=0), most)[jnp.argsort(order)]
 
 
 def dictionary_order(tokens: ArrayT, lengths: ArrayT) -> ArrayT:

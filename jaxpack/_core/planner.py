@@ -57,13 +57,10 @@ class Planner(Generic[ArrayT]):
         return self.slots.with_filler(self._located, 0)
 
     @property
-    def row_numbers(self) -> ArrayT:
-        """From 1. Unlike an arange, they are sharded as the lengths are, which a mesh may need."""
-        return (self.seqlens >= 0).cumsum(dtype="int32")
-
-    @property
     def segment_ids(self) -> ArrayT:
-        return self.slots.with_filler(self.slots.spread(self.row_numbers), 0)
+        # Unlike an arange, this is sharded as the lengths are, which an explicit mesh needs.
+        numbers = (self.seqlens >= 0).cumsum(dtype="int32")
+        return self.slots.with_filler(self.slots.spread(numbers), 0)
 
     @property
     def positions(self) -> ArrayT:

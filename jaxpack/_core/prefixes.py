@@ -13,16 +13,17 @@ from jaxpack._core import masks
 from jaxpack._core.arrays import AnyArray, ArrayT
 from jaxpack._core.buckets import Buckets
 from jaxpack._core.checks import Faults, raise_first
-from jaxpack._core.grids import carried_down, dictionary_order, rearranged
+from jaxpack._core.grids import dictionary_order, prefix_slots, rearranged
 from jaxpack._core.planner import Planner
-from jaxpack._core.primitives import int32_offsets, lookup, namespace, true_indices
+from jaxpack._core.primitives import int32_offsets, lookup, namespace, true_indices, written
 from jaxpack._core.shared_layout import Branches, SharedLayout
+from jaxpack._core.slots import Slots
 
 
 class Tree(NamedTuple, Generic[ArrayT]):
     real: ArrayT
     """`(batch, seq_len)` bool, the mask."""
-    seqlens: ArrayT
+    rows: masks.RowStats[ArrayT]
     order: ArrayT
     """The rows, sorted."""
     common: ArrayT
@@ -31,67 +32,81 @@ class Tree(NamedTuple, Generic[ArrayT]):
     @property
     def own(self) -> ArrayT:
         """For each sorted row, how many tokens it adds to the tree."""
-        return self.seqlens[self.order] - self.common
+        return self.rows.lengths[self.order] - self.common
 
 
 def find_tree(input_ids: ArrayT, real: ArrayT) -> Tree[ArrayT]:
-    xp, seqlens = namespace(real), masks.measure_rows(real).lengths
+    xp, rows = namespace(real), masks.measure_rows(real)
+    seqlens = rows.lengths
     if not real.size:
-        return Tree(real, seqlens, xp.arange(len(real), dtype="int32"), seqlens)
+        return Tree(real, rows, xp.arange(len(real), dtype="int32"), seqlens)
     tokens = rearranged(input_ids, real, _left_of(seqlens, real), 0)
     order = dictionary_order(tokens, seqlens)
     tokens, lengths = tokens[order], seqlens[order]
     differs = tokens[1:] != tokens[:-1]
     first = xp.where(differs.any(axis=1), differs.argmax(axis=1), real.shape[1])
     common = xp.minimum(first, xp.minimum(lengths[1:], lengths[:-1]))
-    return Tree(real, seqlens, order, xp.pad(common.astype("int32"), (1, 0)))
+    return Tree(real, rows, order, xp.pad(common.astype("int32"), (1, 0)))
 
 
 def lay_out(tree: Tree[ArrayT], capacity: int) -> SharedLayout[ArrayT]:
     """Tokens past `capacity` are counted in `overflow`, and become padding."""
-    real, seqlens, order, common = tree
-    xp, (batch, width) = namespace(real), real.shape
-    if not real.size or not capacity:
-        nowhere, zeros = xp.full(capacity, capacity, "int32"), xp.zeros(capacity, "int32")
-        slots, lost = xp.full(real.shape, capacity, "int32"), tree.own.sum(dtype="int32")
-        branches = Branches(zeros, zeros, zeros)
-        indices = zeros + real.size
-        return SharedLayout(
-            indices, slots, nowhere, branches, seqlens, lost, batch, width, capacity
-        )
-    starts = int32_offsets(tree.own)[:-1]
+    real, (seqlens, _), order, common = tree
+    xp, starts = namespace(real), int32_offsets(tree.own)[:-1]
     kept = (capacity - starts).clip(0, tree.own)
+    sizes = seqlens, (tree.own - kept).sum(dtype="int32"), len(real), real.shape[1], capacity
+    if not real.size or not capacity:
+        zeros, padding = xp.zeros(capacity, "int32"), xp.full(real.shape, capacity, "int32")
+        branches = Branches(zeros, zeros, zeros)
+        return SharedLayout(zeros + real.size, padding, zeros + capacity, branches, *sizes)
     planner = Planner(real, masks.RowStats(kept), 1, capacity)
-    spread, with_filler = planner.slots.spread, planner.slots.with_filler
-    positions = planner.slots.ranks + spread(common)
+    slots, shifts = planner.slots, starts - common
+    unmasked = slots.numbers() - slots.spread(shifts)
+    ids, positions = planner.segment_ids, slots.with_filler(unmasked, 0)
+    by_position = prefix_slots(shifts, common, order, real.shape[1], capacity)
 
-    # These grids have the sorted rows, and a column for each position.
-    rows, columns = planner.row_numbers - 1, xp.arange(width, dtype="int32")[None]
-    slots = carried_down((starts - common)[:, None] + columns, common)
-    common_below = xp.pad(common[1:], (0, 1))
-    numbers = xp.broadcast_to(rows[:, None] + 1, real.shape)
-    last_ids = carried_down(numbers[::-1], common_below[::-1])[::-1]
+    # A token's parent is in the slot before it, except where a row leaves the tree.
+    forks = xp.where(common > 0, by_position[order, xp.maximum(common - 1, 0)], capacity)
+    before = slots.with_filler(slots.numbers() - 1, capacity)
+    parents = written(before, xp.where(kept > 0, starts, capacity), forks)
 
-    cells = spread(rows * width) + positions
-    parents = xp.where(positions > 0, lookup(slots.ravel(), xp.maximum(cells - 1, 0)), capacity)
-    ranks = spread(int32_offsets(seqlens)[order]) + positions
-    indices = lookup(true_indices(real, real.size), ranks)
-    slots = xp.minimum(slots, capacity)[xp.argsort(order)]
-    return SharedLayout(
-        indices=with_filler(indices, real.size).astype("int32"),
-        slots=rearranged(slots, _left_of(seqlens, real), real, capacity),
-        parents=with_filler(parents, capacity),
-        branches=Branches(
-            planner.segment_ids,
-            with_filler(lookup(last_ids.ravel(), cells), 0),
-            with_filler(positions, 0),
-        ),
-        seqlens=seqlens,
-        overflow=(tree.own - kept).sum(dtype="int32"),
-        batch=batch,
-        seq_len=width,
-        capacity=capacity,
-    )
+    # Between one fork and the next, the same rows hold every token.
+    runs = xp.sort(xp.minimum(xp.concatenate([starts, forks + 1]), capacity))
+    by_run = Planner(real, masks.RowStats(xp.diff(runs, append=capacity)), 1, capacity).slots
+    last_ids = by_run.spread(_last_rows(common, lookup(ids, runs), lookup(positions, runs)))
+
+    indices = slots.with_filler(_located(tree, slots, unmasked), real.size)
+    on_grid = rearranged(by_position, _left_of(seqlens, real), real, capacity)
+    branches = Branches(ids, slots.with_filler(last_ids, 0), positions)
+    return SharedLayout(indices, on_grid, parents, branches, *sizes)
+
+
+def _located(tree: Tree[ArrayT], slots: Slots[ArrayT], positions: ArrayT) -> ArrayT:
+    """The flat index in the grid of each slot's token. On filler it is arbitrary."""
+    real, rows, order, _ = tree
+    first, all_unbroken = masks.find_runs(real, rows)
+    firsts, offsets = order * real.shape[1] + first[order], int32_offsets(rows.lengths)[order]
+
+    def from_first_token() -> ArrayT:
+        return slots.spread(firsts) + positions
+
+    def by_search() -> ArrayT:
+        ranks = slots.spread(offsets) + positions
+        return lookup(true_indices(real, real.size), ranks).astype("int32")
+
+    return slots.shortcut_if(all_unbroken, from_first_token, by_search)
+
+
+def _last_rows(common: ArrayT, rows: ArrayT, positions: ArrayT) -> ArrayT:
+    """For a token of each of `rows`, which count from 1, the last row that has it too."""
+    xp = namespace(common)
+    # least[n][i] is the least of the 2 ** n entries from common[i] on, or 0 past the end.
+    least = [xp.pad(common, (0, 1))]
+    for n in range(len(common).bit_length() - 1):
+        least.append(xp.minimum(least[n], xp.pad(least[n][2**n :], (0, 2**n))))
+    for n in reversed(range(len(least))):
+        rows = xp.where(lookup(least[n], rows) > positions, rows + 2**n, rows)
+    return rows
 
 
 def _left_of(lengths: ArrayT, real: ArrayT) -> ArrayT:

@@ -81,8 +81,9 @@ class HostSlots(Slots[np.ndarray]):
         return values.repeat(self._spans) if len(values) else np.zeros(self.size, np.int32)
 
     def with_filler(self, values: np.ndarray, filler: np.ndarray | int) -> np.ndarray:
-        values = values.copy()
-        values[self.filler] = filler
+        if len(self.filler):
+            values = values.copy()
+            values[self.filler] = filler
         return values
 
     def with_zero_tail(self, values: np.ndarray) -> np.ndarray:

@@ -20,7 +20,7 @@ from torch_bridge.hf._packed import around_base, call, row_inputs
 from torch_bridge.hf._shared import shared, unshared
 
 # The output layer is fastest on many rows, and a softmax on as few as stay in the cache.
-_CPU_SOFTMAX_ROWS = 16
+_CPU_SOFTMAX_ROWS, _CPU_SOFTMAX_LOGITS = 16, 1 << 19
 
 
 class ResponseScores(NamedTuple):
@@ -159,7 +159,8 @@ def _score(
 ) -> torch.Tensor:
     """(tokens, 1) log-probabilities, with the entropy as a second column if asked for."""
     logits = finish_logits(target.model.config, target.model.get_submodule("lm_head")(hidden))
-    rows = _CPU_SOFTMAX_ROWS if logits.is_cpu else max(1, len(logits))
+    fitting = max(_CPU_SOFTMAX_ROWS, _CPU_SOFTMAX_LOGITS // logits.shape[1])
+    rows = fitting if logits.is_cpu else max(1, len(logits))
     blocks = zip(logits.split(rows), targets.split(rows), strict=True)
     return torch.cat([_from_logits(*block, temperature, entropy) for block in blocks])
 
