@@ -63,6 +63,11 @@ def attention_answer(reach: Reach, tokens: int = LENGTHS[0]) -> list[np.ndarray]
     return results
 
 
+ROLLOUTS = np.random.default_rng(0).integers(1, 10, (4, 300))
+"""Token ids, padded with 0. The first three rows share a prompt."""
+ROLLOUTS[:3, :150] = ROLLOUTS[0, :150]
+ROLLOUTS[1, 151:] = ROLLOUTS[3, 40:] = 0
+
 MASK = np.random.default_rng(0).random((6, 37)) < np.linspace(0, 1, 6)[:, None]
 """From an empty row to a full one, with holes."""
 GRID, ALIGN, CAPACITY = normal(0, *MASK.shape, 8), 4, 160

@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import jax
 import numpy as np
@@ -112,6 +112,10 @@ class _Trials:
         for reach in cases.REACHES[2:] if self.kernel.is_compiled else cases.REACHES:
             yield from (partial(self.with_gradients, reach, tokens) for tokens in cases.LENGTHS)
             yield from (partial(self.one_key_head, reach), partial(self.dropout, reach))
+            # The memory-efficient kernel takes no window on branches.
+            if reach.causal and not (reach.window and self.kernel is EFFICIENT):
+                yield partial(self.shared, reach)
+        yield self.two_buffers
 
     def with_gradients(self, reach: cases.Reach, tokens: int) -> Errors:
         *arguments, d_out = self.inputs(tokens)
@@ -126,6 +130,28 @@ class _Trials:
             out = self.kernel.attend(q[:, :, :2], k[:, :, :1], v[:, :, :1], ids, **reach._asdict())
         wanted = cases.attention_answer(reach, cases.LONE_QUERY)[0]
         return errors(_on_host([out]), [wanted[:, :, :2]])
+
+    def shared(self, reach: cases.Reach) -> Errors:
+        """Branches against the same rows packed apart, which the other trials vouch for."""
+        ids = torch.tensor(cases.ROLLOUTS).to(self.device)
+        tables = [self.tensor(cases.normal(i, 10, heads, 64)) for i, heads in enumerate((4, 2, 2))]
+
+        def attend(layout: Any, segments: object) -> list[np.ndarray]:
+            tokens = torch_bridge.pack(ids, layout)
+            qkv = (x.float().index_select(0, tokens).to(self.dtype) for x in tables)
+            out = torch_bridge.unpack(self.kernel.attend(*qkv, segments, **reach._asdict()), layout)
+            return _on_host([out, *torch.autograd.grad(out, tables, out)])
+
+        tree, apart = torch_bridge.plan_shared(ids, ids != 0), torch_bridge.plan(ids != 0)
+        return errors(attend(tree, tree.branches), attend(apart, apart.segment_ids))
+
+    def two_buffers(self) -> Errors:
+        """Every third query alone, against all the keys."""
+        q, k, v, ids, d_out = self.inputs(cases.LENGTHS[0])
+        out = self.kernel.attend(q[:, ::3], k, v, ids[:, ::3], key_segment_ids=ids)
+        (dq,) = torch.autograd.grad(out, q, d_out[:, ::3])
+        wanted = cases.attention_answer(cases.Reach(False, None), cases.LENGTHS[0])
+        return errors(_on_host([out, dq[:, ::3]]), [x[:, ::3] for x in wanted[:2]])
 
     def dropout(self, reach: cases.Reach) -> Errors:
         """The output is linear in v. So these two sums agree only if both passes drop the same."""
