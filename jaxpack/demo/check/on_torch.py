@@ -136,7 +136,7 @@ class _Trials:
         ids = torch.tensor(cases.ROLLOUTS).to(self.device)
         tables = [self.tensor(cases.normal(i, 10, heads, 64)) for i, heads in enumerate((4, 2, 2))]
 
-        def attend(layout: Any, segments: object) -> list[np.ndarray]:
+        def attend(layout: Any, segments: Any) -> list[np.ndarray]:
             tokens = torch_bridge.pack(ids, layout)
             qkv = (x.float().index_select(0, tokens).to(self.dtype) for x in tables)
             out = torch_bridge.unpack(self.kernel.attend(*qkv, segments, **reach._asdict()), layout)
