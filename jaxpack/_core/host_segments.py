@@ -70,26 +70,27 @@ class Segments:
 
     @classmethod
     def from_branches(cls, ids: np.ndarray, last_ids: np.ndarray) -> "Segments":
-        """A segment is what one row adds to a prefix tree. Its keys are the whole row."""
-        segments = cls.from_ids(ids)
+        """Each run of tokens between forks is a segment, whose keys go back to the tree's root.
+
+        A run that went on past a fork would let a NaN in one branch reach the others' prefix.
+        """
         if np.array_equal(ids, last_ids):
-            return segments
-        width, slots = ids.shape[-1], np.arange(ids.size)
+            return cls.from_ids(ids)
         starts = np.flatnonzero(is_start(ids) | is_start(last_ids))
-        rows = (starts // width).tolist()
+        rows, runs = (starts // ids.shape[-1]).tolist(), np.split(np.arange(ids.size), starts[1:])
         firsts, lasts = (x.ravel()[starts].tolist() for x in (ids, last_ids))
-        paths: dict[tuple[int, int], list[np.ndarray]] = {}
-        # The runs of tokens between forks come depth first, so a run's ancestors are on a stack.
+        queries, keys = [], []
+        # The runs come depth first, so a run's ancestors are on a stack.
         above: list[tuple[tuple[int, int], np.ndarray]] = []
-        runs = np.split(slots, starts[1:])
         for row, first, last, run in zip(rows, firsts, lasts, runs, strict=True):
             if first:
                 while above and above[-1][0] < (row, first):
                     above.pop()
                 above.append(((row, last), run))
-                paths[row, first] = [run for _, run in above]
-        keys = cls._of_slots([np.concatenate(path) for path in paths.values()], ids.size)
-        return dataclasses.replace(segments, keys=keys)
+                queries.append(run)
+                keys.append(np.concatenate([run for _, run in above]))
+        found, seen = (cls._of_slots(slots, ids.size) for slots in (queries, keys))
+        return dataclasses.replace(found, keys=seen)
 
     @classmethod
     def _of_slots(cls, slots: list[np.ndarray], tokens: int) -> "Segments":

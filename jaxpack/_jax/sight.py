@@ -9,7 +9,7 @@ from jaxtyping import Array, ArrayLike, Bool, Integer
 
 from jaxpack._core.arrays import is_traced
 from jaxpack._core.shared_layout import PrefixTree
-from jaxpack._core.sight import FARTHEST, Sight, read_sight
+from jaxpack._core.sight import FARTHEST, Sight, read_sight, read_window
 from jaxpack._jax.arrays import integers
 from jaxpack._jax.segments import read_ids
 
@@ -27,11 +27,12 @@ def read_jax_sight(
 
     if not is_traced(*jax.tree.leaves(window)):
         return read(jax.tree.map(_as_python, window))
-    sight, sides = read((0, 0)), integers("window", window)
-    if sides.shape != (2,):
-        raise ValueError(f"window must be (left, right), got shape {sides.shape}.")
-    sides = jnp.minimum(sides, min(FARTHEST, jnp.iinfo(sides.dtype).max)).astype(jnp.int32)
-    left, right = sides[0], jnp.minimum(sides[1], 0) if causal else sides[1]
+    sides = list(window) if isinstance(window, jax.Array) and window.ndim else window
+    if not isinstance(sides, tuple | list) or len(sides) != 2:
+        raise ValueError(f"window must be (left, right), got {window!r}.")
+    sight = read((0, 0))
+    left, right = map(_side, sides)
+    right = jnp.minimum(right, 0) if causal else right
     zeros = jnp.zeros_like(sight.ids, jnp.int32)
     return dataclasses.replace(sight, lefts=zeros + left, rights=zeros + right)
 
@@ -39,6 +40,16 @@ def read_jax_sight(
 def _read_ids(value: object, name: str) -> Array:
     ids = read_ids(value, name)
     return ids if isinstance(ids, jax.Array) else jax.device_put(ids)
+
+
+def _side(side: object) -> Array:
+    """One side of a traced window, cut before any change of dtype could wrap it."""
+    if not is_traced(side):
+        return jnp.int32(read_window((_as_python(side), 0), False)[0])
+    value = integers("window", side)
+    if value.ndim:
+        raise ValueError(f"each side of window must be one int, got shape {value.shape}.")
+    return jnp.minimum(value, min(FARTHEST, jnp.iinfo(value.dtype).max)).astype(jnp.int32)
 
 
 def _as_python(side: object) -> object:

@@ -70,7 +70,8 @@ def _regular(name: str, segment: Segment) -> tuple[np.ndarray, list[int]]:
 
 def _target(name: str, segment: Segment) -> tuple[np.ndarray, list[int]]:
     array = numbers(name, segment)
-    return array if len(array) else array.astype(np.int64), [len(array)]
+    has_dtype = len(array) or not isinstance(segment.record[name], list)
+    return array if has_dtype else array.astype(np.int64), [len(array)]
 
 
 def _ragged(name: str, segment: Segment) -> tuple[np.ndarray, list[int]]:

@@ -1,93 +1,20 @@
 """Flax's own multi-head attention, run packed."""
 
-import dataclasses
-from collections.abc import Callable, Iterable
-from typing import Any, NoReturn, TypeVar
+from collections.abc import Callable
+from typing import Any, TypeVar
 
-import jax
-import numpy as np
 from flax import linen, nnx
 from flax.linen.dtypes import promote_dtype
 from jax.lax import PrecisionLike
 from jax.typing import DTypeLike
-from jaxtyping import Array, ArrayLike, Float, Integer
+from jaxtyping import Array
 
-from jaxpack._core.shared_layout import PrefixTree
 from jaxpack._jax.attention.api import checked_attention
-from jaxpack._jax.attention.choice import Implementation
-from jaxpack._jax.sight import Window, read_jax_sight
+from jaxpack._jax.sight import read_jax_sight
+from jaxpack.nn._mask import SegmentMask
 from jaxpack.nn._self_attention import checked_query
 
 ModuleT = TypeVar("ModuleT", bound=nnx.Module)
-_Static = tuple[tuple[str, ...], tuple[tuple[str, Any], ...]]
-
-
-class _NotAnArrayError(TypeError, AttributeError):
-    """An `AttributeError` too, so that `hasattr` on a mask still answers."""
-
-
-@dataclasses.dataclass(frozen=True, eq=False)
-class SegmentMask:
-    """Pass this as `mask=` to run a Flax attention layer packed.
-
-    >>> from flax import nnx
-    >>> layer = enable_packing(nnx.MultiHeadAttention(2, 8, decode=False, rngs=nnx.Rngs(0)))
-    >>> layer(jnp.ones((4, 8)), mask=SegmentMask(jnp.array([1, 1, 2, 0]), causal=True)).shape
-    (4, 8)
-
-    Args:
-        segment_ids: `(*rows, tokens)` integers. Each segment has its own id, and 0 marks filler. Or
-            a `SharedLayout` or its `branches`, with `causal`.
-        causal: hide the tokens to a query's right.
-        window: how many slots a query sees to its `(left, right)`, besides its own. On branches it
-            counts positions. It may be traced.
-        key_segment_ids: `(*rows, key_tokens)`, for a layer that takes its keys from another array.
-        block_ids: `(*rows, tokens)`. Tokens of one segment that have the same id, other than 0,
-            see each other in spite of `causal` and `window`.
-        soft_cap: the scaled scores become `soft_cap * tanh(scores / soft_cap)`.
-        sinks: `(heads,)` logits that join the softmax's denominator. They get a gradient.
-        implementation: a kernel of `jaxpack.segment_attention`, or `None` for the fastest.
-    """
-
-    __module__ = "jaxpack.nn"
-
-    segment_ids: Integer[ArrayLike, "*rows tokens"] | PrefixTree[jax.Array]
-    _: dataclasses.KW_ONLY
-    causal: bool = False
-    window: Window | None = None
-    key_segment_ids: Integer[ArrayLike, "*rows key_tokens"] | None = None
-    block_ids: Integer[ArrayLike, "*rows tokens"] | None = None
-    soft_cap: float | None = None
-    sinks: Float[ArrayLike, " heads"] | None = None
-    implementation: Implementation | None = None
-
-    def __getattr__(self, name: str) -> NoReturn:
-        if name not in ("ndim", "shape", "dtype", "astype"):
-            raise AttributeError(name)
-        raise _NotAnArrayError(
-            "a SegmentMask was used as an array. The layer must have "
-            "attention_fn=jaxpack.nn.attention (see enable_packing) and decode=False: a packed "
-            "batch cannot be decoded, nor its mask combined with another."
-        )
-
-
-def _flatten(mask: SegmentMask) -> tuple[list[tuple[Any, object]], _Static]:
-    """A window of Python ints stays static, since the fused kernels take no other."""
-    static = ["causal", "soft_cap", "implementation"]
-    if all(isinstance(side, int | np.integer) for side in jax.tree.leaves(mask.window)):
-        static.append("window")
-    fields = {field.name: vars(mask)[field.name] for field in dataclasses.fields(mask)}
-    settings = tuple((name, fields.pop(name)) for name in static)
-    children = [(jax.tree_util.GetAttrKey(name), x) for name, x in fields.items()]
-    return children, (tuple(fields), settings)
-
-
-def _unflatten(static: _Static, children: Iterable[Any]) -> SegmentMask:
-    names, settings = static
-    return SegmentMask(**dict(zip(names, children, strict=True)), **dict(settings))
-
-
-jax.tree_util.register_pytree_with_keys(SegmentMask, _flatten, _unflatten)
 
 
 def attention(

@@ -121,14 +121,15 @@ def test_attention_and_its_gradients_are_those_of_each_row_alone(backend, option
 
 
 @product_backends
-def test_a_nan_reaches_only_the_rows_that_hold_it(backend):
+@pytest.mark.parametrize("ids", [IDS, IDS[:3]])
+def test_a_nan_reaches_only_the_rows_that_hold_it(backend, ids):
     def program(lib, v, ids):
         layout = lib.plan_shared(ids, ids != 0, capacity=5)
         v = lib.pack(v, layout)
         return lib.unpack(lib.segment_attention(v, v, v, layout.branches, causal=True), layout)
 
-    out = backend.run(program, np.where(IDS == 7, np.nan, 1).astype("f")[..., None, None], IDS)
-    np.testing.assert_array_equal(np.isnan(out[..., 0, 0]), IDS == 7)
+    out = backend.run(program, np.where(ids == 7, np.nan, 1).astype("f")[..., None, None], ids)
+    np.testing.assert_array_equal(np.isnan(out[..., 0, 0]), ids == 7)
 
 
 @product_backends

@@ -44,7 +44,7 @@ def repeat_rows(rows: Tensor, sources: Tensor) -> Tensor:
 def filled_unless(keep: Tensor, values: Tensor, fill: Scalar) -> Tensor:
     if values.dtype in _SIGNED:
         return filled_unless(keep, _signed(values), _wrapped(fill, values)).view(values.dtype)
-    return values.masked_fill(~on_device_of(keep, values), fill)
+    return values.where(on_device_of(keep, values), values.new_full((), fill))
 
 
 def _signed(rows: Tensor) -> Tensor:

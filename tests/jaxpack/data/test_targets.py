@@ -75,6 +75,11 @@ def test_each_target_attends_to_its_own_source():
         np.testing.assert_allclose(got, alone, atol=1e-5)
 
 
+@pytest.mark.parametrize(("empty", "dtype"), [([], np.int64), (np.zeros(0, "f"), np.float32)])
+def test_an_empty_target_keeps_its_dtype(empty, dtype):
+    assert pack_sequences([{"input_ids": [1], "labels": empty}], **OPTIONS)["labels"].dtype == dtype
+
+
 def test_a_source_can_be_truncated_and_its_target_stays_whole():
     batch = PackedBatches(PAIRS[:1], buckets=2, targets={"labels": 2}, overlong="truncate")[0]
     assert (batch["input_ids"].tolist(), batch["labels"].tolist()) == ([1, 2], [7, 8])

@@ -73,6 +73,18 @@ def test_torch_compiles_a_plan_and_its_moves(capacity):
     assert compiled(torch.tensor(IDS)).tolist() == IDS.tolist()
 
 
+@pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.bool, torch.uint16, torch.complex64])
+def test_torch_packs_any_dtype_by_any_layout(dtype):
+    x = torch.tensor(IDS).to(dtype)
+    for layout in (
+        jaxpack.plan(IDS != 0, capacity=9),
+        jaxpack.plan_shared(IDS, IDS != 0, capacity=9),
+    ):
+        layout = torch_bridge.to_torch(layout)
+        expected = [[*x.flatten().tolist(), 0][at] for at in layout.indices.tolist()]
+        assert torch_bridge.pack(x, layout).tolist() == expected
+
+
 def test_a_layout_crosses_the_bridge_both_ways():
     layout = torch_bridge.to_torch(jaxpack.plan_shared(IDS, IDS != 0))
     assert torch_bridge.unpack(torch_bridge.pack(IDS, layout), layout).tolist() == IDS.tolist()

@@ -146,6 +146,12 @@ def test_a_mask_hands_on_every_option_through_jit():
     assert len(jax.tree.leaves(SegmentMask(IDS, window=(3, 0), soft_cap=1.0))) == 1
 
 
+def test_a_mask_with_an_array_for_its_window_can_be_mapped():
+    mask = SegmentMask(np.stack([IDS, IDS]), window=jnp.array([[0, 0], [9, 9]]))
+    got = jax.vmap(lambda m: in_nnx(X, None, m), (jax.tree.map(lambda _: 0, mask),))(mask)
+    np.testing.assert_allclose(got[1], in_nnx(X, None, SegmentMask(IDS)), atol=1e-6)
+
+
 def test_a_layer_on_branches_gives_each_row_alone():
     ids = ints([[1, 2, 3], [1, 2, 4]])
     layout, x = jaxpack.plan_shared(ids, ids != 0), X[0][ids]

@@ -73,6 +73,12 @@ def _wide(x: Tensor) -> torch.dtype:
     return torch.promote_types(x.dtype, torch.float32)
 
 
+def _zero(q: Tensor, *others: Tensor | None) -> Tensor:
+    """Under `vmap`, it and its `new_zeros` are mapped if any of these tensors is."""
+    zeros = [x.new_zeros((), dtype=_wide(q)) for x in (q, *others) if x is not None]
+    return sum(zeros[1:], zeros[0])
+
+
 def _without_autocast(x: Tensor) -> contextlib.AbstractContextManager[object]:
     return contextlib.nullcontext() if x.is_meta else torch.autocast(x.device.type, enabled=False)
 
@@ -82,7 +88,7 @@ class _Tiled(torch.autograd.Function):
 
     @staticmethod
     def forward(call: Call, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None) -> Tensor:
-        out = q.new_zeros(*q.shape[:2], v.shape[2], dtype=_wide(q))
+        out = _zero(q, k, v, sinks).new_zeros(*q.shape[:2], v.shape[2])
         with _without_autocast(q):
             for step in _steps(call, (q, k, v, sinks)):
                 step.add(out, step.grid.queries, step.without_repeats(step.kept @ step.v))
@@ -96,8 +102,9 @@ class _Tiled(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
         q, k, v, sinks = ctx.saved_tensors
-        dq, dk, dv = (d_out.new_zeros(x.shape, dtype=_wide(x)) for x in (q, k, v))
-        d_sinks = None if sinks is None else d_out.new_zeros(sinks.shape, dtype=sinks.dtype)
+        zero = _zero(q, k, v, sinks, d_out)
+        dq, dk, dv = (zero.new_zeros(x.shape) for x in (q, k, v))
+        d_sinks = None if sinks is None else zero.new_zeros(sinks.shape)
         with _without_autocast(q):
             for step in _steps(ctx.call, (q, k, v, sinks)):
                 queries, keys = step.grid.queries, step.grid.keys

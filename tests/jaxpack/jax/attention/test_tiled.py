@@ -119,6 +119,14 @@ def test_local_and_global_layers_share_one_scan():
     chex.assert_trees_all_close(got, expected, atol=1e-5)
 
 
+@pytest.mark.parametrize("right", [300, 2**40, 2**63 - 1])
+def test_a_large_fixed_side_beside_a_traced_one_does_not_wrap(right):
+    def attend(left):
+        return segment_attention(Q, K, V, IDS, window=(left, right))
+
+    np.testing.assert_allclose(jax.jit(attend)(np.uint8(2)), attend(2), atol=1e-6)
+
+
 def test_a_traced_window_below_zero_gives_nan_and_a_concrete_one_an_error():
     def attend(window):
         return segment_attention(Q, K, V, IDS, causal=True, window=window)

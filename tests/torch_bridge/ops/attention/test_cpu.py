@@ -222,6 +222,22 @@ def test_tiles_work_under_vmap_and_on_meta_tensors():
     assert attend(x.to("meta"), dropout=0.1).shape == x.shape
 
 
+@pytest.mark.parametrize("mapped", range(4), ids=["q", "k", "v", "sinks"])
+@whole_graphs
+def test_tiles_and_their_gradients_map_over_any_one_input(mapped):
+    tensors = [*inputs(7)[:3], torch.arange(4.0)]
+
+    @functools.partial(torch.func.grad_and_value, argnums=(0, 1, 2, 3))
+    def run(q, k, v, sinks):
+        return segment_attention(q, k, v, IDS, sinks=sinks, soft_cap=2.0).sum()
+
+    def with_one(x):
+        return run(*tensors[:mapped], x, *tensors[mapped + 1 :])
+
+    got = torch.vmap(with_one)(torch.stack([-tensors[mapped], tensors[mapped]]))
+    torch.testing.assert_close([x[1] for x in tree_leaves(got)], tree_leaves(run(*tensors)))
+
+
 def test_a_call_on_fake_tensors_leaves_nothing_behind_for_a_real_one():
     ids = torch.tensor([1, 0, 1, 0, 3, 3, 9])
     with FakeTensorMode(allow_non_fake_inputs=True) as mode:

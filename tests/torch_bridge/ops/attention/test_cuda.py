@@ -110,7 +110,7 @@ def test_branches_and_cross_attention_are_one_fused_call_or_a_few(kind, dtype, m
     assert run_recorded(tensors, ids, **options) == {kernel: (1, 1)}
     for module in (flash, efficient):
         monkeypatch.setattr(module, "MAX_SEGMENTS", 2)
-    calls = 3 if kind == "branches" else 2
+    calls = 4 if kind == "branches" else 2
     assert run_recorded(tensors, ids, **options) == {"efficient": (calls, calls)}
 
 
