@@ -71,10 +71,18 @@ def planned(
 ) -> list[Tensor]:
     """These `fields` of the mask's plan, at their exact sizes, on the mask's device."""
     masks.check_grid(name, mask.shape, align)
+    return _plan(name, mask, " ".join(fields), align, *as_sizes(capacity))
+
+
+def as_sizes(capacity: Capacity) -> tuple[list[int], bool]:
+    """A capacity as an operator can take it: its sizes, and whether they are buckets."""
     if isinstance(capacity, Buckets):
-        return _plan(name, mask, " ".join(fields), align, list(capacity.sizes), True)
-    sizes = [] if capacity is None else [masks.fixed_capacity(capacity)]
-    return _plan(name, mask, " ".join(fields), align, sizes, False)
+        return list(capacity.sizes), True
+    return [] if capacity is None else [masks.fixed_capacity(capacity)], False
+
+
+def from_sizes(sizes: list[int], is_buckets: bool) -> Capacity:
+    return Buckets(sizes) if is_buckets else next(iter(sizes), None)
 
 
 def _plan_shapes(
@@ -99,7 +107,7 @@ def _plan(
     name: str, mask: Tensor, fields: str, align: int, sizes: list[int], is_buckets: bool
 ) -> list[Tensor]:
     names, parts = fields.split(), {}
-    capacity = Buckets(sizes) if is_buckets else next(iter(sizes), None)
+    capacity = from_sizes(sizes, is_buckets)
     if uses_jit():
         flags, rows = _read_for_jit(name, mask)
         size = masks.choose_capacity(rows.lengths, align, capacity)

@@ -12,6 +12,7 @@ from torch_bridge._interop.exchange import from_host, to_host
 from torch_bridge._interop.operators import opaque, unknown_size
 from torch_bridge._ops.arrays import integers, tensor
 from torch_bridge._ops.attention.known_ids import remember_branches
+from torch_bridge._ops.planner import as_sizes, from_sizes
 
 
 def plan_shared(
@@ -46,13 +47,7 @@ def plan_shared(
     ids, mask = integers("input_ids", input_ids), tensor("mask", mask)
     masks.check_grid("mask", mask.shape, 1)
     check_same_shape("input_ids", ids.shape, "mask", mask.shape)
-    if isinstance(capacity, Buckets):
-        parts = _plan(ids, mask, list(capacity.sizes), True)
-    else:
-        parts = _plan(
-            ids, mask, [] if capacity is None else [masks.fixed_capacity(capacity)], False
-        )
-    indices, slots, parents, first, last, positions, seqlens = parts
+    indices, slots, parents, first, last, positions, seqlens = _plan(ids, mask, *as_sizes(capacity))
     arrays = indices, slots, parents, Branches(first, last, positions), seqlens
     sizes = mask.shape[0], mask.shape[1], indices.shape[0]
     return SharedLayout(*arrays, seqlens.new_zeros(()), *sizes)
@@ -66,8 +61,7 @@ def _plan_shapes(ids: Tensor, mask: Tensor, sizes: list[int], is_buckets: bool) 
 
 @opaque("plan_shared", "(Tensor ids, Tensor mask, SymInt[] sizes, bool is_buckets)", _plan_shapes)
 def _plan(ids: Tensor, mask: Tensor, sizes: list[int], is_buckets: bool) -> list[Tensor]:
-    capacity = Buckets(sizes) if is_buckets else next(iter(sizes), None)
-    layout = plan_on_host(to_host(ids), to_host(mask), capacity, check=True)
+    layout = plan_on_host(to_host(ids), to_host(mask), from_sizes(sizes, is_buckets), check=True)
     tree = layout.branches
     wide = [x.astype("int64") for x in (layout.indices, layout.slots, layout.parents)]
     narrow = [x.astype("int32") for x in (tree.ids, tree.last_ids, tree.positions, layout.seqlens)]
