@@ -177,16 +177,14 @@ def tokens_are_rows(record: Record, options: Options) -> bool:
 
 
 def without_batch_axis(record: Record, options: Options) -> Record:
-    shape, whole = np.shape(record[options.tokens]), (*options.per_example, *options.images)
+    shape = np.shape(record[options.tokens])
+    whole = {*options.per_example, *options.images}.difference(options.targets)
 
     def opened(name: str, value: object) -> object:
-        is_target = name in options.targets
-        array = (
-            as_numbers(value) if (is_target or name not in whole) and _length(value) == 1 else None
-        )
-        if array is None:
+        if name in whole or _length(value) != 1 or (array := as_numbers(value)) is None:
             return value
-        return array[0] if (array.ndim > 1 if is_target else array.shape[:2] == shape) else value
+        has_axis = array.ndim > 1 if name in options.targets else array.shape[:2] == shape
+        return array[0] if has_axis else value
 
     return {name: opened(name, value) for name, value in record.items()}
 
