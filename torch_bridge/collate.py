@@ -1,5 +1,6 @@
 """A `DataLoader` collator that packs examples into one row. It never starts JAX."""
 
+import sys
 import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -12,7 +13,10 @@ from jaxpack._core.fills import IGNORED_LABEL
 from jaxpack._core.primitives import int32_offsets
 from jaxpack._core.segments import ids_from_offsets, ranks
 from jaxpack._core.sizes import refuse_past_int32, static_int
-from torch_bridge.hf._attention import Row, install
+from torch_bridge.hf._entry import install, kinds_of
+from torch_bridge.hf._inputs import MEDIA, ROW, TOKEN_TYPES
+from torch_bridge.hf._layers import parameters
+from torch_bridge.hf._media import join_media
 from torch_bridge.hf._models import packable, refuse_long_positions
 
 __all__ = ["FlatteningCollator"]
@@ -32,7 +36,8 @@ class FlatteningCollator:
 
     Args:
         model: give it whenever you can. The collator then adds the keys that make `model(**batch)`
-            attend within each sequence, skip the rest and build no cache. Without it the keys are
+            attend within each sequence, skip the rest and build no cache, and it carries the
+            examples' images and token types. Without it the keys are
             transformers' own, and as there, the sequences see each other unless the model runs with
             `use_cache=False`, which `Trainer` sets.
         capacity: an int or `Buckets`. The row is filled up to it, in extra segments that have no
@@ -76,6 +81,7 @@ class FlatteningCollator:
         self._with_seq_idx = return_seq_idx
         self._as_tensors = return_tensors == "pt"
         self._for_model = model is not None
+        self._carried: list[str] = []
         self._max_positions = None if model is None else self._prepare_for(model)
 
     def __call__(self, features: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
@@ -83,7 +89,7 @@ class FlatteningCollator:
 
         Args:
             features: dicts with `input_ids`, and perhaps `labels` and an `attention_mask`, whose
-                padding is removed.
+                padding is removed. With `model`, also what its processor gives for their images.
 
         Returns:
             A batch whose `input_ids`, `labels` and `position_ids` are int64, of shape `(1,
@@ -92,8 +98,9 @@ class FlatteningCollator:
         Raises:
             ValueError: if an example is malformed, all are empty, or they do not fit the capacity.
         """
-        ids, labels = _read(features)
-        lengths = [len(sequence) for sequence in ids]
+        per_token = [name for name in TOKEN_TYPES if name in self._carried]
+        columns = _read(features, per_token, self._carried)
+        lengths = [len(sequence) for sequence in columns["input_ids"]]
         total, longest = sum(lengths), max(lengths)
         capacity = total if self._buckets is None else self._buckets.size_for(total)
         refuse_past_int32("the batch", capacity)
@@ -102,9 +109,9 @@ class FlatteningCollator:
         offsets = int32_offsets(np.array(lengths + [longest] * whole + [rest] * bool(rest)))
         segment_ids = ids_from_offsets(offsets, capacity)[None]
 
+        fills = {"input_ids": self._pad_token_id, "labels": IGNORED_LABEL}
         batch: dict[str, Any] = {
-            "input_ids": _join(ids, capacity, self._pad_token_id),
-            "labels": _join(labels, capacity, IGNORED_LABEL),
+            name: _join(values, capacity, fills.get(name, 0)) for name, values in columns.items()
         }
         batch["labels"][0, offsets[: len(lengths)]] = self._separator_id
         if self._with_positions:
@@ -118,36 +125,42 @@ class FlatteningCollator:
         if self._with_offsets:
             batch.update(max_length_q=longest, max_length_k=longest)
         if self._for_model:
-            refuse_long_positions(self._max_positions, batch["position_ids"])
-            batch.update(Row(lengths, capacity).keywords(), use_cache=False)
+            refuse_long_positions(self._max_positions, longest)
+            if "transformers" in sys.modules:
+                # This may be a copy of the collator, in another process that trains.
+                install()
+            real = torch.arange(capacity)[None] < total
+            batch[ROW] = real * torch.from_numpy(segment_ids)
+            batch["attention_mask"] = real.long()
+            batch.update(join_media(features, self._carried))
         return batch
 
     def _prepare_for(self, model: torch.nn.Module) -> int | None:
         """Check the model and return its limit of positions. Workers never get the model itself."""
         target = packable(model)
-        if not target.is_language_model:
-            raise ValueError(
-                "model must be a decoder that predicts the next token, got "
-                f"{type(target.model).__name__}. Pad the batch, and run it with hf.packed_forward."
-            )
+        target.refuse_unless_language_model("Pad the batches, and call hf.enable_packing(model).")
         usual = self._with_positions and self._as_tensors and not self._first_position
         if not usual or self._separator_id != IGNORED_LABEL:
             raise ValueError(
                 "with a model, return_position_ids, position_ids_start, separator_id and "
                 "return_tensors must keep their defaults, or the loss would change. Leave them out."
             )
-        install()
+        install(kinds_of(target))
+        self._carried = [x for x in parameters(target.model) if MEDIA.search(x) or x in TOKEN_TYPES]
         return target.max_positions
 
 
-def _read(features: Sequence[Mapping[str, Any]]) -> tuple[list[np.ndarray], list[np.ndarray]]:
-    """The ids and labels of each example that has tokens."""
-    all_ids, all_labels, unread = [], [], set[str]()
-    labelled = None
+def _read(
+    features: Sequence[Mapping[str, Any]], per_token: list[str], carried: list[str]
+) -> dict[str, list[np.ndarray]]:
+    """The ids, labels and token types of each example that has tokens."""
+    columns: dict[str, list[np.ndarray]] = {"input_ids": [], "labels": []}
+    columns |= {name: [] for name in per_token if any(name in example for example in features)}
+    unread, labelled = set[str](), None
     for index, example in enumerate(features):
         if not isinstance(example, Mapping) or "input_ids" not in example:
             raise ValueError(f"example {index} is not a dict with input_ids. Tokenize it first.")
-        unread.update(example.keys() - _READ)
+        unread.update(example.keys() - _READ - set(carried))
         ids = labels = _column(example, "input_ids", index)
         if not len(ids):
             continue
@@ -159,12 +172,15 @@ def _read(features: Sequence[Mapping[str, Any]]) -> tuple[list[np.ndarray], list
             )
         if labelled:
             labels = _column(example, "labels", index, len(ids))
+        own = {"input_ids": ids, "labels": labels}
+        for name in columns.keys() - own.keys():
+            own[name] = _column(example, name, index, len(ids)) if name in example else 0 * ids
         if "attention_mask" in example and (real := _real(example, index, len(ids))) is not None:
-            ids, labels = ids[real], labels[real]
-        if len(ids):
-            all_ids.append(ids)
-            all_labels.append(labels)
-    if not all_ids:
+            own = {name: values[real] for name, values in own.items()}
+        if len(own["input_ids"]):
+            for name, values in own.items():
+                columns[name].append(values)
+    if not columns["input_ids"]:
         raise ValueError("every example of the batch is empty. Filter out the empty examples.")
     if unread:
         warnings.warn(
@@ -172,7 +188,7 @@ def _read(features: Sequence[Mapping[str, Any]]) -> tuple[list[np.ndarray], list
             "or fold them into labels.",
             stacklevel=3,
         )
-    return all_ids, all_labels
+    return columns
 
 
 def _real(example: Mapping[str, Any], index: int, length: int) -> np.ndarray | None:

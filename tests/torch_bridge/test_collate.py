@@ -1,5 +1,7 @@
+import copy
 import subprocess
 import sys
+import warnings
 
 import numpy as np
 import pytest
@@ -7,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import jaxpack
-from tests.torch_bridge.hf import tiny
+from tests.torch_bridge.hf import pictures, shrink, tiny
 from tests.torch_bridge.hf.tiny import assert_close, torch, transformers
 from torch_bridge.collate import FlatteningCollator
 
@@ -113,8 +115,8 @@ def test_bad_examples(features, message):
 
 
 def test_bad_models():
-    with pytest.raises(ValueError, match="mixes tokens outside attention"):
-        FlatteningCollator(model=tiny.model("mamba", "CausalLM"))
+    with pytest.raises(ValueError, match="not known to be exact"):
+        FlatteningCollator(model=tiny.model("rwkv", "CausalLM"))
     with pytest.raises(ValueError, match="must be a decoder"):
         FlatteningCollator(model=tiny.model("bert", "MaskedLM"))
     with pytest.raises(ValueError, match="must keep their defaults"):
@@ -202,3 +204,43 @@ def test_collating_starts_no_jax_backend():
         "assert not jax._src.xla_bridge.backends_are_initialized()"
     )
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+@pytest.mark.parametrize("kind", ["llava", "smolvlm", "qwen2_5_vl", "mistral3", "gemma3", "gemma4"])
+def test_images_and_token_types_are_carried(kind):
+    model, rows = shrink.model(kind, "ImageTextToText"), pictures.examples(kind)
+    per_token = ("input_ids", "token_type_ids", "mm_token_type_ids")
+    features = [{k: x[0] if k in per_token else x for k, x in row.items()} for row in rows]
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", UserWarning)
+        batch = FlatteningCollator(model=model, capacity=64)(features)
+    expected = torch.cat([model(**row).logits[0] for row in rows])
+    assert_close(model(**batch).logits[batch["attention_mask"] == 1], expected)
+
+
+def test_images_of_shapes_that_the_model_cannot_take_together_are_refused():
+    collate = FlatteningCollator(model=tiny.model("llava", "ImageTextToText"))
+    with pytest.raises(ValueError, match="pixel_values has the shapes"):
+        collate([{"input_ids": [1], "pixel_values": torch.ones(3, n, n)} for n in (4, 8)])
+
+
+def test_a_trainer_counts_the_tokens_and_is_warned_of_the_rows(tmp_path):
+    model, rows = tiny.model("llama", "CausalLM"), examples(6)
+    collate = FlatteningCollator(model=model, capacity=96)
+    assert all(torch.is_tensor(x.to("cpu")) for x in collate(rows).values())
+    arguments = transformers.TrainingArguments(
+        tmp_path, num_train_epochs=1, include_num_input_tokens_seen="non_padding",
+        per_device_eval_batch_size=4, save_strategy="no", report_to=[], disable_tqdm=True,
+    )  # fmt: skip
+    trainer = transformers.Trainer(model, arguments, collate, rows)
+    trainer.train()
+    assert trainer.state.num_input_tokens_seen == sum(len(row["input_ids"]) for row in rows)
+    expected = transformers.Trainer(model, arguments, pad).evaluate(rows)["eval_loss"]
+    with pytest.warns(UserWarning, match="a row for each batch.*enable_packing"):
+        assert trainer.evaluate(rows)["eval_loss"] == pytest.approx(expected, abs=1e-5)
+
+
+def test_a_batch_serves_a_copy_of_the_model_too():
+    model = tiny.model("llama", "CausalLM")
+    other, batch = copy.deepcopy(model), FlatteningCollator(model=model)(examples(4))
+    assert_close(other(**on_device(batch)).loss, model(**on_device(pad(examples(4)))).loss)

@@ -63,6 +63,15 @@ def convolutions_and_batch_norms() -> tuple[type[torch.nn.Module], ...]:
     return torch.nn.modules.conv._ConvNd, torch.nn.modules.batchnorm._NormBase
 
 
+def has_hooks(module: torch.nn.Module) -> bool:
+    return bool(module._forward_pre_hooks or module._forward_hooks)
+
+
+def is_sharded(module: torch.nn.Module) -> bool:
+    """Whether FSDP, in either version, manages this module."""
+    return getattr(module, "_is_fsdp_managed_module", False)
+
+
 def attention_implementation(config: "PreTrainedConfig") -> str | None:
     return config._attn_implementation
 

@@ -1,8 +1,17 @@
 """Run unmodified transformers models packed. Needs the `transformers` extra."""
 
 from torch_bridge.hf._check import check_packed
+from torch_bridge.hf._enable import disable_packing, enable_packing
 from torch_bridge.hf._forward import packed_forward
 from torch_bridge.hf._responses import ResponseScores, response_log_probs
 from torch_bridge.hf._sentences import encode
 
-__all__ = ["ResponseScores", "check_packed", "encode", "packed_forward", "response_log_probs"]
+__all__ = [
+    "ResponseScores",
+    "check_packed",
+    "disable_packing",
+    "enable_packing",
+    "encode",
+    "packed_forward",
+    "response_log_probs",
+]

@@ -1,115 +1,82 @@
-"""Route the attention of a packed call to segment attention, without touching the model.
+"""What travels down a packed layer in place of its mask, and the two kinds of module that read it.
 
-The boundaries travel with the call, as a keyword that transformers hands down to every attention
-layer. So they are still there when gradient checkpointing reruns a layer, and another thread
-can run the same model padded meanwhile. Neither holds if the model's config is switched instead.
+Being an argument, it is still there when gradient checkpointing reruns the layer, and
+`torch.compile` traces it like any other.
 """
 
 import functools
-import threading
 from collections.abc import Callable
 from typing import Any
 
-import torch
+from torch import Tensor, nn
 
-from jaxpack._core.attention import read_dropout
-from jaxpack._core.extras import require
-from jaxpack._core.host_segments import Segments
-from jaxpack._core.sight import read_window
-from torch_bridge._ops.attention.api import in_one_dtype
-from torch_bridge._ops.attention.choice import attend
-from torch_bridge._ops.attention.kernel import Options
-
-KEYWORD = "jaxpack_row"
-_lock = threading.Lock()
+from jaxpack._core.shared_layout import Branches
+from torch_bridge._ops.attention.api import segment_attention
+from torch_bridge.hf._places import Places
 
 
-class Row:
-    """The sequences of one packed row, and what has attended within them: layers, and dtype."""
+class BySegment:
+    """Has the attention function work within each sequence. The ids stay on the CPU."""
 
     def __init__(
-        self, lengths: list[int], tokens: int | None = None, segments: Segments | None = None
+        self, ids: Tensor | Branches[Tensor], causal: bool, window: tuple[int, int] | None
     ) -> None:
-        """`segments` is for a row that holds the common prefixes of its sequences once."""
-        self.lengths = lengths
-        self.tokens = tokens
-        self._segments = segments
-        self.layers = 0
-        self.dtype = torch.float32
-
-    @functools.cached_property
-    def segments(self) -> Segments:
-        return self._segments or Segments.from_lengths(self.lengths, tokens=self.tokens)
-
-    def keywords(self, device: torch.device | None = None) -> dict[str, Any]:
-        """What a model needs besides its tokens and positions.
-
-        transformers passes a 4-D mask on as it is, and so builds no (tokens, tokens) one. This
-        one is empty: any attention but ours fails on it, where `None` would mix the sequences.
-        """
-        mask = torch.empty((1, 1, 0, 0), dtype=torch.bool, device=device)
-        return {"attention_mask": mask, KEYWORD: self}
+        self.ids, self.causal, self.window = ids, causal, window
 
 
-def install() -> None:
-    """Put `_route` in front of transformers' attention functions, once for the process."""
-    interface = require("transformers", "transformers").AttentionInterface
-    with _lock:
-        _wrap_lookup(interface)
+class PadAgain:
+    """Has a module that mixes tokens work on the padded grid, under the model's own `mask`."""
+
+    def __init__(self, places: Places, mask: object) -> None:
+        self.places, self.mask = places, mask
 
 
-@functools.cache
-def _wrap_lookup(interface: Any) -> None:
-    look_up = interface.get_interface
-
-    def get_interface(self: object, *args: object, **kwargs: object) -> Callable[..., Any]:
-        return functools.partial(_route, look_up(self, *args, **kwargs))
-
-    interface.get_interface = get_interface
+def look_up_attention(usual: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """The handler of `AttentionInterface.get_interface`."""
+    return functools.partial(_attend, usual(*args, **kwargs))
 
 
-def _route(usual: Callable[..., Any], /, *args: Any, **kwargs: Any) -> object:
-    row = kwargs.pop(KEYWORD, None)
-    # A vision tower is handed the call's keywords too, but not its mask.
-    if row is None or len(args) < 5 or args[4] is None or args[4].numel():
+def _attend(usual: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    mask = args[4] if len(args) > 4 else kwargs.get("attention_mask")
+    if not isinstance(mask, BySegment):
         return usual(*args, **kwargs)
-    return _attend_row(row, *args[:4], **kwargs), None
-
-
-@torch.compiler.disable
-def _attend_row(
-    row: Row,
-    module: torch.nn.Module,
-    query: torch.Tensor,
-    key: torch.Tensor,
-    value: torch.Tensor,
-    *,
-    dropout: float = 0.0,
-    scaling: float | None = None,
-    sliding_window: int | None = None,
-    is_causal: bool | None = None,
-    **others: object,
-) -> torch.Tensor:
-    """Attend on (1, heads, tokens, dim), and return (1, tokens, heads, dim)."""
-    for name in ("softcap", "s_aux", "position_bias"):
-        if others.get(name) is not None:
-            raise ValueError(
-                f"{type(module).__name__} passes {name} to its attention, which packed attention "
-                "does not apply. Run this model padded."
-            )
-    causal = bool(module.is_causal if is_causal is None else is_causal)
-    if not causal and row.segments.keys is not None:
+    if kwargs.get("position_bias") is not None:
         raise ValueError(
-            f"{type(module).__name__} is not causal, so a prefix depends on what follows it and "
-            "cannot be shared. Leave out share_prefixes."
+            f"{type(args[0]).__name__} is given a position_bias, which packed attention does not "
+            "apply. Run this model padded."
         )
-    window = None
-    if sliding_window is not None:
-        window = (sliding_window - 1, 0 if causal else sliding_window - 1)
-    q, k, v = (x.squeeze(0).transpose(0, 1) for x in (query, key, value))
-    row.layers += 1
-    row.dtype = value.dtype
-    options = Options(
-        *read_window(window, causal), scaling and float(scaling), read_dropout(dropout)
+    q, k, v = (x.squeeze(0).transpose(0, 1) for x in args[1:4])
+    out = segment_attention(
+        *(q, k, v, mask.ids),
+        causal=mask.causal,
+        window=mask.window,
+        scale=kwargs.get("scaling"),
+        soft_cap=kwargs.get("softcap"),
+        sinks=kwargs.get("s_aux"),
+        dropout=kwargs.get("dropout", 0.0),
     )
-    return attend(*in_one_dtype(q, k, v), row.segments, options).unsqueeze(0)
+    return out[None], None
+
+
+def pad_again(usual: Callable[..., Any], mixer: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    """The handler of a module that mixes tokens."""
+    given = [*args, *kwargs.values()]
+    notes = [x for x in given if isinstance(x, PadAgain)]
+    if not notes:
+        return usual(mixer, *args, **kwargs)
+    places = notes[0].places
+    hidden = args[0] if args else kwargs["hidden_states"]
+    grid = places.spread(hidden)
+
+    def padded(x: object) -> object:
+        if isinstance(x, PadAgain):
+            return x.mask
+        # Such as a residual that the module adds.
+        if isinstance(x, Tensor) and x.ndim == 3 and x.dtype == hidden.dtype:
+            return grid if x is hidden else places.spread(x) if x.shape == hidden.shape else x
+        return x
+
+    output = usual(mixer, *map(padded, args), **{name: padded(x) for name, x in kwargs.items()})
+    if isinstance(output, Tensor):
+        return places.take(output)
+    return type(output)([places.take(output[0]), *output[1:]])

@@ -1,17 +1,21 @@
 """A padded batch in, the model's usual output out, and no work on padding in between."""
 
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Mapping
+from typing import Any
 
 import torch
 from torch import nn
 
-from torch_bridge.hf._attention import KEYWORD
-from torch_bridge.hf._batch import Batch, pack_batch
-from torch_bridge.hf._models import Head, Packable, packable
-from torch_bridge.hf._packed import around_base, call, pool_each, row_inputs, zero_empty
+from torch_bridge.hf._call import Call
+from torch_bridge.hf._entry import served
+from torch_bridge.hf._inputs import CACHES, LABELS, TOKEN_TYPES, Batch
+from torch_bridge.hf._layers import parameters
+from torch_bridge.hf._models import Head, Packable, Unpackable, packable, unwrap
 
-if TYPE_CHECKING:
-    from transformers.utils import ModelOutput
+_FOR_ANY_MODEL = (
+    *("logits_to_keep", "num_items_in_batch", "output_attentions", "output_hidden_states"),
+    *("output_router_logits", "return_dict", "use_cache", *TOKEN_TYPES),
+)
 
 
 @torch.compiler.disable
@@ -29,8 +33,8 @@ def packed_forward(
     True
 
     Args:
-        model: a transformers model, bare or inside `DistributedDataParallel`, `torch.compile` or a
-            `PeftModel`.
+        model: a transformers model, bare or inside `DistributedDataParallel`, FSDP,
+            `torch.compile` or a `PeftModel`.
         input_ids: `(batch, seq_len)`, or `None` with `inputs_embeds`.
         attention_mask: `(batch, seq_len)`, with the padding on any side.
         **inputs: the model's own, such as `labels`, `token_type_ids` or `pixel_values`.
@@ -40,62 +44,37 @@ def packed_forward(
         run alone. Padding holds zeros, and its labels count for nothing.
 
     Raises:
-        ValueError: if the model or an input is not known to be exact when packed, or no token is
-            real.
+        ValueError: if the model or an input is not known to be exact when packed.
     """
-    target = packable(model)
-    return_dict = inputs.pop("return_dict", None)
-    batch = pack_batch(target, attention_mask, {"input_ids": input_ids, **inputs})
-    output = run_batch(target, batch)
-    as_dict = target.model.config.return_dict if return_dict is None else return_dict
-    return output if as_dict else output.to_tuple()
+    inputs = {"input_ids": input_ids, "attention_mask": attention_mask, **inputs}
+    return run_packed(model, packable(model), inputs)
 
 
-def run_batch(target: Packable, batch: Batch) -> "ModelOutput":
-    packed = row_inputs(target, batch.row, batch.tokens)
-    if target.head is Head.SEQUENCE:
-        output = _classify(target, batch, packed)
-    else:
-        output = call(target, batch.row, {**batch.others, **packed})
-        pool_each(target.model, output, batch.row)
-    _pad_again(output, batch)
+def run_packed(
+    model: nn.Module,
+    target: Packable,
+    inputs: Mapping[str, Any],
+    make_call: Callable[[Batch], Call] = Call,
+) -> Any:
+    """Call `model` through its wrappers, and have the call packed once it is inside them."""
+    whole = unwrap(model)
+    known = {*parameters(whole), *_FOR_ANY_MODEL} - set(CACHES)
+    if target.head is not Head.NONE:
+        known.update(LABELS)
+    for name, value in inputs.items():
+        if value is not None and name not in known:
+            raise Unpackable(
+                f"{name} is not an input that {type(whole).__name__} takes when packed. "
+                "Leave it out, or run the model padded."
+            )
+    calls = []
+
+    def serve(forward: Callable[..., Any], given: dict[str, Any]) -> Any:
+        calls.append(make_call(Batch(target, given)))
+        return calls[-1].run(forward)
+
+    with served(target, serve):
+        output = model(**{name: x for name, x in inputs.items() if x is not None})
+    if not calls:
+        raise Unpackable(f"{type(whole).__name__} ran padded, since its forward was bypassed.")
     return output
-
-
-def _classify(target: Packable, batch: Batch, packed: dict[str, Any]) -> "ModelOutput":
-    """Run the base model packed, and show its head the sequences padded on the right.
-
-    There, every head finds the first token, the last and the mean as it would in a sequence alone.
-    """
-    row = batch.row
-    if "labels" in batch.others and not all(row.lengths):
-        raise ValueError(
-            f"row {row.lengths.index(0)} of attention_mask is empty, so its label would be scored "
-            "against nothing. Remove that row."
-        )
-    mask, layout = batch.right_padded()
-    # A mean over an empty row would put NaN into the head's gradients.
-    mask[:, 0] = True
-    name = "input_ids" if "input_ids" in packed else "inputs_embeds"
-    fill = (target.text_config.pad_token_id or 0) if name == "input_ids" else 0
-    shown = {name: batch.unpack(packed[name], layout, fill), "attention_mask": mask, KEYWORD: row}
-
-    def pad_for_head(output: "ModelOutput") -> None:
-        pool_each(target.model.base_model, output, row)
-        output["last_hidden_state"] = batch.unpack(output["last_hidden_state"], layout)
-
-    with around_base(target, row, inputs=packed, after=pad_for_head):
-        output = call(target, row, {**batch.others, **shown})
-    output["logits"] = zero_empty(output["logits"], row)
-    return output
-
-
-def _pad_again(output: "ModelOutput", batch: Batch) -> None:
-    if output.get("last_hidden_state") is not None:
-        output["last_hidden_state"] = batch.unpack(output["last_hidden_state"])
-    if output.get("logits") is not None and output["logits"].ndim == 3:
-        output["logits"] = batch.unpack(output["logits"])
-    if output.get("hidden_states") is not None:
-        output["hidden_states"] = tuple(
-            None if layer is None else batch.unpack(layer) for layer in output["hidden_states"]
-        )

@@ -1,52 +1,51 @@
-"""Which models run packed exactly. The tests run each entry of these tables."""
+"""Describe a model for a packed call, or say why it cannot run packed."""
 
 import dataclasses
 import enum
 import inspect
 import sys
-from typing import TYPE_CHECKING, NoReturn, cast
+from typing import TYPE_CHECKING, Any, NoReturn, cast
 
-import torch
 from torch import nn
 
 from jaxpack._core.extras import require
 from torch_bridge._interop import compat
+from torch_bridge.hf._layers import Layer, find_layers, names_in, parameters
+from torch_bridge.hf._listed import EXACT
+from torch_bridge.hf._routes import Handler, as_usual
 
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig, PreTrainedModel
 
-DECODERS = (
-    "cohere", "gemma", "gemma3_text", "gpt2", "gpt_neox", "granite", "llama", "mistral", "mixtral",
-    "olmo2", "phi", "phi3", "qwen2", "qwen3", "qwen3_moe", "smollm3", "starcoder2",
-)  # fmt: skip
-COUNT_FROM_PADDING = ("camembert", "roberta", "xlm-roberta")
-ENCODERS = ("bert", "distilbert", "electra", "modernbert", "nomic_bert", *COUNT_FROM_PADDING)
-WITH_IMAGES = ("idefics3", "llava", "smolvlm")
+VERDICT = "jaxpack_by_segment"
+"""The attribute of a model that is vouched for, though not listed: whether it may use segments."""
+
+
+class Unpackable(ValueError):
+    """A model or a call that is right padded, but would not be right packed."""
 
 
 class Head(enum.Enum):
     NONE = enum.auto()
     NEXT_TOKEN = enum.auto()
+    MASKED_TOKEN = enum.auto()
     EACH_TOKEN = enum.auto()
     SEQUENCE = enum.auto()
+    OTHER = enum.auto()
 
 
 HEADS = {
     "ForCausalLM": Head.NEXT_TOKEN,
     "ForConditionalGeneration": Head.NEXT_TOKEN,
     "LMHeadModel": Head.NEXT_TOKEN,
-    "ForMaskedLM": Head.EACH_TOKEN,
+    "ForMaskedLM": Head.MASKED_TOKEN,
     "ForTokenClassification": Head.EACH_TOKEN,
     "ForSequenceClassification": Head.SEQUENCE,
 }
 
 _REFUSED_OPTIONS = {
-    "add_cross_attention": "cross-attention reads tokens outside the packed row",
-    "attn_logit_softcapping": "packed attention does not cap its scores",
     "chunk_size_feed_forward": "a packed row does not divide into equal chunks",
     "output_attentions": "packed attention never forms the attention weights",
-    "output_router_logits": "the router's auxiliary loss reads the padded mask",
-    "use_bidirectional_attention": "its mask and its attention layers disagree on what is visible",
 }
 _TOKENWISE_ADAPTERS = ("LORA", "IA3")
 _FIXED_ROPE = ("default", "linear", "llama3", "proportional", "yarn")
@@ -54,12 +53,13 @@ _FIXED_ROPE = ("default", "linear", "llama3", "proportional", "yarn")
 
 @dataclasses.dataclass(frozen=True)
 class Packable:
-    """A model that runs packed exactly. `outer` is what the user gave, `model` is unwrapped."""
-
-    outer: nn.Module
     model: "PreTrainedModel"
+    """What takes the padded batch: the model itself, or the encoder of an encoder-decoder."""
+    inner: list["PreTrainedModel"]
+    """The models inside it that hold its layers, the outermost first."""
     head: Head
-    layers: int
+    layers: list[Layer]
+    by_segment: bool
     max_positions: int | None
 
     @property
@@ -67,66 +67,82 @@ class Packable:
         return self.model.config.get_text_config()
 
     @property
-    def is_language_model(self) -> bool:
-        """Whether this is a decoder, with or without images, whose `lm_head` gives the logits."""
-        return self.head is Head.NEXT_TOKEN and self.text_config.model_type in DECODERS
+    def has_packed_head(self) -> bool:
+        """Whether its output layer and loss are transformers' own, which work on one long row."""
+        shifts = self.head is Head.NEXT_TOKEN and "loss_function" in names_in(
+            type(self.model).forward
+        )
+        return (
+            bool(self.inner)
+            and _is_stock(self.model)
+            and (shifts or self.head is Head.MASKED_TOKEN)
+        )
+
+    @property
+    def as_usual(self) -> dict[object, Handler]:
+        """The routes under which the model packs nothing."""
+        return dict.fromkeys((self.model, *self.inner), as_usual)
 
     def accepts(self, name: str) -> bool:
-        return name in inspect.signature(type(self.model).forward).parameters
+        return name in parameters(self.model)
+
+    def refuse_unless_language_model(self, advice: str) -> None:
+        if self.head is not Head.NEXT_TOKEN or not self.inner:
+            raise ValueError(
+                "model must be a decoder that predicts the next token, got "
+                f"{type(self.model).__name__}. {advice}"
+            )
 
 
-def packable(outer: nn.Module) -> Packable:
-    """Describe a model, or raise an error that says why it cannot run packed."""
-    transformers = require("transformers", "transformers")
-    model = _unwrap(outer, transformers.PreTrainedModel)
-    kind, config = model.config.model_type, model.config.get_text_config()
-    text_kinds = DECODERS if kind in WITH_IMAGES else DECODERS + ENCODERS
-    if kind not in DECODERS + ENCODERS + WITH_IMAGES or config.model_type not in text_kinds:
-        _refuse(
-            model,
-            f"the model type {config.model_type if kind in WITH_IMAGES else kind!r} is not known "
-            "to be exact. Only self-attention is kept within each sequence: a model that mixes "
-            "tokens outside attention (state-space layers such as Mamba's, convolutions, "
-            "cross-attention) would leak between them. The known types are "
-            + ", ".join(sorted(DECODERS + ENCODERS + WITH_IMAGES)),
-        )
-    head = _head(model)
-    _check_options(model, config, head)
-    text = model.get_decoder() if kind in WITH_IMAGES else model
-    layers, mixing = 0, (*compat.convolutions_and_batch_norms(), nn.RNNBase, nn.MultiheadAttention)
-    for name, module in text.named_modules():
-        layers += isinstance(module, transformers.GradientCheckpointingLayer)
-        if isinstance(module, mixing):
-            _refuse(model, f"{name} ({type(module).__name__}) mixes tokens outside attention")
-    layers = min(layers, config.num_hidden_layers)
-    return Packable(outer, model, head, layers, _max_positions(model, config))
+def packable(outer: nn.Module, by_segment: bool | None = None) -> Packable:
+    """Describe a model. Give `by_segment` to try one that nothing vouches for."""
+    pretrained = require("transformers", "transformers").PreTrainedModel
+    whole = unwrap(outer)
+    if by_segment is None:
+        by_segment = _verdict(whole)
+    model = whole.get_encoder() if _has_decoder(whole) else whole
+    _check_options(whole)
+    config = model.config.get_text_config()
+    text = model if config is model.config else model.get_decoder()
+    layers = list(find_layers(text, config))
+    if not layers:
+        _refuse(whole, "none of its layers takes a mask, so nothing shows where tokens are mixed")
+    for index, layer in enumerate(layers):
+        if layer.mixes_itself:
+            _refuse(whole, f"layer {index} mixes tokens outside the modules that take a mask")
+    if not by_segment:
+        layers = [layer._replace(can_use_segments=False) for layer in layers]
+    path = next(name for name, x in model.named_modules() if x is layers[0].module).split(".")
+    above = (model.get_submodule(".".join(path[:depth])) for depth in range(1, len(path)))
+    inner = [module for module in above if isinstance(module, pretrained)]
+    return Packable(model, inner, _head(model), layers, by_segment, _max_positions(whole, config))
 
 
-def refuse_long_positions(max_positions: int | None, positions: torch.Tensor) -> None:
-    if max_positions is not None and (needed := int(positions.max()) + 1) > max_positions:
-        raise ValueError(
+def is_vouched_for(model: nn.Module) -> bool:
+    """Whether it is listed, or has passed `check_packed`."""
+    try:
+        _verdict(unwrap(model))
+    except Unpackable:
+        return False
+    return True
+
+
+def refuse_long_positions(max_positions: int | None, needed: int) -> None:
+    if max_positions is not None and needed > max_positions:
+        raise Unpackable(
             f"a sequence takes {needed} positions. Past {max_positions}, this model's RoPE scaling "
             "depends on the longest sequence in the batch, which would change the others. "
             "Run that sequence alone, or use a fixed scaling such as yarn."
         )
 
 
-def finish_logits(config: "PreTrainedConfig", logits: torch.Tensor) -> torch.Tensor:
-    """What a language model does to the result of its output layer."""
-    if config.model_type == "cohere":
-        return logits * config.logit_scale
-    if config.model_type == "granite":
-        return logits / config.logits_scaling
-    if config.model_type == "gemma3_text" and (cap := config.final_logit_softcapping) is not None:
-        return torch.tanh(logits / cap) * cap
-    return logits
-
-
-def _unwrap(model: object, pretrained: type["PreTrainedModel"]) -> "PreTrainedModel":
-    peft = sys.modules.get("peft")
+def unwrap(model: Any) -> "PreTrainedModel":
+    pretrained = require("transformers", "transformers").PreTrainedModel
+    peft, fsdp = sys.modules.get("peft"), sys.modules.get("torch.distributed.fsdp")
+    sharded = () if fsdp is None else (fsdp.FullyShardedDataParallel,)
     while not isinstance(model, pretrained):
-        if isinstance(model, nn.parallel.DistributedDataParallel):
-            model = model.module
+        if isinstance(model, (nn.parallel.DistributedDataParallel, *sharded)):
+            model = cast(Any, model).module
         elif (inner := compat.uncompiled(model)) is not None:
             model = inner
         elif peft is not None and isinstance(model, peft.PeftModel):
@@ -134,11 +150,37 @@ def _unwrap(model: object, pretrained: type["PreTrainedModel"]) -> "PreTrainedMo
             model = model.get_base_model()
         else:
             raise TypeError(
-                "model must be a transformers model, bare or inside DistributedDataParallel, "
+                "model must be a transformers model, bare or inside DistributedDataParallel, FSDP, "
                 f"torch.compile or PeftModel, got {type(model).__name__}. Pass the model inside it."
             )
     _check_adapters(model)
     return model
+
+
+def _verdict(model: "PreTrainedModel") -> bool:
+    """Whether the model may attend by segment. It is an error if nothing vouches for it."""
+    if VERDICT in vars(model):
+        return bool(vars(model)[VERDICT])
+    advice = "If hf.check_packed passes on it, it may be packed"
+    kinds = [model.config.model_type]
+    if (text := model.config.get_text_config().model_type) and not text.startswith(kinds[0]):
+        kinds.append(text)
+    for kind in kinds:
+        if kind not in EXACT:
+            _refuse(model, f"the model type {kind!r} is not known to be exact. {advice}")
+    if not _is_stock(model):
+        _refuse(model, f"its forward is not transformers' own. {advice}")
+    if _head(model) is Head.OTHER:
+        _refuse(model, f"its head is not known to be exact, as {', '.join(HEADS)} are. {advice}")
+    return True
+
+
+def _is_stock(model: "PreTrainedModel") -> bool:
+    return inspect.unwrap(type(model).forward).__module__.startswith("transformers.")
+
+
+def _has_decoder(model: "PreTrainedModel") -> bool:
+    return bool(model.config.is_encoder_decoder) and "decoder_input_ids" in parameters(model)
 
 
 def _check_adapters(model: nn.Module) -> None:
@@ -151,55 +193,40 @@ def _check_adapters(model: nn.Module) -> None:
 
 
 def _head(model: "PreTrainedModel") -> Head:
-    classes = (
-        cls for cls in type(model).__mro__ if cls.__module__.startswith("transformers.models.")
-    )
-    stock = cast(type[nn.Module] | None, next(classes, None))
-    if stock is None or type(model).forward is not stock.forward:
-        _refuse(model, "its forward is not transformers' own, so it is not known to be exact")
-    if model.base_model is model:
-        return Head.NONE
-    for suffix, head in HEADS.items():
-        if stock.__name__.endswith(suffix):
-            return head
-    _refuse(
-        model,
-        f"its head is not known to be exact. The known heads are {', '.join(HEADS)}; for another, "
-        "run model.base_model packed and apply the head to its output",
-    )
+    for kind in type(model).__mro__:
+        for suffix, head in HEADS.items():
+            if kind.__name__.endswith(suffix):
+                return head
+    if model.can_generate() and model.get_output_embeddings() is not None:
+        return Head.NEXT_TOKEN
+    takes_targets = {"labels", "start_positions"} & set(parameters(model))
+    return Head.NONE if model.base_model is model or not takes_targets else Head.OTHER
 
 
-def _check_options(model: "PreTrainedModel", config: "PreTrainedConfig", head: Head) -> None:
+def _check_options(model: "PreTrainedModel") -> None:
+    config = model.config.get_text_config()
     for option, reason in _REFUSED_OPTIONS.items():
         if value := getattr(config, option, None) or getattr(model.config, option, None):
             _refuse(model, f"its config has {option}={value!r}, and {reason}")
     is_eager = compat.attention_implementation(config) == "eager"
     if getattr(config, "reorder_and_upcast_attn", False) and is_eager:
         _refuse(model, "with reorder_and_upcast_attn, its eager attention cannot be replaced")
-    decoder = config.model_type in DECODERS
-    stated = getattr(config, "is_causal", None)
-    if stated is not None and stated != decoder:
-        if not decoder or getattr(config, "sliding_window", None):
-            _refuse(model, f"with is_causal={stated}, its mask and its attention layers disagree")
-        decoder = False
-    if head is Head.NEXT_TOKEN and not (decoder or getattr(config, "is_decoder", False)):
-        _refuse(model, "it predicts the next token, but its attention is not causal")
 
 
 def _max_positions(model: nn.Module, config: "PreTrainedConfig") -> int | None:
     """The most positions at which rotary embeddings do not yet depend on the batch."""
     rope = getattr(config, "rope_parameters", None) or {}
     limits = []
-    for parameters in [rope] if "rope_type" in rope else filter(None, rope.values()):
-        kind = parameters["rope_type"]
+    for options in [rope] if "rope_type" in rope else filter(None, rope.values()):
+        kind = options["rope_type"]
         if kind == "dynamic":
             limits.append(config.max_position_embeddings - 1)
         elif kind == "longrope":
-            limits.append(parameters["original_max_position_embeddings"])
+            limits.append(options["original_max_position_embeddings"])
         elif kind not in _FIXED_ROPE:
             _refuse(model, f"the RoPE type {kind!r} is not known to be exact")
     return min(limits, default=None)
 
 
 def _refuse(model: nn.Module, reason: str) -> NoReturn:
-    raise ValueError(f"{type(model).__name__} cannot run packed: {reason}. Run it padded.")
+    raise Unpackable(f"{type(model).__name__} cannot run packed: {reason}.")

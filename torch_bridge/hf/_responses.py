@@ -13,11 +13,11 @@ from torch.utils.checkpoint import checkpoint
 from jaxpack._core.sizes import static_int
 from torch_bridge._interop.exchange import from_host, to_host
 from torch_bridge._ops.moves import repeat_rows, take_rows
-from torch_bridge._ops.packing import pack
-from torch_bridge.hf._batch import Batch, pack_batch
-from torch_bridge.hf._models import Packable, finish_logits, packable
-from torch_bridge.hf._packed import around_base, call, row_inputs
-from torch_bridge.hf._shared import shared, unshared
+from torch_bridge.hf._call import Call
+from torch_bridge.hf._forward import run_packed
+from torch_bridge.hf._inputs import Batch
+from torch_bridge.hf._models import Packable, packable
+from torch_bridge.hf._routes import routed
 
 # The output layer is fastest on many rows, and a softmax on as few as stay in the cache.
 _CPU_SOFTMAX_ROWS, _CPU_SOFTMAX_LOGITS = 16, 1 << 19
@@ -66,8 +66,8 @@ def response_log_probs(
             [ 0.,  0., -1.,  0.]], grad_fn=<SignBackward0>)
 
     Args:
-        model: a causal language model, bare or inside `DistributedDataParallel`, `torch.compile` or
-            a `PeftModel`.
+        model: a causal language model, bare or inside `DistributedDataParallel`, FSDP,
+            `torch.compile` or a `PeftModel`.
         input_ids: `(batch, seq_len)`.
         attention_mask: `(batch, seq_len)`, with the padding on any side.
         response_mask: `(batch, seq_len)`, 1 on the tokens to score.
@@ -87,87 +87,135 @@ def response_log_probs(
             first token.
     """
     target = packable(model)
-    if not target.is_language_model:
-        raise ValueError(
-            "model must be a decoder that predicts the next token, got "
-            f"{type(target.model).__name__}. Load it with AutoModelForCausalLM."
-        )
+    target.refuse_unless_language_model("Load it with AutoModelForCausalLM.")
     chunk_size = static_int("chunk_size", chunk_size, minimum=1)
     if not 0 < temperature < math.inf:
         raise ValueError(f"temperature must be above 0 and finite, got {temperature}.")
-    for name in ("labels", "shift_labels", "inputs_embeds", "output_hidden_states"):
-        if inputs.get(name) is not None:
+    for name in (
+        "labels",
+        "shift_labels",
+        "inputs_embeds",
+        "output_hidden_states",
+        "logits_to_keep",
+    ):
+        if torch.is_tensor(value := inputs.get(name)) or value:
             raise ValueError(f"{name} has no use in response_log_probs. Leave it out.")
-    batch = pack_batch(target, attention_mask, {"input_ids": input_ids, **inputs})
-    slots = _response_slots(response_mask, attention_mask, batch)
+    score = functools.partial(_from_logits, temperature=temperature, entropy=entropy)
 
-    outputs: list[Any] = []
-    packed = {**batch.others, **row_inputs(target, batch.row, batch.tokens)}
-    tree = shared(target, batch.row, packed) if share_prefixes else unshared(batch.row, packed)
-    with around_base(target, tree.row, after=outputs.append):
-        call(target, tree.row, {**tree.inputs, "logits_to_keep": 1})
-    hidden, ids = outputs.pop().last_hidden_state.squeeze(0), tree.inputs["input_ids"][0]
-    scored, ranks = np.unique(tree.slots[slots], return_inverse=True)
-    # One upload holds the slots to score, those that predict them, and where each score goes.
-    places = np.full(batch.layout.capacity, len(scored))
-    places[slots] = ranks
-    plan = from_host(np.concatenate([scored, tree.parents[scored], places]), ids)
-    own, parents, sources = plan.split([len(scored), len(scored), len(places)])
-    hidden, targets = repeat_rows(hidden, parents), ids.index_select(0, own).long()
+    def make_call(batch: Batch) -> Call:
+        return _Scoring(
+            batch, _response_slots(response_mask, batch), score, chunk_size, share_prefixes
+        )
 
-    score: Callable[..., torch.Tensor] = functools.partial(_score, target, temperature, entropy)
-    if torch.is_grad_enabled():
-        score = functools.partial(checkpoint, score, use_reentrant=False)
-    count = max(1, math.ceil(len(scored) / chunk_size))
-    chunks = zip(hidden.tensor_split(count), targets.tensor_split(count), strict=True)
-    scores = torch.cat([score(*chunk) for chunk in chunks]).to(attention_mask.device)
-    every_slot = take_rows(torch.cat([scores, scores.new_zeros(1, scores.shape[1])]), sources)
-    grids = [batch.unpack(column[None]) for column in every_slot.unbind(1)]
+    inputs |= {"input_ids": input_ids, "attention_mask": attention_mask, "return_dict": True}
+    (scores,) = run_packed(model, target, inputs, make_call)["hidden_states"]
+    grids = [x.contiguous() for x in scores.to(attention_mask.device).unbind(2)]
     return ResponseScores(grids[0], grids[1] if entropy else None)
 
 
-def _response_slots(response_mask: object, mask: torch.Tensor, batch: Batch) -> np.ndarray:
-    """Where the response tokens lie in the packed row."""
+class _Scoring(Call):
+    """Scores the tokens at `slots` as soon as the backbone returns, which is inside every wrapper.
+
+    The scores leave the model as its `hidden_states`, so that DDP and FSDP find them in its output.
+    """
+
+    def __init__(
+        self,
+        batch: Batch,
+        slots: np.ndarray,
+        score: Callable[[torch.Tensor, torch.Tensor], torch.Tensor],
+        chunk_size: int,
+        share_prefixes: bool,
+    ) -> None:
+        super().__init__(batch, share_prefixes=share_prefixes)
+        self._slots, self._score, self._chunk_size = slots, score, chunk_size
+        self.head = None
+
+    def after_backbone(self, output: Any) -> None:
+        batch, tree, states = self.batch, self.stack.tree, output["last_hidden_state"]
+        cells = np.flatnonzero(np.arange(states.shape[1]) < batch.lengths[:, None])[self._slots]
+        alike = cells if tree is None else tree.slots.ravel()[cells]
+        _, first, ranks = np.unique(alike, return_index=True, return_inverse=True)
+        # One upload holds the cells to score, and the score that goes to each cell of the grid.
+        places = np.full(math.prod(states.shape[:2]), len(first))
+        places[cells] = ranks
+        plan = from_host(np.concatenate([cells[first], places]), states)
+        scored, sources = plan.split([len(first), len(places)])
+        if not len(first):
+            # The output layer must still run, for its gradient and for the other ranks.
+            scored, sources = scored.new_zeros(1), sources + 1
+        hidden = take_rows(states.flatten(0, 1), (scored - 1).clamp(min=0))
+        targets = take_rows(self.inputs["input_ids"].flatten(), scored).long()
+
+        score: Callable[..., torch.Tensor] = functools.partial(
+            _score, self.target, self.backbone, type(output), self._score
+        )
+        if torch.is_grad_enabled():
+            score = functools.partial(checkpoint, score, use_reentrant=False)
+        count = math.ceil(len(scored) / self._chunk_size)
+        chunks = zip(hidden.tensor_split(count), targets.tensor_split(count), strict=True)
+        scores = torch.cat([score(*chunk) for chunk in chunks])
+        grid = repeat_rows(torch.cat([scores, scores.new_zeros(1, scores.shape[1])]), sources)
+        output["hidden_states"] = (grid.unflatten(0, states.shape[:2]),)
+        output["last_hidden_state"] = states[:1, :1]
+
+    def outputs(self, output: Any) -> dict[str, Any]:
+        return super().outputs({"hidden_states": output["hidden_states"]}) | {"logits": None}
+
+
+def _response_slots(response_mask: object, batch: Batch) -> np.ndarray:
+    """Which of the real tokens are to be scored."""
     if not isinstance(response_mask, torch.Tensor):
         raise TypeError(
             f"response_mask must be a tensor, got {type(response_mask).__name__}. Use torch.tensor."
         )
-    if response_mask.shape != mask.shape:
+    if response_mask.shape != batch.outer.shape:
         raise ValueError(
             f"response_mask has shape {tuple(response_mask.shape)}, but attention_mask has "
-            f"{tuple(mask.shape)}. Give it zeros for the prompt's columns."
+            f"{batch.outer.shape}. Give it zeros for the prompt's columns."
         )
-    if ((response_mask != 0) & (response_mask != 1)).any():
+    marks = to_host(response_mask).ravel()
+    if ((marks != 0) & (marks != 1)).any():
         raise ValueError("response_mask holds values other than 0 and 1. Apply weights afterwards.")
-    chosen = pack(response_mask.to(mask.device) != 0, batch.layout).cpu()
-    if (on_padding := int((response_mask != 0).sum()) - int(chosen.sum())) > 0:
+    slots = np.flatnonzero(marks[batch.cells])
+    if on_padding := np.count_nonzero(marks) - len(slots):
         raise ValueError(
             f"response_mask marks {on_padding} columns that are padding. "
             "Multiply it by attention_mask."
         )
-    if (first := chosen & (batch.layout.positions.cpu() == 0)).any():
-        row = int(batch.layout.segment_ids.cpu()[first][0]) - 1
+    if len(first := slots[batch.ranks[slots] == 0]):
+        row = batch.cells[first[0]] // batch.outer.shape[1]
         raise ValueError(
             f"response_mask marks the first token of row {row}, which nothing predicts. "
             "Give every response a prompt of at least one token."
         )
-    return np.flatnonzero(to_host(chosen))
+    return slots
 
 
 def _score(
-    target: Packable, temperature: float, entropy: bool, hidden: torch.Tensor, targets: torch.Tensor
+    target: Packable,
+    backbone: nn.Module | None,
+    output_kind: type,
+    score: Callable[[torch.Tensor, torch.Tensor], torch.Tensor],
+    hidden: torch.Tensor,
+    targets: torch.Tensor,
 ) -> torch.Tensor:
-    """(tokens, 1) log-probabilities, with the entropy as a second column if asked for."""
-    logits = finish_logits(target.model.config, target.model.get_submodule("lm_head")(hidden))
+    """The model's own `forward` makes the logits, from a backbone that only hands it `hidden`."""
+    states = output_kind(last_hidden_state=hidden[None])
+    model = target.model
+    with routed(target.as_usual | {backbone: lambda *_, **__: states}):
+        output = type(model).forward(model, input_ids=targets[None], return_dict=True)
+    logits = output.logits.squeeze(0)
     fitting = max(_CPU_SOFTMAX_ROWS, _CPU_SOFTMAX_LOGITS // logits.shape[1])
-    rows = fitting if logits.is_cpu else max(1, len(logits))
+    rows = fitting if logits.is_cpu else len(logits)
     blocks = zip(logits.split(rows), targets.split(rows), strict=True)
-    return torch.cat([_from_logits(*block, temperature, entropy) for block in blocks])
+    return torch.cat([score(*block) for block in blocks])
 
 
 def _from_logits(
     logits: torch.Tensor, targets: torch.Tensor, temperature: float, entropy: bool
 ) -> torch.Tensor:
+    """(tokens, 1) log-probabilities, with the entropy as a second column if asked for."""
     logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
     log_probs = (logits if temperature == 1 else logits / temperature).log_softmax(-1)
     chosen = log_probs.gather(-1, targets.to(log_probs.device)[:, None])

@@ -1,17 +1,12 @@
 """Run an unmodified SentenceTransformer with only its backbone packed.
 
 The model's own forward still runs, so its pooling, its wrappers (autocast, DistributedDataParallel)
-and the losses that decorate it (Matryoshka) all apply. For the length of a call, its first module
-takes its token embeddings from a packed pass. Other threads pass by.
+and the losses that decorate it (Matryoshka) all apply.
 """
 
-import contextlib
 import functools
 import sys
-import threading
-from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
-from contextvars import ContextVar
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import torch
@@ -21,31 +16,21 @@ from jaxpack._core.columns.entries import MASK, OFFSETS, Features, Model
 from jaxpack._core.columns.packed import check_packable
 from torch_bridge._interop import compat
 from torch_bridge._ops.columns import TORCH
-from torch_bridge._ops.packing import pack, plan, unpack
+from torch_bridge.hf._call import Call
+from torch_bridge.hf._entry import served
+from torch_bridge.hf._inputs import Batch
 from torch_bridge.hf._models import packable
-from torch_bridge.hf._packed import run_packed
+from torch_bridge.hf._routes import routed
 
 if TYPE_CHECKING:
     from sentence_transformers.sentence_transformer.modules import Transformer
 
-Outputs = dict[str, Any]
-
 _BASE_MODULE = "sentence_transformers.base.model"
-
-# A larger pass no longer fits a CPU's cache, and gains nothing in its matrix products.
-_CPU_TOKENS = 2048
-
 _PER_TOKEN = ("input_ids", "token_type_ids", "position_ids")
 _NOT_FOR_THE_BACKBONE = {
     "all_layer_embeddings", "modality", "offset_mapping", "prompt_length", "sentence_embedding",
     "special_tokens_mask", "task", "token_embeddings",
 }  # fmt: skip
-
-_SOURCE: ContextVar[tuple[nn.Module, Callable[[Features], Outputs]] | None] = ContextVar(
-    "jaxpack.token_embeddings", default=None
-)
-_callers: Counter[nn.Module] = Counter()
-_lock = threading.Lock()
 
 
 def encode(
@@ -84,14 +69,16 @@ def encode(
             "Ask for 'sentence_embedding' or 'token_embeddings'."
         )
 
-    def embed(features: Features) -> Outputs:
-        if OFFSETS in features:
-            return type(transformer).forward(transformer, dict(features))
-        _check_column(transformer, features)
-        limit = _CPU_TOKENS if features[MASK].device.type == "cpu" else None
-        return _run_backbone(transformer.model, [features], limit)[0]
+    target = packable(transformer.model)
 
-    with _embeddings_from(transformer, embed):
+    def serve(forward: Callable[..., Any], inputs: dict[str, Any]) -> Any:
+        if OFFSETS in inputs:
+            with routed(target.as_usual):
+                return forward(**inputs)
+        _check_positions(transformer, inputs)
+        return Call(Batch(target, inputs)).run(forward)
+
+    with served(target, serve):
         return inner.encode(sentences, batch_size=batch_size, **options)
 
 
@@ -102,22 +89,49 @@ def embed_packed(model: Model, columns: Sequence[Features]) -> list[Tensor]:
     transformer = _packable_transformer(unwrap(model))
     for column in columns:
         _check_column(transformer, column)
-    # The pass waits for the model to ask, so that it runs inside the model's own wrappers.
-    outputs = functools.cache(lambda: _run_backbone(transformer.model, columns, None))
+    target = packable(transformer.model)
+    keys = [key for key in _PER_TOKEN if target.accepts(key) and any(key in c for c in columns)]
+    if missing := [key for key in keys if not all(key in column for column in columns)]:
+        _refuse(f"only some of the columns have {missing}")
+    outputs: list[Any] = []
 
-    def embed(index: int, features: Features) -> Outputs:
-        _check_column(transformer, features)
-        for key in (MASK, *_PER_TOKEN):
-            got, given = features.get(key), columns[index].get(key)
-            if got is not given and (got is None or given is None or not TORCH.equal(got, given)):
-                _refuse(f"{key!r} is changed or moved on its way to the first module")
-        return outputs()[index]
+    # The pass waits for the model to ask, so that it runs inside the model's own wrappers.
+    def serve(index: int, forward: Callable[..., Any], inputs: dict[str, Any]) -> Any:
+        for key in (MASK, *keys):
+            got, given = inputs.get(key), columns[index][key]
+            if got is not given and (got is None or not TORCH.equal(got, given)):
+                _refuse(f"{key!r} is changed or moved on its way to the backbone")
+        if not outputs:
+            merged = {key: _stacked([column[key] for column in columns]) for key in (MASK, *keys)}
+            outputs.append(Call(Batch(target, inputs | merged)).run(forward))
+        start = sum(len(column[MASK]) for column in columns[:index])
+        rows, width = columns[index][MASK].shape
+        return compat.pytree().tree_map(
+            lambda x: x[start : start + rows, : width if x.ndim == 3 else None], outputs[0]
+        )
 
     embeddings = []
     for index, column in enumerate(columns):
-        with _embeddings_from(transformer, functools.partial(embed, index)):
+        with served(target, functools.partial(serve, index)):
             embeddings.append(model(column)["sentence_embedding"])
     return embeddings
+
+
+def _stacked(grids: list[Tensor]) -> Tensor:
+    width = max(grid.shape[1] for grid in grids)
+    return torch.cat([nn.functional.pad(grid, (0, width - grid.shape[1])) for grid in grids])
+
+
+def backbones(model: object) -> list[nn.Module]:
+    """The transformers models in a `SentenceTransformer` or a `CrossEncoder`; else none."""
+    inner, library = unwrap(model), sys.modules.get("sentence_transformers")
+    if inner is None or library is None:
+        return []
+    if not isinstance(inner, library.SentenceTransformer | library.CrossEncoder):
+        raise TypeError(
+            f"model must be a SentenceTransformer or a CrossEncoder, got {type(inner).__name__}."
+        )
+    return [module.model for module in _transformers(inner, library)]
 
 
 def unwrap(model: object) -> Any:
@@ -143,26 +157,41 @@ def _packable_transformer(model: object) -> "Transformer":
             f"model must be a SentenceTransformer, got {type(model).__name__}. Load it with "
             "sentence-transformers 6.3 or later, or use its own encode or embed_columns_padded."
         )
-    modules = library.sentence_transformer.modules
-    transformer, *rest = model.children()
-    if type(transformer).forward is not modules.Transformer.forward:
+    transformer = next(model.children())
+    if not isinstance(transformer, library.sentence_transformer.modules.Transformer):
         _refuse(f"its first module is a {type(transformer).__name__}, not a stock Transformer")
-    if transformer.backend != "torch":
-        _refuse(f"its backend is {transformer.backend!r}, not 'torch'")
-    packable(transformer.model)
+    _transformers(model, library)
+    if "forward" in vars(transformer):
+        _refuse("the forward of its first module has been replaced")
+    route = transformer.modality_config["text"]
+    reads = (route["method"], route["method_output_name"], transformer.module_output_name)
+    if reads != ("forward", "last_hidden_state", "token_embeddings"):
+        _refuse(f"its {reads[2]} come from {reads[1]} of {reads[0]}, not from the last layer")
+    return transformer
+
+
+def _transformers(model: nn.Module, library: Any) -> list["Transformer"]:
+    """The modules that hold a backbone, once no other is known to read its output on padding."""
+    modules = library.sentence_transformer.modules
     known = (
-        *(modules.Dense, modules.Dropout, modules.LayerNorm, modules.Normalize),
-        *(modules.Pooling, modules.WeightedLayerPooling),
+        *(modules.Dense, modules.Dropout, modules.LayerNorm, modules.Normalize, modules.Pooling),
+        *(modules.WeightedLayerPooling, library.cross_encoder.modules.LogitScore),
     )
-    for module in rest:
+    found = []
+    steps: list[Any] = list(model.children())
+    for module in steps:
         if type(module).forward is modules.Router.forward:
-            rest.extend(step for route in module.sub_modules.values() for step in route)
+            steps.extend(step for route in module.sub_modules.values() for step in route)
+        elif type(module).forward is modules.Transformer.forward:
+            if module.backend != "torch":
+                _refuse(f"its backend is {module.backend!r}, not 'torch'")
+            found.append(module)
         elif type(module).forward not in [kind.forward for kind in known]:
             _refuse(
                 f"its module {type(module).__name__} may read the embeddings of padding. "
                 f"Those known not to are {', '.join(kind.__name__ for kind in known)}"
             )
-    return transformer
+    return found
 
 
 def _check_column(transformer: "Transformer", column: Features) -> None:
@@ -171,11 +200,10 @@ def _check_column(transformer: "Transformer", column: Features) -> None:
         _refuse(f"only text is packed, and the features include {sorted(unknown)}")
     if "input_ids" not in column:
         _refuse("the features have no 'input_ids'")
-    route = transformer.modality_config[column.get("modality", "text")]
-    reads = (route["method"], route["method_output_name"], transformer.module_output_name)
-    if reads != ("forward", "last_hidden_state", "token_embeddings"):
-        _refuse(f"its {reads[2]} come from {reads[1]} of {reads[0]}, not from the last layer")
+    _check_positions(transformer, column)
 
+
+def _check_positions(transformer: "Transformer", column: Features) -> None:
     # Packed, every sequence counts its positions from 0. Padded, it counts them from column 0.
     real = TORCH.to_host(column[MASK].bool())
     late_starts = (real[:, 1:] > real[:, :-1]).sum(axis=1)
@@ -184,90 +212,6 @@ def _check_column(transformer: "Transformer", column: Features) -> None:
             _refuse(f"{MASK!r} has holes, and closing them would move the positions")
         if not ("position_ids" in column or getattr(transformer.config, "rope_parameters", None)):
             _refuse("with absolute positions, its results on left padding depend on the batch")
-
-
-def _run_backbone(
-    backbone: nn.Module, columns: Sequence[Features], limit: int | None
-) -> list[Outputs]:
-    """The first module's outputs for each column, with zeros on padding."""
-    target = packable(backbone)
-    keys = [key for key in _PER_TOKEN if target.accepts(key) and any(key in c for c in columns)]
-    if missing := [key for key in keys if not all(key in column for column in columns)]:
-        _refuse(f"only some of the columns have {missing}")
-    layouts = [plan(column[MASK]) for column in columns]
-    packed = [
-        pack({key: column[key] for key in keys}, layout)
-        for column, layout in zip(columns, layouts, strict=True)
-    ]
-    tokens = {key: torch.cat([column[key] for column in packed])[None] for key in keys}
-    lengths = [length for layout in layouts for length in layout.seqlens.tolist() if length]
-    if not lengths:
-        raise ValueError(f"{MASK!r} marks no token as real in any row. Skip this batch.")
-
-    passes, start = [], 0
-    for group in _group(lengths, limit):
-        end = start + sum(group)
-        output = run_packed(backbone, {k: v[:, start:end] for k, v in tokens.items()}, group)
-        passes.append([output["last_hidden_state"], *(output.get("hidden_states") or ())])
-        start = end
-    capacities = [layout.capacity for layout in layouts]
-    states = [
-        torch.cat(parts, 1).squeeze(0).split(capacities) for parts in zip(*passes, strict=True)
-    ]
-
-    outputs: list[Outputs] = []
-    for layout, *column_states in zip(layouts, *states, strict=True):
-        last, *layers = unpack(column_states, layout)
-        outputs.append({"token_embeddings": last})
-        if layers:
-            outputs[-1]["all_layer_embeddings"] = tuple(layers)
-    return outputs
-
-
-def _group(lengths: list[int], limit: int | None) -> list[list[int]]:
-    """Consecutive runs of `lengths`, as few as hold about `limit` tokens each, and about equal."""
-    total = sum(lengths)
-    count = 1 if limit is None else max(1, round(total / limit))
-    groups: list[list[int]] = [[] for _ in range(count)]
-    before = 0
-    for length in lengths:
-        groups[(before + length // 2) * count // total].append(length)
-        before += length
-    return [group for group in groups if group]
-
-
-@contextlib.contextmanager
-def _embeddings_from(transformer: Any, source: Callable[[Features], Outputs]) -> Iterator[None]:
-    """Make `transformer` add `source(features)` to its features, for this thread's calls."""
-    with _lock:
-        if not _callers[transformer]:
-            current = getattr(transformer.forward, "__func__", None)
-            if current is not type(transformer).forward:
-                _refuse("the forward of its first module has been replaced")
-            transformer.forward = functools.partial(_forward, transformer)
-        _callers[transformer] += 1
-    token = _SOURCE.set((transformer, source))
-    try:
-        yield
-    finally:
-        _SOURCE.reset(token)
-        with _lock:
-            _callers[transformer] -= 1
-            if not _callers[transformer]:
-                del _callers[transformer], transformer.forward
-
-
-@torch.compiler.disable
-def _forward(
-    transformer: "Transformer", features: dict[str, Any], **options: Any
-) -> dict[str, Any]:
-    owner, source = _SOURCE.get() or (None, None)
-    if source is None or owner is not transformer:
-        return type(transformer).forward(transformer, features, **options)
-    if unknown := options.keys() - {"task"}:
-        _refuse(f"its backbone is given the options {sorted(unknown)}")
-    features.update(source(features))
-    return features
 
 
 def _refuse(reason: str) -> NoReturn:

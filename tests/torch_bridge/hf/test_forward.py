@@ -1,10 +1,15 @@
 import pytest
 
 from tests.torch_bridge.hf import tiny
-from tests.torch_bridge.hf.tiny import assert_close, torch, transformers
+from tests.torch_bridge.hf.tiny import (
+    DECODERS,
+    ENCODERS,
+    WITH_IMAGES,
+    assert_close,
+    torch,
+    transformers,
+)
 from torch_bridge.hf import packed_forward
-from torch_bridge.hf._models import DECODERS, ENCODERS, WITH_IMAGES
-from torch_bridge.hf._packed import run_packed
 
 SIDES = ["right", "left", "holes"]
 
@@ -111,6 +116,10 @@ def test_encoder_configured_as_decoder(kind):
         ("llama", {"rope_parameters": {"rope_type": "linear", "factor": 4.0}}),
         ("gpt2", {"reorder_and_upcast_attn": True, "scale_attn_weights": False}),
         ("mistral", {"sliding_window": 1}),
+        ("mistral", {"is_causal": False}),
+        ("gpt2", {"add_cross_attention": True}),
+        ("gemma3_text", {"use_bidirectional_attention": True}),
+        ("smollm3", {"layer_types": ["sliding_attention"] * 2, "sliding_window": 3}),
     ],
 )
 def test_config_options(kind, options):
@@ -227,14 +236,3 @@ def test_only_real_tokens_reach_the_layers_and_inputs_are_kept():
     packed_forward(model, ids, mask, labels=ids)
     assert seen == [(1, sum(tiny.LENGTHS), 16)]
     assert_close((ids, mask), before)
-
-
-@pytest.mark.parametrize("kind", ["bert", "roberta", "modernbert", "llama"])
-def test_run_packed_leaves_the_output_packed(kind):
-    model = tiny.model(kind)
-    ids, mask = tiny.batch()
-    output = run_packed(model, {"input_ids": ids[mask == 1][None]}, list(tiny.LENGTHS))
-    expected = tiny.joined(tiny.alone(model, mask, input_ids=ids), "last_hidden_state")
-    assert_close(output.last_hidden_state, expected[None])
-    with pytest.raises(ValueError, match=r"lengths call for \(1, 3\)"):
-        run_packed(model, {"input_ids": ids[:1]}, [1, 2])

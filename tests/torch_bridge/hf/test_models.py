@@ -7,7 +7,7 @@ import pytest
 
 from tests.torch_bridge.hf import tiny
 from tests.torch_bridge.hf.tiny import torch, transformers
-from torch_bridge.hf import check_packed, packed_forward
+from torch_bridge.hf import check_packed, enable_packing, packed_forward
 
 LONGROPE = {
     "rope_type": "longrope",
@@ -21,22 +21,12 @@ LONGROPE = {
 @pytest.mark.parametrize(
     ("kind", "head", "options", "reason"),
     [
-        ("mamba", "CausalLM", {}, "mixes tokens outside attention"),
-        ("convbert", "", {"embedding_size": 16}, "convolutions"),
-        ("t5", "", {"d_ff": 8}, "cross-attention"),
-        ("mpnet", "", {}, "'mpnet' is not known to be exact"),
-        ("gemma2", "CausalLM", {}, "'gemma2' is not known to be exact"),
+        ("rwkv", "CausalLM", {}, "'rwkv' is not known to be exact. If hf.check_packed passes"),
+        ("convbert", "", {"embedding_size": 16}, "'convbert' is not known"),
         ("bert", "QuestionAnswering", {}, "its head is not known"),
         ("bert", "MultipleChoice", {}, "its head is not known"),
-        ("bert", "CausalLM", {}, "attention is not causal"),
-        ("bert", "", {"is_causal": True}, "is_causal=True"),
         ("bert", "", {"chunk_size_feed_forward": 2}, "chunk_size_feed_forward=2"),
-        ("gpt2", "", {"add_cross_attention": True}, "cross-attention"),
         ("gpt2", "", {"reorder_and_upcast_attn": True, "attention": "eager"}, "reorder_and_upcast"),
-        ("gemma3_text", "", {"attn_logit_softcapping": 5.0}, "cap its scores"),
-        ("gemma3_text", "", {"use_bidirectional_attention": True}, "use_bidirectional_attention"),
-        ("mistral", "", {"is_causal": False}, "is_causal=False"),
-        ("mixtral", "CausalLM", {"output_router_logits": True}, "auxiliary loss"),
         ("llama", "", {"output_attentions": True, "attention": "eager"}, "attention weights"),
         ("llama", "", {"rope_parameters": LONGROPE}, "takes 12 positions. Past 8"),
         (
@@ -57,47 +47,101 @@ def test_inexact_models_are_refused(kind, head, options, reason):
 
 
 def test_images_do_not_hide_an_inexact_language_model():
-    model = tiny.model("llava", text_config=tiny.config("mamba"))
-    with pytest.raises(ValueError, match="'mamba' is not known"):
+    model = tiny.model("llava", text_config=tiny.config("rwkv"))
+    with pytest.raises(ValueError, match="'rwkv' is not known"):
         packed_forward(model, *tiny.batch())
 
 
 def test_an_added_convolution_is_refused():
     model = tiny.model("llama")
     model.layers[0].mlp.smooth = torch.nn.Conv1d(16, 16, 3)
-    with pytest.raises(ValueError, match=r"layers.0.mlp.smooth \(Conv1d\) mixes tokens"):
+    with pytest.raises(ValueError, match="layer 0 mixes tokens outside"):
         packed_forward(model, *tiny.batch())
 
 
 def test_an_attention_argument_that_would_be_ignored_is_refused():
     model = tiny.model("llama")
     model.layers[1].self_attn.register_forward_pre_hook(
-        lambda _, args, keywords: (args, {**keywords, "s_aux": torch.ones(4)}), with_kwargs=True
+        lambda _, args, keywords: (args, {**keywords, "position_bias": torch.ones(4)}),
+        with_kwargs=True,
     )
-    with pytest.raises(ValueError, match="passes s_aux to its attention"):
+    with pytest.raises(ValueError, match="is given a position_bias"):
         packed_forward(model, *tiny.batch())
 
 
-def test_replaced_attention_is_refused():
+def test_replaced_attention_gets_its_input_padded_again():
     model = tiny.model("llama")
     model.layers[1].self_attn.forward = lambda hidden_states, **_: (hidden_states.cumsum(1), None)
-    with pytest.raises(ValueError, match="only 1 of its 2 layers"):
-        packed_forward(model, *tiny.batch())
+    assert check_packed(model, *tiny.batch("left"))["last_hidden_state"] < 1e-5
 
 
-def test_a_subclass_is_refused_only_if_it_has_its_own_forward():
-    class Renamed(transformers.LlamaForCausalLM):
-        pass
+class Renamed(transformers.LlamaForCausalLM):
+    pass
 
-    class Changed(transformers.LlamaForCausalLM):
-        def forward(self, **inputs):
-            return super().forward(**inputs)
 
-    assert (
-        check_packed(Renamed(tiny.config("llama")).to(tiny.DEVICE), *tiny.batch())["logits"] < 1e-5
+class WithOwnLoss(transformers.LlamaForCausalLM):
+    def forward(self, *args, **inputs):
+        output = super().forward(*args, **inputs)
+        mean = (output.logits[..., 0] * inputs["attention_mask"]).sum(1).square().mean()
+        return type(output)(loss=mean, logits=output.logits)
+
+
+class Shifting(transformers.models.llama.modeling_llama.LlamaAttention):
+    def forward(self, hidden_states, attention_mask, position_embeddings, **_):
+        states = hidden_states + torch.nn.functional.pad(hidden_states, (0, 0, 1, -1))
+        q = self.q_proj(states).unflatten(2, (4, 4)).transpose(1, 2)
+        attend = transformers.AttentionInterface().get_interface("sdpa", None)
+        return attend(self, q, q[:, :2], q[:, 2:], attention_mask)[0].flatten(2), None
+
+
+def unlisted(name):
+    if name == "subclass":
+        return WithOwnLoss(tiny.config("llama")).to(tiny.DEVICE).eval()
+    if name == "other head":
+        return tiny.model("bert", "QuestionAnswering")
+    model = tiny.model("llama", "CausalLM")
+    model.config.model_type = "of_next_month"
+    if name == "shifting attention":
+        model.model.layers[1].self_attn.__class__ = Shifting
+    return model
+
+
+@pytest.mark.parametrize("name", ["subclass", "other head", "new type", "shifting attention"])
+def test_a_model_that_is_not_listed_may_be_packed_once_it_has_passed(name):
+    model, (ids, mask) = unlisted(name), tiny.batch("right")
+    for refused in (lambda: packed_forward(model, ids, mask), lambda: enable_packing(model)):
+        with pytest.raises(ValueError, match=r"If hf\.check_packed passes on it"):
+            refused()
+    with pytest.raises(ValueError, match="at least two sequences of different lengths"):
+        check_packed(model, ids[:1], mask[:1])
+    if name == "other head":
+        # Its softmax runs over the padding too, which the check must notice.
+        spans = {"start_positions": ids[:, 0] * 0, "end_positions": ids[:, 0] * 0}
+        with pytest.raises(ValueError, match="start_positions is not an input"):
+            check_packed(model, ids, mask, **spans)
+        return
+    expected = model(ids, attention_mask=mask)
+    assert max(check_packed(model, ids, mask).values()) < 1e-4
+    shapes = tiny.watch(model)
+    got = enable_packing(model)(ids, attention_mask=mask)
+    assert shapes == [(1, sum(tiny.LENGTHS))]
+    tiny.assert_close(
+        (got.logits[mask == 1], got.loss), (expected.logits[mask == 1], expected.loss)
     )
-    with pytest.raises(ValueError, match="not transformers' own"):
-        packed_forward(Changed(tiny.config("llama")), *tiny.batch())
+
+
+def test_a_model_that_fails_the_check_stays_refused():
+    model = unlisted("new type")
+    model.model.layers[0].mlp.register_forward_hook(lambda _, args, out: out + out.roll(1, 1))
+    with pytest.raises(ValueError, match="differ past the tolerance"):
+        check_packed(model, *tiny.batch())
+    with pytest.raises(ValueError, match="not known to be exact"):
+        enable_packing(model)
+
+
+def test_a_subclass_that_keeps_its_forward_needs_no_check():
+    model = Renamed(tiny.config("llama")).to(tiny.DEVICE)
+    assert packed_forward(model, *tiny.batch()).logits.any()
 
 
 def test_an_unknown_wrapper_is_refused():
@@ -110,7 +154,7 @@ def test_an_unknown_wrapper_is_refused():
     [
         ({"use_cache": True}, ValueError, "use_cache cannot be used packed"),
         ({"output_attentions": True}, ValueError, "output_attentions cannot"),
-        ({"logits_to_keep": 1}, ValueError, "logits_to_keep cannot"),
+        ({"logits_to_keep": torch.tensor([1])}, ValueError, "logits_to_keep is not an input"),
         ({"past_key_values": transformers.DynamicCache()}, ValueError, "past_key_values is not"),
         ({"encoder_hidden_states": torch.ones(5, 2, 16)}, ValueError, "encoder_hidden_states is"),
         ({"pixel_values": torch.ones(1)}, ValueError, "pixel_values is not an input"),
@@ -119,7 +163,6 @@ def test_an_unknown_wrapper_is_refused():
         ({"labels": [[1]]}, TypeError, "labels must be a tensor"),
         ({"input_ids": None}, ValueError, "one of input_ids and inputs_embeds"),
         ({"attention_mask": None}, TypeError, "attention_mask must be"),
-        ({"attention_mask": torch.zeros(5, 13)}, ValueError, "no token as real"),
         ({"attention_mask": torch.full((5, 13), 2)}, ValueError, "mask"),
         ({"attention_mask": torch.ones(5, 1, 13, 13)}, ValueError, "mask"),
     ],

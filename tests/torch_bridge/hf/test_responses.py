@@ -1,9 +1,8 @@
 import pytest
 
 from tests.torch_bridge.hf import tiny
-from tests.torch_bridge.hf.tiny import assert_close, torch
+from tests.torch_bridge.hf.tiny import DECODERS, WITH_IMAGES, assert_close, torch
 from torch_bridge.hf import response_log_probs
-from torch_bridge.hf._models import DECODERS, WITH_IMAGES
 
 
 def responses(mask):
@@ -51,7 +50,7 @@ def test_logits_exist_for_one_chunk_of_response_tokens_at_a_time():
     with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x) or x, lambda x: x):
         response_log_probs(model, ids, mask, responses(mask), entropy=True, chunk_size=8)
     assert int(responses(mask).sum()) == 19
-    assert rows == [1, 7, 6, 6]
+    assert rows == [7, 6, 6, 1]
     assert not [x for x in saved if x.shape[-1:] == (tiny.VOCAB,) and x.shape[0] in (6, 7, 19)]
 
 

@@ -5,11 +5,10 @@ import contextlib
 import peft
 import pytest
 
-from tests.torch_bridge.hf import tiny
+from tests.torch_bridge.hf import shrink, tiny
 from tests.torch_bridge.hf.test_responses import expected_scores
-from tests.torch_bridge.hf.tiny import IMAGE, assert_close, torch
+from tests.torch_bridge.hf.tiny import DECODERS, IMAGE, WITH_IMAGES, assert_close, torch
 from torch_bridge.hf import response_log_probs
-from torch_bridge.hf._models import DECODERS, WITH_IMAGES
 
 PROMPT = [5, 6, 7, 8, 9]
 ROWS = [
@@ -41,10 +40,8 @@ def tokens_through(module):
 def assert_as_alone(model, rows, tokens, own=None, **inputs):
     ids, mask = padded(rows)
     chosen = mask * (mask.cumsum(1) > 2) * (ids != IMAGE)
-    with tokens_through(model.get_input_embeddings()) as seen:
-        got = response_log_probs(
-            model, ids, mask, chosen, entropy=True, share_prefixes=True, **inputs
-        )
+    seen = tiny.watch(model)
+    got = response_log_probs(model, ids, mask, chosen, entropy=True, share_prefixes=True, **inputs)
     assert seen[0] == (1, tokens)
     alone = tiny.alone(model, mask, input_ids=ids, **own or inputs)
     expected = expected_scores(alone, ids, mask, chosen)
@@ -71,7 +68,7 @@ def test_logits_are_formed_once_for_each_distinct_scored_token():
     model, (ids, mask) = tiny.model("llama", "CausalLM"), padded(ROWS)
     with tokens_through(model.lm_head) as seen:
         response_log_probs(model, ids, mask, mask * (mask.cumsum(1) > 5), share_prefixes=True)
-    assert seen[-1] == (10, 16)
+    assert seen[0] == (1, 10, 16)
 
 
 @pytest.mark.parametrize("name", ["position_ids", "token_type_ids"])
@@ -93,12 +90,17 @@ def image_case(kind):
 
 
 @pytest.mark.parametrize("kind", WITH_IMAGES)
-def test_only_equal_images_are_shared_and_each_is_encoded_once(kind):
+def test_only_equal_images_are_shared(kind):
     model, (rows, pixels, own) = tiny.model(kind, "ImageTextToText"), image_case(kind)
-    patches = next(x for x in model.modules() if isinstance(x, torch.nn.Conv2d))
-    with tokens_through(patches) as seen:
-        assert_as_alone(model, rows, 29, {"pixel_values": own}, pixel_values=pixels)
-    assert seen[0][0] == 4
+    assert_as_alone(model, rows, 24, {"pixel_values": own}, pixel_values=pixels)
+
+
+def test_images_are_not_shared_behind_a_projector_of_zeros():
+    model = tiny.model("llava", "ImageTextToText", text_config=tiny.config("llama", rms_norm_eps=0.1))
+    rows, pixels, own = image_case("llava")
+    for weight in model.model.multi_modal_projector.linear_2.parameters():
+        weight.data.zero_()
+    assert_as_alone(model, rows, 34, {"pixel_values": own}, pixel_values=pixels)
 
 
 def test_pixels_that_need_a_gradient_each_get_their_own():
@@ -114,21 +116,14 @@ def test_pixels_that_need_a_gradient_each_get_their_own():
     assert_close(gradient(share_prefixes=True), gradient())
 
 
-def test_images_whose_rows_cannot_be_told_share_nothing_and_say_so():
-    model, (rows, pixels, own) = tiny.model("llava", "ImageTextToText"), image_case("llava")
-    inputs = {"mm_encoder_outputs": {"image": model.get_image_features(pixels)}}
-    with pytest.warns(UserWarning, match="shares nothing in this batch"):
-        assert_as_alone(model, rows, sum(map(len, rows)), {"pixel_values": own}, **inputs)
+@pytest.mark.parametrize("kind", ["qwen3_5_text", "llama4_text", "gpt_oss", "bloom"])
+def test_layers_of_every_kind_share(kind):
+    assert_as_alone(shrink.model(kind).to(tiny.DEVICE), ROWS, tokens=18)
 
 
-def test_a_model_or_a_layer_that_is_not_causal_is_refused():
-    ids, mask = padded(ROWS)
-    llama = tiny.model("llama", "CausalLM")
-    llama.model.layers[1].self_attn.is_causal = False
-    for model, message in (
-        (llama, "LlamaAttention is not causal"),
-        (tiny.model("bert", "MaskedLM"), "must be a decoder"),
-        (tiny.model("mamba", "CausalLM"), "mixes tokens outside attention"),
-    ):
-        with pytest.raises(ValueError, match=message):
-            response_log_probs(model, ids, mask, 0 * mask, share_prefixes=True)
+def test_a_model_that_is_not_causal_shares_nothing_and_says_so():
+    model = tiny.model("llama", "CausalLM", is_causal=False)
+    with pytest.warns(UserWarning, match="shares nothing here"):
+        assert_as_alone(model, ROWS, tokens=sum(map(len, ROWS)))
+    with pytest.raises(ValueError, match="must be a decoder"):
+        response_log_probs(tiny.model("bert", "MaskedLM"), *padded(ROWS), 0, share_prefixes=True)

@@ -5,7 +5,17 @@ import pytest
 torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers")
 
-from torch_bridge.hf._models import DECODERS, WITH_IMAGES  # noqa: E402
+from torch_bridge.hf._models import packable  # noqa: E402
+
+DECODERS = (
+    "cohere", "gemma", "gemma3_text", "gpt2", "gpt_neox", "granite", "llama", "mistral", "mixtral",
+    "olmo2", "phi", "phi3", "qwen2", "qwen3", "qwen3_moe", "smollm3", "starcoder2",
+)  # fmt: skip
+ENCODERS = (
+    "bert", "camembert", "distilbert", "electra", "modernbert", "nomic_bert", "roberta",
+    "xlm-roberta",
+)  # fmt: skip
+WITH_IMAGES = ("idefics3", "llava", "smolvlm")
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 VOCAB, PAD, IMAGE, PATCHES = 40, 1, 39, 4
@@ -142,3 +152,11 @@ def assert_same_training(model, loss, expected):
     got = gradients(model, loss)
     assert any(gradient.abs().max() > 1e-2 for gradient in got.values())
     assert_close(got, gradients(model, expected))
+
+
+def watch(model):
+    """The shape of the states that the first layer of the text gets in each call, from now on."""
+    shapes = []
+    layer = packable(model).layers[0].module
+    layer.register_forward_pre_hook(lambda _, args: shapes.append(tuple(args[0].shape[:2])))
+    return shapes
