@@ -25,6 +25,7 @@ SUITES = (
     "steps",
     "models",
     "sentences",
+    "trainers",
     "data",
 )
 # glibc hands large blocks back to the system at unpredictable times, and the page faults then cost

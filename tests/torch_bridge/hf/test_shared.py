@@ -96,7 +96,9 @@ def test_only_equal_images_are_shared(kind):
 
 
 def test_images_are_not_shared_behind_a_projector_of_zeros():
-    model = tiny.model("llava", "ImageTextToText", text_config=tiny.config("llama", rms_norm_eps=0.1))
+    model = tiny.model(
+        "llava", "ImageTextToText", text_config=tiny.config("llama", rms_norm_eps=0.1)
+    )
     rows, pixels, own = image_case("llava")
     for weight in model.model.multi_modal_projector.linear_2.parameters():
         weight.data.zero_()

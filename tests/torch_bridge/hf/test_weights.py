@@ -1,12 +1,13 @@
 """Pretrained models on real text."""
 
 import pytest
+from sentence_transformers import CrossEncoder, SentenceTransformer
 
 import torch_bridge
 from jaxpack.demo.corpus import docstrings
 from tests.torch_bridge.hf import tiny
 from tests.torch_bridge.hf.tiny import torch
-from torch_bridge.hf import check_packed, packed_forward, response_log_probs
+from torch_bridge.hf import check_packed, enable_packing, packed_forward, response_log_probs
 
 suite = pytest.importorskip("benchmarks.suites.models")
 pytestmark = pytest.mark.weights
@@ -61,3 +62,36 @@ def test_smol_vlm_gets_the_same_embeddings_from_our_merge_and_runs_packed(texts)
     )
     assert torch.equal(ours, seen[0])
     assert check_packed(model, ids, mask, mm_encoder_outputs={"image": images})["logits"] < 1e-4
+
+
+def assert_same_after_the_line(model, run):
+    expected, shapes = run(), tiny.watch(getattr(model, "transformers_model", model))
+    enable_packing(model)
+    torch.testing.assert_close(run(), expected, atol=1e-4, rtol=1e-4)
+    assert {rows for rows, _ in shapes} == {1}
+
+
+def loaded(load, name):
+    try:
+        return load(name)
+    except OSError as error:
+        pytest.skip(f"{name} did not download: {error}")
+
+
+def test_mpnet_embeds_alike(texts):
+    model = loaded(SentenceTransformer, "sentence-transformers/all-mpnet-base-v2")
+    assert_same_after_the_line(model, lambda: model.encode([x[:400] for x in texts[:8]]))
+
+
+def test_the_minilm_reranker_scores_alike(texts):
+    model = loaded(CrossEncoder, "cross-encoder/ms-marco-MiniLM-L6-v2")
+    assert_same_after_the_line(model, lambda: model.predict([(x[:40], x) for x in texts[:8]]))
+
+
+@torch.no_grad()
+def test_t5_gives_the_same_logits(texts):
+    model = loaded(tiny.transformers.AutoModelForSeq2SeqLM.from_pretrained, "google-t5/t5-small")
+    tokenizer = tiny.transformers.AutoTokenizer.from_pretrained("google-t5/t5-small")
+    inputs = tokenizer([x[:400] for x in texts[:8]], padding=True, return_tensors="pt")
+    labels = inputs.input_ids[:, :4].clone()
+    assert_same_after_the_line(model, lambda: model(**inputs, labels=labels).logits)

@@ -1,0 +1,100 @@
+"""Two real processes get the mean of their padded gradients, under DDP and both kinds of FSDP."""
+
+import datetime
+import itertools
+import sys
+
+import pytest
+from torch.distributed import fsdp
+from torch.distributed.fsdp.wrap import ModuleWrapPolicy
+
+from tests.processes import output_of
+from tests.torch_bridge.hf import shrink, tiny
+from tests.torch_bridge.hf.tiny import torch
+from torch_bridge import hf
+
+# For each step, the lengths on the two ranks. In the last, one rank has run out of data.
+STEPS = [[(7, 3, 12), (9, 4)], [(5, 5), (3, 11, 6)], [(0, 0), (4, 8)]]
+
+
+def with_ddp(model):
+    return torch.nn.parallel.DistributedDataParallel(model, static_graph=True)
+
+
+def with_fsdp2(model):
+    mesh = torch.distributed.init_device_mesh("cpu", (2,))
+    for module in (*model.model.layers, model):
+        fsdp.fully_shard(module, mesh=mesh, reshard_after_forward=True)
+    return model
+
+
+def with_fsdp1(model):
+    policy, cpu = ModuleWrapPolicy([type(model.model.layers[0])]), torch.device("cpu")
+    return fsdp.FullyShardedDataParallel(
+        model, auto_wrap_policy=policy, device_id=cpu, use_orig_params=True
+    )
+
+
+def batch(lengths):
+    ids, mask = (x.cpu() for x in tiny.batch("right", lengths))
+    return ids, mask, mask * (mask.cumsum(1) > 1)
+
+
+def plain_loss(model, ids, mask, scored):
+    return model(ids, mask, labels=ids.masked_fill(scored == 0, -100), num_items_in_batch=1).loss
+
+
+def response_loss(model, ids, mask, scored):
+    return -hf.response_log_probs(model, ids, mask, scored, chunk_size=4).log_probs.sum()
+
+
+def whole_weights(model):
+    if isinstance(model, fsdp.FullyShardedDataParallel):
+        with model.summon_full_params(model):
+            return [x.detach().clone() for x in model.parameters()]
+    return [x.full_tensor() if hasattr(x, "full_tensor") else x for x in model.parameters()]
+
+
+def train(model, loss_of_step):
+    optimizer = torch.optim.SGD(model.parameters(), 1e-3)
+    for step in STEPS:
+        loss_of_step(step).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    return whole_weights(model)
+
+
+def compare(rank, wrap, loss, checkpointing):
+    padded, packed = (shrink.model("lfm2").train() for _ in range(2))
+    expected = train(
+        padded, lambda step: sum(plain_loss(padded, *batch(x)) for x in step if any(x)) / 2
+    )
+    if checkpointing:
+        packed.gradient_checkpointing_enable()
+    shapes = tiny.watch(packed)
+    packed = wrap(hf.enable_packing(packed) if loss is plain_loss else packed)
+    got = train(packed, lambda step: loss(packed, *batch(step[rank])))
+    assert {rows for rows, _ in shapes} == {1}
+    torch.testing.assert_close(
+        got, expected, atol=1e-5, rtol=1e-5, msg=lambda x: f"{wrap}, {loss}: {x}"
+    )
+
+
+def run_rank(rank, store):
+    torch.set_num_threads(1)
+    timeout = datetime.timedelta(seconds=90)
+    torch.distributed.init_process_group("gloo", store, timeout, world_size=2, rank=rank)
+    ways = (with_ddp, with_fsdp2, with_fsdp1), (plain_loss, response_loss), (False, True)
+    for case in itertools.product(*ways):
+        compare(rank, *case)
+    torch.distributed.destroy_process_group()
+
+
+@pytest.mark.slow
+def test_two_ranks_learn_the_padded_weights(tmp_path):
+    loopback = "lo0" if sys.platform == "darwin" else "lo"
+    output_of("-m", __name__, f"file://{tmp_path}/store", GLOO_SOCKET_IFNAME=loopback)
+
+
+if __name__ == "__main__":
+    torch.multiprocessing.spawn(run_rank, (sys.argv[1],), nprocs=2)

@@ -1,0 +1,228 @@
+"""After one line, stock trainers log the padded run's numbers, from fewer tokens."""
+
+import copy
+import functools
+import re
+
+import numpy as np
+import peft
+import pytest
+import sentence_transformers as st
+import trl
+from datasets import Dataset
+from sentence_transformers.cross_encoder import losses as cross_losses
+from sentence_transformers.sentence_transformer import losses, modules
+
+from tests.jaxpack.core.columns import sentence_models
+from tests.torch_bridge.hf import tiny
+from tests.torch_bridge.hf.tiny import torch, transformers
+from torch_bridge import hf
+from torch_bridge.collate import FlatteningCollator
+
+ROWS = 24
+SETTINGS = {
+    "max_steps": 3,
+    "per_device_train_batch_size": 4,
+    "per_device_eval_batch_size": 5,
+    "gradient_accumulation_steps": 2,
+    "learning_rate": 0.02,
+    "optim": "sgd",
+    "logging_steps": 1,
+    "save_strategy": "no",
+    "report_to": [],
+    "disable_tqdm": True,
+    "use_cpu": tiny.DEVICE == "cpu",
+    "bf16": False,
+}
+
+
+def texts(seed, longest=7):
+    random = np.random.default_rng(seed)
+    words = (
+        random.choice(list("abcdefghijklmnop"), random.integers(1, longest)) for _ in range(ROWS)
+    )
+    return [" " + " ".join(text) for text in words]
+
+
+def tokenizer():
+    made = copy.deepcopy(sentence_models.transformer("llama").tokenizer)
+    made.eos_token = "[SEP]"
+    made.backend_tokenizer.post_processor = None
+    return made
+
+
+def language_model(kind="llama", head="CausalLM", **options):
+    return tiny.model(kind, head, max_position_embeddings=64, **options)
+
+
+def trained(make, directory, packing):
+    """The trainer after three steps, the numbers that it logged, and the tokens that it ran."""
+    transformers.set_seed(0)
+    model, make_trainer = make()
+    if packing is not None:
+        hf.enable_packing(model, **packing)
+    shapes = tiny.watch(getattr(model, "transformers_model", model))
+    trainer = make_trainer(model, {"output_dir": str(directory), **SETTINGS})
+    transformers.set_seed(0)
+    trainer.train()
+    steps = [entry for entry in trainer.state.log_history if "grad_norm" in entry]
+    logged = [
+        {k: x for k, x in entry.items() if not re.search("time|second", k)} for entry in steps
+    ]
+    return trainer, logged, sum(rows * width for rows, width in shapes)
+
+
+def assert_trains_alike(make, directory, **packing):
+    (padded, expected, slots), (packed, got, tokens) = (
+        trained(make, directory, x) for x in (None, packing)
+    )
+    assert len(got) == 3 and all(entry["grad_norm"] > 1e-3 for entry in got)
+    for ours, theirs in zip(got, expected, strict=True):
+        assert ours == pytest.approx(theirs, rel=1e-3, abs=1e-4)
+    assert tokens < 0.9 * slots
+    return padded, packed, tokens
+
+
+@pytest.mark.parametrize("task", ["causal", "loss only", "masked", "classifying"])
+def test_trainer_trains_evaluates_and_predicts(task, tmp_path):
+    reader = tokenizer()
+    rows = [dict(reader(text + " a a")) for text in texts(0, 12)]
+    kind, head = {
+        "masked": ("bert", "MaskedLM"),
+        "classifying": ("roberta", "SequenceClassification"),
+    }.get(task, ("llama", "CausalLM"))
+    collate = transformers.DataCollatorForLanguageModeling(
+        reader, task == "masked", mlm_probability=0.5
+    )
+    if task == "classifying":
+        rows = [row | {"label": row["input_ids"][0] % 3} for row in rows]
+        collate = transformers.DataCollatorWithPadding(reader)
+
+    def make_trainer(model, settings):
+        # The noise is a hook on the embeddings, and depends on their shape.
+        noisy = {"neftune_noise_alpha": 5, "include_num_input_tokens_seen": "non_padding"}
+        arguments = transformers.TrainingArguments(**settings, **noisy)
+        return transformers.Trainer(model, arguments, collate, rows)
+
+    trainers = assert_trains_alike(
+        lambda: (language_model(kind, head), make_trainer), tmp_path, loss_only=task == "loss only"
+    )[:2]
+    results = []
+    for trainer in trainers:
+        transformers.set_seed(0)
+        loss, (scores, labels, _) = trainer.evaluate(rows)["eval_loss"], trainer.predict(rows)
+        results.append((loss, scores.shape, labels, scores[labels != -100]))
+    tiny.assert_close(*results)
+
+
+def tuning(kind="llama", lora=False, collator=False, **options):
+    def make_trainer(model, settings):
+        data = Dataset.from_dict({"prompt": texts(0), "completion": texts(1)})
+        adapter = peft.LoraConfig(task_type="CAUSAL_LM", init_lora_weights=False) if lora else None
+        collate = FlatteningCollator(model=model, capacity=64) if collator else None
+        config = trl.SFTConfig(**settings, **options)
+        return trl.SFTTrainer(model, config, collate, data, None, tokenizer(), peft_config=adapter)
+
+    return language_model(kind), make_trainer
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"lora": True}, {"kind": "mixtral", "router_aux_loss_coef": 0.1}],
+    ids=["plain", "lora", "experts"],
+)
+def test_sft_trainer(options, tmp_path):
+    assert_trains_alike(functools.partial(tuning, **options), tmp_path)
+
+
+def test_sft_trainer_with_the_collator(tmp_path):
+    runs = (
+        trained(functools.partial(tuning, collator=x), tmp_path, None)[1] for x in (True, False)
+    )
+    for ours, theirs in zip(*runs, strict=True):
+        assert ours == pytest.approx(theirs, rel=1e-3, abs=1e-4)
+
+
+def pairs():
+    return Dataset.from_dict({"prompt": texts(0, 12), "chosen": texts(1), "rejected": texts(2)})
+
+
+def preferring():
+    def make_trainer(model, settings):
+        config, reference = trl.DPOConfig(**settings), copy.deepcopy(model)
+        return trl.DPOTrainer(model, reference, config, None, pairs(), None, tokenizer())
+
+    return language_model(), make_trainer
+
+
+def reinforcing():
+    def make_trainer(model, settings):
+        def reward(completions, **_):
+            return [float(sum(map(ord, text)) % 7) for text in completions]
+
+        config = trl.GRPOConfig(**settings, num_generations=2, max_completion_length=3)
+        data = Dataset.from_dict({"prompt": texts(0, 30)})
+        return trl.GRPOTrainer(model, reward, config, data, None, tokenizer())
+
+    return language_model(), make_trainer
+
+
+@pytest.mark.parametrize("make", [preferring, reinforcing])
+def test_dpo_and_grpo_trainers_with_and_without_shared_prefixes(make, tmp_path):
+    tokens = [assert_trains_alike(make, tmp_path, share_prefixes=x)[2] for x in (True, False)]
+    assert tokens[0] < tokens[1]
+
+
+def test_reward_trainer(tmp_path):
+    def make_trainer(model, settings):
+        return trl.RewardTrainer(
+            model, trl.RewardConfig(**settings), None, pairs(), None, tokenizer()
+        )
+
+    model = functools.partial(language_model, "llama", "SequenceClassification", num_labels=1)
+    assert_trains_alike(lambda: (model(), make_trainer), tmp_path)
+
+
+@pytest.mark.parametrize(
+    "loss",
+    [
+        losses.MultipleNegativesRankingLoss,
+        functools.partial(losses.CachedMultipleNegativesRankingLoss, mini_batch_size=3),
+    ],
+    ids=["plain", "cached"],
+)
+def test_sentence_transformer_trainer(loss, tmp_path):
+    def make_trainer(model, settings):
+        data = Dataset.from_dict({"query": texts(0), "document": texts(1, 25)})
+        arguments = st.SentenceTransformerTrainingArguments(**settings)
+        return st.SentenceTransformerTrainer(model, arguments, data, loss=loss(model))
+
+    language_model("mpnet", "").save_pretrained(tmp_path / "saved")
+    tokenizer().save_pretrained(tmp_path / "saved")
+
+    def model():
+        parts = [modules.Transformer(str(tmp_path / "saved")), modules.Pooling(16)]
+        return st.SentenceTransformer(modules=parts)
+
+    padded, packed, _ = assert_trains_alike(lambda: (model(), make_trainer), tmp_path)
+    tiny.assert_close(packed.model.encode(texts(3)), padded.model.encode(texts(3)))
+
+
+def test_cross_encoder_trainer(tmp_path):
+    def make_trainer(model, settings):
+        data = Dataset.from_dict({"a": texts(0), "b": texts(1, 25), "label": [0.0, 1.0] * 12})
+        arguments, loss = (
+            st.CrossEncoderTrainingArguments(**settings),
+            cross_losses.BinaryCrossEntropyLoss(model),
+        )
+        return st.CrossEncoderTrainer(model, arguments, data, loss=loss)
+
+    language_model("bert", "SequenceClassification", num_labels=1).save_pretrained(
+        tmp_path / "saved"
+    )
+    sentence_models.transformer("bert").tokenizer.save_pretrained(tmp_path / "saved")
+    trainers = assert_trains_alike(
+        lambda: (st.CrossEncoder(str(tmp_path / "saved")), make_trainer), tmp_path
+    )
+    scores = (x.model.predict(list(zip(texts(3), texts(4), strict=True))) for x in trainers[:2])
+    tiny.assert_close(*map(torch.tensor, scores))
