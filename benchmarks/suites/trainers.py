@@ -206,12 +206,12 @@ def embedding(texts: list[str], device: str, settings: dict[str, Any]) -> Iterat
     model = without_dropout(
         st.SentenceTransformer("sentence-transformers/all-mpnet-base-v2", device=device)
     )
-    both = _a_third_real(texts, model.tokenizer, 16, 160)
-    data = Dataset.from_dict({"anchor": both[:8], "positive": both[8:]})
-    arguments = st.SentenceTransformerTrainingArguments(per_device_train_batch_size=8, **settings)
-    loss = CachedMultipleNegativesRankingLoss(model, mini_batch_size=8)
+    both = _a_third_real(texts, model.tokenizer, 32, 160)
+    data = Dataset.from_dict({"anchor": both[:16], "positive": both[16:]})
+    arguments = st.SentenceTransformerTrainingArguments(per_device_train_batch_size=16, **settings)
+    loss = CachedMultipleNegativesRankingLoss(model, mini_batch_size=16)
     trainer = st.SentenceTransformerTrainer(model, arguments, data, loss=loss)
-    yield _with_share_of_real("all-mpnet-base-v2 with the cached loss, 8 pairs", trainer, 3)
+    yield _with_share_of_real("all-mpnet-base-v2 with the cached loss, 16 pairs", trainer, 3)
 
 
 def reranking(texts: list[str], device: str, settings: dict[str, Any]) -> Iterator[Figure]:

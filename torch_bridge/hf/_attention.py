@@ -8,10 +8,13 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from jaxpack._core.shared_layout import Branches
 from torch_bridge._ops.attention.api import segment_attention
+from torch_bridge.hf._groups import Groups
+from torch_bridge.hf._inputs import is_option
 from torch_bridge.hf._places import Places
 
 
@@ -27,8 +30,8 @@ class BySegment:
 class PadAgain:
     """Has a module that mixes tokens work on the padded grid, under the model's own `mask`."""
 
-    def __init__(self, places: Places, mask: object) -> None:
-        self.places, self.mask = places, mask
+    def __init__(self, places: Places, mask: object, groups: Groups | None = None) -> None:
+        self.places, self.mask, self.groups = places, mask, groups
 
 
 def look_up_attention(usual: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -66,6 +69,12 @@ def pad_again(usual: Callable[..., Any], mixer: nn.Module, /, *args: Any, **kwar
         return usual(mixer, *args, **kwargs)
     places = notes[0].places
     hidden = args[0] if args else kwargs["hidden_states"]
+    if (
+        not torch.compiler.is_compiling()
+        and (groups := notes[0].groups)
+        and _may_split(hidden, args, kwargs)
+    ):
+        return _in_groups(functools.partial(usual, mixer), groups, hidden, args, kwargs)
     grid = places.spread(hidden)
 
     def padded(x: object) -> object:
@@ -80,3 +89,30 @@ def pad_again(usual: Callable[..., Any], mixer: nn.Module, /, *args: Any, **kwar
     if isinstance(output, Tensor):
         return places.take(output)
     return type(output)([places.take(output[0]), *output[1:]])
+
+
+def _may_split(hidden: Tensor, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    """Whether nothing else that the module is given can depend on the rows or the columns."""
+    others = (x for x in (*args, *kwargs.values()) if x is not hidden)
+    return all(isinstance(x, PadAgain | None) or is_option(x) for x in others)
+
+
+def _in_groups(
+    mix: Callable[..., Any],
+    groups: Groups,
+    hidden: Tensor,
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+) -> Any:
+    parts = groups.places.spread(hidden).squeeze(0).split([mask.numel() for mask in groups.masks])
+    outputs = []
+    for part, mask in zip(parts, groups.masks, strict=True):
+        own = functools.partial(_for_group, hidden, part.unflatten(0, mask.shape), mask)
+        output = mix(*map(own, args), **{name: own(x) for name, x in kwargs.items()})
+        outputs.append((output if isinstance(output, Tensor) else output[0]).flatten(0, 1))
+    joined = groups.places.take(torch.cat(outputs)[None])
+    return joined if isinstance(output, Tensor) else type(output)([joined, *output[1:]])
+
+
+def _for_group(hidden: Tensor, grid: Tensor, mask: Tensor, x: object) -> object:
+    return grid if x is hidden else mask if isinstance(x, PadAgain) else x

@@ -35,7 +35,7 @@ class Call:
         is_plain = not any(torch.is_tensor(x) and x.requires_grad for x in given.values())
         can_share = share_prefixes and (is_plain or not torch.is_grad_enabled())
         shared_ids = self.inputs.get("input_ids") if can_share else None
-        self.stack = Stack(self.target, batch.run_lengths, batch.run, shared_ids)
+        self.stack = Stack(batch, shared_ids)
         self.backbone: nn.Module | None = None
         """The model inside that the head calls, once it has."""
 

@@ -12,6 +12,7 @@ import torch
 from torch import nn
 
 from jaxpack._core.extras import require
+from torch_bridge._interop import compat
 from torch_bridge.hf._attention import look_up_attention
 from torch_bridge.hf._call import Call
 from torch_bridge.hf._inputs import CACHES, ROW, Batch, read_mask
@@ -87,7 +88,7 @@ def _meet(usual: Callable[..., Any], model: nn.Module, /, *args: Any, **kwargs: 
     return usual(model, *args, **kwargs)
 
 
-@torch.compiler.disable
+@compat.pausing_the_compiler
 def _dispatch(
     usual: Callable[..., Any], model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> Any:

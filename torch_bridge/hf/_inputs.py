@@ -131,7 +131,7 @@ class Batch:
             is_labels = name in LABELS and self.target.head not in (Head.SEQUENCE, Head.OTHER)
             if name in _PER_TOKEN or is_labels:
                 _check_shape(name, value, shape)
-            elif not (name in LABELS or _is_media(name, value, shape) or _is_plain(value)):
+            elif not (name in LABELS or _is_media(name, value, shape) or is_option(value)):
                 raise Unpackable(
                     f"{name} is not an input that {kind} is known to take exactly when packed. "
                     "Leave it out, or run the model padded."
@@ -166,7 +166,7 @@ def _is_media(name: str, value: object, shape: tuple[int, ...]) -> bool:
     return bool(MEDIA.search(name)) and not (points_into_text and "pixel" not in name)
 
 
-def _is_plain(value: object) -> bool:
+def is_option(value: object) -> bool:
     """Whether it is an option, which cannot hold a value for each token."""
     if isinstance(value, list | tuple):
         return all(isinstance(x, int) for x in value)

@@ -14,9 +14,9 @@ class Places:
     """Where the tokens of a row lie in a grid. A tensor may have one more axis before those."""
 
     def __init__(self, shape: tuple[int, int], cells: np.ndarray, like: Tensor) -> None:
-        """`cells` are flat indices in the grid, in rising order."""
+        """`cells` are flat indices in the grid."""
         self.shape, self.cells = shape, from_host(cells, like)
-        self.is_whole = len(cells) == shape[0] * shape[1]
+        self.is_whole = np.array_equal(cells, np.arange(shape[0] * shape[1]))
         self.sources = self.cells
         self.repeats: Tensor | None = None
 

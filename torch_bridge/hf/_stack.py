@@ -12,23 +12,21 @@ from torch import Tensor, nn
 from jaxpack._core.shared_layout import Branches, SharedLayout
 from torch_bridge._interop import compat
 from torch_bridge.hf._attention import BySegment, PadAgain, pad_again
+from torch_bridge.hf._groups import Groups, in_groups
+from torch_bridge.hf._inputs import Batch
 from torch_bridge.hf._layers import Layer, is_mask
 from torch_bridge.hf._masks import MASKS, Rule
-from torch_bridge.hf._models import Packable
-from torch_bridge.hf._places import Places
 from torch_bridge.hf._routes import Handler, follow_route, wrap
 from torch_bridge.hf._shared import find_tree
 
 
 class Stack:
-    """The layers' part of one call, on sequences of `lengths` at `places`."""
+    """The layers' part of one call."""
 
-    def __init__(
-        self, target: Packable, lengths: np.ndarray, places: Places, shared_ids: Tensor | None
-    ) -> None:
+    def __init__(self, batch: Batch, shared_ids: Tensor | None) -> None:
         """With `shared_ids`, the grid's ids, common prefixes run once."""
-        self._target, self._lengths, self._shared_ids = target, lengths, shared_ids
-        self.places = places
+        self._target, self._lengths, self._mask = batch.target, batch.run_lengths, batch.mask
+        self.places, self._shared_ids = batch.run, shared_ids
         self.tree: SharedLayout[np.ndarray] | None = None
         self._rules: list[Rule] = []
         self._notes: dict[Rule, BySegment | None] = {}
@@ -81,7 +79,8 @@ class Stack:
         masks = {name: given.pop(name) for name in list(given) if is_mask(name)}
 
         def run(inputs: dict[str, Any]) -> Any:
-            return usual(module, *(inputs.pop(name) for name in names), **inputs)
+            first = [inputs.pop(name) for name in names]
+            return compat.resuming_the_compiler(usual, module, *first, **inputs)
 
         hidden = given.pop(layer.parameters[0])
         if self._shared_ids is not None:
@@ -98,7 +97,7 @@ class Stack:
             for mixer in layer.mixers:
                 wrap(type(mixer), "__call__", pad_again)
             given |= {name: self._take(given[name]) for name in layer.own_inputs if name in given}
-            given |= {name: PadAgain(self.places, self._dense(x)) for name, x in masks.items()}
+            given |= {name: self._pad_again(x) for name, x in masks.items()}
         output = run({layer.parameters[0]: self.places.take(hidden, axis), **given})
         if isinstance(output, Tensor):
             return self._spread(output)
@@ -129,6 +128,17 @@ class Stack:
     def _rule(self, mask: object) -> Rule | None:
         is_stand_in = isinstance(mask, Tensor) and mask.ndim == 4 and not mask.numel()
         return self._rules[mask.shape[1] - 1] if is_stand_in else None  # type: ignore[attr-defined]
+
+    def _pad_again(self, mask: object) -> PadAgain:
+        """A recurrent or convolving module takes the batch's own mask, and may run in groups."""
+        is_plain = (
+            isinstance(mask, Tensor) and mask.ndim == 2 and mask.data_ptr() == self._mask.data_ptr()
+        )
+        return PadAgain(self.places, self._dense(mask), self._groups if is_plain else None)
+
+    @functools.cached_property
+    def _groups(self) -> Groups | None:
+        return in_groups(self._lengths, self.tree, self._mask)
 
     def _dense(self, mask: object) -> object:
         return rule.dense if (rule := self._rule(mask)) else mask

@@ -30,7 +30,8 @@ HAVING = {
 }
 _OTHERS = ["embedding_gemma2_text", "mt5", "t5", "umt5"]
 KINDS = sorted({*HAVING["CausalLM"], *HAVING["MaskedLM"], *pictures.OPTIONS, *_OTHERS})
-LENGTHS = (13, 2, 21, 13, 6)
+# Uneven enough for a recurrent layer to run in two groups.
+LENGTHS = (13, 2, 52, 13, 6)
 
 
 def heads_of(kind):

@@ -13,6 +13,7 @@ from tests.torch_bridge.hf import shrink, tiny
 from tests.torch_bridge.hf.tiny import assert_close, torch, transformers
 from torch_bridge import hf
 from torch_bridge.collate import FlatteningCollator
+from torch_bridge.hf._models import packable
 
 PACKED = (1, sum(tiny.LENGTHS))
 
@@ -284,3 +285,29 @@ def test_the_output_layer_of_response_log_probs_runs_inside_the_wrappers():
     model.lm_head.register_forward_hook(lambda _, __, logits: dtypes.append(logits.dtype))
     hf.response_log_probs(model, ids, mask, mask * (mask.cumsum(1) > 1)).log_probs.sum().backward()
     assert set(dtypes) == {torch.bfloat16}
+
+
+@pytest.mark.parametrize("share_prefixes", [False, True])
+@pytest.mark.parametrize("kind", ["qwen3_5_text", "lfm2", "mamba", "jamba", "nemotron_h"])
+def test_recurrent_and_convolving_modules_run_in_groups_of_like_lengths(kind, share_prefixes):
+    padded, packed = (shrink.model(kind).to(tiny.DEVICE) for _ in range(2))
+    batch, shapes = inputs(lengths=(5, 60, 0, 3, 6, 58, 4)), []
+    batch["input_ids"][:, :3] = 7
+    mixer = packable(packed).layers[0].mixers[0]
+    mixer.register_forward_hook(lambda _, args, output: shapes.append(output.shape[:2]))
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "share_prefixes shares nothing")
+        assert_trains_alike(padded, hf.enable_packing(packed, share_prefixes=share_prefixes), batch)
+    assert shapes == ([(2, 60), (4, 6)] if tiny.DEVICE == "cpu" else [(7, 60)])
+
+
+def test_the_layers_of_a_compiled_model_are_compiled():
+    torch.compiler.reset()
+    (padded, packed, _), targets = pair(), []
+
+    def backend(graph, _):
+        targets.extend(str(node.target) for node in graph.graph.nodes)
+        return graph
+
+    assert_trains_alike(padded, torch.compile(packed, backend=backend), inputs())
+    assert any("jaxpack.attention" in target for target in targets)
