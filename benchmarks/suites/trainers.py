@@ -119,7 +119,7 @@ def tuning(texts: list[str], device: str, settings: dict[str, Any]) -> Iterator[
     contenders = both_ways(trainer(batch))
     contenders[theirs] = Steps(trainer(batch, padding_free=True), hf.disable_packing)
     work = "SFTTrainer, SmolLM2-135M, 12 x 256, 30% real"
-    timed, ours, padded = race(work, contenders, 3), contenders[PACKED], contenders[PADDED]
+    timed, ours, padded = race(work, contenders, 2), contenders[PACKED], contenders[PADDED]
     yield timed.speedup(PACKED, PADDED, at_least=0.9 * ratio)
     yield timed.speedup(PACKED, theirs, at_least=1)
     yield Figure(work, "peak memory against the padded step", ours.peak / padded.peak, at_most=0.5)
@@ -162,7 +162,7 @@ def preferring(texts: list[str], device: str, settings: dict[str, Any]) -> Itera
     enable = functools.partial(hf.enable_packing, share_prefixes=True)
     contenders = {PADDED: on_both(hf.disable_packing), PACKED: on_both(enable)}
     work = f"DPOTrainer, SmolLM2-135M, 3 pairs, {1 / ratio:.0%} distinct"
-    yield race(work, contenders, 3).speedup(PACKED, PADDED, at_least=0.8 * ratio)
+    yield race(work, contenders, 2).speedup(PACKED, PADDED, at_least=0.8 * ratio)
 
 
 def reinforcing(texts: list[str], device: str, settings: dict[str, Any]) -> Iterator[Figure]:
@@ -181,7 +181,7 @@ def reinforcing(texts: list[str], device: str, settings: dict[str, Any]) -> Iter
     trainer = trl.GRPOTrainer(model, reward, config, data, None, tokenizer, rollout_func=rollout)
     ratio = 8 * (160 + 96) / _distinct([prompt + response for response in responses])
     work = f"GRPOTrainer's update, SmolLM2-135M, 8 responses, {1 / ratio:.0%} distinct"
-    timed = race(work, both_ways(trainer, share_prefixes=True), 3)
+    timed = race(work, both_ways(trainer, share_prefixes=True), 2)
     yield timed.speedup(PACKED, PADDED, at_least=0.8 * ratio)
 
 
@@ -211,7 +211,7 @@ def embedding(texts: list[str], device: str, settings: dict[str, Any]) -> Iterat
     arguments = st.SentenceTransformerTrainingArguments(per_device_train_batch_size=16, **settings)
     loss = CachedMultipleNegativesRankingLoss(model, mini_batch_size=16)
     trainer = st.SentenceTransformerTrainer(model, arguments, data, loss=loss)
-    yield _with_share_of_real("all-mpnet-base-v2 with the cached loss, 16 pairs", trainer, 3)
+    yield _with_share_of_real("all-mpnet-base-v2 with the cached loss, 16 pairs", trainer, 2)
 
 
 def reranking(texts: list[str], device: str, settings: dict[str, Any]) -> Iterator[Figure]:

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch_bridge._interop import compat
 from torch_bridge._interop.exchange import from_host
 from torch_bridge._ops.moves import filled_unless
-from torch_bridge.hf._head import PackedHead
+from torch_bridge.hf._head import SCORES_ONLY, PackedHead
 from torch_bridge.hf._inputs import LABELS, MEDIA, Batch
 from torch_bridge.hf._models import Unpackable
 from torch_bridge.hf._routes import Handler, as_usual, follow_route, routed, wrap
@@ -29,6 +29,8 @@ class Call:
             is_simple = isinstance(kept, int) and not given.keys() & set(LABELS)
             if not (is_simple and self.target.has_packed_head):
                 raise Unpackable("logits_to_keep cannot be used packed in this call. Leave it out.")
+        if given.get(SCORES_ONLY) and not self.target.has_packed_head:
+            raise Unpackable(f"{SCORES_ONLY} cannot be used packed with this model's head.")
         self.head = PackedHead(batch, loss_only) if self.target.has_packed_head else None
         self.inputs = batch.inputs()
         # Equal values that each need a gradient of their own cannot be shared.
@@ -36,6 +38,7 @@ class Call:
         can_share = share_prefixes and (is_plain or not torch.is_grad_enabled())
         shared_ids = self.inputs.get("input_ids") if can_share else None
         self.stack = Stack(batch, shared_ids)
+        self._pooled_ids = batch.ids_for_pooling(self.inputs.get("input_ids"))
         self.backbone: nn.Module | None = None
         """The model inside that the head calls, once it has."""
 
@@ -47,6 +50,8 @@ class Call:
         as_dict = inputs.pop("return_dict", model.config.return_dict)
         if self.target.accepts("use_cache"):
             inputs["use_cache"] = False
+        if self._pooled_ids is not None:
+            inputs["input_ids"] = self._pooled_ids
         with routed(routes or self._routes()):
             output = forward(**inputs, return_dict=True)
         if not self.target.inner:
@@ -86,7 +91,13 @@ class Call:
         # Llama 4 keeps its output layer in a second model, around the backbone.
         if is_backbone := self.backbone is None and model.get_output_embeddings() is None:
             self.backbone = model
-        output = usual(model, *args, **kwargs)
+
+        def embeddable(x: object) -> object:
+            return self.inputs["input_ids"] if x is not None and x is self._pooled_ids else x
+
+        output = usual(
+            model, *map(embeddable, args), **{k: embeddable(x) for k, x in kwargs.items()}
+        )
         self.stack.spread_recorded(output)
         if is_backbone:
             self.after_backbone(output)

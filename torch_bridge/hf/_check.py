@@ -12,7 +12,9 @@ from torch_bridge.hf._call import Call
 from torch_bridge.hf._entry import served
 from torch_bridge.hf._forward import run_packed
 from torch_bridge.hf._inputs import MEDIA, Batch, read_mask
-from torch_bridge.hf._models import VERDICT, Packable, is_vouched_for, packable, unwrap
+from torch_bridge.hf._models import VERDICT, Head, Packable, is_vouched_for, packable, unwrap
+
+_POOLED = ("logits", "pooler_output", "rope_deltas")
 
 
 def check_packed(
@@ -73,11 +75,12 @@ def check_packed(
 def _compare(
     model: nn.Module, target: Packable, inputs: dict[str, Any], tolerance: float | None
 ) -> dict[str, float]:
-    dtypes = {target.model.dtype}
+    dtypes, grids = {target.model.dtype}, []
 
     def padded(forward: Callable[..., Any], given: dict[str, Any]) -> Any:
         call = Call(Batch(target, given))
         call.head = None
+        grids.append(call.batch.inner.shape)
         return call.run(forward, target.as_usual)
 
     def note_autocast(module: nn.Module, args: object) -> None:
@@ -93,6 +96,13 @@ def _compare(
             expected = model(**{name: x for name, x in inputs.items() if x is not None})
     differences = {}
     for name, theirs in _tensors(expected).items():
+        rows, width = grids[0]
+        is_pooled = name in _POOLED and (name != "logits" or target.head is Head.SEQUENCE)
+        if not is_pooled and theirs.shape in ((rows, width), (rows, width - 1)):
+            raise ValueError(
+                f"the output {name} seems to have one number for each token, and a packed call "
+                "could not tell it from one with features for each row. Give it a last axis."
+            )
         if theirs.numel():
             scale = theirs.float().abs().max().clamp(min=1)
             difference = _tensors(got)[name].float() - theirs.float()

@@ -83,6 +83,9 @@ def _meet(usual: Callable[..., Any], model: nn.Module, /, *args: Any, **kwargs: 
     """The compiler can trace this as long as the call is not ours."""
     has_cache = any(kwargs.get(name) is not None for name in CACHES)
     is_enabled = getattr(model, SETTINGS, None) is not None and (model.training or not has_cache)
+    # PEFT hands these to its layers by hooks, one for each row, which an encoder would not see.
+    if "adapter_names" in kwargs:
+        is_enabled = any(SETTINGS in vars(x) for x in model.modules())
     if is_enabled or ROW in kwargs or (any_routes() and not has_cache):
         return _dispatch(usual, model, args, kwargs)
     return usual(model, *args, **kwargs)
@@ -93,7 +96,7 @@ def _dispatch(
     usual: Callable[..., Any], model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> Any:
     # A PeftModel leaves the call to a route of the model inside it.
-    base = model.get_base_model() if hasattr(type(model), "get_base_model") else model  # type: ignore[operator]
+    base = _base(model)
     if handler := route(base):
         return (handler if base is model else as_usual)(usual, model, *args, **kwargs)
     settings, call = getattr(model, SETTINGS, None), None
@@ -106,7 +109,7 @@ def _dispatch(
             if model.training and torch.is_grad_enabled() and not settings.has_warned:
                 settings.has_warned = True
                 warnings.warn(f"This training call runs padded: {reason}", stacklevel=1)
-    else:
+    elif "adapter_names" not in kwargs:
         return usual(model, *args, **kwargs)
     if call is not None:
         return call.run(functools.partial(usual, model))
@@ -118,15 +121,23 @@ def _if_worth_packing(model: nn.Module, inputs: dict[str, Any], settings: Settin
     mask, ids = inputs.get("attention_mask"), inputs.get("input_ids")
     loss_only = settings.loss_only and model.training
     gains_anyway = settings.share_prefixes or loss_only
+    # Position ids on a batch with no padding may describe a row that is packed already.
+    gains_anyway = gains_anyway and inputs.get("position_ids") is None
     if mask is None:
-        # Position ids without a mask may describe a row that is packed already.
-        if not gains_anyway or ids is None or inputs.get("position_ids") is not None:
+        if not gains_anyway or ids is None:
             return None
         mask = torch.ones_like(ids)
     try:
         real = read_mask(mask)
     except (TypeError, ValueError) as error:
         raise Unpackable(str(error)) from None
+    is_a_later_step = ids is not None and real.shape[1] > ids.shape[-1]
+    if is_a_later_step and all(inputs.get(name) is None for name in CACHES):
+        warnings.warn(
+            "attention_mask is wider than input_ids, but there is no cache. A packed call returns "
+            "none: pass use_cache=True to the call before this one.",
+            stacklevel=1,
+        )
     if real.all() and not gains_anyway:
         return None
     target = packable(model, settings.by_segment)
@@ -159,4 +170,10 @@ def _left_alone(model: nn.Module) -> contextlib.AbstractContextManager[None]:
 
 
 def _by_name(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
-    return dict(zip(parameters(model)[: len(args)], args, strict=True)) | kwargs
+    names = parameters(model) or parameters(_base(model))
+    return dict(zip(names[: len(args)], args, strict=True)) | kwargs
+
+
+def _base(model: Any) -> nn.Module:
+    """The model inside a `PeftModel`, or any other model itself."""
+    return model.get_base_model() if hasattr(type(model), "get_base_model") else model

@@ -19,9 +19,10 @@ class Groups(NamedTuple):
 
 
 def in_groups(
-    lengths: np.ndarray, tree: SharedLayout[np.ndarray] | None, like: Tensor
+    real: np.ndarray, tree: SharedLayout[np.ndarray] | None, like: Tensor
 ) -> Groups | None:
     """`None` if one grid is best."""
+    lengths = real.sum(1)
     order = np.argsort(-lengths, kind="stable")[: np.count_nonzero(lengths)]
     edges = _cheapest_cuts(lengths[order], _CALL_ON_CPU if like.is_cpu else _CALL_ELSEWHERE)
     if len(edges) < 3:
@@ -29,8 +30,7 @@ def in_groups(
     counts, widths = np.diff(edges), lengths[order[edges[:-1]]]
     room, starts = widths.repeat(counts), np.zeros_like(lengths)
     starts[order] = room.cumsum() - room
-    cells = starts[:, None] + np.arange(lengths.max())
-    real = np.arange(lengths.max()) < lengths[:, None]
+    cells = starts[:, None] + np.arange(real.shape[1])
     places = Places((1, int(room.sum())), cells[real], like)
     flat = places.spread(like.new_ones(1, int(lengths.sum())))[0].split((counts * widths).tolist())
     if tree is not None:

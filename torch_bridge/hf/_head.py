@@ -14,7 +14,7 @@ from torch_bridge.hf._models import Head
 from torch_bridge.hf._places import Places
 
 # With this keyword, trl's trainers get scores for each label in place of the logits.
-_SCORES_ONLY = "fused_lm_head"
+SCORES_ONLY = "fused_lm_head"
 
 
 class PackedHead:
@@ -28,7 +28,7 @@ class PackedHead:
             # A sequence's first label would go to the sequence before it.
             follows = from_host(batch.ranks[None] > 0, labels["labels"])
             labels["labels"] = filled_unless(follows, labels["labels"], IGNORED_LABEL)
-        self._scores_only = bool(given.get(_SCORES_ONLY))
+        self._scores_only = bool(given.get(SCORES_ONLY))
         self._drops_logits = bool(labels) and (loss_only or self._scores_only)
         kept = min(given.get("logits_to_keep") or width, width)
         row, column = np.divmod(batch.cells, width)
@@ -61,12 +61,10 @@ class PackedHead:
         if self._scores_only:
             scores = {k: x for k, x in output.items() if torch.is_tensor(x) and x.ndim > 1}
             return {name: self._spread_scores(x) for name, x in scores.items()}
-        if self._drops_logits:
-            return {"logits": None}
-        logits = output["logits"]
-        return {
-            "logits": self._places.spread(logits[:, : self._count]) if logits.ndim == 3 else logits
-        }
+        logits = None if self._drops_logits else output.get("logits")
+        if logits is not None and logits.ndim == 3:
+            logits = self._places.spread(logits[:, : self._count])
+        return {"logits": logits} if "logits" in output else {}
 
     def _spread_scores(self, scores: Tensor) -> Tensor:
         """Shifted labels have no score for column 0."""

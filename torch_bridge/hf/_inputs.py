@@ -16,6 +16,7 @@ from jaxpack._core.fills import IGNORED_LABEL, Scalar
 from jaxpack._core.masks import check_grid, mask_faults
 from jaxpack._core.segments import is_start
 from torch_bridge._interop.exchange import to_host
+from torch_bridge.hf._layers import names_in
 from torch_bridge.hf._models import Head, Packable, Unpackable, refuse_long_positions
 from torch_bridge.hf._places import Places
 
@@ -89,6 +90,17 @@ class Batch:
         """From our grid to the caller's, with zeros on padding."""
         return self.outer.spread(self.inner.take(x, axis), axis)
 
+    def ids_for_pooling(self, ids: Tensor | None) -> Tensor | None:
+        """A head finds the padding by the pad id, even one such as -1 that has no embedding."""
+        pad = getattr(self.target.text_config, "pad_token_id", None)
+        if (
+            ids is None
+            or self.target.head is not Head.SEQUENCE
+            or pad in (None, self.fill("input_ids"))
+        ):
+            return None
+        return ids.masked_fill(self.mask == 0, pad)
+
     @property
     def ranks(self) -> np.ndarray:
         """The place of each real token in its sequence."""
@@ -97,7 +109,9 @@ class Batch:
         )
 
     def _right_padded(self, lengths: np.ndarray, like: Tensor) -> Places:
-        real = np.arange(self.run_lengths.max()) < lengths[:, None]
+        width = max(2, self.run_lengths.max())
+        # In 3 by 3 or 4 by 4, an axis of position kinds or of streams would look like the rows.
+        real = np.arange(width + (width == len(lengths) <= 4)) < lengths[:, None]
         return Places(real.shape, np.flatnonzero(real), like)
 
     def _read_row(self) -> tuple[Tensor, np.ndarray, np.ndarray]:
@@ -147,7 +161,10 @@ class Batch:
 
     def _check_pooled(self) -> None:
         model = self.target.model
-        if "inputs_embeds" in self.given and hasattr(model, "score"):
+        if "inputs_embeds" in self.given and names_in(type(model).forward) & {
+            "score",
+            "last_non_pad_token",
+        }:
             raise Unpackable(
                 f"{type(model).__name__} finds the last token of a sequence by its id, so it "
                 "cannot take inputs_embeds packed. Pass input_ids."

@@ -9,7 +9,7 @@ from jaxpack._core.shared_layout import SharedLayout
 from torch_bridge._interop.exchange import from_host, to_host
 
 
-def find_tree(inputs: list[Tensor], lengths: np.ndarray) -> SharedLayout[np.ndarray] | None:
+def find_tree(inputs: list[Tensor], real: np.ndarray) -> SharedLayout[np.ndarray] | None:
     """`None` if nothing is shared. Each input is `(tokens, ...)`: ids, states, and any others.
 
     The states stand for all that went into them, such as an image or a token type.
@@ -20,11 +20,10 @@ def find_tree(inputs: list[Tensor], lengths: np.ndarray) -> SharedLayout[np.ndar
     # A projector that starts at zero gives every image the same states, but not the same gradient.
     is_blank = ~states.flatten(1).any(1).to(ids.device)
     keys = torch.where(is_blank, torch.arange(len(is_blank), device=ids.device), keys)
-    real = np.arange(lengths.max()) < lengths[:, None]
     grid = np.zeros(real.shape, np.int64)
     grid[real] = np.unique(to_host(keys), return_inverse=True)[1]
     tree = plan_on_host(grid, real, None, check=False)
-    return tree if tree.capacity < lengths.sum() else None
+    return tree if tree.capacity < real.sum() else None
 
 
 def _fingerprints(x: Tensor, random: np.random.Generator) -> Tensor:

@@ -27,6 +27,7 @@ class Stack:
         """With `shared_ids`, the grid's ids, common prefixes run once."""
         self._target, self._lengths, self._mask = batch.target, batch.run_lengths, batch.mask
         self.places, self._shared_ids = batch.run, shared_ids
+        self._real = np.arange(self.places.shape[1]) < self._lengths[:, None]
         self.tree: SharedLayout[np.ndarray] | None = None
         self._rules: list[Rule] = []
         self._notes: dict[Rule, BySegment | None] = {}
@@ -86,7 +87,7 @@ class Stack:
         if self._shared_ids is not None:
             self._share([hidden, *given.values()])
         axis = self.places.axis_in_grid(hidden)
-        if axis is None or not masks or self._is_unclear(given):
+        if axis is None or not masks:
             dense = {name: self._dense(mask) for name, mask in masks.items()}
             return run({layer.parameters[0]: hidden, **given, **dense})
         notes = {name: self._note(mask) for name, mask in masks.items() if mask is not None}
@@ -103,14 +104,6 @@ class Stack:
             return self._spread(output)
         rest = map(self._spread, output[1:]) if by_segment else output[1:]
         return type(output)([self._spread(output[0]), *rest])
-
-    def _is_unclear(self, given: dict[str, Any]) -> bool:
-        """In a batch of 3 by 3 or 4 by 4, an axis of position kinds looks like that of the rows."""
-        rows, width = self.places.shape
-        if rows != width or rows not in (3, 4):
-            return False
-        leaves = compat.pytree().tree_leaves(given)
-        return any(isinstance(x, Tensor) and x.shape[:3] == (rows,) * 3 for x in leaves)
 
     def _take(self, x: Any) -> Any:
         if type(x) is tuple:
@@ -138,7 +131,7 @@ class Stack:
 
     @functools.cached_property
     def _groups(self) -> Groups | None:
-        return in_groups(self._lengths, self.tree, self._mask)
+        return in_groups(self._real, self.tree, self._mask)
 
     def _dense(self, mask: object) -> object:
         return rule.dense if (rule := self._rule(mask)) else mask
@@ -177,6 +170,5 @@ class Stack:
             for x in compat.pytree().tree_leaves([ids, *inputs])
             if (axis := self.places.axis_in_grid(x)) is not None
         ]
-        if tree := find_tree(rows, self._lengths):
-            real = np.arange(tree.seq_len) < self._lengths[:, None]
-            self.tree, self.places = tree, self.places.shared(tree.indices, tree.slots[real])
+        if tree := find_tree(rows, self._real):
+            self.tree, self.places = tree, self.places.shared(tree.indices, tree.slots[self._real])

@@ -1,5 +1,6 @@
 """After `enable_packing`, callers that know nothing of packing get the padded run's results."""
 
+import contextlib
 import copy
 import pickle
 import subprocess
@@ -8,6 +9,7 @@ import warnings
 
 import peft
 import pytest
+from trl.trainer.utils import add_fused_lm_head
 
 from tests.torch_bridge.hf import shrink, tiny
 from tests.torch_bridge.hf.tiny import assert_close, torch, transformers
@@ -169,7 +171,9 @@ def test_lora_with_checkpointing(lora_first, kind, reentrant):
     def prepared(enable):
         model = shrink.model(kind).to(tiny.DEVICE)
         model.gradient_checkpointing_enable({"use_reentrant": reentrant})
-        lora = peft.LoraConfig("CAUSAL_LM", target_modules="all-linear", init_lora_weights=False)
+        lora = peft.LoraConfig(
+            task_type="CAUSAL_LM", target_modules="all-linear", init_lora_weights=False
+        )
         if lora_first:
             return enable(peft.get_peft_model(model, lora)).train()
         return peft.get_peft_model(enable(model), lora).train()
@@ -311,3 +315,73 @@ def test_the_layers_of_a_compiled_model_are_compiled():
 
     assert_trains_alike(padded, torch.compile(packed, backend=backend), inputs())
     assert any("jaxpack.attention" in target for target in targets)
+
+
+def test_a_classifier_whose_pad_id_has_no_embedding_pools_each_last_token():
+    padded, packed, shapes = pair("llama", "SequenceClassification")
+    padded.config.pad_token_id = packed.config.pad_token_id = -1
+    ids, mask = tiny.batch("left")
+    assert_close(packed(ids, mask).logits, padded(ids, mask).logits)
+    assert shapes == [PACKED]
+
+
+def test_a_head_that_pools_the_last_column_of_embeddings_runs_padded():
+    model, (ids, mask) = (
+        shrink.model("ctrl", "SequenceClassification").to(tiny.DEVICE),
+        tiny.batch("left"),
+    )
+    embeds = model.get_input_embeddings()(ids)
+    expected = model(inputs_embeds=embeds.clone(), attention_mask=mask).logits
+    assert_close(
+        hf.enable_packing(model)(inputs_embeds=embeds, attention_mask=mask).logits, expected
+    )
+
+
+def test_scores_from_a_head_that_stays_on_the_grid_are_in_the_callers_columns():
+    padded, packed = (shrink.model("bart").to(tiny.DEVICE) for _ in range(2))
+    for model in (padded, hf.enable_packing(packed)):
+        add_fused_lm_head(model)
+    assert_close(*(x(**inputs("left"), fused_lm_head=True).log_probs for x in (packed, padded)))
+
+
+def test_a_row_that_positions_may_cut_into_sequences_is_left_alone():
+    _, packed, shapes = pair(packing={"share_prefixes": True})
+    ids = torch.full((2, 5), 7, device=tiny.DEVICE)
+    packed(ids, torch.ones_like(ids), position_ids=ids.new_tensor([[0, 1, 2, 0, 1]]))
+    assert shapes == [(2, 5)]
+
+
+def test_a_decoding_loop_that_was_given_no_cache_is_warned():
+    (_, packed, _), (ids, mask) = pair(), tiny.batch("left")
+    cache = packed(ids[:, :-1], mask[:, :-1]).past_key_values
+    with pytest.warns(UserWarning, match="pass use_cache=True"), contextlib.suppress(RuntimeError):
+        packed(ids[:, -1:], mask, past_key_values=cache)
+
+
+def test_a_peft_model_with_no_task_takes_positional_arguments():
+    lora, (ids, mask) = peft.LoraConfig(target_modules=["q_proj"]), tiny.batch()
+    model = hf.enable_packing(peft.get_peft_model(tiny.model("llama", "CausalLM"), lora))
+    shapes = tiny.watch(model)
+    model(ids, mask)
+    assert shapes == [PACKED]
+
+
+def test_an_adapter_for_each_row_runs_padded():
+    lora = peft.LoraConfig(task_type="SEQ_2_SEQ_LM", target_modules=["q"], init_lora_weights=False)
+    model, (ids, mask) = (
+        peft.get_peft_model(shrink.model("t5", "Seq2SeqLM").to(tiny.DEVICE), lora).eval(),
+        tiny.batch(),
+    )
+    given = {"decoder_input_ids": ids, "adapter_names": ["default", "__base__"] * 2 + ["default"]}
+    expected = model(ids, mask, **given).logits
+    assert torch.equal(hf.enable_packing(model)(ids, mask, **given).logits, expected)
+
+
+@pytest.mark.parametrize("lengths", [(4, 3, 2, 4), (3, 1, 2), (1, 1), (2, 3), (5,)])
+@pytest.mark.parametrize(
+    ("kind", "head"), [("gemma3n_text", ""), ("qwen2_5_vl", ""), ("t5", "TextEncoding")]
+)
+def test_sizes_that_coincide_with_other_axes(kind, head, lengths):
+    model, (ids, mask) = shrink.model(kind, head).to(tiny.DEVICE), tiny.batch("left", lengths)
+    expected = tiny.joined(tiny.alone(model, mask, input_ids=ids), "last_hidden_state")
+    assert_close(hf.packed_forward(model, ids, mask).last_hidden_state[mask == 1], expected)

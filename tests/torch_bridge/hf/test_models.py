@@ -98,7 +98,7 @@ def unlisted(name):
     if name == "subclass":
         return WithOwnLoss(tiny.config("llama")).to(tiny.DEVICE).eval()
     if name == "other head":
-        return tiny.model("bert", "QuestionAnswering")
+        return tiny.model("bert", "QuestionAnswering", num_labels=2)
     model = tiny.model("llama", "CausalLM")
     model.config.model_type = "of_next_month"
     if name == "shifting attention":
@@ -119,6 +119,8 @@ def test_a_model_that_is_not_listed_may_be_packed_once_it_has_passed(name):
         spans = {"start_positions": ids[:, 0] * 0, "end_positions": ids[:, 0] * 0}
         with pytest.raises(ValueError, match="start_positions is not an input"):
             check_packed(model, ids, mask, **spans)
+        with pytest.raises(ValueError, match="start_logits seems to have one number for each"):
+            check_packed(model, ids, mask)
         return
     expected = model(ids, attention_mask=mask)
     assert max(check_packed(model, ids, mask).values()) < 1e-4

@@ -45,13 +45,13 @@ def through_collator(model, ids, mask):
 
 # The last two are a step's waits and uploads. They come from planning and from checking the inputs.
 STEPS = {
-    "llama": ("llama", "CausalLM", through_forward, 2, 9),
-    "llama, responses": ("llama", "CausalLM", through_responses, 6, 10),
-    "llama, shared": ("llama", "CausalLM", through_shared, 8, 15),
-    "llama, collated": ("llama", "CausalLM", through_collator, 0, 1),
-    "mistral, in a window": ("mistral", "CausalLM", through_forward, 2, 9),
-    "bert": ("bert", "MaskedLM", through_forward, 2, 9),
-    "bert, classifying": ("bert", "SequenceClassification", through_classifier, 3, 16),
+    "llama": ("llama", "CausalLM", through_forward, 2, 5),
+    "llama, responses": ("llama", "CausalLM", through_responses, 3, 5),
+    "llama, shared": ("llama", "CausalLM", through_shared, 4, 14),
+    "llama, collated": ("llama", "CausalLM", through_collator, 2, 5),
+    "mistral, in a window": ("mistral", "CausalLM", through_forward, 2, 5),
+    "bert": ("bert", "MaskedLM", through_forward, 2, 4),
+    "bert, classifying": ("bert", "SequenceClassification", through_classifier, 2, 3),
 }
 
 
