@@ -4,11 +4,11 @@ _NAMES = """
 afmoe albert apertus apertus1p5_text arcee aria_text axk1 bailing_hybrid bamba bart beam bert
 bert-generation bigbird_pegasus biogpt bitnet blenderbot blenderbot-small bloom camembert
 codegen cohere cohere2 cohere2_moe ctrl cwm data2vec-text deberta deberta-v2 deepseek_v2
-deepseek_v3 deepseek_v4 diffllama distilbert dory dots1 electra embedding_gemma2_text emu3 ergo
-ernie ernie4_5 ernie4_5_moe esm esmc eurobert exaone exaone4 exaone_moe falcon falcon_h1
-falcon_mamba flex_olmo flint fuyu gemma gemma2 gemma3 gemma3_text gemma3n_text gemma4
-gemma4_text gemma4_unified gemma4_unified_text glm glm4 glm4_moe glm4_moe_lite got_ocr2 gpt-sw3
-gpt2 gpt_bigcode gpt_neo gpt_neox gpt_neox_japanese gpt_oss gptj granite granite_swa granitemoe
+deepseek_v3 diffllama distilbert dory dots1 electra embedding_gemma2_text emu3 ergo ernie
+ernie4_5 ernie4_5_moe esm esmc eurobert exaone exaone4 exaone_moe falcon falcon_h1 falcon_mamba
+flex_olmo flint fuyu gemma gemma2 gemma3 gemma3_text gemma3n_text gemma4 gemma4_text
+gemma4_unified gemma4_unified_text glm glm4 glm4_moe glm4_moe_lite got_ocr2 gpt-sw3 gpt2
+gpt_bigcode gpt_neo gpt_neox gpt_neox_japanese gpt_oss gptj granite granite_swa granitemoe
 granitemoe_swa granitemoehybrid granitemoeshared gte helium hrm_text hunyuan_v1_dense
 hunyuan_v1_moe hy_v3 hyperclovax idefics3 inkling2_loop_text inkling2_text inkling_text
 internlm3 internvl iquestcoder jais2 jamba jetmoe jina_embeddings_v3 kimi_linear kolibri1 laguna

@@ -208,8 +208,10 @@ def _check_options(model: "PreTrainedModel") -> None:
     for option, reason in _REFUSED_OPTIONS.items():
         if value := getattr(config, option, None) or getattr(model.config, option, None):
             _refuse(model, f"its config has {option}={value!r}, and {reason}")
-    is_eager = compat.attention_implementation(config) == "eager"
-    if getattr(config, "reorder_and_upcast_attn", False) and is_eager:
+    attention = compat.attention_implementation(config)
+    if getattr(config, "attn_logit_softcapping", None) and attention == "sdpa":
+        _refuse(model, "sdpa does not cap its scores. Load it with attn_implementation='eager'")
+    if getattr(config, "reorder_and_upcast_attn", False) and attention == "eager":
         _refuse(model, "with reorder_and_upcast_attn, its eager attention cannot be replaced")
 
 

@@ -6,7 +6,7 @@ and the losses that decorate it (Matryoshka) all apply.
 
 import functools
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import torch
@@ -26,6 +26,8 @@ if TYPE_CHECKING:
     from sentence_transformers.sentence_transformer.modules import Transformer
 
 _BASE_MODULE = "sentence_transformers.base.model"
+# A larger pass no longer fits a CPU's cache, and gains nothing in its matrix products.
+_CPU_TOKENS = 2048
 _PER_TOKEN = ("input_ids", "token_type_ids", "position_ids")
 _NOT_FOR_THE_BACKBONE = {
     "all_layer_embeddings", "modality", "offset_mapping", "prompt_length", "sentence_embedding",
@@ -76,7 +78,8 @@ def encode(
             with routed(target.as_usual):
                 return forward(**inputs)
         _check_positions(transformer, inputs)
-        return Call(Batch(target, inputs)).run(forward)
+        passes = [Call(Batch(target, part)).run(forward) for part in _in_passes(inputs)]
+        return passes[0] if len(passes) == 1 else compat.pytree().tree_map(_joined, *passes)
 
     with served(target, serve):
         return inner.encode(sentences, batch_size=batch_size, **options)
@@ -115,6 +118,26 @@ def embed_packed(model: Model, columns: Sequence[Features]) -> list[Tensor]:
         with served(target, functools.partial(serve, index)):
             embeddings.append(model(column)["sentence_embedding"])
     return embeddings
+
+
+def _in_passes(inputs: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    """On a CPU, runs of rows with about `_CPU_TOKENS` real tokens each."""
+    mask = inputs[MASK]
+    if not mask.is_cpu:
+        yield inputs
+        return
+    ends = mask.sum(1).cumsum(0)
+    count = max(1, round(int(ends[-1]) / _CPU_TOKENS))
+    _, sizes = ((ends - 1).clamp(min=0) * count // ends[-1].clamp(min=1)).unique(return_counts=True)
+    grids = {
+        name: x.split(sizes.tolist()) for name, x in inputs.items() if name in (MASK, *_PER_TOKEN)
+    }
+    for parts in zip(*grids.values(), strict=True):
+        yield inputs | dict(zip(grids, parts, strict=True))
+
+
+def _joined(*parts: Tensor) -> Tensor:
+    return torch.cat(parts)
 
 
 def _stacked(grids: list[Tensor]) -> Tensor:

@@ -114,6 +114,9 @@ def obstacle(kind):
             if head == heads_of(kind)[0] or head == "ImageTextToText":
                 return f"no tiny model: {error!r}"
             continue
+        if "index_topk" in vars(model.config.get_text_config()):
+            # These pass on some batches and fail on others.
+            return "it attends to its best keys, and which of equal ones those are varies"
         setattr(model, VERDICT, True)
         try:
             compare(model, kind, head, packed_forward)

@@ -26,7 +26,7 @@ from tests.jaxpack.core.columns.sentence_models import (
 )
 from tests.torch_bridge.hf import tiny
 from torch_bridge import embed_columns_packed
-from torch_bridge.hf import encode
+from torch_bridge.hf import _sentences, encode
 
 PROMPTS = {"query": "q r ", "document": "d "}
 
@@ -103,6 +103,15 @@ def test_modules_before_and_after_the_pooling():
     )
     model[0].model.config.output_hidden_states = True
     assert_encodes_alike(model, task="query")
+
+
+@pytest.mark.parametrize("limit", [1, 20])
+def test_a_large_batch_takes_several_passes_on_a_cpu(monkeypatch, limit):
+    monkeypatch.setattr(_sentences, "_CPU_TOKENS", limit)
+    model = sentence_model()
+    shapes = assert_encodes_alike(model)
+    assert len(shapes) > 2
+    assert sum(tokens for _, tokens in shapes) == tokens_in(model, TEXTS)
 
 
 def test_a_model_that_already_flattens_its_batches_is_left_to_it():
