@@ -37,9 +37,9 @@ class FlatteningCollator:
     Args:
         model: give it whenever you can. The collator then adds the keys that make `model(**batch)`
             attend within each sequence, skip the rest and build no cache, and it carries the
-            examples' images and token types. Without it the keys are
-            transformers' own, and as there, the sequences see each other unless the model runs with
-            `use_cache=False`, which `Trainer` sets.
+            examples' images and token types. Without it the keys are transformers' own, and as
+            there, the sequences see each other unless the model runs with `use_cache=False`, which
+            `Trainer` sets.
         capacity: an int or `Buckets`. The row is filled up to it, in extra segments that have no
             labels.
         pad_token_id: the id of that filler.

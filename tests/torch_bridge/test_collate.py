@@ -244,3 +244,11 @@ def test_a_batch_serves_a_copy_of_the_model_too():
     model = tiny.model("llama", "CausalLM")
     other, batch = copy.deepcopy(model), FlatteningCollator(model=model)(examples(4))
     assert_close(other(**on_device(batch)).loss, model(**on_device(pad(examples(4)))).loss)
+
+
+def test_positions_that_the_caller_changed_are_kept():
+    model, rows = tiny.model("gpt2", "CausalLM", max_position_embeddings=32), examples(2)
+    batch, padded = on_device(FlatteningCollator(model=model)(rows)), on_device(pad(rows))
+    batch["position_ids"] += 3
+    positions = padded["attention_mask"].cumsum(1) + 2
+    assert_close(model(**batch).loss, model(**padded, position_ids=positions).loss)

@@ -14,7 +14,7 @@ from torch import Tensor
 from jaxpack._core.checks import raise_first
 from jaxpack._core.fills import IGNORED_LABEL, Scalar
 from jaxpack._core.masks import check_grid, mask_faults
-from jaxpack._core.segments import is_start
+from jaxpack._core.segments import is_start, ranks
 from torch_bridge._interop.exchange import to_host
 from torch_bridge.hf._layers import names_in
 from torch_bridge.hf._models import Head, Packable, Unpackable, refuse_long_positions
@@ -116,10 +116,15 @@ class Batch:
 
     def _read_row(self) -> tuple[Tensor, np.ndarray, np.ndarray]:
         row = self.given.pop(ROW)
-        for name in (*_OF_THE_ROW, "position_ids"):
+        for name in _OF_THE_ROW:
             self.given.pop(name, None)
-        ids = to_host(row)
+        positions = self.given.get("position_ids")
+        is_plain = positions is not None and positions.shape == row.shape
+        ids, *given = to_host(torch.stack([row, positions] if is_plain else [row]))
         real = ids != 0
+        if given and np.array_equal(given[0][real], ranks(ids)[real]):
+            # These are the collator's own, and the model may count in another way, as RoBERTa does.
+            del self.given["position_ids"]
         starts = np.flatnonzero(is_start(ids)[real])
         return row, real, np.diff(starts, append=real.sum()) if len(starts) else np.zeros(1, int)
 

@@ -47,6 +47,8 @@ _REFUSED_OPTIONS = {
     "chunk_size_feed_forward": "a packed row does not divide into equal chunks",
     "output_attentions": "packed attention never forms the attention weights",
 }
+# The sweep finds these inexact on transformers 5.7, the oldest that is supported.
+_ONLY_FROM_5_27 = ("granitemoehybrid", "moshi", "nemotron_h", "zamba2")
 _TOKENWISE_ADAPTERS = ("LORA", "IA3")
 _FIXED_ROPE = ("default", "linear", "llama3", "proportional", "yarn")
 
@@ -165,8 +167,9 @@ def _verdict(model: "PreTrainedModel") -> bool:
     kinds = [model.config.model_type]
     if (text := model.config.get_text_config().model_type) and not text.startswith(kinds[0]):
         kinds.append(text)
+    release = tuple(map(int, require("transformers", "transformers").__version__.split(".")[:2]))
     for kind in kinds:
-        if kind not in EXACT:
+        if kind not in EXACT or (kind in _ONLY_FROM_5_27 and release < (5, 27)):
             _refuse(model, f"the model type {kind!r} is not known to be exact. {advice}")
     if not _is_stock(model):
         _refuse(model, f"its forward is not transformers' own. {advice}")

@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from tests.torch_bridge.hf import tiny
+from tests.torch_bridge.hf import shrink, tiny
 from tests.torch_bridge.hf.tiny import torch, transformers
 from torch_bridge.hf import check_packed, enable_packing, packed_forward
 
@@ -49,6 +49,20 @@ def test_inexact_models_are_refused(kind, head, options, reason):
 def test_images_do_not_hide_an_inexact_language_model():
     model = tiny.model("llava", text_config=tiny.config("rwkv"))
     with pytest.raises(ValueError, match="'rwkv' is not known"):
+        packed_forward(model, *tiny.batch())
+
+
+def test_a_type_that_is_inexact_on_an_old_release_is_refused_there(monkeypatch):
+    model = enable_packing(shrink.model("nemotron_h"))
+    monkeypatch.setattr(sys.modules["transformers"], "__version__", "5.7.0")
+    with pytest.raises(ValueError, match="'nemotron_h' is not known to be exact"):
+        enable_packing(model)
+
+
+def test_capped_scores_under_sdpa_are_refused():
+    model = tiny.model("gemma3_text", attn_logit_softcapping=5.0, attention="eager")
+    model.config._attn_implementation = "sdpa"
+    with pytest.raises(ValueError, match="sdpa does not cap its scores"):
         packed_forward(model, *tiny.batch())
 
 
