@@ -119,8 +119,8 @@ class Batch:
         for name in _OF_THE_ROW:
             self.given.pop(name, None)
         positions = self.given.get("position_ids")
-        is_plain = positions is not None and positions.shape == row.shape
-        ids, *given = to_host(torch.stack([row, positions] if is_plain else [row]))
+        plain = [positions] if positions is not None and positions.shape == row.shape else []
+        ids, *given = to_host(torch.stack([row, *plain]))
         real = ids != 0
         if given and np.array_equal(given[0][real], ranks(ids)[real]):
             # These are the collator's own, and the model may count in another way, as RoBERTa does.
