@@ -98,8 +98,7 @@ class FlatteningCollator:
         Raises:
             ValueError: if an example is malformed, all are empty, or they do not fit the capacity.
         """
-        per_token = [name for name in TOKEN_TYPES if name in self._carried]
-        columns = _read(features, per_token, self._carried)
+        columns = _read(features, self._carried)
         lengths = [len(sequence) for sequence in columns["input_ids"]]
         total, longest = sum(lengths), max(lengths)
         capacity = total if self._buckets is None else self._buckets.size_for(total)
@@ -150,17 +149,16 @@ class FlatteningCollator:
         return target.max_positions
 
 
-def _read(
-    features: Sequence[Mapping[str, Any]], per_token: list[str], carried: list[str]
-) -> dict[str, list[np.ndarray]]:
+def _read(features: Sequence[Mapping[str, Any]], carried: list[str]) -> dict[str, list[np.ndarray]]:
     """The ids, labels and token types of each example that has tokens."""
     columns: dict[str, list[np.ndarray]] = {"input_ids": [], "labels": []}
-    columns |= {name: [] for name in per_token if any(name in example for example in features)}
+    types = (name for name in TOKEN_TYPES if name in carried)
+    columns |= {name: [] for name in types if any(name in example for example in features)}
     unread, labelled = set[str](), None
     for index, example in enumerate(features):
         if not isinstance(example, Mapping) or "input_ids" not in example:
             raise ValueError(f"example {index} is not a dict with input_ids. Tokenize it first.")
-        unread.update(example.keys() - _READ - set(carried))
+        unread.update(example.keys() - _READ)
         ids = labels = _column(example, "input_ids", index)
         if not len(ids):
             continue
@@ -182,7 +180,7 @@ def _read(
                 columns[name].append(values)
     if not columns["input_ids"]:
         raise ValueError("every example of the batch is empty. Filter out the empty examples.")
-    if unread:
+    if unread := unread.difference(carried):
         warnings.warn(
             f"FlatteningCollator leaves {sorted(unread)} out of the batch. Remove these columns, "
             "or fold them into labels.",

@@ -33,8 +33,8 @@ class Segments:
     blocks: np.ndarray | None = None
 
     @classmethod
-    def from_lengths(cls, lengths: Sequence[int], tokens: int | None = None) -> "Segments":
-        return cls([n for n in lengths if n], sum(lengths) if tokens is None else tokens)
+    def from_lengths(cls, lengths: Sequence[int]) -> "Segments":
+        return cls([n for n in lengths if n], sum(lengths))
 
     @classmethod
     def from_ids(cls, segment_ids: np.ndarray) -> "Segments":

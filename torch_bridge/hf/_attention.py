@@ -30,7 +30,7 @@ class BySegment:
 class PadAgain:
     """Has a module that mixes tokens work on the padded grid, under the model's own `mask`."""
 
-    def __init__(self, places: Places, mask: object, groups: Groups | None = None) -> None:
+    def __init__(self, places: Places, mask: object, groups: Groups | None) -> None:
         self.places, self.mask, self.groups = places, mask, groups
 
 
@@ -64,55 +64,38 @@ def _attend(usual: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
 def pad_again(usual: Callable[..., Any], mixer: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     """The handler of a module that mixes tokens."""
     given = [*args, *kwargs.values()]
-    notes = [x for x in given if isinstance(x, PadAgain)]
-    if not notes:
+    note = next((x for x in given if isinstance(x, PadAgain)), None)
+    if note is None:
         return usual(mixer, *args, **kwargs)
-    places = notes[0].places
     hidden = args[0] if args else kwargs["hidden_states"]
-    if (
-        not torch.compiler.is_compiling()
-        and (groups := notes[0].groups)
-        and _may_split(hidden, args, kwargs)
-    ):
-        return _in_groups(functools.partial(usual, mixer), groups, hidden, args, kwargs)
-    grid = places.spread(hidden)
 
-    def padded(x: object) -> object:
-        if isinstance(x, PadAgain):
-            return x.mask
-        # Such as a residual that the module adds.
-        if isinstance(x, Tensor) and x.ndim == 3 and x.dtype == hidden.dtype:
-            return grid if x is hidden else places.spread(x) if x.shape == hidden.shape else x
-        return x
+    def mix(grid: Tensor, mask: Tensor | None = None) -> tuple[Tensor, Any]:
+        """The states that the module makes of `grid`, and its whole output."""
 
-    output = usual(mixer, *map(padded, args), **{name: padded(x) for name, x in kwargs.items()})
-    if isinstance(output, Tensor):
-        return places.take(output)
-    return type(output)([places.take(output[0]), *output[1:]])
+        def padded(x: object) -> object:
+            if isinstance(x, PadAgain):
+                return x.mask if mask is None else mask
+            if x is hidden:
+                return grid
+            # Such as a residual that the module adds.
+            if isinstance(x, Tensor) and x.dtype == hidden.dtype and x.shape == hidden.shape:
+                return note.places.spread(x)
+            return x
 
+        output = usual(mixer, *map(padded, args), **{k: padded(x) for k, x in kwargs.items()})
+        return output if isinstance(output, Tensor) else output[0], output
 
-def _may_split(hidden: Tensor, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
-    """Whether nothing else that the module is given can depend on the rows or the columns."""
-    others = (x for x in (*args, *kwargs.values()) if x is not hidden)
-    return all(isinstance(x, PadAgain | None) or is_option(x) for x in others)
-
-
-def _in_groups(
-    mix: Callable[..., Any],
-    groups: Groups,
-    hidden: Tensor,
-    args: tuple[Any, ...],
-    kwargs: dict[str, Any],
-) -> Any:
-    parts = groups.places.spread(hidden).squeeze(0).split([mask.numel() for mask in groups.masks])
-    outputs = []
-    for part, mask in zip(parts, groups.masks, strict=True):
-        own = functools.partial(_for_group, hidden, part.unflatten(0, mask.shape), mask)
-        output = mix(*map(own, args), **{name: own(x) for name, x in kwargs.items()})
-        outputs.append((output if isinstance(output, Tensor) else output[0]).flatten(0, 1))
-    joined = groups.places.take(torch.cat(outputs)[None])
-    return joined if isinstance(output, Tensor) else type(output)([joined, *output[1:]])
-
-
-def _for_group(hidden: Tensor, grid: Tensor, mask: Tensor, x: object) -> object:
-    return grid if x is hidden else mask if isinstance(x, PadAgain) else x
+    groups = None if torch.compiler.is_compiling() else note.groups
+    # The rows can be split only if nothing else that the module gets depends on them.
+    if groups and all(x is hidden or isinstance(x, PadAgain | None) or is_option(x) for x in given):
+        places, flat = groups.places, []
+        parts = places.spread(hidden).squeeze(0).split([mask.numel() for mask in groups.masks])
+        for part, mask in zip(parts, groups.masks, strict=True):
+            states, output = mix(part.unflatten(0, mask.shape), mask)
+            flat.append(states.flatten(0, 1))
+        states = torch.cat(flat)[None]
+    else:
+        places = note.places
+        states, output = mix(places.spread(hidden))
+    packed = places.take(states)
+    return packed if isinstance(output, Tensor) else type(output)([packed, *output[1:]])

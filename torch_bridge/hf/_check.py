@@ -14,7 +14,7 @@ from torch_bridge.hf._forward import run_packed
 from torch_bridge.hf._inputs import MEDIA, Batch, read_mask
 from torch_bridge.hf._models import VERDICT, Head, Packable, is_vouched_for, packable, unwrap
 
-_POOLED = ("logits", "pooler_output", "rope_deltas")
+_POOLED = ("pooler_output", "rope_deltas")
 
 
 def check_packed(
@@ -94,10 +94,9 @@ def _compare(
             target.layers[0].module.register_forward_pre_hook(note_autocast),
         ):
             expected = model(**{name: x for name, x in inputs.items() if x is not None})
-    differences = {}
+    differences, ours, (rows, width) = {}, _tensors(got), grids[0]
     for name, theirs in _tensors(expected).items():
-        rows, width = grids[0]
-        is_pooled = name in _POOLED and (name != "logits" or target.head is Head.SEQUENCE)
+        is_pooled = target.head is Head.SEQUENCE if name == "logits" else name in _POOLED
         if not is_pooled and theirs.shape in ((rows, width), (rows, width - 1)):
             raise ValueError(
                 f"the output {name} seems to have one number for each token, and a packed call "
@@ -105,7 +104,7 @@ def _compare(
             )
         if theirs.numel():
             scale = theirs.float().abs().max().clamp(min=1)
-            difference = _tensors(got)[name].float() - theirs.float()
+            difference = ours[name].float() - theirs.float()
             differences[name] = float(difference.abs().max() / scale)
     if tolerance is None:
         tolerance = max(1e-4, *(8 * torch.finfo(dtype).eps for dtype in dtypes))

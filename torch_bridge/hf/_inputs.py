@@ -68,11 +68,18 @@ class Batch:
         self.cells = np.flatnonzero(real)
         # A head that pools needs a token in each row, and every layer must run on every rank.
         least = np.full(len(self.lengths), target.head is Head.SEQUENCE or not len(self.cells))
-        self.run_lengths = np.maximum(self.lengths, least)
+        run_lengths = np.maximum(self.lengths, least)
+        width = max(2, run_lengths.max())
+        # In 3 by 3 or 4 by 4, an axis of position kinds or of streams would look like the rows.
+        columns = np.arange(width + (width == len(run_lengths) <= 4))
+        self.is_run = columns < run_lengths[:, None]
+        """Which cells of our grid the layers work on. `run` and `mask` hold the same."""
         self.outer = Places(real.shape, self.cells, mask)
-        self.inner = self.run = self._right_padded(self.lengths, mask)
-        if (self.run_lengths != self.lengths).any():
-            self.run = self._right_padded(self.run_lengths, mask)
+        self.inner = self.run = Places(self.is_run.shape, np.flatnonzero(self.is_run), mask)
+        if (run_lengths != self.lengths).any():
+            self.inner = Places(
+                self.run.shape, np.flatnonzero(columns < self.lengths[:, None]), mask
+            )
         self.mask = self.run.spread(mask.new_ones(1, len(self.run.cells)))
 
     def inputs(self) -> dict[str, Any]:
@@ -104,15 +111,7 @@ class Batch:
     @property
     def ranks(self) -> np.ndarray:
         """The place of each real token in its sequence."""
-        return np.arange(len(self.cells)) - (self.lengths.cumsum() - self.lengths).repeat(
-            self.lengths
-        )
-
-    def _right_padded(self, lengths: np.ndarray, like: Tensor) -> Places:
-        width = max(2, self.run_lengths.max())
-        # In 3 by 3 or 4 by 4, an axis of position kinds or of streams would look like the rows.
-        real = np.arange(width + (width == len(lengths) <= 4)) < lengths[:, None]
-        return Places(real.shape, np.flatnonzero(real), like)
+        return ranks(np.arange(1, len(self.lengths) + 1).repeat(self.lengths))
 
     def _read_row(self) -> tuple[Tensor, np.ndarray, np.ndarray]:
         row = self.given.pop(ROW)

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from jaxpack._core.extras import require
 from torch_bridge._interop.exchange import to_host
-from torch_bridge.hf._routes import as_usual, route
+from torch_bridge.hf._routes import route
 
 MASKS = "masks"
 """The key of the route that is asked for a mask."""
@@ -27,12 +27,12 @@ class Reach(NamedTuple):
 
 
 class Rule:
-    """One of a model's masks, for sequences of `lengths` that are padded on the right."""
+    """One of a model's masks, for a grid whose `real` tokens are padded on the right."""
 
     def __init__(
-        self, make: Callable[..., Any], arguments: dict[str, Any], lengths: np.ndarray
+        self, make: Callable[..., Any], arguments: dict[str, Any], real: np.ndarray
     ) -> None:
-        self._make, self._arguments, self._lengths = make, arguments, lengths
+        self._make, self._arguments, self._real = make, arguments, real
 
     @functools.cached_property
     def dense(self) -> Any:
@@ -42,8 +42,7 @@ class Rule:
     @functools.cached_property
     def reach(self) -> Reach | None:
         """`None` if no segments and window give this rule, as with an image in causal text."""
-        lengths, width = self._lengths[:, None], self._arguments["kv_length"]
-        real = np.arange(width) < lengths
+        real, lengths = self._real, self._real.sum(1, keepdims=True)
         first, last, count = np.broadcast_to(self._seen(), (3, *real.shape))
         if (count != last - first + 1)[real].any():
             return None
@@ -68,7 +67,7 @@ class Rule:
         Every pair is tried, a few queries at a time, so that no rule can be misread.
         """
         evaluate = require("transformers.masking_utils", "transformers").sdpa_mask
-        rows, width = len(self._lengths), self._arguments["kv_length"]
+        rows, width = self._real.shape
         step, found = max(1, _PAIRS_AT_A_TIME // (rows * width)), []
         whole = {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False}
         for start in range(0, width, step):
@@ -83,5 +82,5 @@ class Rule:
 def look_up_mask(usual: Callable[..., Any], /, *args: Any) -> Callable[..., Any]:
     """The handler of `AttentionMaskInterface[name]`."""
     if torch.compiler.is_compiling() or (handler := route(MASKS)) is None:
-        return as_usual(usual, *args)
+        return usual(*args)
     return functools.partial(handler, usual(*args))

@@ -133,7 +133,7 @@ class _Scoring(Call):
 
     def after_backbone(self, output: Any) -> None:
         batch, tree, states = self.batch, self.stack.tree, output["last_hidden_state"]
-        cells = np.flatnonzero(np.arange(states.shape[1]) < batch.lengths[:, None])[self._slots]
+        cells = np.flatnonzero(batch.is_run)[self._slots]
         alike = cells if tree is None else tree.slots.ravel()[cells]
         _, first, ranks = np.unique(alike, return_index=True, return_inverse=True)
         # One upload holds the cells to score, and the score that goes to each cell of the grid.

@@ -9,7 +9,7 @@ from jaxpack._core.shared_layout import SharedLayout
 from torch_bridge._interop.exchange import from_host, to_host
 
 
-def find_tree(inputs: list[Tensor], real: np.ndarray) -> SharedLayout[np.ndarray] | None:
+def tree_of(inputs: list[Tensor], real: np.ndarray) -> SharedLayout[np.ndarray] | None:
     """`None` if nothing is shared. Each input is `(tokens, ...)`: ids, states, and any others.
 
     The states stand for all that went into them, such as an image or a token type.

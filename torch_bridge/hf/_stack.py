@@ -17,7 +17,7 @@ from torch_bridge.hf._inputs import Batch
 from torch_bridge.hf._layers import Layer, is_mask
 from torch_bridge.hf._masks import MASKS, Rule
 from torch_bridge.hf._routes import Handler, follow_route, wrap
-from torch_bridge.hf._shared import find_tree
+from torch_bridge.hf._shared import tree_of
 
 
 class Stack:
@@ -25,9 +25,8 @@ class Stack:
 
     def __init__(self, batch: Batch, shared_ids: Tensor | None) -> None:
         """With `shared_ids`, the grid's ids, common prefixes run once."""
-        self._target, self._lengths, self._mask = batch.target, batch.run_lengths, batch.mask
+        self._target, self._real, self._mask = batch.target, batch.is_run, batch.mask
         self.places, self._shared_ids = batch.run, shared_ids
-        self._real = np.arange(self.places.shape[1]) < self._lengths[:, None]
         self.tree: SharedLayout[np.ndarray] | None = None
         self._rules: list[Rule] = []
         self._notes: dict[Rule, BySegment | None] = {}
@@ -60,7 +59,7 @@ class Stack:
         kind = arguments["config"].get_text_config().model_type
         if sizes != (rows, width, width) or kind != self._target.text_config.model_type:
             return make(**arguments)
-        self._rules.append(rule := Rule(make, arguments, self._lengths))
+        self._rules.append(rule := Rule(make, arguments, self._real))
         if not any(layer.can_use_segments for layer in self._target.layers):
             return rule.dense
         # Its second axis numbers the rule, which so outlasts a slice or a change of dtype.
@@ -148,7 +147,7 @@ class Stack:
             return None
         if self.tree is None:
             return BySegment(torch.from_numpy(reach.segment_ids), *reach[1:])
-        if reach.segment_ids[-1] != np.count_nonzero(self._lengths):
+        if reach.segment_ids[-1] != self._real[:, 0].sum():
             return None
         branches = Branches(*map(torch.from_numpy, vars(self.tree.branches).values()))
         return BySegment(branches, *reach[1:])
@@ -170,5 +169,5 @@ class Stack:
             for x in compat.pytree().tree_leaves([ids, *inputs])
             if (axis := self.places.axis_in_grid(x)) is not None
         ]
-        if tree := find_tree(rows, self._real):
+        if tree := tree_of(rows, self._real):
             self.tree, self.places = tree, self.places.shared(tree.indices, tree.slots[self._real])
