@@ -77,7 +77,7 @@ def encode(
         if OFFSETS in inputs:
             with routed(target.as_usual):
                 return forward(**inputs)
-        _check_positions(transformer, inputs)
+        _check_column(transformer, {k: x for k, x in inputs.items() if torch.is_tensor(x)})
         passes = [Call(Batch(target, part)).run(forward) for part in _in_passes(inputs)]
         return passes[0] if len(passes) == 1 else compat.pytree().tree_map(_joined, *passes)
 
@@ -223,10 +223,7 @@ def _check_column(transformer: "Transformer", column: Features) -> None:
         _refuse(f"only text is packed, and the features include {sorted(unknown)}")
     if "input_ids" not in column:
         _refuse("the features have no 'input_ids'")
-    _check_positions(transformer, column)
 
-
-def _check_positions(transformer: "Transformer", column: Features) -> None:
     # Packed, every sequence counts its positions from 0. Padded, it counts them from column 0.
     real = TORCH.to_host(column[MASK].bool())
     late_starts = (real[:, 1:] > real[:, :-1]).sum(axis=1)

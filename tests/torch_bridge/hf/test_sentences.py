@@ -153,6 +153,14 @@ def test_options_that_cannot_be_honoured_are_refused(options, message):
     assert "forward" not in vars(model[0])
 
 
+def test_images_are_refused_since_a_pass_would_get_those_of_other_rows():
+    model = sentence_model()
+    model[0].model_forward_params = None
+    model[0].register_forward_pre_hook(lambda _, args: args[0].update(pixel_values=torch.ones(2)))
+    with pytest.raises(ValueError, match=r"only text is packed.*pixel_values"):
+        encode(model, TEXTS)
+
+
 def with_replaced_forward():
     model = sentence_model()
     model[0].forward = lambda features: features
