@@ -6,6 +6,7 @@ All of it is NumPy on the host and starts no JAX backend, so it is safe in forke
 from jaxpack.data._balance import balance
 from jaxpack.data._batches import PackedBatches
 from jaxpack.data._bin_pack import bin_pack
+from jaxpack.data._selection import Fields
 from jaxpack.data._sequences import pack_sequences, split_sequences
 from jaxpack.data._shared import shared_lengths
 from jaxpack.data._stream import pack_stream
@@ -13,6 +14,7 @@ from jaxpack.data._units import Counts
 
 __all__ = [
     "Counts",
+    "Fields",
     "PackedBatches",
     "balance",
     "bin_pack",

@@ -6,7 +6,7 @@ import numpy as np
 
 from jaxpack._core.sizes import round_up
 from jaxpack.data._dtypes import Dtypes
-from jaxpack.data._fields import Places, Segment, is_scalar, per_example, per_token, write
+from jaxpack.data._fields import Places, Segment, is_scalar, per_example, per_token, spread, write
 from jaxpack.data._images import image_fields, image_keys
 from jaxpack.data._options import Options
 
@@ -34,7 +34,10 @@ def assemble(
     names = _field_names(model, segments, list(batch), options)
     slots = [(at, slot) for at, row in enumerate(rows) for slot in range(len(row))]
     for name in names:
-        if name in options.per_example or all(
+        if name in options.spread:
+            arrays, shape = [spread(name, s) for s in with_tokens or [model]], (len(rows), capacity)
+            batch[name] = write(name, arrays, with_tokens, spans, shape, options, dtypes)
+        elif name in options.per_example or all(
             is_scalar(s.record[name]) for s in segments or [model]
         ):
             values = [segment.record[name] for segment in segments or [model]]
@@ -83,12 +86,13 @@ def _field_names(
         if segment.record.keys() != keys and (odd := (segment.record.keys() ^ keys) - images):
             raise ValueError(
                 f"only one of examples {model.example} and {segment.example} has {sorted(odd)}. "
-                "Give every example the same fields."
+                "Give every example the same fields, or choose some with fields=."
             )
     written += [key for name in images for key in image_keys(name, options)]
     if taken := keys & written:
         raise ValueError(
-            f"example {model.example} has {sorted(taken)}, which packing writes. Rename or remove."
+            f"example {model.example} has {sorted(taken)}, which packing writes. Rename or remove "
+            "them, or list the others in fields=."
         )
     filled = options.fill if isinstance(options.fill, Mapping) else ()
     for argument, named in (("per_example", options.per_example), ("fill", filled)):

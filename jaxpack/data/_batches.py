@@ -1,9 +1,12 @@
 """A whole dataset as an indexable sequence of packed batches."""
 
 import copy
+import functools
 import hashlib
 import logging
 import operator
+import os
+import threading
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, overload
 
@@ -14,17 +17,19 @@ from jaxpack._core.buckets import Buckets
 from jaxpack._core.fills import Fill
 from jaxpack._core.sizes import static_int
 from jaxpack.data._assemble import Batch, assemble
+from jaxpack.data._epochs import Epoch, Plan, plan_epoch, plan_rows
 from jaxpack.data._examples import Examples, Source, sizes_of
 from jaxpack.data._fields import Segment
-from jaxpack.data._histogram import pack_kinds, sort_into_kinds
 from jaxpack.data._lengths import ranges
-from jaxpack.data._options import Capacities, Options, Overlong
-from jaxpack.data._steps import buckets_for, deal, permutation, whole_steps
+from jaxpack.data._options import DEFAULT_ORDER, Capacities, Options, Overlong
+from jaxpack.data._selection import Fields
 from jaxpack.data._tables import without_labels
 from jaxpack.data._units import Counts, count_steps, cut_units
 
 _log = logging.getLogger("jaxpack.data")
 _FEW_SEGMENTS = 64
+# One thread plans an epoch while the others wait. By process id, since a fork may copy a held lock.
+_PLANNING: dict[int, threading.Lock] = {}
 
 
 class PackedBatches(Sequence[Batch]):
@@ -35,14 +40,13 @@ class PackedBatches(Sequence[Batch]):
     entry `i` belongs to segment `i + 1` and an unused one has the id -1. Every example appears once
     in an epoch. To resume, index or slice: `batches[step:]` reads nothing before `step`.
 
-    >>> batches = PackedBatches([[1, 2, 3], [4, 5], [6]], buckets=[8])
+    >>> batches = PackedBatches([[1, 2, 3], [4, 5], [6]], buckets=[8], shuffle=False)
     >>> batches[0]["input_ids"]
     array([1, 2, 3, 4, 5, 6, 0, 0])
     >>> batches[0]["segment_ids"]
     array([1, 1, 1, 2, 2, 3, 0, 0], dtype=int32)
 
     Attributes:
-        counts: what becomes of the examples in one epoch.
         max_segments: the static size of the per-example fields.
 
     Args:
@@ -53,7 +57,7 @@ class PackedBatches(Sequence[Batch]):
         rows: Adds a leading axis of this size, such as `jax.local_device_count()`.
         rank: Which of the `num_ranks` processes this is.
         num_ranks: Each gets its own rows, as many steps, and the same bucket at each step.
-        seed: Shuffles the rows, and the examples of equal size among them.
+        seed: Decides, with the epoch, which examples share a row and in which order the rows come.
         epoch: The first epoch.
         num_epochs: How many epochs follow one another. All have the same number of steps.
         lengths: The tokens in each example, so that none is read before its batch. With `images`
@@ -75,8 +79,13 @@ class PackedBatches(Sequence[Batch]):
             own capacity or buckets. A batch also has `<field>_segment_ids` and `<field>_positions`.
         fill: A scalar, or a dict by field in which omitted fields get 0. By default, `labels`
             get -100 and the rest 0.
+        fields: The names of the fields to keep, or a `Fields`, which can also spread a value over
+            its example's tokens. By default, all are kept.
+        shuffle: With False, the examples come in their own order, whatever the seed, the epoch and
+            `order_version`. That suits evaluation, and leaves more filler.
         order_version: The algorithm that maps an index to examples. A version gives the same
-            batches in every release and on every platform.
+            batches in every release and on every platform. Pass 2, whose rows are as mixed as a
+            shuffle. 1 puts like lengths together, and a run that gets it by default is told once.
 
     Raises:
         ValueError: if an example fits no bucket and `overlong` is `"error"`, or the examples'
@@ -86,7 +95,6 @@ class PackedBatches(Sequence[Batch]):
 
     __module__ = "jaxpack.data"
 
-    counts: Counts
     max_segments: int
 
     def __init__(
@@ -111,12 +119,10 @@ class PackedBatches(Sequence[Batch]):
         ragged: Iterable[str] = (),
         targets: Mapping[str, Capacities] | None = None,
         fill: Fill | None = None,
-        order_version: int = 1,
+        fields: Fields | Iterable[str] | None = None,
+        shuffle: bool = True,
+        order_version: int = DEFAULT_ORDER,
     ) -> None:
-        if static_int("order_version", order_version, minimum=1) != 1:
-            raise ValueError(
-                f"order_version is {order_version}, but this release has only 1. Upgrade jaxpack."
-            )
         if isinstance(examples, Mapping | str) or not hasattr(examples, "__len__"):
             raise TypeError(
                 f"examples must be a list, an array or a dataset, got a {type(examples).__name__}. "
@@ -128,45 +134,40 @@ class PackedBatches(Sequence[Batch]):
         self._options = options = Options(
             *(buckets, rows, rank, num_ranks, seed, align, max_segments),
             *(overlong, tokens, per_example, images, fill, ragged, targets),
+            *(fields, groups if isinstance(groups, str) else None, shuffle, order_version),
         )
         self._source = source = Source(examples, options)
         self._sizes = source.measure(lengths)
         numbers = None if groups is None else source.group_numbers(groups)
         self._digest = _digest(self._sizes, *([] if numbers is None else [numbers]))
-        self.counts = Counts()
-        self._units = cut_units(self._sizes, numbers, options, self.counts, source.read)
-        self._plan_rows()
-        self._epoch_steps = len(self._buckets) // options.step_rows
+        self._cuts = Counts()
+        self._units = cut_units(self._sizes, numbers, options, self._cuts, source.read)
+        self._plan = plan_rows(self._units, options)
+        self.max_segments = options.max_segments or self._default_max_segments()
+        self._first_epoch = epoch
+        self._epoch_steps = (len(self._plan.rows.offsets) - 1) // options.step_rows
         self._steps = range(epoch * self._epoch_steps, (epoch + num_epochs) * self._epoch_steps)
-        self._shuffles: dict[int, tuple[np.ndarray, np.ndarray]] = {}
+        self._epochs: dict[int, Epoch] = {}
 
-    def _plan_rows(self) -> None:
-        """Rows hold places in the sorted order. Each epoch deals equal units to them anew."""
-        options, units = self._options, self._units
-        kinds, self._sorted = sort_into_kinds(units.slots, units.needs)
-        count = len(kinds.repeats)
-        self._kinds = np.arange(count, dtype=np.min_scalar_type(count)).repeat(kinds.repeats)
-        slots = units.slots[self._sorted]
-        rows = pack_kinds(kinds, np.arange(len(slots)), options.capacity, options.limits)
-        self._rows = whole_steps(rows, slots, options.step_rows)
-        needs = units.needs[: len(options.images), self._sorted]
-        loads = np.stack([self._rows.sums(values) for values in (slots, *needs)])
-        self._buckets = buckets_for(loads, options)
-        most = np.zeros(count, np.int64)
-        np.maximum.at(most, self._kinds, np.diff(units.offsets)[self._sorted])
-        needed = int(self._rows.sums(most[self._kinds]).max(initial=1))
-        self.max_segments = options.max_segments or needed
-        useful = int(self._rows.sums(most[self._kinds] * (slots > 0)).max(initial=1))
-        if not options.max_segments and needed > max(2 * useful, _FEW_SEGMENTS):
+    def _default_max_segments(self) -> int:
+        segments = np.diff(self._units.offsets)
+        needed = self._plan.most_segments(segments)
+        useful = self._plan.most_segments(segments * (self._units.slots > 0))
+        if needed > max(2 * useful, _FEW_SEGMENTS):
             _log.warning(
-                "The %d empty examples share a row, which raises max_segments from %d to %d. "
+                "The %d empty examples can share a row, which raises max_segments from %d to %d. "
                 "Filter them out, or pass max_segments.",
                 *(np.count_nonzero(self._sizes[0] == 0), useful, needed),
             )
-        steps = self._buckets[deal(self._buckets, options, 0)]
-        count_steps(
-            self.counts, steps.max(1), np.append(units.lengths.sum(), needs.sum(1)), options
-        )
+        return needed
+
+    @functools.cached_property
+    def counts(self) -> Counts:
+        """What becomes of the examples in the first epoch."""
+        counts, units, options = copy.deepcopy(self._cuts), self._units, self._options
+        used = np.append(units.lengths.sum(), units.needs[: len(options.images)].sum(1))
+        count_steps(counts, self._epoch(self._first_epoch).capacities, used, options)
+        return counts
 
     def __len__(self) -> int:
         return len(self._steps)
@@ -182,50 +183,57 @@ class PackedBatches(Sequence[Batch]):
     def __getitem__(self, index: int | slice) -> "Batch | PackedBatches":
         if isinstance(index, slice):
             view = copy.copy(self)
-            view._steps = self._steps[index]
+            view._steps, view._epochs = self._steps[index], self._epochs
             return view
         if not -len(self) <= operator.index(index) < len(self):
             raise IndexError(f"there are {len(self)} batches, so index {index} is out of range.")
         return self._batch(self._steps[index])
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**self.__dict__, "_shuffles": {}}
+        return {**self.__dict__, "_epochs": {}}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__.update(state)
+        if "_plan" not in state:
+            # The first release pickled the parts of the plan, and its finished counts.
+            self._plan, self._epochs = Plan(state["_rows"], state["_sorted"], state["_kinds"]), {}
 
     def __repr__(self) -> str:
         """All that decides the order, and no more. Grain's checkpoints store and compare this."""
         o = self._options
         several = {name: x for name, x in o.image_buckets.items() if len(x.sizes) > 1}
+        order = f"order_version={o.order_version}" if o.shuffle else "shuffle=False"
+        seed = f"seed={o.seed}, " if o.shuffle else ""
         return (
-            f"PackedBatches(order_version=1, examples={self._sizes.shape[1]}, "
+            f"PackedBatches({order}, examples={self._sizes.shape[1]}, "
             f"digest={self._digest!r}, buckets={list(o.buckets.sizes)}, rows={o.rows}, "
-            f"rank={o.rank}, num_ranks={o.num_ranks}, seed={o.seed}, align={o.align}, "
+            f"rank={o.rank}, num_ranks={o.num_ranks}, {seed}align={o.align}, "
             f"max_segments={o.max_segments}, images={o.images | several}, overlong={o.overlong!r}, "
             f"steps={self._steps})"
         )
 
-    def _shuffle(self, epoch: int) -> tuple[np.ndarray, np.ndarray]:
-        """The rows of each step, and the unit in each place."""
-        known = self._shuffles
-        if epoch not in known:
-            places = permutation(len(self._sorted), "units", self._options.seed, epoch)
-            units = self._sorted[places[np.argsort(self._kinds[places], kind="stable")]]
+    def _epoch(self, epoch: int) -> Epoch:
+        if found := self._epochs.get(epoch):
+            return found
+        with _PLANNING.setdefault(os.getpid(), threading.Lock()):
+            if found := self._epochs.get(epoch):
+                return found
+            found = plan_epoch(self._plan, self._units, self.max_segments, self._options, epoch)
             # Readers straddle two epochs, and may be threads: the dict is replaced, never changed.
-            known = {e: shuffle for e, shuffle in known.items() if abs(e - epoch) == 1}
-            known[epoch] = deal(self._buckets, self._options, epoch), units
-            self._shuffles = known
-        return known[epoch]
+            near = {e: known for e, known in self._epochs.items() if abs(e - epoch) == 1}
+            self._epochs = {**near, epoch: found}
+            return found
 
     def _batch(self, step: int) -> Batch:
         epoch, step = divmod(step, self._epoch_steps)
-        steps, unit_at = self._shuffle(epoch)
-        (places, offsets), edges = self._rows, self._units.offsets
-        rows = []
+        (members, offsets), steps, buckets = self._epoch(epoch)
+        edges, rows = self._units.offsets, []
         for row in steps[step, self._options.own_rows].tolist():
-            units = unit_at[places[offsets[row] : offsets[row + 1]]]
+            units = members[offsets[row] : offsets[row + 1]]
             if len(edges) <= len(self._units.examples):
                 units = ranges(edges[units], edges[units + 1] - edges[units])
             rows.append(self._read(units))
-        capacities = self._buckets[steps[step]].max(0).tolist()
+        capacities = buckets[step].tolist()
         return assemble(
             rows, capacities, self.max_segments, self._options, self._specimen, self._source.dtypes
         )

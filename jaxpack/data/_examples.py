@@ -27,6 +27,8 @@ class Source:
     """The examples of a dataset as records, and the dtypes of those that have been seen."""
 
     def __init__(self, examples: Examples, options: Options) -> None:
+        if options.kept is not None:
+            examples = _tables.only_columns(examples, options.kept)
         self.examples, self.options, self.dtypes = examples, options, Dtypes()
         self._integers = _tables.integer_columns(examples)
         self._lengths: np.ndarray | None = None
@@ -41,7 +43,7 @@ class Source:
         return (self._record(self.examples[at], at) for at in range(len(self.examples)))
 
     def _record(self, example: object, number: int) -> Record:
-        record = as_record(example, self.options)
+        record = as_record(example, number, self.options)
         if not self._integers and _is_plain(record.get(self.options.tokens)):
             return record
         if has_batch_axis(record, self.options) and not self._tokens_are_rows:
@@ -52,7 +54,7 @@ class Source:
     @cached_property
     def _tokens_are_rows(self) -> bool:
         def record(at: int) -> Record:
-            return as_record(self.examples[at], self.options)
+            return as_record(self.examples[at], at, self.options)
 
         if self._lengths is None:
             return any(
@@ -66,6 +68,10 @@ class Source:
         examples, options = self.examples, self.options
         names = [options.tokens, *options.images]
         if lengths is None and all(_tables.is_arrow_column(examples, name) for name in names):
+            chosen = (*options.spread, *(options.kept or ()))
+            if len(examples) and not all(_tables.is_arrow_column(examples, x) for x in chosen):
+                # A wrong name is refused now, and not at the first batch.
+                self.read([0])
             found = {name: _tables.arrow_lengths(examples, name) for name in names}
             for name in options.images.keys() - options.targets:
                 patches, is_ragged = _tables.arrow_patches(examples, name)
@@ -126,9 +132,20 @@ class Source:
             )
 
 
-def as_record(example: object, options: Options) -> Record:
-    if isinstance(example, Mapping):
-        return example
+def as_record(example: object, number: int, options: Options) -> Record:
+    """The example's fields, or those of them that were chosen."""
+    record = example if isinstance(example, Mapping) else _unnamed(example, options)
+    if options.kept is None and not options.spread:
+        return record
+    for name in options.kept or options.spread:
+        if name not in record and (name not in options.images or name in options.targets):
+            field_of(record, name, number)
+    if options.kept is None:
+        return record
+    return {name: record[name] for name in record if name in options.kept}
+
+
+def _unnamed(example: object, options: Options) -> Record:
     if isinstance(example, tuple) and example and np.ndim(example[0]):
         raise TypeError(
             f"an example is a tuple of {len(example)} fields, which have no names. "
@@ -178,7 +195,7 @@ def tokens_are_rows(record: Record, options: Options) -> bool:
 
 def without_batch_axis(record: Record, options: Options) -> Record:
     shape = np.shape(record[options.tokens])
-    whole = {*options.per_example, *options.images}.difference(options.targets)
+    whole = {*options.per_example, *options.spread, *options.images}.difference(options.targets)
 
     def opened(name: str, value: object) -> object:
         if name in whole or _length(value) != 1 or (array := as_numbers(value)) is None:
@@ -224,7 +241,7 @@ def field_of(record: Record, name: str, example: int) -> Any:
     except KeyError:
         raise ValueError(
             f"example {example} has no field {name!r}, only {list(record)}. "
-            "Check the names given as tokens=, images=, targets= and groups=."
+            "Check the names given as tokens=, images=, targets=, groups= and fields=."
         ) from None
 
 

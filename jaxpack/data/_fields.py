@@ -44,7 +44,7 @@ def per_token(name: str, segment: Segment) -> np.ndarray:
         raise ValueError(
             f"{name!r} of example {segment.example} has shape {array.shape}, but the example has "
             f"{segment.total} tokens. Put the token axis first, or name the field in per_example=, "
-            "images= or targets=."
+            "images= or targets=. To leave it out, list the others in fields=."
         )
     if not segment.total and isinstance(segment.record[name], list):
         return array.astype(np.int64)
@@ -53,12 +53,23 @@ def per_token(name: str, segment: Segment) -> np.ndarray:
     return array[segment.start : segment.start + segment.length]
 
 
+def spread(name: str, segment: Segment) -> np.ndarray:
+    """The example's one value, for each token of the segment."""
+    if (value := as_numbers(segment.record[name])) is None:
+        raise TypeError(
+            f"{name!r} of example {segment.example} must be a number or an array to be spread, got "
+            f"{segment.record[name]!r:.60}. Convert it, or filter the example out."
+        )
+    return np.broadcast_to(value, (segment.length, *value.shape))
+
+
 def numbers(name: str, segment: Segment) -> np.ndarray:
     array = as_numbers(segment.record[name])
     if array is None:
         raise TypeError(
             f"{name!r} of example {segment.example} must be numbers of one shape, got "
-            f"{segment.record[name]!r:.60}. Convert it, remove it, or name it in per_example=."
+            f"{segment.record[name]!r:.60}. Convert it, name it in per_example=, or leave it "
+            "out by listing the others in fields=."
         )
     return array
 
@@ -80,6 +91,7 @@ def write(
         if array.shape[skip:] != trailing:
             can_be_ragged = name in options.images.keys() - options.ragged - set(options.targets)
             advice = f", or pass ragged={name!r}" * can_be_ragged
+            advice += ", or do not spread it if it is per token" * (name in options.spread)
             raise ValueError(
                 f"{name!r} has entries of shape {trailing} in example {segments[0].example}, but "
                 f"{array.shape[skip:]} in example {segment.example}. "

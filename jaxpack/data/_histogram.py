@@ -1,7 +1,7 @@
 """Bin packing on a histogram: equal items go into runs of equal bins, a whole run at a time.
 
 The Python loop therefore grows with the number of distinct sizes, not with the number of items.
-Version 1 of the order of `PackedBatches` rests on every choice made here, ties included.
+Every version of the order of `PackedBatches` rests on every choice made here, ties included.
 """
 
 import bisect

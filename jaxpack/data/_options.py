@@ -1,19 +1,31 @@
 """The arguments that `PackedBatches`, `pack_stream` and `pack_sequences` share, checked once."""
 
 import dataclasses
+import functools
+import logging
 from collections.abc import Iterable, Mapping
 from typing import Any, Literal, get_args
 
 from jaxpack._core.buckets import Buckets
 from jaxpack._core.fills import Fill
 from jaxpack._core.sizes import refuse_past_int32, static_int
+from jaxpack.data._selection import Fields
 
 Overlong = Literal["error", "truncate", "split", "drop"]
 Capacities = Buckets | Iterable[int] | int
 
 
+class _Default(int):
+    """Equal to the number, but known by its identity from one that the caller gave."""
+
+
+DEFAULT_ORDER: int = _Default(1)
+
+
 @dataclasses.dataclass
 class Options:
+    """A pickle may lack the newer attributes, which then have the defaults of the class."""
+
     buckets: Any
     rows: int | None = None
     rank: int = 0
@@ -30,6 +42,13 @@ class Options:
     ragged: Any = ()
     targets: Any = ()
     """Once checked, their names."""
+    fields: Fields | Iterable[str] | None = None
+    group_field: str | None = None
+    shuffle: bool = True
+    order_version: int = 1
+    spread: tuple[str, ...] = dataclasses.field(default=(), init=False)
+    kept: tuple[str, ...] | None = dataclasses.field(default=None, init=False)
+    """With a choice of fields, those chosen and all that another argument names."""
 
     def __post_init__(self) -> None:
         self.buckets = _as_buckets(self.buckets)
@@ -49,6 +68,8 @@ class Options:
         if self.overlong not in get_args(Overlong):
             raise ValueError(f"overlong must be in {get_args(Overlong)}, got {self.overlong!r}.")
         self._check_fields()
+        self._choose_fields()
+        self._check_order()
 
     def _check_fields(self) -> None:
         self.per_example, self.ragged = _names(self.per_example), set(_names(self.ragged))
@@ -63,6 +84,32 @@ class Options:
             )
         self.targets, self.image_buckets = set(targets), dict(sorted((images | targets).items()))
         self.images = {name: buckets.sizes[-1] for name, buckets in self.image_buckets.items()}
+
+    def _choose_fields(self) -> None:
+        self.fields = self.fields if isinstance(self.fields, Fields) else Fields(self.fields)
+        self.spread = tuple(self.fields.spread)
+        if taken := [name for name in self.spread if name == self.tokens or name in self.images]:
+            raise ValueError(
+                f"spread names {taken}, and so does tokens, images or targets. "
+                "Spread only fields that have one value for each example."
+            )
+        self.per_example = tuple(name for name in self.per_example if name not in self.spread)
+        if self.fields.keep is not None:
+            named = [self.tokens, *self.per_example, *self.images, *self.spread, self.group_field]
+            self.kept = tuple(dict.fromkeys([*self.fields.keep, *filter(None, named)]))
+
+    def _check_order(self) -> None:
+        if self.shuffle not in (True, False):
+            raise TypeError(f"shuffle must be True or False, got {self.shuffle!r:.60}.")
+        is_default = self.order_version is DEFAULT_ORDER
+        self.order_version = int(static_int("order_version", self.order_version, minimum=1))
+        if self.order_version > 2:
+            raise ValueError(
+                f"order_version is {self.order_version}, but this release has only 1 and 2. "
+                "Upgrade jaxpack."
+            )
+        if is_default and self.shuffle:
+            _tell_of_default_order()
 
     def argument_for(self, field: str) -> str:
         """Where the caller gave a field's capacity."""
@@ -92,6 +139,15 @@ class Options:
     def own_rows(self) -> slice:
         """This rank's rows among those of a step."""
         return slice(self.rank * (self.rows or 1), (self.rank + 1) * (self.rows or 1))
+
+
+@functools.cache
+def _tell_of_default_order() -> None:
+    logging.getLogger("jaxpack.data").warning(
+        "order_version is 1 by default, which puts examples of like length into the same batch. "
+        "Pass order_version=2 for batches as mixed as a shuffle, or order_version=1 to keep this "
+        "order, as a run that resumes from a stored index must."
+    )
 
 
 def _by_field(argument: str, capacities: object, example: str) -> dict[str, Buckets]:

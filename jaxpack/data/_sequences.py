@@ -20,6 +20,7 @@ from jaxpack.data._examples import Source
 from jaxpack.data._fields import Segment
 from jaxpack.data._lengths import describe_slots, int64_offsets
 from jaxpack.data._options import Capacities, Options
+from jaxpack.data._selection import Fields
 from jaxpack.data._steps import buckets_for
 
 
@@ -35,6 +36,7 @@ def pack_sequences(
     ragged: Iterable[str] = (),
     targets: Mapping[str, Capacities] | None = None,
     fill: Fill | None = None,
+    fields: Fields | Iterable[str] | None = None,
 ) -> Batch:
     """Pack all of `examples` into one batch, in their order, as a server does with a request.
 
@@ -57,6 +59,8 @@ def pack_sequences(
             own capacity or buckets. A batch also has `<field>_segment_ids` and `<field>_positions`.
         fill: A scalar, or a dict by field in which omitted fields get 0. By default, `labels` get
             -100 and the rest 0.
+        fields: The names of the fields to keep, or a `Fields`, which can also spread a value over
+            its example's tokens. By default, all are kept.
 
     Returns:
         A dict of NumPy arrays, with the keys and shapes that `PackedBatches` gives. Example `i` is
@@ -78,6 +82,7 @@ def pack_sequences(
         ragged=ragged,
         targets=targets,
         fill=fill,
+        fields=fields,
     )
     if isinstance(examples, Mapping | str):
         raise TypeError(f"examples must be a list of examples, got a {type(examples).__name__}.")
@@ -103,6 +108,8 @@ def _pack_lists_of_ints(examples: list[Any], options: Options) -> Batch | None:
     is_plain = (type(ids) is list and ids and type(ids[0]) is int for ids in examples)
     if (
         has_options
+        or options.kept
+        or options.spread
         or options.fill is not None
         or options.tokens != "input_ids"
         or not all(is_plain)

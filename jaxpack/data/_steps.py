@@ -1,6 +1,6 @@
 """Rows into steps: a whole number of them, shuffled alike on every platform.
 
-Version 1 of the order of `PackedBatches` rests on every choice made here, ties included.
+Every version of the order of `PackedBatches` rests on every choice made here, ties included.
 """
 
 import hashlib
@@ -12,8 +12,8 @@ from jaxpack.data._lengths import int64_offsets
 from jaxpack.data._options import Options
 
 
-def permutation(count: int, *key: int | str) -> np.ndarray:
-    """Sort `range(count)` by SplitMix64, whose outputs never tie.
+def random_bits(count: int, *key: int | str) -> np.ndarray:
+    """`count` outputs of SplitMix64, which never tie.
 
     NumPy's own generators may change their streams from one release to the next.
     """
@@ -23,7 +23,11 @@ def permutation(count: int, *key: int | str) -> np.ndarray:
     for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1)):
         mixed ^= mixed >> np.uint64(shift)
         mixed *= np.uint64(factor)
-    return np.argsort(mixed)
+    return mixed
+
+
+def permutation(count: int, *key: int | str) -> np.ndarray:
+    return np.argsort(random_bits(count, *key))
 
 
 def whole_steps(rows: Bins, slots: np.ndarray, step_rows: int) -> Bins:
@@ -76,8 +80,20 @@ def buckets_for(loads: np.ndarray, options: Options) -> np.ndarray:
     return np.stack(fitted, axis=1)
 
 
-def deal(buckets: np.ndarray, options: Options, epoch: int) -> np.ndarray:
-    """The rows of each step, `(steps, step_rows)`. Rows that need the same buckets go together."""
+def buckets_of(rows: Bins, sizes: np.ndarray, options: Options) -> np.ndarray:
+    """The capacities of each row, from the `(1 + image fields, items)` sizes of its items."""
+    return buckets_for(np.stack([rows.sums(size) for size in sizes]), options)
+
+
+def steps_of(buckets: np.ndarray, options: Options, epoch: int) -> np.ndarray:
+    """The rows of each step, `(steps, step_rows)`. Rows that need the same buckets go together.
+
+    In version 2 only the tokens' bucket counts, or the rows with few images would share steps.
+    """
+    if not options.shuffle:
+        return np.arange(len(buckets)).reshape(-1, options.step_rows)
+    if options.order_version == 2:
+        buckets = buckets[:, :1]
     rows = permutation(len(buckets), "rows", options.seed, epoch)
     steps = rows[np.lexsort(buckets[rows].T[::-1])].reshape(-1, options.step_rows)
     return steps[permutation(len(steps), "steps", options.seed, epoch)]

@@ -28,9 +28,10 @@ from jaxpack.data._examples import (
     without_batch_axis,
 )
 from jaxpack.data._fields import Segment
-from jaxpack.data._histogram import pack_kinds, sort_into_kinds
-from jaxpack.data._options import Capacities, Options, Overlong
-from jaxpack.data._steps import buckets_for, deal, whole_steps
+from jaxpack.data._options import DEFAULT_ORDER, Capacities, Options, Overlong
+from jaxpack.data._rounds import plan_round
+from jaxpack.data._selection import Fields
+from jaxpack.data._steps import buckets_for, steps_of
 from jaxpack.data._tables import integer_columns
 from jaxpack.data._units import Counts, count_steps, cut_units
 
@@ -58,11 +59,15 @@ def pack_stream(
     targets: Mapping[str, Capacities] | None = None,
     fill: Fill | None = None,
     counts: Counts | None = None,
+    fields: Fields | Iterable[str] | None = None,
+    shuffle: bool = True,
+    order_version: int = DEFAULT_ORDER,
 ) -> Iterator[Batch]:
     """Generate the kind of batch that `PackedBatches` holds, from any iterable.
 
     >>> import itertools
-    >>> stream = pack_stream(itertools.cycle([[1, 2, 3], [4]]), buckets=[4], max_segments=2)
+    >>> endless = itertools.cycle([[1, 2, 3], [4]])
+    >>> stream = pack_stream(endless, buckets=[4], max_segments=2, order_version=2)
     >>> next(stream)["input_ids"]
     array([1, 2, 3, 4])
 
@@ -76,7 +81,7 @@ def pack_stream(
         rows: Adds a leading axis of this size.
         rank: Which of the `num_ranks` processes this is.
         num_ranks: Each keeps its own rows of every step.
-        seed: Shuffles the rows that leave the buffer together.
+        seed: Shuffles the examples that leave the buffer together.
         groups: A field. A run of examples with the same value in it shares a row.
         align: Each segment starts at a multiple of this.
         overlong: What to do with an example that fits no bucket: `"error"`, `"truncate"`, `"split"`
@@ -91,6 +96,11 @@ def pack_stream(
         fill: A scalar, or a dict by field in which omitted fields get 0. By default, `labels` get
             -100 and the rest 0.
         counts: If given, it is added to as the stream is read.
+        fields: The names of the fields to keep, or a `Fields`, which can also spread a value over
+            its example's tokens. By default, all are kept.
+        shuffle: With False, the examples keep their order, whatever the seed and `order_version`.
+        order_version: Pass 2, whose rows are as mixed as a shuffle. 1 puts like lengths together,
+            and a run that gets it by default is told once.
 
     Returns:
         An iterator of dicts of NumPy arrays. `segment_ids`, `positions` and the per-token fields
@@ -102,16 +112,17 @@ def pack_stream(
         TypeError: if an example holds text or anything else that is not numbers.
     """
     max_segments = static_int("max_segments", max_segments, minimum=1)
+    if not isinstance(groups, str | None):
+        raise TypeError(f"groups must be the name of a field, got {groups!r:.60}.")
     options = Options(
         *(buckets, rows, rank, num_ranks, seed, align, max_segments),
         *(overlong, tokens, per_example, images, fill, ragged, targets),
+        *(fields, groups, shuffle, order_version),
     )
     buffer_size = static_int("buffer_size", buffer_size, minimum=options.step_rows)
     if isinstance(examples, Mapping | str):
         raise TypeError(f"examples must yield examples, got a {type(examples).__name__}.")
-    if not isinstance(groups, str | None):
-        raise TypeError(f"groups must be the name of a field, got {groups!r:.60}.")
-    records = (snapshot(as_record(example, options), options) for example in examples)
+    records = (snapshot(as_record(x, at, options), options) for at, x in enumerate(examples))
     buffer = _Buffer(options, counts or Counts(), integer_columns(examples))
     return buffer.batches(_runs(records, groups), buffer_size)
 
@@ -179,7 +190,7 @@ class _Buffer:
         pieces = np.stack([units.examples, units.starts, units.lengths], 1).tolist()
         segments = [Segment(first + i, records[i], start, n, totals[i]) for i, start, n in pieces]
         members = [segments[a:b] for a, b in itertools.pairwise(units.offsets.tolist())]
-        self.units += map(_Unit, members, np.vstack([units.slots, units.needs]).T.tolist())
+        self.units += map(_Unit, members, units.sizes.T.tolist())
         return len(records) < room
 
     def _inspected(self, records: list[Record], first: int) -> list[Record]:
@@ -213,25 +224,15 @@ class _Buffer:
             )
 
     def _drain(self, turn: int, carried: int, ended: bool) -> Iterator[Batch]:
-        """Emit whole steps and keep the emptiest rows. Units kept last time go out first."""
-        options, units, step_rows = self.options, self.units, self.options.step_rows
+        """Emit whole steps, and keep the other units for the next round."""
+        options, units = self.options, self.units
         sizes = np.array([unit.sizes for unit in units]).T
-        bins = pack_kinds(*sort_into_kinds(sizes[0], sizes[1:]), options.capacity, options.limits)
-        count = len(bins.offsets) - 1
-        if ended or count <= step_rows:
-            bins = whole_steps(bins, sizes[0], step_rows)
-            count = len(bins.offsets) - 1
-        else:
-            count = (count - 1) // step_rows * step_rows
-        members, loads = as_lists(bins), bins.sums(sizes[0])
-        order = np.lexsort((-loads, np.array([min([carried, *row]) for row in members])))
-        self.units = [units[at] for at in sorted(at for r in order[count:] for at in members[r])]
-        rows = [[s for at in members[row] for s in units[at].segments] for row in order[:count]]
-        amounts = np.stack([bins.sums(x) for x in sizes[: 1 + len(options.images)]])[
-            :, order[:count]
-        ]
+        bins = plan_round(sizes, carried, ended, turn, options)
+        self.units = [units[at] for at in np.setdiff1d(np.arange(len(units)), bins.items).tolist()]
+        rows = [[s for at in members for s in units[at].segments] for members in as_lists(bins)]
+        amounts = np.stack([bins.sums(x) for x in sizes[: 1 + len(options.images)]])
         buckets = buckets_for(amounts, options)
-        for step in deal(buckets, options, turn):
+        for step in steps_of(buckets, options, turn):
             capacities = buckets[step].max(0)
             tokens = sum(segment.length for row in step for segment in rows[row])
             used = np.append(tokens, amounts[1:, step].sum(1))

@@ -2,7 +2,7 @@
 
 import logging
 import sys
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import numpy as np
@@ -63,6 +63,13 @@ def is_arrow_column(examples: Any, name: str) -> bool:
         and examples.format["type"] != "custom"
         and name in examples.column_names
     )
+
+
+def only_columns(examples: Any, names: Collection[str]) -> Any:
+    """A Hugging Face dataset that reads no other columns. Anything else is returned as it is."""
+    if not all(is_arrow_column(examples, name) for name in names):
+        return examples
+    return examples.select_columns([name for name in examples.column_names if name in names])
 
 
 def arrow_lengths(examples: Any, name: str) -> np.ndarray:

@@ -85,6 +85,11 @@ class Units(NamedTuple):
     slots: np.ndarray
     needs: np.ndarray
 
+    @property
+    def sizes(self) -> np.ndarray:
+        """The slots, and then the needs."""
+        return np.vstack([self.slots, self.needs])
+
 
 def cut_units(
     sizes: np.ndarray,
@@ -120,7 +125,7 @@ def cut_units(
             _truncate(lengths[offsets[unit] : offsets[unit + 1]], options)
         is_cut = lengths < units.lengths
         counts.truncated += int(is_cut.sum())
-        if "labels" not in (*options.per_example, *options.targets):
+        if "labels" not in (*options.per_example, *options.spread, *options.targets):
             _warn_of_lost_labels(examples[is_cut].tolist(), lengths[is_cut].tolist(), read, first)
     else:
         pieces = np.where(affected, -(-lengths // options.capacity), 1)

@@ -1,0 +1,65 @@
+"""The rows that all epochs of a dataset start from, and the steps that one epoch makes of them."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from jaxpack.data._histogram import Bins, pack_kinds, sort_into_kinds
+from jaxpack.data._in_order import next_fit, whole_steps_in_order
+from jaxpack.data._mix import mix, room_in, with_room
+from jaxpack.data._options import Options
+from jaxpack.data._steps import buckets_of, permutation, steps_of, whole_steps
+from jaxpack.data._units import Units
+
+
+class Plan(NamedTuple):
+    """Rows hold places, and place `p` is for any unit of `kinds[p]`, such as `units[p]`."""
+
+    rows: Bins
+    units: np.ndarray
+    kinds: np.ndarray
+
+    def most_segments(self, segments: np.ndarray) -> int:
+        """The most that a row can get from units that have these numbers of segments."""
+        most = np.zeros(len(self.kinds), np.int64)
+        np.maximum.at(most, self.kinds, segments[self.units])
+        return int(self.rows.sums(most[self.kinds]).max(initial=1))
+
+
+class Epoch(NamedTuple):
+    """The units of each row, the rows of each step, and the capacities of each step."""
+
+    rows: Bins
+    steps: np.ndarray
+    capacities: np.ndarray
+
+
+def plan_rows(units: Units, options: Options) -> Plan:
+    """Depends on neither the seed nor the epoch, and has a whole number of steps."""
+    places = np.arange(len(units.slots))
+    if not options.shuffle:
+        rows = whole_steps_in_order(next_fit(units.sizes, options), options.step_rows)
+        return Plan(rows, places, places)
+    kinds, in_place = sort_into_kinds(units.slots, units.needs)
+    count = len(kinds.repeats)
+    rows = pack_kinds(kinds, places, options.capacity, options.limits)
+    rows = whole_steps(rows, units.slots[in_place], options.step_rows)
+    if options.order_version == 2:
+        rows = with_room(rows, units.sizes[:, in_place], options)
+    numbers = np.arange(count, dtype=np.min_scalar_type(count))
+    return Plan(rows, in_place, numbers.repeat(kinds.repeats))
+
+
+def plan_epoch(plan: Plan, units: Units, max_segments: int, options: Options, epoch: int) -> Epoch:
+    """Deal equal units to their places anew. Version 2 then mixes the rows."""
+    rows, sizes = plan.rows, units.sizes[: 1 + len(options.images)]
+    if options.shuffle:
+        places = permutation(len(plan.units), "units", options.seed, epoch)
+        in_place = plan.units[places[np.argsort(plan.kinds[places], kind="stable")]]
+        rows = Bins(in_place[rows.items], rows.offsets)
+    if options.shuffle and options.order_version == 2:
+        room = room_in(rows, units.slots, (*options.images.values(), max_segments), options)
+        rows = mix(rows, np.vstack([sizes, np.diff(units.offsets)]), room, options.seed, epoch)
+    buckets = buckets_of(rows, sizes, options)
+    steps = steps_of(buckets, options, epoch)
+    return Epoch(rows, steps, buckets[steps].max(1))
