@@ -21,6 +21,7 @@ MAY_IMPORT = {
     "jaxpack.data": {CORE},
     "jaxpack.nn": ON_JAX,
     "jaxpack.plot": ON_JAX,
+    "jaxpack.testing": ON_JAX,
     # The commands call both packages as a user would, by their public names.
     "jaxpack.demo": ON_JAX | {"jaxpack", "jaxpack.nn", "torch_bridge"},
     "jaxpack.__main__": {"jaxpack.demo"},

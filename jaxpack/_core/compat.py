@@ -39,6 +39,12 @@ def is_partitioned(ctx: mlir.LoweringRuleContext) -> bool:
     return device_count(ctx) > 1
 
 
+def on_mesh(ctx: mlir.LoweringRuleContext, mesh: jax.sharding.Mesh) -> mlir.LoweringRuleContext:
+    """`ctx` with the devices and the mesh that custom partitioning asks for."""
+    context = mlir.ShardingContext(mesh.size, tuple(mesh.devices.flat), mesh.abstract_mesh)
+    return ctx.replace(module_context=ctx.module_context.replace(axis_context=context))
+
+
 def platform(ctx: mlir.LoweringRuleContext) -> str:
     return (ctx.platforms or ctx.module_context.platforms)[0]
 

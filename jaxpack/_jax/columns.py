@@ -1,6 +1,5 @@
 """The column functions for JAX arrays. A model is any callable, such as a Flax module."""
 
-import functools
 from collections.abc import Iterable, Sequence
 from types import ModuleType
 from typing import Any, TypeGuard
@@ -18,6 +17,7 @@ from jaxpack._core.columns.merge import merge, round_width
 from jaxpack._core.columns.packed import embed_packed
 from jaxpack._core.columns.switch import merging_disabled, traces_keep_columns_apart
 from jaxpack._jax.arrays import as_array
+from jaxpack._jax.packed_columns import gathered, split_like_rows, with_faults_marked
 from jaxpack._jax.packing import pack
 from jaxpack._jax.planner import plan
 
@@ -186,6 +186,8 @@ def embed_columns_packed(
 ) -> list[Shaped[Array, "_batch ..."]]:
     """One embedding for each sequence, from one pass over only the real tokens of all columns.
 
+    If the columns' rows are sharded, the buffer's slots are split between the same devices.
+
     >>> def model(packed):
     ...     ids, count = packed["input_ids"] * 1.0, len(packed["seqlens"])
     ...     return jaxpack.segment_pool(ids, packed["segment_ids"], num_segments=count)
@@ -202,7 +204,8 @@ def embed_columns_packed(
             `input_ids` and `attention_mask` of shape `(batch, width)` and any other features.
         capacity: the buffer's length, `Buckets` to pick it from, or `None` for the exact total. The
             last two read the mask's values, so they cannot be used under `jit`.
-        check: stop on a mask that is not 0/1 or does not fit.
+        check: stop on a mask that is not 0/1 or does not fit. Unchecked, each sequence with such a
+            mask, or that lost a token, gets NaN.
 
     Returns:
         A list with a `(batch, dim)` array for each column.
@@ -211,8 +214,16 @@ def embed_columns_packed(
         ValueError: if a column has no 2-D mask or cannot be packed, or the model does not return a
             row for each sequence.
     """
-    planner = functools.partial(plan, capacity=capacity, check=check)
-    return _as_arrays("sentence_embedding", embed_packed(_JAX, model, features_list, planner, pack))
+    embeddings = embed_packed(
+        _JAX,
+        model,
+        features_list,
+        plan=lambda mask: plan(gathered(mask), capacity=capacity, check=check),
+        pack=lambda tokens, layout, fill: pack(gathered(tokens), layout, fill=fill),
+        place=split_like_rows,
+        finish=(lambda embeddings, *_: embeddings) if check else with_faults_marked,
+    )
+    return _as_arrays("sentence_embedding", embeddings)
 
 
 def _as_arrays(name: str, values: Iterable[AnyArray]) -> list[Array]:

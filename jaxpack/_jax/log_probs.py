@@ -1,33 +1,53 @@
-"""Log-probabilities of labels, a chunk of the vocabulary at a time."""
+"""`token_log_probs`: its arguments, its derivative, and how it is split between devices."""
 
 import functools
+import math
+from collections.abc import Callable
+from typing import Any, Literal, overload
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 from jaxtyping import Array, ArrayLike, Float, Integer
 
-from jaxpack._core.arrays import AnyArray
+from jaxpack._core.arrays import AnyArray, is_traced
+from jaxpack._core.attention import read_soft_cap
 from jaxpack._core.checks import Faults, check_same_shape
 from jaxpack._core.fills import IGNORED_LABEL
 from jaxpack._core.sizes import static_int
+from jaxpack._jax import logits
 from jaxpack._jax.arrays import Arrays, in_jax_dtype, integers, vary_together
 from jaxpack._jax.checks import verify
+from jaxpack._jax.logits import Layer, Scoring
 from jaxpack._jax.routes import jitted
+from jaxpack._jax.shards import MeshAxes, Placement, Split, on_shards
+
+PerToken = Float[Array, "*tokens"]
 
 
+@overload
 def token_log_probs(
+    hidden: ArrayLike, kernel: ArrayLike, labels: ArrayLike, *, entropy: Literal[True], **_: Any
+) -> tuple[Array, Array]: ...
+@overload
+def token_log_probs(hidden: ArrayLike, kernel: ArrayLike, labels: ArrayLike, **_: Any) -> Array: ...
+def token_log_probs(  # type: ignore[misc]
     hidden: Float[ArrayLike, "*tokens width"],
     kernel: Float[ArrayLike, "width vocabulary"],
     labels: Integer[ArrayLike, "*tokens"],
     *,
     bias: Float[ArrayLike, " vocabulary"] | None = None,
+    soft_cap: float | None = None,
+    temperature: float = 1.0,
+    entropy: bool = False,
     ignore_index: int = IGNORED_LABEL,
+    max_labels: int | None = None,
     chunk_size: int = 1024,
     check: bool = True,
-) -> Float[Array, "*tokens"]:
+) -> PerToken | tuple[PerToken, PerToken]:
     """`log_softmax(hidden @ kernel + bias)` at each label, without forming all the logits.
+
+    The tokens and the kernel may be sharded, and each device then does its own share of the work.
 
     >>> jnp.exp(token_log_probs(jnp.ones((2, 3)), jnp.zeros((3, 4)), [2, -100]))
     Array([0.25, 1.  ], dtype=float32)
@@ -37,15 +57,24 @@ def token_log_probs(
         kernel: `(width, vocabulary)`, the output layer. For tied embeddings pass `embedding.T`.
         labels: `(*tokens,)` integers.
         bias: `(vocabulary,)`.
+        soft_cap: the logits become `soft_cap * tanh(logits / soft_cap)`.
+        temperature: divides the logits, after the cap.
+        entropy: also return the entropy of each token's distribution. It has a gradient.
         ignore_index: the label of a token that is not scored.
-        chunk_size: neither pass holds more than `(tokens, chunk_size)` logits.
-        check: stop on a label outside the vocabulary. Unchecked, it gives `-inf`.
+        max_labels: the most tokens that are scored along the last axis of `labels`. The output
+            layer then runs on only this many.
+        chunk_size: neither pass holds more than `(tokens, chunk_size)` logits on a device.
+        check: stop on a label outside the vocabulary, or on more than `max_labels` of them.
+            Unchecked, the first gives `-inf`, and a token for which there is no room gives NaN.
 
     Returns:
-        `(*tokens,)` in float32 or wider, with 0 where the label is ignored.
+        `(*tokens,)` in float32 or wider, with 0 where the label is ignored. With `entropy`, a pair
+        of those: the log-probabilities and the entropies.
 
     Raises:
-        ValueError: if the shapes do not fit together, or a label is outside the vocabulary.
+        ValueError: if the shapes do not fit together, an option is out of range, a label is outside
+            the vocabulary, or there are too many labels.
+        TypeError: if `soft_cap` or `temperature` is traced.
     """
     states, matrix = in_jax_dtype("hidden", hidden), in_jax_dtype("kernel", kernel)
     targets = integers("labels", labels)
@@ -56,113 +85,90 @@ def token_log_probs(
         )
     vocabulary = matrix.shape[1]
     check_same_shape("labels", targets.shape, "hidden's tokens", states.shape[:-1])
-    shift = np.zeros(vocabulary, matrix.dtype) if bias is None else in_jax_dtype("bias", bias)
-    check_same_shape("bias", shift.shape, "the vocabulary", (vocabulary,))
-    ignored = static_int("ignore_index", ignore_index, minimum=None)
-    size = min(static_int("chunk_size", chunk_size, minimum=1), vocabulary)
+    shift = None if bias is None else in_jax_dtype("bias", bias)
+    if shift is not None:
+        check_same_shape("bias", shift.shape, "the vocabulary", (vocabulary,))
+    if is_traced(soft_cap, temperature):
+        raise TypeError("soft_cap and temperature must be static.")
+    if not 0 < temperature < math.inf:
+        raise ValueError(f"temperature must be above 0 and finite, got {temperature}.")
+    scoring = Scoring(
+        read_soft_cap(soft_cap),
+        float(temperature),
+        bool(entropy),
+        static_int("ignore_index", ignore_index, minimum=None),
+        None if max_labels is None else static_int("max_labels", max_labels, minimum=1),
+        static_int("chunk_size", chunk_size, minimum=1),
+    )
     targets = targets.astype(np.int32) if targets.dtype.itemsize < 4 else targets
     if check:
-        verify(functools.partial(_label_faults, vocabulary, ignored), targets)
-    return _log_probs(states, matrix, shift, targets, ignored, size)
+        verify(functools.partial(_label_faults, vocabulary, scoring), targets)
+    scores = _log_probs(scoring, Layer(states, targets, matrix, shift))
+    return scores if entropy else scores[0]
 
 
-def _label_faults(vocabulary: int, ignored: int, labels: AnyArray) -> Faults:
-    outside = ((labels < 0) | (labels >= vocabulary)) & (labels != np.int32(ignored))
+def _label_faults(vocabulary: int, scoring: Scoring, labels: AnyArray) -> Faults:
+    counts = labels != np.int32(scoring.ignored)
+    outside = ((labels < 0) | (labels >= vocabulary)) & counts
     yield (
         outside.any(),
         lambda: (
             f"labels holds {labels[outside][0]}, but the vocabulary has {vocabulary} entries and "
-            f"ignore_index is {ignored}."
+            f"ignore_index is {scoring.ignored}."
         ),
     )
+    if scoring.max_labels is not None and labels.ndim:
+        most = counts.sum(-1).max(initial=0)
+        yield (
+            most > scoring.max_labels,
+            lambda: f"a row has {most} labels, but max_labels is {scoring.max_labels}. Raise it.",
+        )
 
 
-@jitted("token_log_probs", (4, 5))
-def _log_probs(
-    hidden: Array, kernel: Array, bias: Array, labels: Array, ignored: int, size: int
-) -> Array:
-    counts = labels != np.int32(ignored)
-    dtype = jnp.result_type(hidden, kernel)
-    hidden = jnp.where(counts[..., None], hidden.astype(dtype), 0)
-    labels = jnp.where(counts, labels, 0).astype(jnp.int32)
-    found = _chunked(size, *vary_together(hidden, kernel.astype(dtype), bias, labels))
-    return jnp.where(counts, found, 0)
-
-
-def _wide(array: Array) -> np.dtype:
-    return jnp.promote_types(array.dtype, jnp.float32)
-
-
-def _chunk(i: Array, size: int, hidden: Array, kernel: Array, bias: Array) -> Arrays:
-    """Chunk `i`: its first column, its part of the kernel, its columns, and their logits."""
-    # The last chunk steps back to stay inside, and hides the columns that it would repeat.
-    start = jnp.minimum(i * size, kernel.shape[1] - size)
-    columns = jnp.expand_dims(start + jnp.arange(size, dtype=jnp.int32), range(hidden.ndim - 1))
-    part = lax.dynamic_slice_in_dim(kernel, start, size, 1)
-    shift = lax.dynamic_slice_in_dim(bias, start, size).reshape(columns.shape)
-    logits = jnp.einsum("...w,wv->...v", hidden, part, preferred_element_type=_wide(hidden))
-    is_new = columns >= i * size
-    logits += jnp.where(is_new, shift.astype(logits.dtype), -jnp.inf)
-    return start, part, jnp.where(is_new, columns, IGNORED_LABEL), logits
+@jitted("token_log_probs", 0)
+def _log_probs(scoring: Scoring, layer: Layer) -> Arrays:
+    dtype = jnp.result_type(layer.hidden, layer.kernel)
+    layer = layer._replace(hidden=layer.hidden.astype(dtype), kernel=layer.kernel.astype(dtype))
+    return _scores(scoring, Layer(*vary_together(*jax.tree.leaves(layer))))
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _chunked(size: int, hidden: Array, kernel: Array, bias: Array, labels: Array) -> Array:
-    return _forward(size, hidden, kernel, bias, labels)[0]
+def _scores(scoring: Scoring, layer: Layer) -> Arrays:
+    return _forward(scoring, layer)[0]
 
 
-def _forward(
-    size: int, hidden: Array, kernel: Array, bias: Array, labels: Array
-) -> tuple[Array, Arrays]:
-    def step(carry: Arrays, i: Array) -> tuple[Arrays, None]:
-        top, total, chosen = carry
-        start, _, _, logits = _chunk(i, size, hidden, kernel, bias)
-        new_top = jnp.maximum(top, logits.max(-1))
-        total = total * jnp.exp(top - new_top) + jnp.exp(logits - new_top[..., None]).sum(-1)
-        at_label = jnp.take_along_axis(logits, (labels - start)[..., None], -1, mode="clip")[..., 0]
-        is_here = (labels >= i * size) & (labels < start + size)
-        return (new_top, total, jnp.where(is_here, at_label, chosen)), None
-
-    zeros = jnp.zeros_like(hidden[..., 0], _wide(hidden))
-    start: Arrays = zeros + jnp.finfo(zeros.dtype).min, zeros, zeros - jnp.inf
-    (top, total, chosen), _ = lax.scan(step, start, _chunks(size, kernel))
-    return chosen - top - jnp.log(total), (hidden, kernel, bias, labels, top, total)
+def _forward(scoring: Scoring, layer: Layer) -> tuple[Arrays, tuple[Layer, Arrays]]:
+    top, log_total, *scores = _run(logits.forward, scoring, [0] * (3 + scoring.entropy), layer)
+    return tuple(scores), (layer, (top, log_total, *scores[1:]))
 
 
-def _backward(size: int, saved: Arrays, d_out: Array) -> tuple[Array | None, ...]:
-    hidden, kernel, bias, labels, top, total = saved
-    tokens = tuple(range(labels.ndim))
-    sharding = jax.typeof(kernel).sharding
-    placement = sharding if sharding.mesh.explicit_axes else None
-
-    def add(gradient: Array, update: Array, start: Array) -> Array:
-        axis = gradient.ndim - 1
-        update = lax.dynamic_slice_in_dim(gradient, start, size, axis) + update.astype(
-            gradient.dtype
-        )
-        return lax.dynamic_update_slice_in_dim(gradient, update, start, axis)
-
-    def step(carry: Arrays, i: Array) -> tuple[Arrays, None]:
-        d_hidden, d_kernel, d_bias = carry
-        start, part, columns, logits = _chunk(i, size, hidden, kernel, bias)
-        probabilities = jnp.exp(logits - top[..., None]) / total[..., None]
-        is_label = (columns == labels[..., None]).astype(logits.dtype)
-        d_logits = (is_label - probabilities) * d_out[..., None]
-        narrow = d_logits.astype(hidden.dtype)
-        dot = functools.partial(jnp.einsum, preferred_element_type=logits.dtype)
-        return (
-            d_hidden + dot("...v,wv->...w", narrow, part),
-            add(d_kernel, dot("...w,...v->wv", hidden, narrow, out_sharding=placement), start),
-            add(d_bias, d_logits.sum(tokens), start),
-        ), None
-
-    zeros: Arrays = jnp.zeros_like(hidden, _wide(hidden)), *map(jnp.zeros_like, (kernel, bias))
-    (d_hidden, d_kernel, d_bias), _ = lax.scan(step, zeros, _chunks(size, kernel))
-    return d_hidden.astype(hidden.dtype), d_kernel, d_bias, None
+def _backward(scoring: Scoring, saved: tuple[Layer, Arrays], d_scores: Arrays) -> tuple[Layer]:
+    layer, kept = saved
+    like = [0, 2] if layer.bias is None else [0, 2, 3]
+    d_hidden, *d_weights = _run(logits.backward, scoring, like, layer, kept, d_scores)
+    return (Layer(d_hidden, None, *d_weights),)  # type: ignore[arg-type]
 
 
-def _chunks(size: int, kernel: Array) -> Array:
-    return jnp.arange(-(-kernel.shape[1] // size), dtype=jnp.int32)
+_scores.defvjp(_forward, _backward)
 
 
-_chunked.defvjp(_forward, _backward)
+def _run(
+    half: Callable[..., Arrays], scoring: Scoring, like: list[int], layer: Layer, *of_tokens: Arrays
+) -> Arrays:
+    arrays, structure = jax.tree.flatten((layer, *of_tokens))
+    tokens = [f"tokens{i}" for i in range(layer.labels.ndim)]
+    weights = [["width", "vocabulary"], ["vocabulary"]][: 1 if layer.bias is None else 2]
+    names = [tokens, tokens, *weights, *(tokens for _ in jax.tree.leaves(of_tokens))]
+
+    def place(found: Placement, count: Callable[[MeshAxes], int]) -> Placement:
+        # With the width split, the devices would have to add up every chunk of logits.
+        columns = (*found.get("vocabulary", ()), *found.get("width", ()))
+        traded = {} if layer.kernel.shape[1] % count(columns) else {"vocabulary": columns}
+        return {**found, **traded, "width": ()}
+
+    def local(placement: Placement, *shards: Array) -> Arrays:
+        of_tokens = tuple(axis for name in tokens for axis in placement.get(name, ()))
+        axes = logits.Axes(of_tokens, placement.get("vocabulary", ()))
+        return half(scoring, axes, *jax.tree.unflatten(structure, shards))
+
+    return on_shards(Split(local, names, like, place), *arrays)

@@ -9,6 +9,7 @@ from jaxtyping import Array, ArrayLike, Float, Integer, Shaped
 from jaxpack._core.checks import check_choice, check_same_shape
 from jaxpack._core.segments import is_start
 from jaxpack._jax.arrays import in_jax_dtype
+from jaxpack._jax.explicit import across_shards
 from jaxpack._jax.routes import jitted
 from jaxpack._jax.segments import read_ids
 
@@ -84,7 +85,8 @@ def loss_sum_and_count(
     check_same_shape("losses", values.shape, "segment_ids", ids.shape)
     factors = ids != 0 if weights is None else in_jax_dtype("weights", weights)
     check_same_shape("weights", factors.shape, "segment_ids", ids.shape)
-    return _sum_and_count(values, ids, factors, by)
+    arrays = values, ids, factors
+    return across_shards(lambda *x: _sum_and_count(*x, by), arrays, ids.ndim - 1, kept=0)
 
 
 @jitted("the loss", 3)

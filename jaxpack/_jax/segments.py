@@ -15,6 +15,7 @@ from jaxpack._core.masks import fixed_capacity
 from jaxpack._core.segments import PoolMode
 from jaxpack._jax.arrays import in_jax_dtype, integers
 from jaxpack._jax.checks import verify
+from jaxpack._jax.explicit import across_shards
 from jaxpack._jax.moves import take_rows
 from jaxpack._jax.routes import jitted, on_host_or_jitted
 
@@ -49,7 +50,8 @@ def segment_positions(
     Raises:
         TypeError: if `segment_ids` does not hold integers.
     """
-    return _ranks(read_ids(segment_ids))
+    ids = read_ids(segment_ids)
+    return across_shards(_ranks, [ids], ids.ndim - 1, kept=ids.ndim)
 
 
 def next_token_labels(
@@ -77,7 +79,8 @@ def next_token_labels(
     """
     values, ids = in_jax_dtype("tokens", tokens), read_ids(segment_ids)
     check_same_shape("tokens", values.shape, "segment_ids", ids.shape)
-    return _shift(values, ids, fill_for("ignore_index", ignore_index, values.dtype))
+    arrays = values, ids, fill_for("ignore_index", ignore_index, values.dtype)
+    return across_shards(_shift, arrays, ids.ndim - 1, kept=ids.ndim)
 
 
 @jitted("next_token_labels")
@@ -106,7 +109,7 @@ def segment_ids_from_positions(
     """
     values = integers("positions", positions)
     core.check_tokens_axis("positions", values.shape)
-    return _ids_from_positions(values)
+    return across_shards(_ids_from_positions, [values], values.ndim - 1, kept=values.ndim)
 
 
 def segment_ids_from_cu_seqlens(
@@ -166,7 +169,8 @@ def segment_pool(
     num_segments = core.check_pooling(values, ids, num_segments, mode)
     if check:
         verify(functools.partial(core.segment_count_faults, num_segments), ids)
-    return _pool(values, ids, num_segments, mode)
+    rows = ids.ndim - 1
+    return across_shards(lambda *x: _pool(*x, num_segments, mode), (values, ids), rows, kept=rows)
 
 
 @jitted("segment_pool", (2, 3))

@@ -1,8 +1,7 @@
 """Eight virtual CPU devices, in a process of their own."""
 
-import contextlib
 import functools
-import re
+from pathlib import Path
 
 import chex
 import jax
@@ -14,27 +13,21 @@ from jax.sharding import AxisType, NamedSharding
 import jaxpack
 from tests.backends import normal
 from tests.parallel import job
+from tests.parallel.meshes import COLLECTIVE, HAS_EIGHT, axis_types, on_eight, within
 from tests.processes import assert_suite_passes
-
-HAS_EIGHT = jax.config.jax_num_cpu_devices == 8
-on_eight = pytest.mark.skipif(not HAS_EIGHT, reason="runs in the process with eight devices")
-axis_types = pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
-COLLECTIVE = re.compile(r"all-reduce|all-gather|all-to-all|collective-permute|reduce-scatter")
 
 
 @pytest.mark.skipif(HAS_EIGHT, reason="this is that process")
-def test_on_eight_devices():
+@pytest.mark.parametrize("name", ["devices", "log_probs", "long_rows", "columns"])
+def test_on_eight_devices(name):
     options = {"JAX_NUM_CPU_DEVICES": "8", "JAX_PLATFORMS": "cpu"}
-    assert_suite_passes(__file__, "-k", "not test_on_eight_devices", **options)
+    path = Path(__file__).with_name(f"test_{name}.py")
+    assert_suite_passes(path, "-k", "not test_on_eight_devices", **options)
 
 
 def sharded(kind, *arrays):
     mesh = jax.make_mesh((8,), ("rows",), axis_types=(kind,))
     return mesh, jax.device_put(arrays, NamedSharding(mesh, jax.P("rows")))
-
-
-def within(mesh):
-    return jax.set_mesh(mesh) if mesh.explicit_axes else contextlib.nullcontext()
 
 
 @on_eight

@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Iterable, Mapping
 from typing import Generic
 
-from jaxpack._core.arrays import ShapedT
+from jaxpack._core.arrays import HasShape, ShapedT
 from jaxpack._core.buckets import Buckets
 from jaxpack._core.columns.chunks import chunk
 from jaxpack._core.columns.entries import MASK, Backend, Features, Model, as_columns, count_rows
@@ -76,12 +76,16 @@ def sentence_embedding(backend: Backend[ShapedT], model: Model, features: Featur
 
 
 def split_rows(backend: Backend[ShapedT], array: ShapedT, rows: list[int]) -> list[ShapedT]:
-    if not array.ndim or array.shape[0] != sum(rows):
+    check_row_count(array, sum(rows))
+    return list(backend.split(array, rows))
+
+
+def check_row_count(array: HasShape, rows: int) -> None:
+    if not array.ndim or array.shape[0] != rows:
         raise ValueError(
-            f"model returned shape {tuple(array.shape)} for {sum(rows)} sequences. "
+            f"model returned shape {tuple(array.shape)} for {rows} sequences. "
             "Make it return one row for each sequence."
         )
-    return list(backend.split(array, rows))
 
 
 def _chunk_size(size: int | None) -> int | None:

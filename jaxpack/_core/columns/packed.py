@@ -16,7 +16,7 @@ from jaxpack._core.columns.entries import (
     Model,
     Role,
 )
-from jaxpack._core.columns.forward import sentence_embedding, split_rows
+from jaxpack._core.columns.forward import check_row_count, sentence_embedding
 from jaxpack._core.fills import IGNORED_LABEL
 from jaxpack._core.layout import Layout
 
@@ -33,17 +33,25 @@ def embed_packed(
     features_list: Iterable[Features],
     plan: Plan,
     pack: Pack,
+    place: Callable[[ShapedT, ShapedT], ShapedT] = lambda _, packed: packed,
+    finish: Callable[[ShapedT, ShapedT, Layout[Any]], ShapedT] = lambda embeddings, *_: embeddings,
 ) -> list[ShapedT]:
-    """One embedding array for each column. `plan` and `pack` are the backend's own."""
+    """One embedding array for each column. `plan` and `pack` are the backend's own.
+
+    `place` gets the mask and each packed array. `finish` gets the embeddings of one pass, with
+    their mask and layout.
+    """
     columns = entries.as_columns(features_list)
     for column in columns:
         check_packable(backend, column)
     groups = _groups(backend, columns)
-    batches = [_pack(backend, [columns[i] for i in group], plan, pack) for group in groups]
+    batches = [_pack(backend, [columns[i] for i in group], plan, pack, place) for group in groups]
     embedded: dict[int, ShapedT] = {}
-    for group, batch in zip(groups, batches, strict=True):
+    for group, (batch, mask, layout) in zip(groups, batches, strict=True):
         rows = [len(columns[i][MASK]) for i in group]
-        parts = split_rows(backend, sentence_embedding(backend, model, batch), rows)
+        embeddings = sentence_embedding(backend, model, batch)
+        check_row_count(embeddings, sum(rows))
+        parts = backend.split(finish(embeddings, mask, layout), rows)
         embedded.update(zip(group, parts, strict=True))
     return [embedded[i] for i in range(len(columns))]
 
@@ -121,8 +129,12 @@ def _row_shape(column: Features, key: str) -> tuple[int | None, ...]:
 
 
 def _pack(
-    backend: Backend[ShapedT], columns: Sequence[Features], plan: Plan, pack: Pack
-) -> dict[str, Any]:
+    backend: Backend[ShapedT],
+    columns: Sequence[Features],
+    plan: Plan,
+    pack: Pack,
+    place: Callable[[ShapedT, ShapedT], ShapedT],
+) -> tuple[dict[str, Any], ShapedT, Layout[Any]]:
     batch, tokens = dict(columns[0]), {}
     width = max(column[MASK].shape[1] for column in columns)
     for key, value in columns[0].items():
@@ -137,15 +149,17 @@ def _pack(
     if any(PROMPT_LENGTH in column for column in columns):
         batch[PROMPT_LENGTH] = backend.join([_prompt_lengths(backend, each) for each in columns])
     del batch[MASK]
-    layout = plan(tokens.pop(MASK))
+    mask = tokens.pop(MASK)
+    layout = plan(mask)
     fill = {
         key: IGNORED_LABEL
         for key, value in tokens.items()
         if entries.role(key) is Role.LABELS and backend.holds(value, IGNORED_LABEL)
     }
     packed = pack(tokens, layout, fill=fill or 0)
-    fields = layout.segment_ids, layout.positions, layout.seqlens
-    return {**batch, **packed, **dict(zip(_LAYOUT_FIELDS, fields, strict=True))}
+    packed = {**packed, "segment_ids": layout.segment_ids, "positions": layout.positions}
+    placed = {key: place(mask, value) for key, value in packed.items()}
+    return {**batch, **placed, "seqlens": layout.seqlens}, mask, layout
 
 
 def _check_rows(column: Features, key: str) -> None:

@@ -12,7 +12,8 @@ from jaxpack._core.sight import Sight
 from jaxpack._jax.arrays import in_jax_dtype, vary_together
 from jaxpack._jax.attention.choice import Implementation, attend
 from jaxpack._jax.attention.dropout import draw_seeds
-from jaxpack._jax.attention.kernel import Inputs, Options
+from jaxpack._jax.attention.inputs import Inputs
+from jaxpack._jax.attention.kernel import Options
 from jaxpack._jax.routes import jitted
 from jaxpack._jax.sight import Window, read_jax_sight
 

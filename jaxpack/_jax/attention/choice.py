@@ -13,7 +13,8 @@ from jaxtyping import Array
 from jaxpack._core.checks import check_choice
 from jaxpack._jax.attention import kernel
 from jaxpack._jax.attention.dense import dense
-from jaxpack._jax.attention.kernel import Inputs, Options
+from jaxpack._jax.attention.inputs import Inputs
+from jaxpack._jax.attention.kernel import Options
 from jaxpack._jax.attention.lowering import Target, chosen_when_lowered
 from jaxpack._jax.attention.tiled import TILED
 
@@ -104,6 +105,7 @@ def _extras(options: Options, inputs: Inputs) -> list[str]:
         "a traced window": inputs.sight.lefts,
         "soft_cap": options.soft_cap,
         "dropout": inputs.seeds,
+        "tokens on more devices than the key heads can be split over": inputs.first_query,
     }
     return [name for name, value in asked.items() if value is not None]
 

@@ -5,12 +5,13 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from jaxpack._jax.attention.dropout import dropout_factors
-from jaxpack._jax.attention.kernel import Inputs, Options
+from jaxpack._jax.attention.inputs import Inputs
+from jaxpack._jax.attention.kernel import Options
 from jaxpack._jax.attention.masking import cleaned, on_real
 
 
 def dense(options: Options, inputs: Inputs, sinks: Array | None) -> Array:
-    q, k, v, sight, seeds = cleaned(inputs)
+    q, k, v, sight, seeds, _ = cleaned(inputs)
     wide = jnp.promote_types(q.dtype, jnp.float32)
 
     def dot(spec: str, a: Array, b: Array) -> Array:

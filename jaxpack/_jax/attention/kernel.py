@@ -4,6 +4,7 @@ A kernel works on several packed rows at once:
 
     sight         a `Sight` of (rows, tokens) arrays
     seeds         (rows, 1, key_heads, group, 2) for dropout, or None
+    first_query   (rows,), or None
     q, out        (rows, tokens, key_heads, group, dim)
     k, v          (rows, key tokens, key_heads, dim)
     log_totals    (rows, tokens, key_heads, group), the log of each softmax denominator
@@ -22,8 +23,8 @@ import jax.numpy as jnp
 from jax.lax import PrecisionLike
 from jaxtyping import Array
 
-from jaxpack._core.sight import Sight
 from jaxpack._jax.arrays import Arrays
+from jaxpack._jax.attention.inputs import Inputs
 from jaxpack._jax.attention.rows import over_rows
 
 
@@ -40,14 +41,6 @@ class Options(NamedTuple):
         if self.soft_cap is None:
             return products * self.scale
         return self.soft_cap * jnp.tanh(products * (self.scale / self.soft_cap))
-
-
-class Inputs(NamedTuple):
-    q: Array
-    k: Array
-    v: Array
-    sight: Sight[Array]
-    seeds: Array | None = None
 
 
 class Kernel(NamedTuple):

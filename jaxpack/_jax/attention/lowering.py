@@ -22,7 +22,8 @@ from jaxtyping import Array
 from jaxpack._core import compat
 from jaxpack._core.arrays import Shape
 from jaxpack._jax.arrays import Arrays
-from jaxpack._jax.attention.kernel import Inputs, Kernel, Options
+from jaxpack._jax.attention.inputs import Inputs
+from jaxpack._jax.attention.kernel import Kernel, Options
 
 Half = Literal["forward", "backward"]
 

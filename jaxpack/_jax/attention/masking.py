@@ -9,7 +9,8 @@ from jax import lax
 from jaxtyping import Array
 
 from jaxpack._jax.arrays import Arrays
-from jaxpack._jax.attention.kernel import Inputs, Kernel, Options
+from jaxpack._jax.attention.inputs import Inputs
+from jaxpack._jax.attention.kernel import Kernel, Options
 
 
 def on_real(segment_ids: Array, x: Array) -> Array:
@@ -19,7 +20,7 @@ def on_real(segment_ids: Array, x: Array) -> Array:
 
 def _each_on_real(inputs: Inputs, q: Array, k: Array, v: Array) -> Arrays:
     key_ids = inputs.sight.ids_of_keys
-    return on_real(inputs.sight.ids, q), on_real(key_ids, k), on_real(key_ids, v)
+    return on_real(inputs.query_ids, q), on_real(key_ids, k), on_real(key_ids, v)
 
 
 def cleaned(inputs: Inputs) -> Inputs:
@@ -38,12 +39,12 @@ def row_by_row(one_row: Kernel) -> Kernel:
 
     def forward(options: Options, inputs: Inputs) -> Arrays:
         out, log_totals = _in_turn(functools.partial(one_row.forward, options), cleaned(inputs))
-        return on_real(inputs.sight.ids, out), log_totals
+        return on_real(inputs.query_ids, out), log_totals
 
     def backward(
         options: Options, inputs: Inputs, out: Array, log_totals: Array, d_out: Array
     ) -> Arrays:
-        pull, d_out = functools.partial(one_row.backward, options), on_real(inputs.sight.ids, d_out)
+        pull, d_out = functools.partial(one_row.backward, options), on_real(inputs.query_ids, d_out)
         return _each_on_real(inputs, *_in_turn(pull, cleaned(inputs), out, log_totals, d_out))
 
     return Kernel(forward, backward)

@@ -20,7 +20,8 @@ from jaxpack._core.arrays import Shape
 from jaxpack._core.sight import Reach, within_reach
 from jaxpack._jax.arrays import Arrays
 from jaxpack._jax.attention import fused
-from jaxpack._jax.attention.kernel import Inputs, Kernel, Options
+from jaxpack._jax.attention.inputs import Inputs
+from jaxpack._jax.attention.kernel import Kernel, Options
 
 EXTRAS = ()
 MAX_HEAD_BYTES = 512

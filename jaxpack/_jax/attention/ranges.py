@@ -10,8 +10,13 @@ from jaxtyping import Array, Int
 from jaxpack._core.primitives import extreme_by_id, lookup, running_max, true_indices
 from jaxpack._core.sight import FARTHEST, Sight
 
+Cut = Callable[[Array], Array]
+"""From a value for each token of a row to those of the queries at hand."""
 
-def key_ranges(sight: Sight[Array], tile: int) -> tuple[Int[Array, " tiles"], Int[Array, " tiles"]]:
+
+def key_ranges(
+    sight: Sight[Array], tile: int, cut: Cut = jnp.asarray
+) -> tuple[Int[Array, " tiles"], Int[Array, " tiles"]]:
     """For each `tile` of one row's queries, the first slot that it may see, and one past the last.
 
     A tile of filler gets a range that ends before it starts.
@@ -32,8 +37,8 @@ def key_ranges(sight: Sight[Array], tile: int) -> tuple[Int[Array, " tiles"], In
             first = jnp.where(in_block, block[0].clip(whole[0], first), first)
             last = jnp.where(in_block, block[1].clip(last, whole[1]), last)
     real = sight.ids != 0
-    starts = _by_tile(jnp.where(real, first, keys), tile, keys).min(axis=1)
-    return starts, _by_tile(jnp.where(real, last + 1, 0), tile, 0).max(axis=1)
+    starts = _by_tile(cut(jnp.where(real, first, keys)), tile, keys).min(axis=1)
+    return starts, _by_tile(cut(jnp.where(real, last + 1, 0)), tile, 0).max(axis=1)
 
 
 def _ends(names: Array, key_names: Array, counts: Array) -> tuple[Array, Array]:
@@ -61,8 +66,8 @@ class Schedule:
     so the tiles in which a query has no ancestor, or none within its window, are left out.
     """
 
-    def __init__(self, sight: Sight[Array], tile: int) -> None:
-        starts, stops = key_ranges(sight, tile)
+    def __init__(self, sight: Sight[Array], tile: int, cut: Cut = jnp.asarray) -> None:
+        starts, stops = key_ranges(sight, tile, cut)
         self._tile, self._keys = tile, len(sight.ids_of_keys)
         self._highest: list[Array] = []
         lowest = []
@@ -73,7 +78,7 @@ class Schedule:
                 tests.append((sight.positions - left, sight.positions))
             for of_query, of_key in tests:
                 of_query = jnp.where(sight.ids != 0, of_query, FARTHEST)
-                lowest.append(_by_tile(of_query, tile, FARTHEST).min(axis=1))
+                lowest.append(_by_tile(cut(of_query), tile, FARTHEST).min(axis=1))
                 zero, ahead = np.zeros((), of_key.dtype), [(0, tile - 1)]
                 self._highest.append(lax.reduce_window(of_key, zero, lax.max, (tile,), (1,), ahead))
         self.entries = starts, jnp.maximum(stops - starts + tile - 1, 0) // tile, lowest

@@ -21,7 +21,8 @@ from jaxpack._core.sight import Reach, within_reach
 from jaxpack._core.sizes import round_up
 from jaxpack._jax.arrays import Arrays
 from jaxpack._jax.attention import fused
-from jaxpack._jax.attention.kernel import Inputs, Kernel, Options
+from jaxpack._jax.attention.inputs import Inputs
+from jaxpack._jax.attention.kernel import Kernel, Options
 from jaxpack._jax.attention.masking import row_by_row
 
 EXTRAS = ("soft_cap",)
@@ -56,7 +57,7 @@ class _Row:
     """One row as splash takes it: whole tiles, heads first, and q already scaled."""
 
     def __init__(self, options: Options, inputs: Inputs) -> None:
-        q, k, v, sight, _ = inputs
+        q, k, v, sight, *_ = inputs
         self.options, self.tokens, self.reach = options, len(q), sight.reach
         self.tile = min(LARGEST_TILE, round_up(len(q), LANES))
         self.ids = fused.pad_tokens(fused.int32_ids(sight.ids), self.tile)

@@ -11,7 +11,8 @@ from jaxtyping import Array
 from jaxpack._core.sizes import round_up
 from jaxpack._jax.arrays import Arrays
 from jaxpack._jax.attention.dropout import dropout_factors
-from jaxpack._jax.attention.kernel import Inputs, Kernel, Options
+from jaxpack._jax.attention.inputs import Inputs
+from jaxpack._jax.attention.kernel import Kernel, Options
 from jaxpack._jax.attention.masking import row_by_row
 from jaxpack._jax.attention.ranges import Schedule
 
@@ -29,15 +30,16 @@ class _Tiles:
     """One row cut into tiles of queries. A tile of keys may start at any slot."""
 
     def __init__(self, options: Options, inputs: Inputs) -> None:
-        q, k, v, sight, self.seeds = inputs
+        q, k, v, sight, self.seeds, first = inputs
         self.options, self.tokens, self.group = options, len(q), q.shape[2]
         self.size = tile_size(self.tokens)
         self.length = round_up(self.tokens, self.size)
         self.accumulator = jnp.promote_types(q.dtype, jnp.float32)
         self.sight = jax.tree.map(lambda x: _pad(x, self.size), sight)
         self.k, self.v = (_pad(x, self.size).swapaxes(0, 1) for x in (k, v))
-        self.schedule = Schedule(sight, self.size)
-        self.first_queries = jnp.arange(0, self.length, self.size, dtype=jnp.int32)
+        self.schedule = Schedule(sight, self.size, inputs.of_queries)
+        starts = jnp.arange(0, self.length, self.size, dtype=jnp.int32)
+        self.first_queries = starts if first is None else first + starts
 
     def split(self, x: Array) -> Array:
         """`(tokens, heads, group, dim)` to `(tiles, heads, group * size, dim)`."""

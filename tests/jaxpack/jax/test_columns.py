@@ -235,3 +235,18 @@ def test_64_bit_ids_stay_exact_or_raise():
         jaxpack.merge_feature_batches([column, column])
     with jax.enable_x64(True):
         assert plain(jaxpack.merge_feature_batches([column])["input_ids"]) == [[7, 4294967301]]
+
+
+@pytest.mark.parametrize(("dtype", "loud"), [(jnp.float32, np.nan), (jnp.int32, -(2**31))])
+@pytest.mark.parametrize("run", [jax.jit, lambda function: function], ids=["jit", "eager"])
+def test_every_unchecked_fault_marks_its_own_sequences(dtype, loud, run):
+    def count(packed):
+        ones, ids = jnp.ones_like(packed["input_ids"], dtype), packed["segment_ids"]
+        return jaxpack.segment_pool(ones, ids, num_segments=6, mode="sum")
+
+    def embed(*masks):
+        columns = [{"input_ids": mask, "attention_mask": mask} for mask in masks]
+        return jaxpack.embed_columns_packed(count, columns, capacity=5, check=False)
+
+    got = run(embed)(np.array([[1, 1], [2, 0]]), np.array([[1, 0], [1, 1], [0, 0], [1, 0]]))
+    np.testing.assert_array_equal(np.concatenate(got), [2, loud, 1, loud, 0, loud])

@@ -101,6 +101,9 @@ ON_FLOATS = {
         pooler(x), columns(ids), **SIZED
     ),
     "nn.attention": attention_layer,
+    "nn.dot_product_attention": lambda x, ids: jaxpack.nn.dot_product_attention(
+        *[x[:, :, None]] * 3, mask=jaxpack.nn.SegmentMask(ids)
+    ),
     "nn.MultimodalEmbed": embedding_layer,
 }
 each_platform = pytest.mark.parametrize("platform", ["cuda", "tpu"])

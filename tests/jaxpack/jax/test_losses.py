@@ -93,6 +93,9 @@ def test_neither_pass_holds_all_logits():
         (lambda: token_log_probs(HIDDEN, KERNEL.T, LABELS), "Transpose"),
         (lambda: token_log_probs(HIDDEN, KERNEL, LABELS[0]), "labels has shape"),
         (lambda: token_log_probs(HIDDEN, KERNEL, LABELS, bias=BIAS[:1]), "bias has shape"),
+        (lambda: token_log_probs(HIDDEN, KERNEL, LABELS, temperature=0), "temperature must be"),
+        (lambda: token_log_probs(HIDDEN, KERNEL, LABELS, soft_cap=-1), "soft_cap must be"),
+        (lambda: token_log_probs(HIDDEN, KERNEL, LABELS, max_labels=0), "max_labels must be"),
         (lambda: token_log_probs(HIDDEN, KERNEL[:, :10], LABELS), "labels holds 10"),
         (lambda: jax.jit(token_log_probs)(HIDDEN, KERNEL, LABELS - 1).tolist(), "labels holds -1"),
     ],
@@ -105,3 +108,69 @@ def test_bad_input(call, match):
 def test_an_unchecked_label_outside_the_vocabulary_is_loud():
     found = token_log_probs(HIDDEN[0], KERNEL, [11, -1, 0], chunk_size=4, check=False)
     assert np.isneginf(found).tolist() == [True, True, False]
+
+
+@pytest.mark.parametrize("soft_cap", [None, 2.0])
+@pytest.mark.parametrize("chunk_size", [1, 4, 11])
+def test_temperature_cap_and_entropy_match_full_logits(soft_cap, chunk_size):
+    banned = np.isin(np.arange(11), [1, 2])
+
+    def chunked(hidden, kernel, bias):
+        options = {"soft_cap": soft_cap, "temperature": 0.6, "chunk_size": chunk_size}
+        return token_log_probs(hidden, kernel, LABELS, bias=bias, entropy=True, **options)
+
+    def whole(hidden, kernel, bias):
+        logits = hidden @ kernel + bias[None, None]
+        logits = soft_cap * jnp.tanh(logits / soft_cap) if soft_cap else logits
+        logs = jax.nn.log_softmax(logits / 0.6)
+        entropy = jnp.where(LABELS == -100, 0, -(jnp.exp(logs) * logs).sum(-1))
+        return (logs * jax.nn.one_hot(LABELS, 11)).sum(-1), entropy
+
+    def results(function, lowest):
+        out, pull = jax.vjp(function, HIDDEN, KERNEL, np.where(banned, lowest, BIAS))
+        return out, pull((normal(3, 2, 3), normal(4, 2, 3)))
+
+    chex.assert_trees_all_close(results(chunked, -np.inf), results(whole, -1e4), atol=1e-5)
+
+
+def test_an_ignored_token_has_no_gradient_under_a_large_bias():
+    _, gradients = with_gradients(
+        lambda *x: token_log_probs(*x, LABELS, bias=BIAS + 200), HIDDEN, KERNEL
+    )
+    chex.assert_trees_all_close(
+        gradients, with_gradients(from_full_logits, HIDDEN, KERNEL, BIAS)[1][:2], atol=1e-3
+    )
+
+
+SPARSE = ints([[-100, 10, -100], [7, -100, 3]])
+
+
+def bounded(hidden, kernel, max_labels, **options):
+    return token_log_probs(hidden, kernel, SPARSE, max_labels=max_labels, **options)
+
+
+@pytest.mark.parametrize("max_labels", [2, 3, 9])
+def test_a_bound_on_the_labels_changes_no_number(max_labels):
+    dirty = np.where(SPARSE[..., None] == -100, np.nan, HIDDEN)
+    got = with_gradients(lambda *x: bounded(*x, max_labels), dirty, KERNEL)
+    expected = with_gradients(lambda *x: bounded(*x, None), HIDDEN, KERNEL)
+    chex.assert_trees_all_close(got, expected, atol=1e-6)
+
+
+def test_a_bound_on_the_labels_saves_their_share_of_the_work():
+    def operations(max_labels):
+        def loss(hidden, kernel, labels):
+            return token_log_probs(hidden, kernel, labels, max_labels=max_labels, check=False).sum()
+
+        arrays = jnp.ones((800, 64)), jnp.ones((64, 700)), jnp.ones(800, int)
+        return jax.jit(jax.grad(loss, (0, 1))).lower(*arrays).cost_analysis()["flops"]
+
+    assert operations(100) < 0.14 * operations(None)
+
+
+def test_a_label_past_the_bound_is_refused_or_nan():
+    with pytest.raises(ValueError, match="a row has 2 labels, but max_labels is 1"):
+        bounded(HIDDEN, KERNEL, 1)
+    with pytest.raises(jax.errors.JaxRuntimeError, match="a row has 2 labels"):
+        jax.jit(lambda x: token_log_probs(HIDDEN, KERNEL, x, max_labels=1))(SPARSE).tolist()
+    assert np.argwhere(np.isnan(bounded(HIDDEN, KERNEL, 1, check=False))).tolist() == [[1, 2]]

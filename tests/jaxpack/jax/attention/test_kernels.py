@@ -13,7 +13,8 @@ from jax.sharding import AxisType, PartitionSpec
 import jaxpack
 from jaxpack._core.sight import Sight
 from jaxpack._jax.attention import choice, masking, pallas, splash
-from jaxpack._jax.attention.kernel import Inputs, Options
+from jaxpack._jax.attention.inputs import Inputs
+from jaxpack._jax.attention.kernel import Options
 from tests.jaxpack.jax.attention.interpreter import assert_close, inputs, runnable, with_gradients
 
 # Five tiles of splash's smallest size and part of a sixth, which takes two widths of its table.

@@ -1,0 +1,188 @@
+"""`token_log_probs` on four devices, against `einsum` and `log_softmax`."""
+
+import functools
+import math
+import re
+
+import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import P
+from jax.sharding import AxisType
+
+from jaxpack import token_log_probs
+from tests.backends import normal
+from tests.parallel import meshes
+from tests.parallel.meshes import axis_types, mesh_of, placed, within
+
+pytestmark = meshes.on_eight
+
+ROWS, TOKENS, WIDTH, VOCABULARY = 4, 64, 16, 2048
+HIDDEN, KERNEL = normal(0, ROWS, TOKENS, WIDTH), normal(1, WIDTH, VOCABULARY)
+BIAS = normal(2, VOCABULARY)
+LABELS = np.random.default_rng(0).integers(0, VOCABULARY, (ROWS, TOKENS), np.int32)
+LABELS[:, 1::2] = -100
+ONE, TWO = {"a": 4}, {"a": 2, "b": 2}
+# The mesh, and the specs of the hidden states and of the kernel.
+LAYOUTS = {
+    "rows": (ONE, P("a"), P()),
+    "tokens": (ONE, P(None, "a"), P()),
+    "vocabulary": (ONE, P(), P(None, "a")),
+    "rows and width on one axis": (ONE, P("a"), P("a")),
+    "rows and vocabulary on one axis": (ONE, P("a"), P(None, "a")),
+    "rows and vocabulary": (TWO, P("a"), P("a", "b")),
+}
+BY_WIDTH = {
+    "width": (ONE, P(), P("a")),
+    "width of both": (ONE, P(None, None, "a"), P("a")),
+    "rows and width": (TWO, P("a"), P("b")),
+}
+ours = functools.partial(token_log_probs, chunk_size=64, check=False)
+
+
+def with_gradients(function):
+    def run(labels, *floats):
+        out, pull = jax.vjp(lambda hidden, *layer: function(hidden, labels, *layer), *floats)
+        return out, pull(jax.tree.map(jnp.cos, out))
+
+    return run
+
+
+@with_gradients
+def chunked(hidden, labels, kernel):
+    return ours(hidden, kernel, labels)
+
+
+def compiled(function, kind, layout):
+    """The gradients are sharded as their arrays are, as an optimizer needs them."""
+    sizes, of_hidden, of_kernel = layout
+    mesh = mesh_of(kind, **sizes)
+    arrays = placed(mesh, (LABELS, HIDDEN, KERNEL), (P(*of_hidden[:2]), of_hidden, of_kernel))
+    results = arrays[0].sharding, (arrays[1].sharding, arrays[2].sharding)
+    with within(mesh):
+        program = jax.jit(function, out_shardings=results).lower(*arrays).compile()
+        return program, program(*arrays)
+
+
+def plain(kind, layout):
+    tokens, columns = (*layout[1], None, None)[:2], (*layout[2], None, None)[1]
+    spec = P(*tokens, None if columns in tokens else columns) if kind == AxisType.Explicit else None
+
+    @with_gradients
+    def whole(hidden, labels, kernel):
+        logits = jnp.einsum("rtw,wv->rtv", hidden, kernel, out_sharding=spec)
+        is_label = labels[..., None] == jnp.arange(VOCABULARY)[None, None]
+        return jnp.where(is_label, jax.nn.log_softmax(logits), 0).sum(-1)
+
+    return compiled(whole, kind, layout)
+
+
+@functools.cache
+def on_one_device():
+    return jax.jit(chunked).lower(LABELS, HIDDEN, KERNEL).compile()
+
+
+@axis_types
+@pytest.mark.parametrize("name", LAYOUTS | BY_WIDTH)
+def test_the_work_is_split_with_few_collectives(kind, name):
+    layout = (LAYOUTS | BY_WIDTH)[name]
+    (program, got), (rival, expected) = compiled(chunked, kind, layout), plain(kind, layout)
+    chex.assert_trees_all_close(got, expected, atol=1e-4)
+    used = meshes.collectives(program)
+    if name in BY_WIDTH:
+        assert used["all-to-all"] == 2 and used.total() <= 5
+    else:
+        assert used.total() <= meshes.collectives(rival).total()
+    # A device holds a quarter of the tokens, or of the columns, or half of each.
+    shares = [(ROWS * TOKENS // n, VOCABULARY * n // 4) for n in (1, 2, 4)]
+    assert any(loop_sizes(program) == {(tokens * 64, columns // 64)} for tokens, columns in shares)
+    assert loop_sizes(on_one_device()) == {(ROWS * TOKENS * 64, VOCABULARY // 64)}
+
+
+def loop_sizes(program):
+    """The logits in one chunk, with the number of chunks."""
+    text = program.as_text()
+    steps = map(int, re.findall(r'"known_trip_count":\{"n":"(\d+)"', text))
+    shapes = re.findall(r"f32\[([\d,]+)\]\S* exponential\(", text)
+    logits = max(math.prod(map(int, shape.split(","))) for shape in shapes)
+    return {(logits, count) for count in steps}
+
+
+@axis_types
+@pytest.mark.parametrize("name", ["tokens", "rows and vocabulary", "width"])
+@pytest.mark.parametrize("vocabulary", [VOCABULARY, VOCABULARY - 2])
+def test_every_option_gives_one_devices_results(kind, name, vocabulary):
+    @with_gradients
+    def scored(hidden, labels, kernel, bias):
+        options = {"soft_cap": 9.0, "temperature": 0.7, "entropy": True, "max_labels": 33}
+        return ours(hidden, kernel, labels, bias=bias, **options)
+
+    arrays = np.minimum(LABELS, vocabulary - 1), HIDDEN, KERNEL[:, :vocabulary], BIAS[:vocabulary]
+    sizes, of_hidden, of_kernel = (LAYOUTS | BY_WIDTH)[name]
+    mesh, expected = mesh_of(kind, **sizes), jax.jit(scored)(*arrays)
+    with within(mesh):
+        got = jax.jit(scored)(*placed(mesh, arrays, (P(), of_hidden, of_kernel, P())))
+    chex.assert_trees_all_close(got, expected, atol=1e-4)
+
+
+@axis_types
+def test_a_label_outside_every_shard_of_the_vocabulary_is_loud(kind):
+    mesh, labels = mesh_of(kind, a=4), np.array([-1, 0, VOCABULARY - 1, VOCABULARY])
+    arrays = placed(mesh, (HIDDEN[0, :4], KERNEL, labels), (P(), P(None, "a"), P()))
+    assert np.isneginf(np.asarray(ours(*arrays))).tolist() == [True, False, False, True]
+
+
+@axis_types
+def test_under_vmap(kind):
+    @with_gradients
+    def by_row(hidden, labels, kernel):
+        return jax.vmap(ours, (0, None, 0))(hidden, kernel, labels)
+
+    program, got = compiled(by_row, kind, LAYOUTS["rows"])
+    chex.assert_trees_all_close(got, on_one_device()(LABELS, HIDDEN, KERNEL), atol=1e-4)
+    assert meshes.collectives(program) == {"all-reduce": 1}
+
+
+def test_a_second_derivative():
+    def curvature(hidden, kernel):
+        slope = jax.grad(lambda x: ours(x, kernel, LABELS).sum())
+        return jax.grad(lambda x: (slope(x) ** 2).sum())(hidden)
+
+    arrays = placed(mesh_of(AxisType.Auto, a=4), (HIDDEN, KERNEL / 8), (P("a"), P()))
+    chex.assert_trees_all_close(
+        jax.jit(curvature)(*arrays), curvature(HIDDEN, KERNEL / 8), atol=1e-4
+    )
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda x: x.reshape(2, -1, *x.shape[2:]),
+        lambda x: x[:, :63].swapaxes(0, 1)[:, 1:],
+        lambda x: x.reshape(-1, *x.shape[2:])[:255],
+    ],
+    ids=["a mesh axis over two axes", "uneven rows", "uneven tokens"],
+)
+def test_shardings_that_only_the_compiler_makes(change):
+    def run(labels, hidden, kernel):
+        return chunked(change(labels), change(hidden), kernel)
+
+    mesh, arrays = mesh_of(AxisType.Auto, a=4), (LABELS, HIDDEN, KERNEL)
+    got = jax.jit(run)(*placed(mesh, arrays, (P("a"), P("a"), P())))
+    chex.assert_trees_all_close(got, run(*arrays), atol=1e-4)
+
+
+def test_arrays_on_two_meshes_of_the_same_devices():
+    (kernel,) = placed(mesh_of(AxisType.Auto, **TWO), [KERNEL], [P(None, "b")])
+    by_row = placed(mesh_of(AxisType.Auto, rows=4), (LABELS, HIDDEN), [P("rows")] * 2)
+    expected = on_one_device()(LABELS, HIDDEN, KERNEL)
+    chex.assert_trees_all_close(jax.jit(chunked)(*by_row, kernel), expected, atol=1e-4)
+
+
+def test_a_sharded_program_exports():
+    arrays = placed(mesh_of(AxisType.Auto, a=4), (LABELS, HIDDEN, KERNEL), (P("a"), P("a"), P()))
+    program = jax.export.export(jax.jit(chunked))(*arrays)
+    expected = on_one_device()(LABELS, HIDDEN, KERNEL)
+    chex.assert_trees_all_close(program.call(*arrays), expected, atol=1e-4)
