@@ -6,10 +6,13 @@ PYTEST := PYTHONDONTWRITEBYTECODE= $(BIN)/python -m pytest --numprocesses 2 --di
 # With an NVIDIA driver present, the tests and benchmarks get JAX's CUDA build.
 CUDA := $(shell nvidia-smi -L >/dev/null 2>&1 && echo '"jax[cuda13]"')
 
-.PHONY: demo test test-all lint bench api notebooks
+.PHONY: demo example test test-all lint bench api notebooks
 
 demo: .venv/.base
 	$(BIN)/python -m jaxpack $(if $(FILE),"$(FILE)")
+
+example: .venv/.example
+	$(BIN)/python -m examples.finetune $(ARGS)
 
 test: .venv/.dev
 	$(PYTEST) -m "not slow and not weights" $(ARGS)
@@ -27,7 +30,7 @@ bench: .venv/.dev
 
 api: .venv/.dev
 	$(BIN)/pdoc --docformat google --output-directory $(or $(OUT),docs/api) \
-		jaxpack jaxpack.data jaxpack.nn jaxpack.plot \
+		jaxpack jaxpack.data jaxpack.nn jaxpack.plot jaxpack.testing \
 		torch_bridge torch_bridge.bert_padding torch_bridge.hf torch_bridge.collate torch_bridge.npu
 
 notebooks: .venv/.dev
@@ -40,6 +43,10 @@ $(BIN)/python:
 	$(INSTALL) --editable .
 	touch $@
 
+.venv/.example: pyproject.toml constraints.txt | $(BIN)/python
+	$(INSTALL) --editable ".[example]" $(CUDA)
+	touch $@
+
 .venv/.dev: pyproject.toml constraints.txt | $(BIN)/python
-	$(INSTALL) --editable ".[torch,transformers,plot,dev]" $(CUDA)
-	touch $@ .venv/.base
+	$(INSTALL) --editable ".[torch,transformers,plot,example,dev]" $(CUDA)
+	touch $@ .venv/.base .venv/.example

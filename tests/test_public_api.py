@@ -15,7 +15,7 @@ from tests.processes import output_of
 
 PINNED = Path(__file__).with_name("public_api.txt")
 MODULES = [
-    *("jaxpack", "jaxpack.data", "jaxpack.nn", "jaxpack.plot"),
+    *("jaxpack", "jaxpack.data", "jaxpack.nn", "jaxpack.plot", "jaxpack.testing"),
     *("torch_bridge", "torch_bridge.bert_padding", "torch_bridge.collate"),
     *("torch_bridge.hf", "torch_bridge.npu"),
 ]

@@ -21,7 +21,7 @@ class _NotAnArrayError(TypeError, AttributeError):
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class SegmentMask:
-    """Pass this as `mask=` to run a Flax attention layer packed.
+    """The `mask=` that runs a Flax attention layer, or `dot_product_attention`, packed.
 
     >>> from flax import nnx
     >>> layer = enable_packing(nnx.MultiHeadAttention(2, 8, decode=False, rngs=nnx.Rngs(0)))
@@ -58,7 +58,8 @@ class SegmentMask:
         if name not in ("ndim", "shape", "dtype", "astype"):
             raise AttributeError(name)
         raise _NotAnArrayError(
-            "a SegmentMask was used as an array. The layer must have "
+            "a SegmentMask was used as an array. Hand it unchanged to "
+            "jaxpack.nn.dot_product_attention, or to a Flax layer that has "
             "attention_fn=jaxpack.nn.attention (see enable_packing) and decode=False: a packed "
             "batch cannot be decoded, nor its mask combined with another."
         )

@@ -1,0 +1,1 @@
+"""Programs that use jaxpack as you would. They are not part of the installed package."""

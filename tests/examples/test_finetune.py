@@ -1,0 +1,125 @@
+"""The fine-tuning example: on a tiny model, and against transformers on the real one."""
+
+import chex
+import jax
+import numpy as np
+import optax
+import pytest
+import tokenizers
+import torch
+import transformers
+from flax import nnx
+
+import jaxpack
+from examples import finetune, llama
+from jaxpack.data import PackedBatches
+from jaxpack.nn import SegmentMask
+from tests.processes import output_of
+
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SEQUENCES = [np.random.default_rng(n).integers(1, 256, n) for n in (9, 70, 2, 31, 5, 17)]
+EXAMPLES = [{"input_ids": x, "labels": np.r_[-100, -100, x[2:]]} for x in SEQUENCES if len(x) > 2]
+
+
+@pytest.fixture(scope="module")
+def tiny(tmp_path_factory):
+    """Eleven layers, so that layer 10 must be sorted after layer 2."""
+    folder = tmp_path_factory.mktemp("tiny")
+    letters = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
+    vocabulary = {letter: i for i, letter in enumerate([*letters, "<|endoftext|>"])}
+    tokenizer = transformers.GPT2Tokenizer(vocabulary, [])
+    tokenizer.chat_template = "{{ messages[0].content[-12:] }} "
+    tokenizer.save_pretrained(folder)
+    sizes = {"hidden_size": 16, "intermediate_size": 8, "num_hidden_layers": 11, "vocab_size": 257}
+    heads = {"num_attention_heads": 4, "num_key_value_heads": 2}
+    config = transformers.LlamaConfig(
+        tie_word_embeddings=True, initializer_range=0.2, **sizes, **heads
+    )
+    torch.manual_seed(0)
+    model = transformers.LlamaForCausalLM(config)
+    for parameter in model.parameters():
+        parameter.data += 0.1 * torch.randn_like(parameter)
+    model.save_pretrained(folder)
+    return str(folder)
+
+
+def in_torch(name):
+    return transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+
+
+def assert_logits_match(name, sequences):
+    model, theirs = llama.load(name), in_torch(name)
+    batch = jaxpack.data.pack_sequences(sequences, buckets=256, max_segments=8)
+    hidden = nnx.jit(llama.Llama.__call__)(
+        model, batch["input_ids"], batch["positions"], SegmentMask(batch["segment_ids"])
+    )
+    logits = jaxpack.data.split_sequences(model.embed_tokens.attend(hidden), batch["segment_ids"])
+    for ids, ours in zip(sequences, logits, strict=True):
+        expected = theirs(torch.tensor(ids)[None]).logits[0].detach()
+        print("DIFF", np.abs(ours - expected.numpy()).max())
+        np.testing.assert_allclose(ours, expected, rtol=0, atol=1e-4)
+
+
+def test_packed_logits_are_those_of_transformers(tiny):
+    assert_logits_match(tiny, SEQUENCES)
+
+
+@pytest.mark.weights
+def test_smollm2s_packed_logits_are_those_of_transformers():
+    try:
+        tokenizer = transformers.AutoTokenizer.from_pretrained(SMOL)
+    except OSError as error:
+        pytest.skip(f"{SMOL} did not download: {error}")
+    examples = [x["input_ids"] for x in finetune.conversations(tokenizer)]
+    assert_logits_match(SMOL, [ids for ids in examples if len(ids) <= 85][:3])
+
+
+def test_another_architecture_is_refused(tmp_path):
+    transformers.LlamaConfig(tie_word_embeddings=False).save_pretrained(tmp_path)
+    with pytest.raises(ValueError, match="must be a Llama with tied embeddings"):
+        llama.load(tmp_path)
+
+
+def test_an_accumulated_step_is_one_padded_step_of_transformers(tiny):
+    batches = PackedBatches(EXAMPLES, buckets=72, rows=1, shuffle=False)
+    model, theirs = llama.load(tiny), in_torch(tiny)
+    optimizer = nnx.Optimizer(model, optax.sgd(1.0), wrt=nnx.Param)
+    loss = finetune.train_step(model, optimizer, jax.tree.map(lambda *x: np.stack(x), *batches))
+    padded = {
+        name: torch.nn.utils.rnn.pad_sequence([torch.tensor(x[name]) for x in EXAMPLES], True, fill)
+        for name, fill in (("input_ids", 0), ("labels", -100))
+    }
+    expected = theirs(**padded).loss
+    expected.backward()
+    table = theirs.model.embed_tokens.weight
+    assert len(batches) > 1
+    chex.assert_trees_all_close(
+        (loss, model.embed_tokens.embedding[...]),
+        (expected.detach().numpy(), (table - table.grad).detach().numpy()),
+        atol=1e-4,
+    )
+
+
+def test_each_example_is_evaluated_in_its_place(tiny):
+    batches = PackedBatches(EXAMPLES, buckets=72, rows=2, shuffle=False)
+    theirs, device = in_torch(tiny), jax.devices()[0]
+    expected = [theirs(**{k: torch.tensor(v)[None] for k, v in x.items()}).loss for x in EXAMPLES]
+    got = finetune.evaluate(llama.load(tiny), batches, device)
+    np.testing.assert_allclose(got, [loss.item() for loss in expected], atol=1e-4)
+
+
+def test_a_run_on_two_devices_resumes_exactly(tiny, tmp_path):
+    program = """
+import sys
+from examples.finetune import main
+
+def run(folder, steps):
+    options = ["--folder", f"{sys.argv[2]}/{folder}", "--steps", str(steps), "--capacity", "256"]
+    return main(["--model", sys.argv[1], *options])
+
+straight, stopped, resumed = run("straight", 4), run("stopped", 2), run("stopped", 4)
+assert (resumed == straight).all() and straight.mean() < stopped.mean()
+"""
+    output = output_of("-c", program, tiny, tmp_path, JAX_NUM_CPU_DEVICES="2", JAX_PLATFORMS="cpu")
+    steps = [line for line in output.splitlines() if ": loss" in line]
+    assert len(steps) == 8 and steps[:4] == steps[4:]
