@@ -19,6 +19,8 @@ SUITES = (
     "moves",
     "attention",
     "training",
+    "finetune",
+    "devices",
     "vision",
     "prefixes",
     "kernels",

@@ -52,7 +52,7 @@ class Llama(nnx.Module):
     def __init__(self, config: transformers.LlamaConfig, rngs: nnx.Rngs) -> None:
         self.embed_tokens = nnx.Embed(config.vocab_size, config.hidden_size, rngs=rngs)
         stacked = nnx.vmap(lambda rngs: Layer(config, rngs))
-        self.layers = stacked(rngs.fork(split=config.num_hidden_layers))
+        self.layers = stacked(rngs.split(config.num_hidden_layers))
         self.norm = nnx.RMSNorm(config.hidden_size, epsilon=config.rms_norm_eps, rngs=rngs)
 
     def __call__(self, ids: jax.Array, positions: jax.Array, mask: object) -> jax.Array:

@@ -70,7 +70,7 @@ def assert_packed_matches_padded(
     spare = layout.capacity - int(layout.seqlens.sum())
     places = {0: "start"} | ({spare: "end"} if spare else {})
     with jax.default_matmul_precision("highest"):
-        expected = _results(lambda *x: _without_padding(padded(*x, real), real), arguments)
+        expected = _results(lambda *x: _without_padding(padded(x[0], x[1], real), real), arguments)
         for shift, place in places.items():
             call = _on_the_grid(packed, layout, shift, expected["outputs"])
             for name, got in _results(call, arguments).items():

@@ -103,8 +103,8 @@ def token_log_probs(  # type: ignore[misc]
     targets = targets.astype(np.int32) if targets.dtype.itemsize < 4 else targets
     if check:
         verify(functools.partial(_label_faults, vocabulary, scoring), targets)
-    scores = _log_probs(scoring, Layer(states, targets, matrix, shift))
-    return scores if entropy else scores[0]
+    scores = _log_probs(scoring, states, targets, matrix, shift)
+    return (scores[0], scores[1]) if entropy else scores[0]
 
 
 def _label_faults(vocabulary: int, scoring: Scoring, labels: AnyArray) -> Faults:
@@ -126,10 +126,12 @@ def _label_faults(vocabulary: int, scoring: Scoring, labels: AnyArray) -> Faults
 
 
 @jitted("token_log_probs", 0)
-def _log_probs(scoring: Scoring, layer: Layer) -> Arrays:
-    dtype = jnp.result_type(layer.hidden, layer.kernel)
-    layer = layer._replace(hidden=layer.hidden.astype(dtype), kernel=layer.kernel.astype(dtype))
-    return _scores(scoring, Layer(*vary_together(*jax.tree.leaves(layer))))
+def _log_probs(
+    scoring: Scoring, hidden: AnyArray, labels: AnyArray, kernel: AnyArray, bias: AnyArray | None
+) -> Arrays:
+    dtype = jnp.result_type(hidden, kernel)
+    arrays = jax.tree.leaves((hidden.astype(dtype), labels, kernel.astype(dtype), bias))
+    return _scores(scoring, Layer(*vary_together(*arrays)))
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))

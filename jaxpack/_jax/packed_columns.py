@@ -24,7 +24,7 @@ def gathered(tree: PyTree) -> PyTree:
     return jax.tree.map(whole, tree)
 
 
-def split_like_rows(mask: AnyArray, packed: Array) -> Array:
+def split_like_rows(mask: AnyArray, packed: AnyArray) -> AnyArray:
     """`packed`, with its slots split between the devices that hold the rows of `mask`."""
     if not isinstance(mask, jax.Array) or not mask.size or not packed.size:
         return packed

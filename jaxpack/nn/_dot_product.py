@@ -4,7 +4,6 @@ from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jaxtyping import ArrayLike
 
 from jaxpack._core.arrays import is_traced
@@ -97,5 +96,6 @@ def _narrower(window: Window | None, size: Any) -> Window | None:
     sides = tuple(size) if isinstance(size, tuple | list) else (size, size)
     if window is None:
         return sides
-    smaller = jnp.minimum if is_traced(*jax.tree.leaves((window, sides))) else np.minimum
-    return tuple(smaller(*pair) for pair in zip(window, sides, strict=True))
+    smaller = jnp.minimum if is_traced(*jax.tree.leaves((window, sides))) else min
+    left, right = (smaller(*pair) for pair in zip(window, sides, strict=True))
+    return left, right

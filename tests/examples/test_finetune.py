@@ -56,7 +56,6 @@ def assert_logits_match(name, sequences):
     logits = jaxpack.data.split_sequences(model.embed_tokens.attend(hidden), batch["segment_ids"])
     for ids, ours in zip(sequences, logits, strict=True):
         expected = theirs(torch.tensor(ids)[None]).logits[0].detach()
-        print("DIFF", np.abs(ours - expected.numpy()).max())
         np.testing.assert_allclose(ours, expected, rtol=0, atol=1e-4)
 
 

@@ -46,7 +46,7 @@ def test_a_right_model_passes(mask, capacity):
     assert_packed_matches_padded(padded, packed, MODEL, IDS, mask, capacity=capacity)
 
 
-@pytest.mark.parametrize(("mask", "place"), [(MASK, "start"), (MASK & (IDS < 3), "end")])
+@pytest.mark.parametrize(("mask", "place"), [(MASK | (IDS < 2), "start"), (MASK, "end")])
 def test_a_window_that_compares_positions_with_slots_is_caught(mask, place):
     """As in tunix's Gemma 2. A few short sequences show it only in the buffer's later slots."""
 

@@ -55,7 +55,7 @@ def _split(half: Callable[..., Arrays], structure: PyTreeDef, arrays: Arrays) ->
     inputs, *of_queries = jax.tree.unflatten(structure, arrays)
     rows = [f"row{i}" for i in range(inputs.q.ndim - 4)]
     queries, keys = [*rows, "queries", "heads", "group"], [*rows, "keys", "heads"]
-    names = [
+    names: list[Sequence[str | None]] = [
         *(queries, keys, keys),
         *(rows for _ in jax.tree.leaves(inputs.sight)),
         *([*rows, None, "heads", "group"] for _ in jax.tree.leaves(inputs.seeds)),
