@@ -29,6 +29,7 @@ SUITES = (
     "sentences",
     "trainers",
     "data",
+    "mixing",
 )
 # glibc hands large blocks back to the system at unpredictable times, and the page faults then cost
 # ten times the copy. Where memory traffic is what is measured, it keeps them, for every contender.

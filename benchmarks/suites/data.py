@@ -240,12 +240,18 @@ def _batches() -> Iterator[Figure]:
         )
 
     makers = {f"Grain, {bins} bins": functools.partial(first_fit, bins) for bins in (16, 128, 1024)}
-    makers = {"jaxpack": lambda: PackedBatches(examples, buckets=CAPACITY), **makers}
-    contenders = {name: functools.partial(checksum, name, make) for name, make in makers.items()}
+    ours = {
+        f"version {n}": functools.partial(
+            PackedBatches, examples, buckets=CAPACITY, order_version=n
+        )
+        for n in (1, 2)
+    }
+    contenders = {n: functools.partial(checksum, n, make) for n, make in (ours | makers).items()}
     timed = race(work, contenders, min_rounds=5)
     fills = {name: 100 * lengths.sum() / (count * CAPACITY) for name, count in rows.items()}
-    for name in list(makers)[1:]:
-        yield timed.speedup("jaxpack", name, at_least=3)
+    for name in makers:
+        yield from (timed.speedup(version, name, at_least=3) for version in ours)
         yield Figure(work, f"{name}: fill", fills[name], "%")
-    ours = fills.pop("jaxpack")
-    yield Figure(work, "jaxpack: fill", ours, "%", at_least=max(fills.values()))
+    best = max(fills[name] for name in makers)
+    yield Figure(work, "version 1: fill", fills["version 1"], "%", at_least=best)
+    yield Figure(work, "version 2: fill", fills["version 2"], "%", at_least=99.5)

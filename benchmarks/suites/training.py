@@ -62,7 +62,8 @@ def _against_sorted(padded, packed) -> Figure:
     ids, mask = (x.astype(np.int32) for x in padded_batch(16 * ROWS, WIDTH, 0.3))
     lengths = mask.sum(1)
     examples = [{"input_ids": row[:length]} for row, length in zip(ids, lengths, strict=True)]
-    batches = jaxpack.data.PackedBatches(examples, buckets=round_up(lengths.sum() // 16 + 8, 8))
+    capacity = round_up(lengths.sum() // 16 + 8, 8)
+    batches = jaxpack.data.PackedBatches(examples, buckets=capacity, order_version=2)
 
     def by_length():
         for rows in np.argsort(lengths).reshape(-1, ROWS):

@@ -32,7 +32,7 @@ def whole_steps_in_order(rows: Bins, step_rows: int) -> Bins:
     if not (missing := -count % step_rows):
         return rows
     uncut = np.setdiff1d(np.arange(total), rows.offsets)
-    in_last_step = np.count_nonzero(uncut > rows.offsets[count - count % step_rows])
+    in_last_step = int((uncut > rows.offsets[count - count % step_rows]).sum())
     uncut = uncut[-max(in_last_step, missing) :]
     if len(uncut) > missing:
         uncut = uncut[np.arange(1, missing + 1) * len(uncut) // (missing + 1)]

@@ -36,7 +36,7 @@ def with_room(rows: Bins, sizes: np.ndarray, options: Options) -> Bins:
     if (packed == packed[:, :1]).all():
         return rows
     wanted = int(roomy_rows(packed.sum(1), options)) - len(held)
-    spare = max(min(wanted, np.count_nonzero(held > 1)), 0) // options.step_rows * options.step_rows
+    spare = max(min(wanted, int((held > 1).sum())), 0) // options.step_rows * options.step_rows
     crowded = np.argsort(-held, kind="stable")[:spare]
     middles = rows.offsets[crowded] + held[crowded] // 2
     return Bins(rows.items, np.sort(np.append(rows.offsets, middles)))

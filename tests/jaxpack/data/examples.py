@@ -1,6 +1,10 @@
 """Examples whose every token says where it came from, and a check of the batches made of them."""
 
 import numpy as np
+import pytest
+
+ORDERS = {"1": {"order_version": 1}, "2": {"order_version": 2}, "unshuffled": {"shuffle": False}}
+each_order = pytest.mark.parametrize("order", ORDERS.values(), ids=ORDERS)
 
 
 def tokens_of(example, length):

@@ -10,6 +10,7 @@ from jaxpack import Buckets
 from jaxpack.data import Counts, PackedBatches
 from tests.jaxpack.data.examples import (
     assert_same_batches,
+    each_order,
     ids_of,
     make_examples,
     recovered_lengths,
@@ -34,6 +35,7 @@ class Watched:
         return self.examples[index]
 
 
+@each_order
 @settings(max_examples=100)
 @given(
     st.lists(st.integers(0, 28), max_size=50),
@@ -42,8 +44,11 @@ class Watched:
     st.sampled_from([1, 4]),
     st.none() | st.integers(1, 4),
 )
-def test_ranks_move_in_step_and_see_every_example_once(lengths, rows, num_ranks, align, most):
+def test_ranks_move_in_step_and_see_every_example_once(
+    order, lengths, rows, num_ranks, align, most
+):
     options = {"rows": rows, "num_ranks": num_ranks, "align": align, "max_segments": most}
+    options |= order
     ranks = [
         PackedBatches(make_examples(lengths), buckets=[8, 16, 30], rank=rank, **options)
         for rank in range(num_ranks)
@@ -65,13 +70,15 @@ def test_ranks_move_in_step_and_see_every_example_once(lengths, rows, num_ranks,
     assert ranks[0].counts == Counts(len(lengths), sum(lengths), slots)
 
 
-def test_a_step_depends_only_on_its_total_of_rows():
-    ranks = [PackedBatches(EXAMPLES, buckets=64, rows=2, rank=r, num_ranks=3) for r in range(3)]
+@each_order
+def test_a_step_depends_only_on_its_total_of_rows(order):
+    options = {"buckets": 64, **order}
+    ranks = [PackedBatches(EXAMPLES, rows=2, rank=r, num_ranks=3, **options) for r in range(3)]
     joined = [
         {name: np.concatenate([batch[name] for batch in step]) for name in step[0]}
         for step in zip(*ranks, strict=True)
     ]
-    assert_same_batches(joined, PackedBatches(EXAMPLES, buckets=64, rows=6))
+    assert_same_batches(joined, PackedBatches(EXAMPLES, rows=6, **options))
 
 
 def test_the_last_step_is_spread_into_a_smaller_bucket():
@@ -185,7 +192,7 @@ def test_groups_by_field_or_tensor():
         ({"images": ["pixels"]}, TypeError, "the most that a row holds"),
         ({"images": {"pixels": 1}, "lengths": LENGTHS}, ValueError, "the plan needs"),
         ({"per_example": ["input_ids"]}, ValueError, "Name each field once"),
-        ({"order_version": 2}, ValueError, "Upgrade jaxpack"),
+        ({"order_version": 3}, ValueError, "Upgrade jaxpack"),
     ],
 )
 def test_bad_input(options, error, message):

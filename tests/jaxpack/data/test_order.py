@@ -1,13 +1,16 @@
-"""Version 1 of the order is a stored format. If a test here fails, add a version instead."""
+"""Each version of the order is a stored format. If a test here fails, add a version instead."""
 
 import hashlib
 import json
+import pickle
+from pathlib import Path
 
 import pytest
 
 from jaxpack.data import PackedBatches
 from jaxpack.data._steps import permutation
-from tests.jaxpack.data.examples import ids_of, skewed_lengths
+from tests.jaxpack.data.examples import assert_same_batches, ids_of, skewed_lengths
+from tests.processes import output_of
 
 
 def split_mix(state, count):
@@ -72,6 +75,20 @@ DIGESTS = {
     "one example a row": "369c4794ef1ba64d",
 }
 
+SECOND_DIGESTS = {
+    "plain": "adef173eb22c9ca1",
+    "ranks": "cb24a3e9fcebcbab",
+    "aligned": "de6be78cf6493b8a",
+    "few segments": "61634a6a7ec05421",
+    "some segments": "b86a7cd57b677dc2",
+    "groups": "0a4899f5732eb40f",
+    "limited groups": "831ec6fa8c184c7f",
+    "images": "0292aceb4cb57ef9",
+    "split": "fff7d61ed77f7f89",
+    "dropped": "daa5020d029c1341",
+    "one example a row": "d529f1b6465aaa50",
+}
+
 
 def digest_of(options):
     examples = [{"input_ids": [1] * n} for n in skewed_lengths(1500, longest=80)]
@@ -87,3 +104,30 @@ def digest_of(options):
 @pytest.mark.parametrize("case", CASES)
 def test_every_path_keeps_its_order(case):
     assert digest_of(CASES[case]) == DIGESTS[case]
+    assert digest_of(CASES[case] | {"order_version": 2}) == SECOND_DIGESTS[case]
+
+
+def test_a_pickle_of_the_first_release_gives_its_batches():
+    stored = pickle.loads(Path(__file__).with_name("first_release.pickle").read_bytes())
+    examples = [{"input_ids": [1] * n, "reward": n / 2} for n in (3, 5, 3, 2, 7, 3, 1, 2)]
+    made = PackedBatches(examples, buckets=[4, 8], seed=1, num_epochs=2, order_version=1)[1:]
+    assert_same_batches(pickle.loads(pickle.dumps(stored)), made)
+    assert (repr(stored), stored.counts) == (repr(made), made.counts)
+
+
+def test_only_a_run_that_gets_version_1_by_default_is_told_and_only_once():
+    program = """
+import logging, sys
+from jaxpack.data import PackedBatches, pack_sequences, pack_stream
+
+logging.basicConfig(stream=sys.stdout)
+options = {"examples": [[1]], "buckets": 2, "max_segments": 1}
+pack_sequences(**options)
+for order in {"order_version": 1}, {"order_version": 2}, {"shuffle": False}, {}, {}:
+    print(order)
+    batches = PackedBatches(**options, **order)
+    pack_stream(**options, **order)
+assert repr(batches).startswith("PackedBatches(order_version=1,")
+"""
+    lines = output_of("-c", program).splitlines()
+    assert ["Pass order_version=2" in line for line in lines] == [False] * 4 + [True, False]

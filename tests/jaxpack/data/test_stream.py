@@ -6,6 +6,7 @@ from hypothesis import strategies as st
 
 from jaxpack.data import Counts, pack_stream
 from tests.jaxpack.data.examples import (
+    each_order,
     ids_of,
     make_examples,
     recovered_lengths,
@@ -15,10 +16,11 @@ from tests.jaxpack.data.examples import (
 )
 
 
+@each_order
 @settings(max_examples=80)
 @given(st.lists(st.integers(0, 16), max_size=60), st.integers(1, 3), st.integers(6, 30))
-def test_ranks_move_in_step_and_see_every_example_once(lengths, num_ranks, buffer_size):
-    options = {"rows": 2, "num_ranks": num_ranks, "buffer_size": buffer_size, "align": 2}
+def test_ranks_move_in_step_and_see_every_example_once(order, lengths, num_ranks, buffer_size):
+    options = {"rows": 2, "num_ranks": num_ranks, "buffer_size": buffer_size, "align": 2, **order}
     ranks = [
         pack_stream(make_examples(lengths), buckets=[8, 24], max_segments=4, rank=rank, **options)
         for rank in range(num_ranks)
@@ -28,7 +30,8 @@ def test_ranks_move_in_step_and_see_every_example_once(lengths, num_ranks, buffe
     assert recovered_lengths(itertools.chain(*steps), align=2) == whole(lengths)
 
 
-def test_an_endless_stream_is_full_bounded_and_leaves_nobody_waiting():
+@pytest.mark.parametrize("version", [1, 2])
+def test_an_endless_stream_is_full_bounded_and_leaves_nobody_waiting(version):
     counts, emitted = Counts(), set()
 
     def endless():
@@ -38,6 +41,7 @@ def test_an_endless_stream_is_full_bounded_and_leaves_nobody_waiting():
             yield [1] * length
 
     options = {"buckets": 128, "rows": 4, "max_segments": 32, "buffer_size": 200}
+    options["order_version"] = version
     for row in rows_of(itertools.islice(pack_stream(endless(), counts=counts, **options), 200)):
         assert emitted.isdisjoint(ids_of(row))
         emitted.update(ids_of(row))
@@ -45,17 +49,19 @@ def test_an_endless_stream_is_full_bounded_and_leaves_nobody_waiting():
     assert counts.fill > 0.98
 
 
-def test_an_awkward_example_is_not_kept_for_ever():
+@each_order
+def test_an_awkward_example_is_not_kept_for_ever(order):
     examples = itertools.chain([[1]], itertools.repeat([2] * 4))
-    stream = pack_stream(examples, buckets=4, max_segments=2, buffer_size=4)
+    stream = pack_stream(examples, buckets=4, max_segments=2, buffer_size=4, **order)
     assert any(0 in ids_of(batch) for batch in itertools.islice(stream, 8))
 
 
-def test_groups_survive_the_edge_of_the_buffer():
+@each_order
+def test_groups_survive_the_edge_of_the_buffer(order):
     lengths = skewed_lengths(90, longest=10)
     examples = [{**e, "prompt": at // 3 % 2} for at, e in enumerate(make_examples(lengths))]
     batches = list(
-        pack_stream(examples, buckets=40, max_segments=7, buffer_size=10, groups="prompt")
+        pack_stream(examples, buckets=40, max_segments=7, buffer_size=10, groups="prompt", **order)
     )
     assert recovered_lengths(batches) == whole(lengths)
     for ids in map(ids_of, batches):
