@@ -47,20 +47,23 @@ def in_torch(name):
     return transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
 
 
-def assert_logits_match(name, sequences):
-    model, theirs = llama.load(name), in_torch(name)
+@torch.no_grad()
+def logits_in_torch(model, sequences):
+    return np.concatenate([model(torch.tensor(ids)[None]).logits[0] for ids in sequences])
+
+
+def packed_logits(name, sequences):
+    model = llama.load(name)
     batch = jaxpack.data.pack_sequences(sequences, buckets=256, max_segments=8)
     hidden = nnx.jit(llama.Llama.__call__)(
         model, batch["input_ids"], batch["positions"], SegmentMask(batch["segment_ids"])
     )
-    logits = jaxpack.data.split_sequences(model.embed_tokens.attend(hidden), batch["segment_ids"])
-    for ids, ours in zip(sequences, logits, strict=True):
-        expected = theirs(torch.tensor(ids)[None]).logits[0].detach()
-        np.testing.assert_allclose(ours, expected, rtol=0, atol=1e-4)
+    return model.embed_tokens.attend(hidden)[batch["segment_ids"] > 0]
 
 
 def test_packed_logits_are_those_of_transformers(tiny):
-    assert_logits_match(tiny, SEQUENCES)
+    expected = logits_in_torch(in_torch(tiny), SEQUENCES)
+    np.testing.assert_allclose(packed_logits(tiny, SEQUENCES), expected, rtol=0, atol=1e-4)
 
 
 @pytest.mark.weights
@@ -70,7 +73,11 @@ def test_smollm2s_packed_logits_are_those_of_transformers():
     except OSError as error:
         pytest.skip(f"{SMOL} did not download: {error}")
     examples = [x["input_ids"] for x in finetune.conversations(tokenizer)]
-    assert_logits_match(SMOL, [ids for ids in examples if len(ids) <= 85][:3])
+    sequences, theirs = [ids for ids in examples if len(ids) <= 85][:3], in_torch(SMOL)
+    rounded, exact = (logits_in_torch(theirs.to(x), sequences) for x in (torch.float, torch.double))
+    # Logits reach 41, where transformers' own float32 is about 1e-4 from its float64.
+    allowed = max(1e-4, 2 * abs(rounded - exact).max())
+    assert abs(packed_logits(SMOL, sequences) - exact).max() < allowed < 3e-4
 
 
 def test_another_architecture_is_refused(tmp_path):
