@@ -27,7 +27,9 @@ _TABLES = {
     "Training steps": [
         (f"{_STEP}, 30% real", "the padded step", "training step*30% real: packed*"),
         ("the same with no padding", "the padded step", "training step*100% real: packed*"),
-        ("16 such steps, 30% real", "batches sorted by length, then padded", "16 training steps*"),
+        ("SmolLM2-135M in Flax, a step of `make example` on 8 chats", "the padded step",
+         "SmolLM2-135M in Flax, 8 x*"),
+        ("8 such steps", "batches sorted by length, then padded", "SmolLM2-135M in Flax, 8 steps*"),
         ("Flax vision tower and decoder, 4 layers of width 256, 12 examples with ragged images",
          "images and text both padded", "vision-language step*"),
         (f"{_LLAMA}, by `hf.packed_forward`", "the padded step", "Llama of*: packed_forward*"),
@@ -57,8 +59,6 @@ _TABLES = {
         ("the same with nothing to share", "packing alone", "Llama, nothing*"),
         ("SmolLM2-135M, 8 responses to one prompt, a fifth distinct", "packing alone",
          "SmolLM2*GRPO*without sharing"),
-        ("SmolLM2-135M, 3 DPO pairs, 55% distinct", "packing alone", "SmolLM2*DPO*without sharing"),
-        ("`plan_shared` on the host, 512 x 4,096", "", "plan_shared*groups of 8: time"),
     ],
     "Scoring and embedding": [
         (_SMOL, "the padded batch", "SmolLM2*16 x 256*response_log_probs*padded batch"),
@@ -69,11 +69,15 @@ _TABLES = {
         ("JAX, causal, 16 x 512, 30% real", "padded attention",
          "causal attention*30% real: segment_attention*"),
         ("torch, the same", "padded `scaled_dot_product_attention`", "causal attention*: bridge*"),
-        ("JAX, 65,536 tokens", "a tenth of the tokens", "65,536 tokens*time*"),
-        ("the same, peak memory", "", "65,536 tokens*memory"),
+        ("JAX, 65,536 tokens, peak memory", "", "65,536 tokens*memory"),
         ("`token_log_probs`, 4,096 tokens, vocabulary of 50,000", "forming all logits",
          "*token_log_probs: time*"),
         ("the same, peak memory", "forming all logits", "*token_log_probs: peak*"),
+    ],
+    "On several devices": [
+        ("Attention on a row of 65,536 tokens with 8 heads: the memory of each of 4 devices",
+         "one device", "a row of*8 for keys*of 4 devices*"),
+        ("the same with one head of keys", "one device", "a row of*1 for keys*of 4 devices*"),
     ],
     "In bfloat16, with new lengths at every step": [
         ("torch attention, chat lengths", "the fastest bare kernel", "torch attention*chat*"),
@@ -103,8 +107,8 @@ _TABLES = {
     ],
     "Preparing data": [
         ("`bin_pack`, a million lengths", "seqpacker on all cores", "*against seqpacker on all*"),
-        ("`PackedBatches`, an epoch of 10,000 examples", "Grain's packing, with 16 open rows",
-         "PackedBatches*against Grain, 16 bins"),
+        ("`PackedBatches` in order 2, an epoch of 10,000 examples",
+         "Grain's packing, with 16 open rows", "PackedBatches*version 2*against Grain, 16 bins"),
         ("`pack_sequences`, 64 lists of up to 512 ids", "padding them with NumPy",
          "pack_sequences*any lengths*"),
         ("`FlatteningCollator`, 64 examples", "transformers' `DataCollatorWithFlattening`",
