@@ -28,7 +28,7 @@ _TABLES = {
         (f"{_STEP}, 30% real", "the padded step", "training step*30% real: packed*"),
         ("the same with no padding", "the padded step", "training step*100% real: packed*"),
         ("SmolLM2-135M in Flax, a step of `make example` on 8 chats", "the padded step",
-         "SmolLM2-135M in Flax, 8 x*"),
+         "SmolLM2-135M in Flax, 8 x*one axis"),
         ("8 such steps", "batches sorted by length, then padded", "SmolLM2-135M in Flax, 8 steps*"),
         ("Flax vision tower and decoder, 4 layers of width 256, 12 examples with ragged images",
          "images and text both padded", "vision-language step*"),

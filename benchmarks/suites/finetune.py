@@ -1,5 +1,6 @@
 """The fine-tuning example's own step: SmolLM2-135M in Flax, with AdamW, on real text"""
 
+import functools
 from collections.abc import Iterator
 
 import jax
@@ -31,13 +32,13 @@ def run(device: str) -> Iterator[Figure]:
             for x in stacked
         ]
 
-    def raced(work: str, rival: str, padded: list[dict], pack, goal: float) -> Figure:
-        contenders = {
-            rival: lambda: steps(padded, _padded_losses),
-            PACKED: lambda: steps(pack(), finetune.token_losses),
-        }
+    def in_one_axis(padded: list[dict]):
+        return functools.partial(steps, list(map(_in_one_axis, padded)), finetune.token_losses)
+
+    def raced(work: str, rivals: dict, pack, goal: float) -> Iterator[Figure]:
+        contenders = rivals | {PACKED: lambda: steps(pack(), finetune.token_losses)}
         timed = race(work, contenders, view=_mean_loss, tolerance=1e-4, min_rounds=3)
-        return timed.speedup(PACKED, rival, at_least=goal)
+        return (timed.speedup(PACKED, rival, at_least=goal) for rival in rivals)
 
     found = finetune.conversations(transformers.AutoTokenizer.from_pretrained(NAME))
     found = [x for x in found if _length(x) <= LONGEST]
@@ -48,10 +49,12 @@ def run(device: str) -> Iterator[Figure]:
     batch = sorted(_in_batches(examples), key=_share_of_real_tokens)[STEPS // 2]
     padded, share = _padded(batch, 1), _share_of_real_tokens(batch)
     capacity = round_up(sum(map(_length, batch)), 8)
-    yield raced(
+    yield from raced(
         f"SmolLM2-135M in Flax, {ROWS} x {padded['labels'].shape[1]}, {share:.0%} real",
-        "the padded step",
-        [padded],
+        {
+            "the padded step": functools.partial(steps, [padded], _padded_losses),
+            "the padded step in one axis": in_one_axis([padded]),
+        },
         lambda: [pack_sequences(batch, buckets=capacity, max_segments=ROWS)],
         1 / share,
     )
@@ -59,10 +62,9 @@ def run(device: str) -> Iterator[Figure]:
     padded = [_padded(batch, ROUNDING) for batch in _in_batches(by_length)]
     share = tokens / sum(batch["labels"].size for batch in padded)
     capacity = round_up(tokens // STEPS + 4, 8)
-    yield raced(
+    yield from raced(
         f"SmolLM2-135M in Flax, {STEPS} steps, {share:.0%} real after sorting",
-        f"length-sorted padding, widths rounded to {ROUNDING}",
-        padded,
+        {f"length-sorted padding in one axis, widths rounded to {ROUNDING}": in_one_axis(padded)},
         lambda: PackedBatches(examples, buckets=capacity, order_version=2),
         1.15,
     )
@@ -84,6 +86,12 @@ def _padded(examples: list[dict], rounding: int) -> dict[str, np.ndarray]:
     }
     is_real = np.arange(width) < np.c_[list(map(_length, examples))]
     return batch | {"segment_ids": np.int32(is_real), "positions": np.arange(width)[None]}
+
+
+def _in_one_axis(padded: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+    """Each padded row as a segment. On a CPU, XLA is much slower with a batch axis."""
+    rows, columns = np.indices(padded["labels"].shape, np.int32)
+    return jax.tree.map(np.ravel, padded | {"segment_ids": rows + 1, "positions": columns})
 
 
 def _length(example: dict) -> int:
