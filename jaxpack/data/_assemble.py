@@ -6,6 +6,7 @@ import numpy as np
 
 from jaxpack._core.sizes import round_up
 from jaxpack.data._dtypes import Dtypes
+from jaxpack.data._examples import MASK, refuse_padded
 from jaxpack.data._fields import Places, Segment, is_scalar, per_example, per_token, spread, write
 from jaxpack.data._images import image_fields, image_keys
 from jaxpack.data._options import Options
@@ -50,7 +51,7 @@ def assemble(
             batch[name] = write(name, arrays, with_tokens, spans, shape, options, dtypes)
     for name, size in zip(options.images, image_capacities, strict=True):
         batch |= image_fields(name, rows, size, options, specimen, dtypes)
-    if "attention_mask" in names:
+    if MASK in names:
         _refuse_padding(batch)
     return batch if options.rows else {name: array[0, ...] for name, array in batch.items()}
 
@@ -102,10 +103,7 @@ def _field_names(
 
 
 def _refuse_padding(batch: Batch) -> None:
-    mask, segment_ids = batch["attention_mask"], batch["segment_ids"]
+    mask, segment_ids = batch[MASK], batch["segment_ids"]
     if mask.shape == segment_ids.shape and (padding := (mask == 0) & (segment_ids > 0)).any():
         row, slot = np.argwhere(padding)[0]
-        raise ValueError(
-            f"example {batch['example_ids'][row, segment_ids[row, slot] - 1]} has zeros in its "
-            "attention_mask, so its padding would be packed as tokens. Tokenize without padding."
-        )
+        refuse_padded(batch["example_ids"][row, segment_ids[row, slot] - 1])

@@ -17,7 +17,7 @@ from jaxpack._core.buckets import Buckets
 from jaxpack._core.fills import Fill
 from jaxpack._core.sizes import static_int
 from jaxpack.data._assemble import Batch, assemble
-from jaxpack.data._epochs import Epoch, Plan, plan_epoch, plan_rows
+from jaxpack.data._epochs import Epoch, plan_epoch, plan_rows
 from jaxpack.data._examples import Examples, Source, sizes_of
 from jaxpack.data._fields import Segment
 from jaxpack.data._lengths import ranges
@@ -191,12 +191,6 @@ class PackedBatches(Sequence[Batch]):
 
     def __getstate__(self) -> dict[str, Any]:
         return {**self.__dict__, "_epochs": {}}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        self.__dict__.update(state)
-        if "_plan" not in state:
-            # The first release pickled the parts of the plan, and its finished counts.
-            self._plan, self._epochs = Plan(state["_rows"], state["_sorted"], state["_kinds"]), {}
 
     def __repr__(self) -> str:
         """All that decides the order, and no more. Grain's checkpoints store and compare this."""

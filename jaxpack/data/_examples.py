@@ -4,7 +4,7 @@ import copy
 from array import array as typed_list
 from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping
 from functools import cached_property
-from typing import Any, Protocol
+from typing import Any, NoReturn, Protocol
 
 import numpy as np
 
@@ -14,6 +14,7 @@ from jaxpack.data._lengths import as_lengths
 from jaxpack.data._options import Options
 
 Record = Mapping[str, Any]
+MASK = "attention_mask"
 
 
 class Examples(Protocol):
@@ -28,7 +29,7 @@ class Source:
 
     def __init__(self, examples: Examples, options: Options) -> None:
         if options.kept is not None:
-            examples = _tables.only_columns(examples, options.kept)
+            examples = _tables.only_columns(examples, options.kept, MASK)
         self.examples, self.options, self.dtypes = examples, options, Dtypes()
         self._integers = _tables.integer_columns(examples)
         self._lengths: np.ndarray | None = None
@@ -142,7 +143,19 @@ def as_record(example: object, number: int, options: Options) -> Record:
             field_of(record, name, number)
     if options.kept is None:
         return record
+    mask = as_numbers(record[MASK]) if MASK in record and MASK not in options.kept else None
+    if mask is not None and not mask.all():
+        is_of_tokens = mask.shape == np.shape(record[options.tokens])[: mask.ndim]
+        if is_of_tokens:
+            refuse_padded(number)
     return {name: record[name] for name in record if name in options.kept}
+
+
+def refuse_padded(example: int) -> NoReturn:
+    raise ValueError(
+        f"example {example} has zeros in its attention_mask, so its padding would be packed as "
+        "tokens. Tokenize without padding."
+    )
 
 
 def _unnamed(example: object, options: Options) -> Record:
@@ -195,13 +208,13 @@ def tokens_are_rows(record: Record, options: Options) -> bool:
 
 def without_batch_axis(record: Record, options: Options) -> Record:
     shape = np.shape(record[options.tokens])
-    whole = {*options.per_example, *options.spread, *options.images}.difference(options.targets)
+    whole = {*options.per_example, *options.images}.difference(options.targets)
 
     def opened(name: str, value: object) -> object:
         if name in whole or _length(value) != 1 or (array := as_numbers(value)) is None:
             return value
         has_axis = array.ndim > 1 if name in options.targets else array.shape[:2] == shape
-        return array[0] if has_axis else value
+        return array[0] if has_axis or name in options.spread else value
 
     return {name: opened(name, value) for name, value in record.items()}
 
@@ -241,7 +254,7 @@ def field_of(record: Record, name: str, example: int) -> Any:
     except KeyError:
         raise ValueError(
             f"example {example} has no field {name!r}, only {list(record)}. "
-            "Check the names given as tokens=, images=, targets=, groups= and fields=."
+            "Check the names given as tokens=, images=, targets=, groups=, fill= and fields=."
         ) from None
 
 

@@ -24,8 +24,6 @@ DEFAULT_ORDER: int = _Default(1)
 
 @dataclasses.dataclass
 class Options:
-    """A pickle may lack the newer attributes, which then have the defaults of the class."""
-
     buckets: Any
     rows: int | None = None
     rank: int = 0
@@ -93,9 +91,15 @@ class Options:
                 f"spread names {taken}, and so does tokens, images or targets. "
                 "Spread only fields that have one value for each example."
             )
+        if self.spread and self.targets:
+            raise ValueError(
+                "spread cannot go with targets, since an example then has several sequences. Leave "
+                "the value per example, and index it with the segment ids of one of them, minus 1."
+            )
         self.per_example = tuple(name for name in self.per_example if name not in self.spread)
         if self.fields.keep is not None:
             named = [self.tokens, *self.per_example, *self.images, *self.spread, self.group_field]
+            named += self.fill if isinstance(self.fill, Mapping) else ()
             self.kept = tuple(dict.fromkeys([*self.fields.keep, *filter(None, named)]))
 
     def _check_order(self) -> None:

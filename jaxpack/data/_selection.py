@@ -14,10 +14,11 @@ class Fields:
     array([0.5, 0.5, 0. ])
 
     Attributes:
-        keep: The fields to keep, or None for all. The others are never converted or checked. Those
-            named in `spread`, `tokens`, `per_example`, `images`, `targets` or `groups` are kept too.
+        keep: The fields to keep, or None for all. Those that `spread` or another argument names
+            are kept too. The rest are never converted, but zeros in an `attention_mask` are still
+            an error.
         spread: Fields with one value for each example, which every token of the example gets. In a
-            batch they are `(capacity, ...)`, with `fill` on filler.
+            batch they are `(capacity, ...)`, with `fill` on filler. This cannot go with `targets`.
 
     Raises:
         TypeError: if either holds anything but names.

@@ -65,11 +65,11 @@ def is_arrow_column(examples: Any, name: str) -> bool:
     )
 
 
-def only_columns(examples: Any, names: Collection[str]) -> Any:
+def only_columns(examples: Any, names: Collection[str], optional: str) -> Any:
     """A Hugging Face dataset that reads no other columns. Anything else is returned as it is."""
     if not all(is_arrow_column(examples, name) for name in names):
         return examples
-    return examples.select_columns([name for name in examples.column_names if name in names])
+    return examples.select_columns([x for x in examples.column_names if x in (*names, optional)])
 
 
 def arrow_lengths(examples: Any, name: str) -> np.ndarray:

@@ -2,14 +2,12 @@
 
 import hashlib
 import json
-import pickle
-from pathlib import Path
 
 import pytest
 
 from jaxpack.data import PackedBatches
 from jaxpack.data._steps import permutation
-from tests.jaxpack.data.examples import assert_same_batches, ids_of, skewed_lengths
+from tests.jaxpack.data.examples import ids_of, skewed_lengths
 from tests.processes import output_of
 
 
@@ -105,14 +103,6 @@ def digest_of(options):
 def test_every_path_keeps_its_order(case):
     assert digest_of(CASES[case]) == DIGESTS[case]
     assert digest_of(CASES[case] | {"order_version": 2}) == SECOND_DIGESTS[case]
-
-
-def test_a_pickle_of_the_first_release_gives_its_batches():
-    stored = pickle.loads(Path(__file__).with_name("first_release.pickle").read_bytes())
-    examples = [{"input_ids": [1] * n, "reward": n / 2} for n in (3, 5, 3, 2, 7, 3, 1, 2)]
-    made = PackedBatches(examples, buckets=[4, 8], seed=1, num_epochs=2, order_version=1)[1:]
-    assert_same_batches(pickle.loads(pickle.dumps(stored)), made)
-    assert (repr(stored), stored.counts) == (repr(made), made.counts)
 
 
 def test_only_a_run_that_gets_version_1_by_default_is_told_and_only_once():

@@ -57,10 +57,33 @@ def test_each_piece_of_a_split_example_gets_the_value():
     assert [batch["advantage"].tolist() for batch in batches] == [[1, 1], [1, -0.5]]
 
 
+def test_a_spread_value_loses_its_batch_axis_with_the_tokens(pack):
+    examples = [{"input_ids": np.array([[1, 2]]), "advantage": np.array([0.5])}]
+    batch = pack(examples, fields=Fields(spread=["advantage"]))
+    assert batch["advantage"].tolist() == [0.5, 0.5, 0, 0, 0, 0]
+
+
+def test_a_value_is_not_spread_over_a_source_when_the_loss_is_on_the_target(pack):
+    with pytest.raises(ValueError, match="spread cannot go with targets"):
+        pack(CHATS, targets={"labels": 6}, fields=Fields([], spread=["advantage"]))
+
+
+@pytest.mark.parametrize("table", [list, datasets.Dataset.from_list])
+@pytest.mark.parametrize("shaped", [list, lambda values: [values]])
+def test_padding_is_refused_though_its_mask_is_left_out(pack, table, shaped):
+    examples = [
+        {"input_ids": shaped([5, 6, 0]), "attention_mask": shaped([1, 1, last])} for last in (1, 0)
+    ]
+    assert pack(table(examples[:1]), fields=[]).keys() == {"input_ids"} | WRITTEN
+    with pytest.raises(ValueError, match="example 1 has zeros in its attention_mask"):
+        pack(table(examples), fields=[])
+
+
 def test_fields_that_other_arguments_name_are_kept(pack):
     examples = [CHATS[0] | {"pixels": [[1.0]]}, CHATS[1]]
     batch = pack(examples, fields=[], images={"pixels": 2}, targets={"labels": 4})
     assert batch["num_pixels"] == 1 and batch["labels"].tolist() == [4, 5, 6, 8]
+    assert pack(CHATS, fields=[], fill={"advantage": 9})["advantage"].tolist() == [1, -0.5, 9]
 
 
 @pytest.mark.parametrize("table", [list, datasets.Dataset.from_list])
