@@ -66,8 +66,10 @@ def mix(rows: Bins, sizes: np.ndarray, room: np.ndarray, *key: int) -> Bins:
         # Six trades for each row mix the lengths. A small set makes more, so that no row recurs.
         wanted = max(6 * len(block), 2048)
         for turn in range(rounds):
-            wanted -= _trade(in_block, own_sizes, own_room, *key, number, turn)
-            if wanted <= 0:
+            trades, freed = _trade(in_block, own_sizes, own_room, *key, number, turn)
+            # Uniform rows are slow to end, so the trading goes on for as long as some do.
+            wanted = max(wanted - trades, 2 * len(block) if freed else 0)
+            if not wanted:
                 break
         owners[places] = block[in_block]
     offsets = int64_offsets(np.bincount(owners, minlength=len(held)))
@@ -91,8 +93,8 @@ def _shuffled_by(rows: np.ndarray, *key: int | str) -> np.ndarray:
     return np.sort(keys) & (2**index_bits - 1)
 
 
-def _trade(owners: np.ndarray, sizes: np.ndarray, room: np.ndarray, *key: int) -> int:
-    """One round, which changes each unit's row in `owners`. Returns the number of trades.
+def _trade(owners: np.ndarray, sizes: np.ndarray, room: np.ndarray, *key: int) -> tuple[int, bool]:
+    """One round, which changes `owners`. Counts its trades, and says if any ended a uniform row.
 
     The rows are lined up at random, each with its units in random order, and row `p` of the first
     half is paired with row `p` of the second. They swap their leading units, up to a cut in each.
@@ -128,6 +130,26 @@ def _trade(owners: np.ndarray, sizes: np.ndarray, room: np.ndarray, *key: int) -
     at = ways.searchsorted(way, "right") - 1
     givers = np.append(traders, traders + half)
     given = np.append(cut[at], low[at] + way - ways[at]) - starts[givers]
+    freed = _uniform_rows_ended(sizes[0][units], starts[givers], given, held[givers])
+    given *= np.tile(freed >= 0, 2)
     takers = line[np.append(traders + half, traders)]
     owners[units[ranges(starts[givers], given)]] = takers.repeat(given)
-    return len(traders)
+    return int((freed >= 0).sum()), bool((freed > 0).any())
+
+
+def _uniform_rows_ended(
+    slots: np.ndarray, starts: np.ndarray, given: np.ndarray, held: np.ndarray
+) -> np.ndarray:
+    """By how many each pair's trade would lower its uniform rows, which repeat one length.
+
+    Truncation gives many units one length, which tends to divide the capacity. They fit each other
+    so well that they would gather in such rows, so no trade may raise their number.
+    """
+    powers = np.stack([np.arange(len(slots) + 1), int64_offsets(slots), int64_offsets(slots**2)])
+    whole, leading = (powers[:, starts + n] - powers[:, starts] for n in (held, given))
+    traded = whole - leading + np.roll(leading, len(starts) // 2, axis=1)
+    before, after = (
+        ((n > 1) & (n * squares == total**2)).reshape(2, -1).sum(0)
+        for n, total, squares in (whole, traded)
+    )
+    return before - after

@@ -1,6 +1,7 @@
 """Version 2 mixes as a shuffle does, and `shuffle=False` not at all."""
 
 import itertools
+from functools import partial
 
 import numpy as np
 import pytest
@@ -32,6 +33,15 @@ def test_rows_are_full_mixed_and_new_in_each_epoch(name):
     assert mixing.variance_within(rows, lengths) >= 0.8
     assert mixing.weight_of_long(rows, lengths) < 2.5
     assert mixing.recurring(mixing.with_company(rows), later) < 0.01
+
+
+@pytest.mark.parametrize("pack", [PackedBatches, partial(pack_stream, max_segments=64)])
+def test_truncated_examples_do_not_gather_in_rows_of_their_own(pack):
+    """Two in five have 512 tokens, and four of those fill a row exactly."""
+    lengths = np.minimum(mixing.log_normal(5000) * 8 // 5, 512)
+    rows = mixing.rows_of(pack(mixing.examples_of(lengths), buckets=2048, order_version=2))
+    assert np.mean([(lengths[row] == 512).all() for row in rows]) < 0.1
+    assert mixing.variance_within(rows, lengths) >= 0.8
 
 
 @by_name

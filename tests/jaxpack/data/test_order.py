@@ -75,16 +75,16 @@ DIGESTS = {
 
 SECOND_DIGESTS = {
     "plain": "adef173eb22c9ca1",
-    "ranks": "cb24a3e9fcebcbab",
-    "aligned": "de6be78cf6493b8a",
-    "few segments": "61634a6a7ec05421",
+    "ranks": "0e7ea1e39cb969b0",
+    "aligned": "d5095dc1725087e9",
+    "few segments": "d6c0eecce4caaff4",
     "some segments": "b86a7cd57b677dc2",
-    "groups": "0a4899f5732eb40f",
-    "limited groups": "831ec6fa8c184c7f",
-    "images": "0292aceb4cb57ef9",
-    "split": "fff7d61ed77f7f89",
-    "dropped": "daa5020d029c1341",
-    "one example a row": "d529f1b6465aaa50",
+    "groups": "006e0d317c429b10",
+    "limited groups": "2c47f445c72b6aa4",
+    "images": "da5b541d1d416995",
+    "split": "2e50c2402d29e40b",
+    "dropped": "a12dc04f21e3485b",
+    "one example a row": "eedd03979179cc66",
 }
 
 
