@@ -16,8 +16,10 @@ from jaxpack._jax.planner import plan
 
 __all__ = ["assert_packed_matches_padded"]
 
-# A gradient that should be 0 is all rounding, so each array also gets this share of the largest.
+# A gradient that should be 0 is all rounding, so each also gets this share of the largest.
 _SHARED_SLACK = 0.01
+# Models suppress a logit with -1e4 or less, which must not widen the error allowed to the others.
+_SUPPRESSED = -1e3
 
 
 def assert_packed_matches_padded(
@@ -55,14 +57,18 @@ def assert_packed_matches_padded(
         mask: `(batch, seq_len)`, bool or 0/1, with tokens in at least two rows.
         capacity: the buffer's length. Give the one that you train with. By default it has as many
             slots as the padded batch.
-        tolerance: the error allowed, as a share of each array's largest value. Matrix products run
-            in full precision. For bfloat16, try 0.05.
+        tolerance: the error allowed, as a share of each array's largest size. An output below
+            -1000, such as a suppressed logit, counts only for itself. Matrix products run in full
+            precision. For bfloat16, try 0.05.
 
     Raises:
-        AssertionError: if an output or a gradient differs, or is not finite.
+        AssertionError: if an output or a gradient differs, or is not finite. An output may be
+            `-inf` on both sides.
         ValueError: if the mask has fewer than two sequences, or does not fit `capacity`, or the
-            model has no float output.
+            model has no float parameter or output.
+        RuntimeError: if chex's assertions are disabled.
     """
+    _refuse_a_check_that_cannot_fail(model, inputs)
     layout = plan(mask, capacity=np.size(mask) if capacity is None else capacity)
     if np.count_nonzero(layout.seqlens) < 2:
         raise ValueError("the mask must have tokens in two rows, or no sequence can see another.")
@@ -75,7 +81,20 @@ def assert_packed_matches_padded(
             call = _on_the_grid(packed, layout, shift, expected["outputs"])
             for name, got in _results(call, arguments).items():
                 what = f"packed {name}, with the sequences at the {place} of the buffer"
-                _assert_close(got, expected[name], tolerance, what)
+                _assert_close(got, expected[name], tolerance, what, are_outputs=name == "outputs")
+
+
+def _refuse_a_check_that_cannot_fail(model: PyTree, inputs: PyTree) -> None:
+    if not any(map(_is_float, jax.tree.leaves(model) or jax.tree.leaves(inputs))):
+        raise ValueError(
+            "model holds no float array that JAX can see, so no gradient would be compared. Pass "
+            "the parameters as model, for example the state that nnx.split gives."
+        )
+    try:
+        chex.assert_equal(0, 1)
+    except AssertionError:
+        return
+    raise RuntimeError("chex's assertions are disabled. Call chex.enable_asserts() first.")
 
 
 def _is_float(x: object) -> bool:
@@ -99,7 +118,8 @@ def _on_the_grid(
     def restored(x: Array, like: Array) -> Array:
         is_per_token = like.shape[:2] == (layout.batch, layout.seq_len)
         wanted = (layout.capacity, *like.shape[2:]) if is_per_token else like.shape
-        chex.assert_shape(x, wanted, custom_message="An output of packed has the wrong shape.")
+        why = " Its padded one starts with (batch, seq_len), so it is per token." * is_per_token
+        chex.assert_shape(x, wanted, custom_message=f"A packed output has the wrong shape.{why}")
         return unpack(jnp.roll(x, -shift, 0), layout) if is_per_token else jnp.asarray(x)
 
     def call(model: PyTree, inputs: PyTree) -> PyTree:
@@ -133,14 +153,20 @@ def _results(function: Callable[..., PyTree], arguments: tuple[PyTree, PyTree]) 
     return {"outputs": outputs, "gradients": gradients}
 
 
-def _assert_close(got: PyTree, expected: PyTree, tolerance: float, what: str) -> None:
-    chex.assert_tree_all_finite(expected, custom_message="The padded model is at fault.")
-    sizes = [float(abs(x).max(initial=0)) * _is_float(x) for x in jax.tree.leaves(expected)]
+def _assert_close(
+    got: PyTree, expected: PyTree, tolerance: float, what: str, *, are_outputs: bool
+) -> None:
+    floats = [np.asarray(x, np.float64) * _is_float(x) for x in jax.tree.leaves(expected)]
+    if are_outputs:
+        floats = [np.where(x < _SUPPRESSED, 0, x) for x in floats]
+    chex.assert_tree_all_finite(floats, custom_message="The padded model is at fault.")
+    sizes = [float(abs(x).max(initial=0)) for x in floats]
+    slack = 0 if are_outputs else _SHARED_SLACK * max(sizes)
     found = zip(jax.tree.leaves_with_path(got), jax.tree.leaves(expected), sizes, strict=True)
     for (path, ours), theirs, size in found:
         chex.assert_trees_all_close(
             *(np.asarray(x, np.float64) for x in (ours, theirs)),
-            rtol=0,
-            atol=tolerance * (size + _SHARED_SLACK * max(sizes)) * _is_float(theirs),
+            rtol=tolerance * _is_float(theirs),
+            atol=tolerance * (size + slack) * _is_float(theirs),
             custom_message=f"The {what}, differ from the padded{jax.tree_util.keystr(path)}.",
         )

@@ -116,8 +116,9 @@ class _Sums(NamedTuple):
 
     def under(self, top: Array) -> "_Sums":
         gap = self.top - top
-        moment = None if self.moment is None else (self.moment + self.total * gap) * jnp.exp(gap)
-        return _Sums(top, self.chosen, self.total * jnp.exp(gap), moment)
+        total = self.total * jnp.exp(gap)
+        moment = None if self.moment is None else self.moment * jnp.exp(gap) + _times(total, gap)
+        return _Sums(top, self.chosen, total, moment)
 
 
 def _times(weights: Array, logs: Array) -> Array:

@@ -37,9 +37,13 @@ def split_like_rows(mask: AnyArray, packed: AnyArray) -> AnyArray:
         return packed
     # Only the compiler knows an automatic sharding, and it copies one only between equal shapes.
     parts = math.gcd(len(mask), len(packed))
-    by_part = packed.reshape(parts, -1)
-    like_rows = jnp.broadcast_to(mask.reshape(parts, -1).any(1, keepdims=True), by_part.shape)
-    return shard_alike(by_part, like_rows)[0].reshape(packed.shape)
+    # Under `vmap` over an explicit axis, JAX cannot tell how some of these reshapes are sharded.
+    whole = NamedSharding(mesh, PartitionSpec()) if mesh.explicit_axes else None
+    by_part, rows_by_part = (
+        jnp.reshape(x, (parts, -1), out_sharding=whole) for x in (packed, mask)
+    )
+    like_rows = jnp.broadcast_to(rows_by_part.any(1, keepdims=True), by_part.shape)
+    return shard_alike(by_part, like_rows)[0].reshape(packed.shape, out_sharding=whole)
 
 
 def with_faults_marked(embeddings: AnyArray, mask: AnyArray, layout: Layout[Array]) -> Array:

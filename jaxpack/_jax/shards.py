@@ -16,7 +16,7 @@ from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Array
 
 from jaxpack._core.arrays import HasShape
-from jaxpack._jax.arrays import Arrays
+from jaxpack._jax.arrays import Arrays, vary_together
 from jaxpack._jax.partitioned import where_partitioned
 
 MeshAxes = tuple[str, ...]
@@ -80,12 +80,15 @@ def _on_explicit_shards(
         mesh=mesh,
         in_specs=ins,
         out_specs=outs,
-        axis_names=set(mesh.explicit_axes),
+        # An axis that no spec names may belong to a `vmap` around this.
+        axis_names={axis for spec in specs for axis in jax.tree.leaves(tuple(spec))},
         check_vma=False,
     )(*jax.sharding.reshard(arrays, tuple(NamedSharding(mesh, spec) for spec in ins)))
+    # Unchecked, they have lost the axes over which they vary in a caller's own `shard_map`.
+    varying = vary_together(*results, *arrays)[: len(results)]
     return tuple(
         jax.sharding.reshard(x, NamedSharding(mesh, PartitionSpec(*specs[i][: x.ndim])))
-        for x, i in zip(results, split.like, strict=True)
+        for x, i in zip(varying, split.like, strict=True)
     )
 
 
@@ -121,6 +124,8 @@ def _on_automatic_shards(split: Split, arrays: Arrays) -> Arrays:
 
 def _spec_in(mesh: Mesh, array: jax.ShapeDtypeStruct) -> list[list[str]]:
     """For each axis of the array, the mesh axes that move its slice, the farthest first."""
+    if array.sharding is None:  # GSPMD asks before it has placed every operand.
+        return []
     slices = array.sharding.devices_indices_map((mesh.size,) * array.ndim)
     steps = np.eye(mesh.devices.ndim, dtype=int)
     moved = {name: slices[mesh.devices[*x]] for name, x in zip(mesh.axis_names, steps, strict=True)}

@@ -1,5 +1,6 @@
 """`jax.nn.dot_product_attention`, run packed."""
 
+from collections.abc import Iterable
 from typing import Any, Literal
 
 import jax
@@ -29,8 +30,8 @@ def dot_product_attention(
 ) -> Any:
     """`jax.nn.dot_product_attention`, which runs packed if the mask is a `SegmentMask`.
 
-    A key is then seen only if both the mask and the other arguments allow it. With any other mask,
-    this calls JAX's own function.
+    A key is then seen only if both the mask and the other arguments allow it, except that the
+    tokens of a block always see each other. With any other mask, this calls JAX's own function.
 
     >>> v = jnp.array([2.0, 4.0, 10.0, 20.0]).reshape(4, 1, 1)
     >>> mask = SegmentMask(jnp.array([1, 1, 2, 2]))
@@ -74,6 +75,8 @@ def dot_product_attention(
                 f"{name} cannot be used with a SegmentMask. Leave it out, or pass the dense "
                 "mask=jaxpack.segment_mask(segment_ids)."
             )
+    if scale is not None and is_traced(scale):
+        query, scale = (jnp.asarray(query) * scale).astype(jnp.result_type(query)), 1.0
     return segment_attention(
         query,
         key,
@@ -91,7 +94,7 @@ def dot_product_attention(
 
 
 def _narrower(window: Window | None, size: Any) -> Window | None:
-    if size is None:
+    if size is None or not isinstance(window, Iterable | None):
         return window
     sides = tuple(size) if isinstance(size, tuple | list) else (size, size)
     if window is None:

@@ -1,5 +1,6 @@
 """`assert_packed_matches_padded` passes right models, and catches the usual mistakes of a port."""
 
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -108,6 +109,34 @@ def test_float_inputs_and_outputs_of_every_kind():
     assert_packed_matches_padded(padded, packed, *arguments)
     with pytest.raises(AssertionError, match=r"gradients.*inputs\['x'\]"):
         assert_packed_matches_padded(padded, detached, *arguments)
+
+
+@pytest.mark.parametrize("suppressed", [-1e4, -1e9, -np.inf])
+def test_a_large_value_hides_no_error_beside_it(suppressed):
+    def check(error):
+        def logits(x):
+            return x.at[..., 0].set(suppressed), jnp.float32(1e9)
+
+        calls = lambda *x: logits(padded(*x)), lambda *x: logits(packed(*x) + error)
+        assert_packed_matches_padded(*calls, MODEL, IDS, MASK)
+
+    check(0)
+    with pytest.raises(AssertionError, match="packed outputs"):
+        check(0.01)
+
+
+@pytest.mark.parametrize("model", [None, object()])
+def test_parameters_that_jax_cannot_see_are_refused(model):
+    calls = lambda _, *x: padded(MODEL, *x), lambda _, *x: packed(MODEL, *x)
+    with pytest.raises(ValueError, match="no gradient would be compared"):
+        assert_packed_matches_padded(*calls, model, IDS, MASK)
+
+
+def test_disabled_assertions_are_refused(request):
+    request.addfinalizer(chex.enable_asserts)
+    chex.disable_asserts()
+    with pytest.raises(RuntimeError, match="enable_asserts"):
+        assert_packed_matches_padded(padded, packed, MODEL, IDS, MASK)
 
 
 def test_nan_on_both_sides_is_no_match():

@@ -68,6 +68,23 @@ def test_the_devices_share_the_work_if_they_can_share_the_slots(kind, capacity):
     assert (meshes.operations(program) < 0.3 * meshes.operations(alone)) == (capacity == 296)
 
 
+@pytest.mark.parametrize("other", [jax.sharding.AxisType.Auto, jax.sharding.AxisType.Explicit])
+def test_under_vmap_over_an_explicit_axis(other):
+    def pooled(packed):
+        ids, segment_ids = packed["input_ids"], packed["segment_ids"]
+        return jaxpack.segment_pool(1.0 * ids, segment_ids, num_segments=8, check=False)
+
+    def run(ids):
+        columns = [{"input_ids": ids, "attention_mask": ids > 0}]
+        return jaxpack.embed_columns_packed(pooled, columns, capacity=12, check=False)[0]
+
+    mesh = jax.make_mesh((4, 2), ("rows", "other"), (jax.sharding.AxisType.Explicit, other))
+    ids = np.arange(1, 33).reshape(4, 8, 1) * (np.arange(4) == 0)
+    with within(mesh):
+        got = jax.jit(jax.vmap(run))(*meshes.placed(mesh, [ids], [P("rows")]))
+    np.testing.assert_array_equal(got, ids[..., 0])
+
+
 @axis_types
 def test_the_sequences_that_did_not_fit_are_nan(kind):
     got, expected = (np.concatenate(on_four(kind, embed, size)[1]) for size in (264, 296))

@@ -145,6 +145,38 @@ def test_under_vmap(kind):
     assert meshes.collectives(program) == {"all-reduce": 1}
 
 
+@pytest.mark.parametrize("mapped", ["vmap", "shard_map"])
+@pytest.mark.parametrize("layout", [(TWO, P("a", "b"), P()), (TWO, P("a"), P(None, "b"))], ids=str)
+def test_with_the_rows_mapped_and_another_explicit_axis_split(mapped, layout):
+    @with_gradients
+    def by_row(hidden, labels, kernel):
+        if mapped == "vmap":
+            return jax.vmap(ours, (0, None, 0))(hidden, kernel, labels)
+        specs = {"in_specs": (P("a"), P(), P("a")), "out_specs": P("a"), "axis_names": {"a"}}
+        return jax.shard_map(ours, **specs)(hidden, kernel, labels)
+
+    _, got = compiled(by_row, AxisType.Explicit, layout)
+    chex.assert_trees_all_close(got, on_one_device()(LABELS, HIDDEN, KERNEL), atol=1e-4)
+
+
+@pytest.mark.parametrize("name", ["rows", "rows and vocabulary"])
+def test_under_the_older_partitioner(name, request):
+    request.addfinalizer(lambda: jax.config.update("jax_use_shardy_partitioner", True))
+    expected = on_one_device()(LABELS, HIDDEN, KERNEL)
+    jax.config.update("jax_use_shardy_partitioner", False)
+    _, got = compiled(chunked, AxisType.Auto, LAYOUTS[name])
+    chex.assert_trees_all_close(got, expected, atol=1e-4)
+
+
+@axis_types
+@pytest.mark.parametrize("lowest", [-1e30, np.finfo(np.float32).min, -np.inf])
+def test_the_entropy_where_a_bias_hides_whole_chunks_and_shards(kind, lowest):
+    bias = np.where(np.arange(VOCABULARY) < VOCABULARY - 16, lowest, 0).astype(np.float32)
+    (kernel,) = placed(mesh_of(kind, a=4), [0 * KERNEL], [P(None, "a")])
+    _, entropy = ours(HIDDEN[0, :1], kernel, [VOCABULARY - 1], bias=bias, entropy=True)
+    np.testing.assert_allclose(entropy, np.log(16), rtol=1e-6)
+
+
 def test_a_second_derivative():
     def curvature(hidden, kernel):
         slope = jax.grad(lambda x: ours(x, kernel, LABELS).sum())

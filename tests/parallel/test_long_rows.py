@@ -87,8 +87,16 @@ def test_rows_tokens_and_heads_at_once(kind, key_heads):
 @pytest.mark.parametrize("sharded", ["q", "k", "i"])
 def test_only_some_arrays_are_sharded(kind, sharded):
     specs = [P("tokens") if name == sharded else P() for name in "qkki"]
-    function = functools.partial(with_gradients, dict)
+    function = functools.partial(with_gradients, lambda: {"sinks": jnp.arange(8.0)})
     assert_as_on_one_device(function, mesh_of(kind, tokens=4), (*inputs(2), IDS), specs)
+
+
+@axis_types
+@pytest.mark.parametrize("spec", [P("rows", "other"), P("rows", None, "other")], ids=str)
+def test_rows_under_vmap_with_tokens_or_heads_split(kind, spec):
+    mesh, ids = mesh_of(kind, rows=2, other=2), np.stack([IDS, IDS[::-1]])
+    function = jax.vmap(functools.partial(with_gradients, dict))
+    assert_as_on_one_device(function, mesh, (*inputs(2, ids.shape), ids), [spec] * 3 + [P("rows")])
 
 
 def test_query_heads_on_more_devices_than_there_are_key_heads():

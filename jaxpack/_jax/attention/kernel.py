@@ -82,9 +82,9 @@ def _backward(
     gradients = Inputs(dq, dk, dv, jax.tree.map(lambda _: None, inputs.sight))
     if sinks is None:
         return gradients, None
-    d_totals = (out.astype(sinks.dtype) * d_out.astype(sinks.dtype)).sum(-1)
-    is_real = inputs.sight.ids[..., None, None] != 0
-    return gradients, jnp.where(is_real, -jnp.exp(sinks - log_totals) * d_totals, 0)
+    # On filler the output is 0, and its gradient may be anything.
+    products = jnp.where(out == 0, 0, out.astype(sinks.dtype) * d_out.astype(sinks.dtype))
+    return gradients, -jnp.exp(sinks - log_totals) * products.sum(-1)
 
 
 run.defvjp(_forward, _backward)

@@ -80,3 +80,19 @@ def test_any_other_mask_goes_to_jax_with_every_argument():
 def test_what_cannot_run_packed_is_refused(name):
     with pytest.raises(ValueError, match=f"{name} cannot be used with a SegmentMask"):
         dot_product_attention(*QKV, mask=SegmentMask(IDS), **{name: UNPACKED[name]})
+
+
+def test_a_traced_scale_gives_jaxs_results_and_gets_a_gradient():
+    def total(scale, mask):
+        x = normal(0, 6, 2, 4)
+        return (dot_product_attention(x, x, x, mask=mask, scale=scale) ** 2).sum()
+
+    ids, step = np.array([1, 1, 1, 1, 2, 2]), jax.jit(jax.value_and_grad(total))
+    expected = step(0.3, (ids[:, None] == ids)[None])
+    np.testing.assert_allclose(step(0.3, SegmentMask(ids)), expected, rtol=1e-5)
+
+
+def test_a_window_that_is_no_pair_is_named():
+    x, mask = normal(0, 2, 1, 4), SegmentMask(np.ones(2, int), window=3)
+    with pytest.raises((TypeError, ValueError), match="window"):
+        dot_product_attention(x, x, x, mask=mask, local_window_size=2)
