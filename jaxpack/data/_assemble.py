@@ -4,9 +4,10 @@ from collections.abc import Callable, Mapping
 
 import numpy as np
 
+from jaxpack._core.columns.entries import MASK
 from jaxpack._core.sizes import round_up
 from jaxpack.data._dtypes import Dtypes
-from jaxpack.data._examples import MASK, refuse_padded
+from jaxpack.data._examples import refuse_padded
 from jaxpack.data._fields import Places, Segment, is_scalar, per_example, per_token, spread, write
 from jaxpack.data._images import image_fields, image_keys
 from jaxpack.data._options import Options

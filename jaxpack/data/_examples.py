@@ -8,13 +8,13 @@ from typing import Any, NoReturn, Protocol
 
 import numpy as np
 
+from jaxpack._core.columns.entries import MASK
 from jaxpack.data import _tables
 from jaxpack.data._dtypes import Dtypes, as_numbers
 from jaxpack.data._lengths import as_lengths
 from jaxpack.data._options import Options
 
 Record = Mapping[str, Any]
-MASK = "attention_mask"
 
 
 class Examples(Protocol):
@@ -143,12 +143,16 @@ def as_record(example: object, number: int, options: Options) -> Record:
             field_of(record, name, number)
     if options.kept is None:
         return record
-    mask = as_numbers(record[MASK]) if MASK in record and MASK not in options.kept else None
-    if mask is not None and not mask.all():
-        is_of_tokens = mask.shape == np.shape(record[options.tokens])[: mask.ndim]
-        if is_of_tokens:
-            refuse_padded(number)
+    # A mask that is kept is checked in its batch.
+    if MASK in record and MASK not in options.kept and _hides(record[MASK], record[options.tokens]):
+        refuse_padded(number)
     return {name: record[name] for name in record if name in options.kept}
+
+
+def _hides(mask: object, tokens: Any) -> bool:
+    """Whether the mask is that of these tokens, and has a zero."""
+    array = as_numbers(mask)
+    return array is not None and not array.all() and array.shape == np.shape(tokens)[: array.ndim]
 
 
 def refuse_padded(example: int) -> NoReturn:
