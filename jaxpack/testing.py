@@ -57,9 +57,9 @@ def assert_packed_matches_padded(
         mask: `(batch, seq_len)`, bool or 0/1, with tokens in at least two rows.
         capacity: the buffer's length. Give the one that you train with. By default it has as many
             slots as the padded batch.
-        tolerance: the error allowed, as a share of each array's largest size. An output below
-            -1000, such as a suppressed logit, counts only for itself. Matrix products run in full
-            precision. For bfloat16, try 0.05.
+        tolerance: the error allowed, as a share of a value's own size plus its array's largest. An
+            output below -1000, such as a suppressed logit, counts only for itself. Matrix products
+            run in full precision. For bfloat16, try 0.05.
 
     Raises:
         AssertionError: if an output or a gradient differs, or is not finite. An output may be
