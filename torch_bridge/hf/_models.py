@@ -47,8 +47,8 @@ _REFUSED_OPTIONS = {
     "chunk_size_feed_forward": "a packed row does not divide into equal chunks",
     "output_attentions": "packed attention never forms the attention weights",
 }
-# The sweep finds these inexact on transformers 5.7, the oldest that is supported.
-_ONLY_FROM_5_27 = ("granitemoehybrid", "moshi", "nemotron_h", "zamba2")
+# Before this release of transformers, the sweep finds some of the listed types inexact.
+_OLDEST_RELEASE = (5, 17)
 _TOKENWISE_ADAPTERS = ("LORA", "IA3")
 _FIXED_ROPE = ("default", "linear", "llama3", "proportional", "yarn")
 
@@ -164,12 +164,15 @@ def _verdict(model: "PreTrainedModel") -> bool:
     if VERDICT in vars(model):
         return bool(vars(model)[VERDICT])
     advice = "If hf.check_packed passes on it, it may be packed"
+    release = require("transformers", "transformers").__version__
+    if tuple(map(int, release.split(".")[:2])) < _OLDEST_RELEASE:
+        oldest = ".".join(map(str, _OLDEST_RELEASE))
+        _refuse(model, f"transformers {release} is installed, and {oldest} is needed. {advice}")
     kinds = [model.config.model_type]
     if (text := model.config.get_text_config().model_type) and not text.startswith(kinds[0]):
         kinds.append(text)
-    release = tuple(map(int, require("transformers", "transformers").__version__.split(".")[:2]))
     for kind in kinds:
-        if kind not in EXACT or (kind in _ONLY_FROM_5_27 and release < (5, 27)):
+        if kind not in EXACT:
             _refuse(model, f"the model type {kind!r} is not known to be exact. {advice}")
     if not _is_stock(model):
         _refuse(model, f"its forward is not transformers' own. {advice}")

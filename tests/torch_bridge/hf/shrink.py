@@ -108,6 +108,9 @@ def model(kind, head="CausalLM", **options):
         raise MemoryError(f"it still has {size} parameters")
     torch.manual_seed(0)
     made = auto.from_config(config(kind, **options)).float().eval()
+    # Before transformers 5.21, such a model gets sdpa, which leaves the cap out.
+    if getattr(made.config, "attn_logit_softcapping", None):
+        made.set_attn_implementation("eager")
     with torch.no_grad():
         for weight in made.parameters():
             weight.add_(torch.randn_like(weight), alpha=0.12)

@@ -29,7 +29,8 @@ HAVING = {
     "": modeling_auto.MODEL_MAPPING_NAMES,
 }
 _OTHERS = ["embedding_gemma2_text", "mt5", "t5", "umt5"]
-KINDS = sorted({*HAVING["CausalLM"], *HAVING["MaskedLM"], *pictures.OPTIONS, *_OTHERS})
+_WANTED = {*HAVING["CausalLM"], *HAVING["MaskedLM"], *pictures.OPTIONS, *_OTHERS}
+KINDS = sorted(kind for kind in _WANTED if kind in transformers.CONFIG_MAPPING)
 # Uneven enough for a recurrent layer to run in two groups.
 LENGTHS = (13, 2, 52, 13, 6)
 

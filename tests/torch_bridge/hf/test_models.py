@@ -1,11 +1,13 @@
 """What is refused, and the one-call check."""
 
+import re
 import subprocess
 import sys
 
 import pytest
 
-from tests.torch_bridge.hf import shrink, tiny
+from tests.processes import ROOT
+from tests.torch_bridge.hf import tiny
 from tests.torch_bridge.hf.tiny import torch, transformers
 from torch_bridge.hf import check_packed, enable_packing, packed_forward
 
@@ -52,11 +54,16 @@ def test_images_do_not_hide_an_inexact_language_model():
         packed_forward(model, *tiny.batch())
 
 
-def test_a_type_that_is_inexact_on_an_old_release_is_refused_there(monkeypatch):
-    model = enable_packing(shrink.model("nemotron_h"))
-    monkeypatch.setattr(sys.modules["transformers"], "__version__", "5.7.0")
-    with pytest.raises(ValueError, match="'nemotron_h' is not known to be exact"):
-        enable_packing(model)
+def test_below_the_oldest_release_a_listed_model_needs_the_check(monkeypatch):
+    model, batch = tiny.model("llama", "CausalLM"), tiny.batch()
+    floor = re.search(r"transformers>=([\d.]+),", (ROOT / "pyproject.toml").read_text())[1]
+    monkeypatch.setattr(sys.modules["transformers"], "__version__", f"{floor}.0")
+    expected = packed_forward(model, *batch).logits
+    monkeypatch.setattr(sys.modules["transformers"], "__version__", "5.16.1")
+    with pytest.raises(ValueError, match=f"5.16.1 is installed, and {floor} is needed"):
+        packed_forward(model, *batch)
+    check_packed(model, *batch)
+    assert torch.equal(packed_forward(model, *batch).logits, expected)
 
 
 def test_capped_scores_under_sdpa_are_refused():

@@ -1,15 +1,21 @@
 """The list of model types is what the sweep finds, and no other type runs."""
 
 import pytest
+from packaging.version import Version
 
 from tests.processes import ROOT
 from tests.torch_bridge.hf import sweep
 from torch_bridge import hf
 from torch_bridge.hf._listed import EXACT
 
+newest = pytest.mark.skipif(
+    Version(sweep.transformers.__version__) < Version("5.27"),
+    reason="an older transformers lacks some of the listed types",
+)
 PROMISED = [
     *("deepseek_v3", "gemma2", "glm4", "gpt_oss", "lfm2", "llama4_text", "olmo3", "qwen3_next"),
-    *("qwen3_5_text", "deberta-v2", "eurobert", "mpnet", "t5", "embedding_gemma2_text"),
+    *("qwen3_5_text", "deberta-v2", "eurobert", "mpnet", "t5"),
+    pytest.param("embedding_gemma2_text", marks=newest),
     *("gemma3", "gemma4", "internvl", "mistral3", "qwen2_5_vl", "qwen3_vl"),
 ]
 
@@ -40,6 +46,7 @@ def test_each_type_is_exact_or_refused(kind):
         hf.enable_packing(model)
 
 
+@newest
 def test_the_page_lists_the_types_of_the_code():
     assert EXACT.issubset(sweep.KINDS)
     assert len(EXACT & set(sweep.HAVING["CausalLM"])) >= 130
