@@ -53,6 +53,9 @@ def on_device(batch):
     ),
 )
 def test_keys_and_values_are_transformers(rows, container, labelled, options):
+    if tiny.IS_OLDER:
+        # Its collator gives a label to an empty example, which shifts all later ones.
+        rows = list(filter(None, rows))
     features = [
         {"input_ids": container(row), **({"labels": container(row[::-1])} if labelled else {})}
         for row in rows

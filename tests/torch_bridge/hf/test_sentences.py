@@ -230,7 +230,9 @@ def test_training_takes_one_pass_for_the_same_loss_and_gradients(monkeypatch, wr
     expected, shapes = step(), watch(model)
     pack_inside(monkeypatch, losses.MultipleNegativesRankingLoss)
     assert_close(step(), expected)
-    assert shapes == [(1, sum(int(each["attention_mask"].sum()) for each in columns_for(model)))]
+    tokens = sum(int(each["attention_mask"].sum()) for each in columns_for(model))
+    # An older transformers calls a layer's hooks again when it reruns the layer.
+    assert (shapes[:1] if wrapper == "checkpointing" else shapes) == [(1, tokens)]
 
 
 def without_dropout(model):

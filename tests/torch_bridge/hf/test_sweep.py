@@ -1,17 +1,13 @@
 """The list of model types is what the sweep finds, and no other type runs."""
 
 import pytest
-from packaging.version import Version
 
 from tests.processes import ROOT
 from tests.torch_bridge.hf import sweep
 from torch_bridge import hf
 from torch_bridge.hf._listed import EXACT
 
-newest = pytest.mark.skipif(
-    Version(sweep.transformers.__version__) < Version("5.27"),
-    reason="an older transformers lacks some of the listed types",
-)
+newest = pytest.mark.skipif(sweep.tiny.IS_OLDER, reason="this transformers lacks some listed types")
 PROMISED = [
     *("deepseek_v3", "gemma2", "glm4", "gpt_oss", "lfm2", "llama4_text", "olmo3", "qwen3_next"),
     *("qwen3_5_text", "deberta-v2", "eurobert", "mpnet", "t5"),

@@ -46,6 +46,8 @@ def test_smol_lm_log_probabilities_equal_the_padded_batch(texts):
 
 @torch.no_grad()
 def test_smol_vlm_gets_the_same_embeddings_from_our_merge_and_runs_packed(texts):
+    if tiny.IS_OLDER:
+        pytest.importorskip("torchvision", reason="its processor needs torchvision")
     model, processor = pretrained(suite.SMOL_VLM)
     inputs = suite.image_prompts(texts, processor).to(tiny.DEVICE)
     ids, mask = inputs.input_ids, inputs.attention_mask

@@ -1,6 +1,7 @@
 """Tiny random models, padded batches, and the reference: each sequence run alone."""
 
 import pytest
+from packaging.version import Version
 
 torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers")
@@ -17,6 +18,8 @@ ENCODERS = (
 )  # fmt: skip
 WITH_IMAGES = ("idefics3", "llava", "smolvlm")
 
+IS_OLDER = Version(transformers.__version__) < Version("5.27")
+"""Whether this transformers is older than the one that the list of types comes from."""
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 VOCAB, PAD, IMAGE, PATCHES = 40, 1, 39, 4
 LENGTHS = (7, 1, 12, 7, 4)
