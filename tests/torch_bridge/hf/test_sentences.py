@@ -230,9 +230,10 @@ def test_training_takes_one_pass_for_the_same_loss_and_gradients(monkeypatch, wr
     expected, shapes = step(), watch(model)
     pack_inside(monkeypatch, losses.MultipleNegativesRankingLoss)
     assert_close(step(), expected)
-    tokens = sum(int(each["attention_mask"].sum()) for each in columns_for(model))
-    # An older transformers calls a layer's hooks again when it reruns the layer.
-    assert (shapes[:1] if wrapper == "checkpointing" else shapes) == [(1, tokens)]
+    one_pass = [(1, sum(int(each["attention_mask"].sum()) for each in columns_for(model)))]
+    # An older transformers may call a layer's hooks again when it reruns the layer.
+    may_repeat = tiny.IS_OLDER and wrapper == "checkpointing"
+    assert shapes == one_pass or (may_repeat and shapes == one_pass * 2)
 
 
 def without_dropout(model):
