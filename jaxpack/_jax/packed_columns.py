@@ -4,7 +4,6 @@ import math
 
 import jax
 import jax.numpy as jnp
-from jax.experimental.shard_alike import shard_alike
 from jax.sharding import NamedSharding, PartitionSpec
 from jaxtyping import Array, PyTree
 
@@ -35,15 +34,14 @@ def split_like_rows(mask: AnyArray, packed: AnyArray) -> AnyArray:
         return jax.sharding.reshard(packed, placed)
     if jax.device_count() == 1 or mesh.manual_axes:
         return packed
-    # Only the compiler knows an automatic sharding, and it copies one only between equal shapes.
+    # Only the compiler knows an automatic sharding. It gives the operands of an elementwise
+    # operation the same one, before it sees that this `where` changes no value.
     parts = math.gcd(len(mask), len(packed))
     # Under `vmap` over an explicit axis, JAX cannot tell how some of these reshapes are sharded.
     whole = NamedSharding(mesh, PartitionSpec()) if mesh.explicit_axes else None
-    by_part, rows_by_part = (
-        jnp.reshape(x, (parts, -1), out_sharding=whole) for x in (packed, mask)
-    )
-    like_rows = jnp.broadcast_to(rows_by_part.any(1, keepdims=True), by_part.shape)
-    return shard_alike(by_part, like_rows)[0].reshape(packed.shape, out_sharding=whole)
+    by_part = jnp.reshape(packed, (parts, -1), out_sharding=whole)
+    like_rows = jnp.reshape(mask, (parts, -1), out_sharding=whole).any(1, keepdims=True)
+    return jnp.where(like_rows, by_part, by_part).reshape(packed.shape, out_sharding=whole)
 
 
 def with_faults_marked(embeddings: AnyArray, mask: AnyArray, layout: Layout[Array]) -> Array:
