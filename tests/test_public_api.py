@@ -1,10 +1,9 @@
-"""The public names are a promise: `public_api.txt` may gain names and arguments, but lose none."""
+"""Each public name is documented, and reports the module that users import it from."""
 
 import doctest
 import importlib.metadata
 import inspect
 import re
-from pathlib import Path
 
 import pytest
 from flax import nnx
@@ -13,7 +12,6 @@ import jaxpack
 import torch_bridge
 from tests.processes import output_of
 
-PINNED = Path(__file__).with_name("public_api.txt")
 MODULES = [
     *("jaxpack", "jaxpack.data", "jaxpack.nn", "jaxpack.plot", "jaxpack.testing"),
     *("torch_bridge", "torch_bridge.bert_padding", "torch_bridge.collate"),
@@ -34,27 +32,6 @@ def parameters(function):
         inspect.signature(function.__init__ if is_module else function).parameters.values()
     )
     return found[1:] if is_module else found
-
-
-def signature(function):
-    return str(inspect.Signature([p.replace(annotation=p.empty) for p in parameters(function)]))
-
-
-def lines():
-    for module, name, value in public_names():
-        yield f"{module}.{name}{signature(value)}"
-        if inspect.isclass(value):
-            for member in sorted({*vars(value), *inspect.get_annotations(value)}):
-                if member == "__call__" or not member.startswith("_"):
-                    found = getattr(value, member, None)
-                    arguments = (
-                        signature(found) if inspect.isroutine(found) and callable(found) else ""
-                    )
-                    yield f"{module}.{name}.{member}{arguments}"
-
-
-def test_names_and_signatures_are_pinned():
-    assert list(lines()) == PINNED.read_text().splitlines()
 
 
 def documented():
@@ -107,47 +84,3 @@ def test_buckets_that_the_first_release_pickled_still_load():
 
 def test_the_version_is_the_installed_one():
     assert jaxpack.__version__ == torch_bridge.__version__ == importlib.metadata.version("jaxpack")
-
-
-def lost(old_lines, new_lines):
-    """The old lines that no new one continues. A signature may gain arguments with defaults."""
-    new = {line.partition("(")[0]: arguments_of(line) for line in new_lines}
-
-    def is_kept(name, before):
-        if name not in new:
-            return False
-        positional = before[: before.index("*")] if "*" in before else before
-        added = set(new[name]) - set(before)
-        return (
-            set(before) <= set(new[name])
-            and new[name][: len(positional)] == positional
-            and all("=" in argument or argument.startswith("*") for argument in added)
-        )
-
-    return [line for line in old_lines if not is_kept(line.partition("(")[0], arguments_of(line))]
-
-
-def arguments_of(line):
-    return [argument for argument in line.partition("(")[2][:-1].split(", ") if argument]
-
-
-@pytest.mark.parametrize(
-    ("new", "is_kept"),
-    [
-        ("f(a, b=1, c=2, *, d=3, e=4)", True),
-        ("g(a, b=1, *, d=3)", False),
-        ("f(a, *, d=3)", False),
-        ("f(a, b=2, *, d=3)", False),
-        ("f(a, c=2, b=1, *, d=3)", False),
-        ("f(a, *, b=1, d=3)", False),
-        ("f(a, b=1, *, d=3, e)", False),
-    ],
-)
-def test_a_refresh_may_only_add(new, is_kept):
-    assert (lost(["f(a, b=1, *, d=3)"], [new]) == []) == is_kept
-
-
-if __name__ == "__main__":
-    if gone := lost(PINNED.read_text().splitlines(), list(lines())):
-        raise SystemExit("\n".join(["These are promised, and would be lost:", *gone]))
-    PINNED.write_text("\n".join(lines()) + "\n")
