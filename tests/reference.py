@@ -179,10 +179,10 @@ def _seen(segment_ids, causal=False, window=None, key_segment_ids=None, block_id
     for row, segment, queries in _segments(segment_ids):
         keys = np.flatnonzero(key_ids[row] == segment)
         for query in queries:
-            near = (query - left <= keys) & (keys <= query + (0 if causal else right))
+            near = keys <= query + (0 if causal else right)
             if blocks[row][query]:
                 near |= blocks[row][keys] == blocks[row][query]
-            yield row, query, keys[near]
+            yield row, query, keys[near & (query - left <= keys)]
 
 
 def segment_mask(segment_ids, *, key_segment_ids=None, **options):

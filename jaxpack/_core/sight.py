@@ -29,7 +29,7 @@ class Sight(Generic[ArrayOrTensorT]):
         key_ids: each key's segment, if the keys lie in a buffer of their own.
         last_ids: in a prefix tree, a key is in every segment from its id to this one.
         positions: what nearness counts in a prefix tree. Elsewhere it counts slots.
-        block_ids: tokens with the same one, other than 0, are near whatever their distance.
+        block_ids: a query sees any distance to its right within its block. 0 is no block.
         lefts: how far each query sees to its left, where a traced window replaces `reach`.
         rights: the same to its right.
         reach: how far "near" is.
@@ -73,10 +73,10 @@ class Sight(Generic[ArrayOrTensorT]):
             together = (key_ids <= ids) & (ids <= of_keys(self.last_ids))
         if self.positions is not None:
             queries, keys = of_queries(self.positions), of_keys(self.positions)
-        near = within_reach(queries, keys, *self.reach_of(of_queries))
+        in_block = None
         if self.block_ids is not None:
-            near = near | in_one_block(of_queries(self.block_ids), of_keys(self.block_ids))
-        return together & near
+            in_block = in_one_block(of_queries(self.block_ids), of_keys(self.block_ids))
+        return together & within_reach(queries, keys, *self.reach_of(of_queries), in_block)
 
     def dense_mask(self, arange: Callable[[int], ArrayOrTensorT]) -> ArrayOrTensorT:
         """`(*rows, 1, queries, keys)`. Filler sees only itself, and no key of another buffer."""
@@ -101,12 +101,18 @@ def within_reach(
     keys: ArrayOrTensorT,
     left: ArrayOrTensorT | int | None,
     right: ArrayOrTensorT | int | None,
+    in_block: ArrayOrTensorT | None = None,
 ) -> ArrayOrTensorT | bool:
-    """Whether a query at one slot may see a key at another. The two broadcast."""
-    if left is None:
-        return right is None or keys - queries <= right
-    seen = queries - keys <= left
-    return seen if right is None else seen & (keys - queries <= right)
+    """Whether a query at one slot may see a key at another. The two broadcast.
+
+    Being in one block lifts the limit on the right alone, as in Gemma 3's mask.
+    """
+    if right is None:
+        return left is None or queries - keys <= left
+    seen = keys - queries <= right
+    if in_block is not None:
+        seen = seen | in_block
+    return seen if left is None else seen & (queries - keys <= left)
 
 
 def in_one_block(query_blocks: ArrayOrTensorT, key_blocks: ArrayOrTensorT) -> ArrayOrTensorT:

@@ -79,7 +79,7 @@ def segment_mask(
             counts positions.
         key_segment_ids: `(*rows, key_tokens)`, for cross-attention to another packed buffer.
         block_ids: `(*rows, tokens)`. Tokens of one segment that have the same id, other than 0,
-            see each other in spite of `causal` and `window`.
+            see each other both ways, but no further to the left than `window` allows.
 
     Returns:
         `(*rows, 1, tokens, key_tokens)` bool, true where the query may see the key. Filler sees

@@ -30,8 +30,8 @@ def dot_product_attention(
 ) -> Any:
     """`jax.nn.dot_product_attention`, which runs packed if the mask is a `SegmentMask`.
 
-    A key is then seen only if both the mask and the other arguments allow it, except that the
-    tokens of a block always see each other. With any other mask, this calls JAX's own function.
+    A key is then seen only if both the mask and the other arguments allow it, except that a token
+    of a block sees the rest of it to its right. With any other mask, this calls JAX's own function.
 
     >>> v = jnp.array([2.0, 4.0, 10.0, 20.0]).reshape(4, 1, 1)
     >>> mask = SegmentMask(jnp.array([1, 1, 2, 2]))

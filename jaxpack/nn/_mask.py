@@ -36,7 +36,7 @@ class SegmentMask:
             counts positions. It may be traced.
         key_segment_ids: `(*rows, key_tokens)`, for a layer that takes its keys from another array.
         block_ids: `(*rows, tokens)`. Tokens of one segment that have the same id, other than 0,
-            see each other in spite of `causal` and `window`.
+            see each other both ways, but no further to the left than `window` allows.
         soft_cap: the scaled scores become `soft_cap * tanh(scores / soft_cap)`.
         sinks: `(heads,)` logits that join the softmax's denominator. They get a gradient.
         implementation: a kernel of `jaxpack.segment_attention`, or `None` for the fastest.

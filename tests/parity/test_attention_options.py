@@ -59,6 +59,22 @@ def test_the_dense_mask(backend, rule):
     np.testing.assert_array_equal(got, expected, strict=True)
 
 
+@every_backend
+def test_blocks_in_a_window_give_the_mask_of_gemma_3(backend):
+    torch = pytest.importorskip("torch")
+    gemma = pytest.importorskip("transformers.models.gemma3.modeling_gemma3")
+    config = gemma.Gemma3TextConfig(sliding_window=3, attn_implementation="sdpa")
+    is_image = torch.tensor([[0, 1, 1, 1, 1, 1, 1, 0, 1, 1, 0]])
+    blocks = gemma.get_block_sequence_ids_for_mask(is_image)
+    embeddings = torch.zeros(*blocks.shape, 1)
+    masks = gemma.create_masks_for_vision_model(config, embeddings, None, None, None, blocks)
+    ids = np.ones(blocks.shape, np.int32)
+    options = {"causal": True, "block_ids": ints(blocks.numpy() + 1)}
+    for layer, window in (("full_attention", None), ("sliding_attention", (2, 0))):
+        got = backend.call("segment_mask", ids, window=window, **options)
+        np.testing.assert_array_equal(got, masks[layer])
+
+
 @product_backends
 @pytest.mark.parametrize("option", ["soft_cap", "sinks"])
 def test_every_gradient_of_one_option_alone(backend, option):
@@ -74,6 +90,7 @@ def test_every_gradient_of_one_option_alone(backend, option):
     ("options", "expected"),
     [
         ({"causal": True, "block_ids": ints([1, 1, 0, 1])}, [3, 3, 4, 10]),
+        ({"causal": True, "window": (1, 0), "block_ids": ints([1, 1, 1, 1])}, [4, 4, 5, 10]),
         ({"key_segment_ids": ints([0, 2, 2, 3])}, [0, 0, 0, 5]),
         ({"sinks": floats([0])}, [3, 3, 3, 5]),
         ({"sinks": floats([-np.inf])}, [4, 4, 4, 10]),

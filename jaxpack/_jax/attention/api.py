@@ -57,7 +57,7 @@ def segment_attention(
         key_segment_ids: `(*rows, key_tokens)`, for cross-attention to another packed buffer. A
             query whose segment has no key gives zeros.
         block_ids: `(*rows, tokens)`. Tokens of one segment that have the same id, other than 0,
-            see each other in spite of `causal` and `window`.
+            see each other both ways, but no further to the left than `window` allows.
         soft_cap: the scaled scores become `soft_cap * tanh(scores / soft_cap)`.
         sinks: `(heads,)` logits that join the softmax's denominator. They get a gradient.
         dropout: the chance that each attention weight is dropped.

@@ -34,7 +34,6 @@ def key_ranges(
         if sight.block_ids is not None:
             names, in_block = whole[0] + sight.block_ids.astype(jnp.int32), sight.block_ids != 0
             block = _ends(names, names, in_block & (sight.ids != 0))
-            first = jnp.where(in_block, block[0].clip(whole[0], first), first)
             last = jnp.where(in_block, block[1].clip(last, whole[1]), last)
     real = sight.ids != 0
     starts = _by_tile(cut(jnp.where(real, first, keys)), tile, keys).min(axis=1)
