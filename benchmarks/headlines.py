@@ -33,8 +33,6 @@ _TABLES = {
         ("Flax vision tower and decoder, 4 layers of width 256, 12 examples with ragged images",
          "images and text both padded", "vision-language step*"),
         (f"{_LLAMA}, by `hf.packed_forward`", "the padded step", "Llama of*: packed_forward*"),
-        ("the same by `FlatteningCollator`", "transformers' `DataCollatorWithFlattening`",
-         "Llama of*against DataCollator*"),
         (f"{_MINILM}, 8 queries with 5 documents each", "sentence-transformers",
          "all-MiniLM*embed_columns_packed: speed against sentence*"),
     ],
@@ -111,8 +109,6 @@ _TABLES = {
          "Grain's packing, with 16 open rows", "PackedBatches*version 2*against Grain, 16 bins"),
         ("`pack_sequences`, 64 lists of up to 512 ids", "padding them with NumPy",
          "pack_sequences*any lengths*"),
-        ("`FlatteningCollator`, 64 examples", "transformers' `DataCollatorWithFlattening`",
-         "collating*lists*"),
     ],
 }
 # fmt: on

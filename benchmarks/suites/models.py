@@ -1,6 +1,5 @@
-"""transformers models on real text, packed against padded, and the collator against theirs."""
+"""transformers models on real text, packed against padded."""
 
-import functools
 import random
 import sys
 from collections.abc import Callable, Iterator
@@ -14,7 +13,6 @@ from PIL import Image
 import torch_bridge
 from benchmarks.harness import Figure, race
 from jaxpack.demo.corpus import as_tokens, docstrings
-from torch_bridge.collate import FlatteningCollator
 from torch_bridge.hf import packed_forward, response_log_probs
 
 SMOL_LM = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -23,7 +21,6 @@ SMOL_VLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 
 def run(device: str) -> Iterator[Figure]:
     texts = docstrings()
-    yield from collators(texts)
     yield from training(texts, device)
     for name, rows in ((SMOL_LM, log_probabilities), (SMOL_VLM, merged_embeddings)):
         try:
@@ -137,19 +134,6 @@ def merged_embeddings(texts: list[str], model: Any, processor: Any) -> Iterator[
     yield timed.speedup("merge_multimodal_embeddings", "the model's own")
 
 
-def collators(texts: list[str]) -> Iterator[Figure]:
-    sequences = [as_tokens(text)[:1024].tolist() for text in random.Random(0).sample(texts, 64)]
-    containers: dict[str, Callable[..., Any]] = {"lists": list, "tensors": torch.tensor}
-    for name, container in containers.items():
-        features = [{"input_ids": container(ids), "labels": container(ids)} for ids in sequences]
-        contenders = {
-            type(collate).__name__: functools.partial(collate, features)
-            for collate in (transformers.DataCollatorWithFlattening(), FlatteningCollator())
-        }
-        timed = race(f"collating 64 examples held as {name}", contenders)
-        yield timed.speedup("FlatteningCollator", "DataCollatorWithFlattening", at_least=1)
-
-
 def training(texts: list[str], device: str) -> Iterator[Figure]:
     torch.manual_seed(0)
     sizes = {"hidden_size": 256, "intermediate_size": 688, "num_attention_heads": 4}
@@ -168,15 +152,13 @@ def training(texts: list[str], device: str) -> Iterator[Figure]:
         inputs = collate(features).items()
         return step(model, **{k: v.to(device) if torch.is_tensor(v) else v for k, v in inputs})
 
-    theirs, ours = transformers.DataCollatorWithFlattening(), FlatteningCollator(model=model)
+    theirs = transformers.DataCollatorWithFlattening()
     contenders = {
         "the padded batch": lambda: step(model, ids, mask, labels=labels),
         "packed_forward": lambda: step(packed_forward, model, ids, mask, labels=labels),
         "DataCollatorWithFlattening": lambda: collated(theirs),
-        "FlatteningCollator": lambda: collated(ours),
     }
     work = "Llama of 2 layers, width 256: loss and gradients, 16 x 512, 30% real"
     timed = race(work, contenders, tolerance=1e-4, min_rounds=5)
     yield timed.speedup("packed_forward", "the padded batch")
-    yield timed.speedup("FlatteningCollator", "the padded batch")
-    yield timed.speedup("FlatteningCollator", "DataCollatorWithFlattening")
+    yield timed.speedup("packed_forward", "DataCollatorWithFlattening")
