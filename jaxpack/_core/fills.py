@@ -13,20 +13,34 @@ Scalar = bool | int | float
 Fill = Scalar | Mapping[Any, Scalar]
 
 IGNORED_LABEL = -100
+# transformers' two names for what a loss reads.
+_LABEL_KEYS = ("labels", "shift_labels")
+
+
+def fill_of(keys: Sequence[object], fill: Fill | None) -> Scalar:
+    """The fill of the array under these keys, outermost first. The innermost that has one wins.
+
+    Labels get -100 unless a dict names them, since any other number may be a real token.
+    """
+    by_key = fill if isinstance(fill, Mapping) else {}
+    for key in reversed(keys):
+        if key in by_key:
+            return by_key[key]
+        if key in _LABEL_KEYS:
+            return IGNORED_LABEL
+    return 0 if fill is None or isinstance(fill, Mapping) else fill
 
 
 def fills_by_leaf(fill: Fill, paths: Sequence[Sequence[object]]) -> list[Scalar]:
-    """One value for each leaf. In a dict of fills, the innermost key on a leaf's path wins."""
-    if not isinstance(fill, Mapping):
-        return [fill] * len(paths)
+    """One value for each leaf of a pytree."""
     keys = [[key for step in path for key in _key_of(step)] for path in paths]
     known = {key for path in keys for key in path}
-    for key in fill:
+    for key in fill if isinstance(fill, Mapping) else ():
         if key not in known:
             raise ValueError(
                 f"fill has the key {key!r}, but the tree's keys are {sorted(known, key=str)}."
             )
-    return [next((fill[key] for key in reversed(path) if key in fill), 0) for path in keys]
+    return [fill_of(path, fill) for path in keys]
 
 
 def _key_of(step: object) -> list[object]:

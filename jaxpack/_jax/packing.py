@@ -32,14 +32,15 @@ def pack(
 
     >>> ids = np.array([[0, 11, 12], [21, 0, 0]])
     >>> layout = jaxpack.plan(ids != 0, capacity=4)
-    >>> pack({"ids": ids, "labels": ids}, layout, fill={"labels": -100})["labels"]
+    >>> pack({"ids": ids, "labels": ids}, layout)["labels"]
     Array([  11,   12,   21, -100], dtype=int32)
 
     Args:
         tree: an array `(batch, seq_len, ...)`, or any nested container of them.
         layout: the result of `plan` or `plan_shared` for this batch. A shared token is taken from
             one of its rows.
-        fill: what filler holds: a number, or a dict by key in which omitted keys get 0.
+        fill: what filler holds: a number, or a dict by key in which omitted keys get 0. `labels`
+            and `shift_labels` get -100, unless a dict names them.
 
     Returns:
         The same container, with each array as `(capacity, ...)`.
@@ -70,7 +71,8 @@ def unpack(
         tree: an array `(capacity, ...)`, or any nested container of them.
         layout: the layout that packed this batch. Every row gets a shared token, so their
             gradients add up on it.
-        fill: what padding holds: a number, or a dict by key in which omitted keys get 0.
+        fill: what padding holds: a number, or a dict by key in which omitted keys get 0. `labels`
+            and `shift_labels` get -100, unless a dict names them.
 
     Returns:
         The same container, with each array as `(batch, seq_len, ...)`.
@@ -91,15 +93,19 @@ def unpack(
 
 
 def map_jax_leaves(
-    move: Callable[..., Array], tree: PyTree, fill: Fill, leading: Leading
+    move: Callable[..., Array], tree: PyTree, fill: Fill | None, leading: Leading
 ) -> PyTree:
-    """`move(leaf, its fill)` for each leaf that JAX's registry finds, once all are checked."""
+    """`move(leaf, its fill)` for each leaf that JAX's registry finds, once all are checked.
+
+    `fill` is `None` for a move that fills nothing.
+    """
     found, structure = jax.tree.flatten_with_path(tree, is_leaf=is_number_list)
     if any(isinstance(leaf, Mapping) for _, leaf in found):
         return map_jax_leaves(
             move, jax.tree.unflatten(structure, as_dicts(leaf for _, leaf in found)), fill, leading
         )
-    fills = fills_by_leaf(fill, [path for path, _ in found])
+    paths = [path for path, _ in found]
+    fills = [0] * len(paths) if fill is None else fills_by_leaf(fill, paths)
     ready = []
     for (path, leaf), value in zip(found, fills, strict=True):
         name = "tree" + jax.tree_util.keystr(path)

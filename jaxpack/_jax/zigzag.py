@@ -40,7 +40,7 @@ def zigzag_split(tree: PyTree, layout: Layout[Array], *, parts: int, check: bool
             evenly.
     """
     slots = _slots(layout, parts, check)
-    return map_jax_leaves(lambda leaf, _: jnp.asarray(leaf)[slots], tree, 0, buffer_axis(layout))
+    return map_jax_leaves(lambda leaf, _: jnp.asarray(leaf)[slots], tree, None, buffer_axis(layout))
 
 
 def zigzag_join(tree: PyTree, layout: Layout[Array], *, parts: int, check: bool = True) -> PyTree:
@@ -69,7 +69,7 @@ def zigzag_join(tree: PyTree, layout: Layout[Array], *, parts: int, check: bool 
     return map_jax_leaves(
         lambda leaf, _: jnp.asarray(leaf).reshape(slots.size, *leaf.shape[2:])[sources],
         tree,
-        0,
+        None,
         (slots.shape, "(parts, capacity // parts)"),
     )
 

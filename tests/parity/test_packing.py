@@ -133,6 +133,44 @@ def test_a_tree_with_a_fill_for_each_key(backend):
 
 @product_backends
 @pytest.mark.parametrize(
+    ("options", "of_ids", "of_labels"),
+    [
+        ({}, 0, -100),
+        ({"fill": 7}, 7, -100),
+        ({"fill": {"ids": 7}}, 7, -100),
+        ({"fill": {"pair": 7}}, 7, -100),
+        ({"fill": {"labels": 0, "shift_labels": 0}}, 0, 0),
+    ],
+)
+def test_labels_are_ignored_on_filler_and_padding_unless_named(backend, options, of_ids, of_labels):
+    def program(lib, ids):
+        layout = lib.plan(ids != 0, capacity=2)
+        tree = {"pair": {"ids": ids, "labels": ids, "shift_labels": [ids]}}
+        packed = lib.pack(tree, layout, **options)
+        return packed["pair"], lib.unpack(packed, layout, **options)["pair"]
+
+    for moved in backend.run(program, ints([[5, 0]])):
+        assert moved["ids"].ravel().tolist() == [5, of_ids]
+        assert moved["labels"].ravel().tolist() == [5, of_labels]
+        assert moved["shift_labels"][0].ravel().tolist() == [5, of_labels]
+
+
+@product_backends
+def test_unsigned_labels_are_refused_only_where_they_need_a_fill(backend):
+    def split(lib, labels):
+        return lib.zigzag_split({"labels": labels[0]}, lib.plan(labels != 0, capacity=2), parts=1)
+
+    def pack(lib, labels):
+        return lib.pack({"labels": labels}, lib.plan(labels != 0, capacity=3))
+
+    labels = np.array([[5, 6]], np.uint8)
+    assert backend.run(split, labels)["labels"].tolist() == [[5, 6]]
+    with backend.raises("labels.* is -100, which .*uint8 cannot hold"):
+        backend.run(pack, labels)
+
+
+@product_backends
+@pytest.mark.parametrize(
     ("dtype", "fill", "match"),
     [
         (np.uint8, -100, "-100, which .*uint8 cannot hold"),
@@ -141,13 +179,13 @@ def test_a_tree_with_a_fill_for_each_key(backend):
         (np.int32, 2**31, "cannot hold"),
         (np.float16, 1e9, "cannot hold"),
         (bool, 2, "cannot hold"),
-        (np.int32, {"label": -100}, "key 'label', but the tree's keys are .'labels'."),
+        (np.int32, {"id": -100}, "key 'id', but the tree's keys are .'ids'."),
         (np.int32, "0", (TypeError, "must be a number")),
     ],
 )
 def test_a_bad_fill(backend, dtype, fill, match):
     def program(lib, x, mask):
-        return lib.pack({"labels": x}, lib.plan(mask, capacity=8), fill=fill)
+        return lib.pack({"ids": x}, lib.plan(mask, capacity=8), fill=fill)
 
     with backend.raises(match):
         backend.run(program, RAGGED.astype(dtype), RAGGED)

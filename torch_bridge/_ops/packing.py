@@ -99,14 +99,15 @@ def pack(tree: PyTree, layout: Layout[Tensor] | SharedLayout[Tensor], *, fill: F
     """Gather the real tokens of a padded batch into a packed buffer.
 
     >>> ids = torch.tensor([[0, 11, 12], [21, 0, 0]])
-    >>> pack({"labels": ids}, plan(ids != 0, capacity=4), fill={"labels": -100})
+    >>> pack({"labels": ids}, plan(ids != 0, capacity=4))
     {'labels': tensor([  11,   12,   21, -100])}
 
     Args:
         tree: an array `(batch, seq_len, ...)`, or any nested container of them.
         layout: the result of `plan` or `plan_shared` for this batch. A shared token is taken from
             one of its rows.
-        fill: what filler holds: a number, or a dict by key in which omitted keys get 0.
+        fill: what filler holds: a number, or a dict by key in which omitted keys get 0. `labels`
+            and `shift_labels` get -100, unless a dict names them.
 
     Returns:
         The same container, with each array as `(capacity, ...)`.
@@ -145,7 +146,8 @@ def unpack(
         tree: an array `(capacity, ...)`, or any nested container of them.
         layout: the layout that packed this batch. Every row gets a shared token, so their
             gradients add up on it.
-        fill: what padding holds: a number, or a dict by key in which omitted keys get 0.
+        fill: what padding holds: a number, or a dict by key in which omitted keys get 0. `labels`
+            and `shift_labels` get -100, unless a dict names them.
 
     Returns:
         The same container, with each array as `(batch, seq_len, ...)`.
@@ -178,15 +180,19 @@ def _check_tensors(layout: Layout[Tensor] | SharedLayout[Tensor]) -> None:
 
 
 def map_torch_leaves(
-    move: Callable[..., Tensor], tree: PyTree, fill: Fill, leading: Leading
+    move: Callable[..., Tensor], tree: PyTree, fill: Fill | None, leading: Leading
 ) -> PyTree:
-    """`move(leaf, its fill)` for each leaf that torch's registry finds."""
+    """`move(leaf, its fill)` for each leaf that torch's registry finds.
+
+    `fill` is `None` for a move that fills nothing.
+    """
     pytree = compat.pytree()
     found, structure = pytree.tree_flatten_with_path(tree, is_leaf=is_number_list)
     if any(isinstance(leaf, Mapping) for _, leaf in found):
         opened = pytree.tree_unflatten(as_dicts(leaf for _, leaf in found), structure)
         return map_torch_leaves(move, opened, fill, leading)
-    fills = fills_by_leaf(fill, [path for path, _ in found])
+    paths = [path for path, _ in found]
+    fills = [0] * len(paths) if fill is None else fills_by_leaf(fill, paths)
     moved = []
     for (path, leaf), value in zip(found, fills, strict=True):
         if leaf is not None:

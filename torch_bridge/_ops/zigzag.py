@@ -40,7 +40,7 @@ def zigzag_split(tree: PyTree, layout: Layout[Tensor], *, parts: int) -> PyTree:
     return map_torch_leaves(
         lambda leaf, _: take_rows(leaf, slots.flatten()).unflatten(0, slots.shape),
         tree,
-        0,
+        None,
         buffer_axis(layout),
     )
 
@@ -69,7 +69,7 @@ def zigzag_join(tree: PyTree, layout: Layout[Tensor], *, parts: int) -> PyTree:
     return map_torch_leaves(
         lambda leaf, _: spread_rows(leaf.flatten(0, 1), slots.flatten(), (layout.capacity,)),
         tree,
-        0,
+        None,
         (slots.shape, "(parts, capacity // parts)"),
     )
 
