@@ -45,9 +45,9 @@ def segment_attention(
         q: `(*rows, tokens, heads, dim)`.
         k: `(*rows, key_tokens, key_heads, dim)`, where `key_heads` divides `heads`.
         v: `(*rows, key_tokens, key_heads, value_dim)`.
-        segment_ids: `(*rows, tokens)` integers, 0 on filler. Or a `SharedLayout` or
-            its `branches`, with `causal`. The call does not wait for the device if all ids are on
-            the CPU, or on CUDA and come from a plan.
+        segment_ids: `(*rows, tokens)` integers, 0 or below on filler. Or a `SharedLayout` or its
+            `branches`, with `causal`. The call does not wait for the device if all ids are on the
+            CPU, or on CUDA and come from a plan.
         causal: hide the tokens to a query's right.
         window: how many slots a query sees to its `(left, right)`, besides its own. On branches it
             counts positions.
@@ -55,8 +55,8 @@ def segment_attention(
             gradient.
         key_segment_ids: `(*rows, key_tokens)`, for cross-attention to another packed buffer. A
             query whose segment has no key gives zeros.
-        block_ids: `(*rows, tokens)`. Tokens of one segment that have the same id, other than 0,
-            see each other in spite of `causal` and `window`.
+        block_ids: `(*rows, tokens)`. Tokens of one segment that have the same positive id
+            see each other both ways, but no further to the left than `window` allows.
         soft_cap: the scaled scores become `soft_cap * tanh(scores / soft_cap)`.
         sinks: `(heads,)` logits that join the softmax's denominator. They get a gradient.
         dropout: the chance that each attention weight is dropped.

@@ -64,7 +64,7 @@ class Call:
     @property
     def needs_tiles(self) -> str | None:
         """Why only the tiled kernel can run this call: torch's operators lack these options."""
-        blocks = None if (self.left, self.right) == (None, None) else self.segments.blocks
+        blocks = None if self.right is None else self.segments.blocks
         asked = {"block_ids": blocks, "soft_cap": self.soft_cap, "sinks": self.sinks}
         names = [name for name, value in asked.items() if value is not None]
         return f"it does not take {' or '.join(names)}" if names else None

@@ -14,7 +14,6 @@ import torch
 from torch import Tensor
 
 from jaxpack._core.host_segments import Segments
-from jaxpack._core.segments import warn_of_negative_ids
 from jaxpack._core.shared_layout import Branches
 from torch_bridge._interop import compat
 from torch_bridge._interop.exchange import to_host
@@ -66,12 +65,11 @@ def segments_of(
     ids: Tensor, key_ids: Tensor | None, last_ids: Tensor | None, block_ids: Tensor | None
 ) -> Segments:
     """Equal ids give the same object, so what is uploaded for one layer serves the next."""
-    others = {"key_segment_ids": key_ids, "branches": last_ids, "block_ids": block_ids}
-    read = (None if x is None else _read(x, name) for name, x in others.items())
-    return _parse(_read(ids, "segment_ids"), *read)
+    others = (None if x is None else _read(x) for x in (key_ids, last_ids, block_ids))
+    return _parse(_read(ids), *others)
 
 
-def _read(ids: Tensor, name: str) -> _Values:
+def _read(ids: Tensor) -> _Values:
     known = _KNOWN.get(ids.untyped_storage()) if ids.is_cuda else None
     is_whole = known and ids.dtype == torch.int32 and ids.nbytes == len(known.values.data)
     if known and is_whole and ids.is_contiguous() and compat.write_count(ids) == known.writes:
@@ -80,8 +78,7 @@ def _read(ids: Tensor, name: str) -> _Values:
             "segment_ids from plan were changed behind torch's back. Clone them before writing.",
         )
         return known.values._replace(tokens=ids.shape[-1])
-    values = to_host(ids)
-    warn_of_negative_ids(values, name)
+    values = np.maximum(to_host(ids), 0)
     return _Values(values.tobytes(), values.dtype, ids.shape[-1])
 
 

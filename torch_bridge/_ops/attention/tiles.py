@@ -39,21 +39,20 @@ def cut(
     keys = key_starts if left is None else np.maximum(queries + shifts - left, key_starts)
     stops = key_ends if right is None else np.minimum(query_ends + shifts + right, key_ends)
     if blocks is not None:
-        first, last = _block_ends(offsets, blocks)
-        keys = np.minimum(keys, np.minimum.reduceat(first, queries))
+        last = _block_ends(offsets, blocks)
         stops = np.maximum(stops, np.maximum.reduceat(last, queries) + 1)
     spans = np.stack([queries, query_ends - queries, keys, stops - keys, shifts], axis=1)
     return spans[np.argsort(-spans[:, 3], kind="stable")]
 
 
-def _block_ends(offsets: np.ndarray, blocks: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The first and the last token of each token's block. Outside a block, the token itself."""
+def _block_ends(offsets: np.ndarray, blocks: np.ndarray) -> np.ndarray:
+    """The last token of each token's block. Outside a block, the token itself."""
     tokens = np.arange(len(blocks))
     names = ids_from_offsets(offsets, len(blocks)) * np.int64(len(blocks))
     names += np.unique(blocks, return_inverse=True)[1]
-    _, firsts, numbers = np.unique(names, return_index=True, return_inverse=True)
-    lasts = extreme_by_id(tokens, numbers, len(firsts), largest=True, empty=0)
-    return np.where(blocks, firsts[numbers], tokens), np.where(blocks, lasts[numbers], tokens)
+    distinct, numbers = np.unique(names, return_inverse=True)
+    lasts = extreme_by_id(tokens, numbers, len(distinct), largest=True, empty=0)
+    return np.where(blocks, lasts[numbers], tokens)
 
 
 class Grid(NamedTuple):
@@ -97,9 +96,11 @@ class Tiles:
         hidden = is_spare[:, None]
         if self.left is not None or self.right is not None:
             rows, columns = (x if self.slots is None else self.slots[x] for x in (queries, keys))
-            near = within_reach((rows + shift)[..., None], columns[:, None], self.left, self.right)
+            in_block = None
             if self.blocks is not None:
-                near |= in_one_block(self.blocks[queries][..., None], self.blocks[keys][:, None])
+                in_block = in_one_block(self.blocks[queries][..., None], self.blocks[keys][:, None])
+            rows = (rows + shift)[..., None]
+            near = within_reach(rows, columns[:, None], self.left, self.right, in_block)
             hidden = hidden | ~near
         return Grid(queries, keys, repeated, hidden)
 

@@ -36,6 +36,20 @@ def test_a_kernel_asked_for_where_it_cannot_run(name, match):
         segment_attention(X, X, X, IDS, implementation=name)
 
 
+@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize("other", ["key_segment_ids", "block_ids"])
+def test_an_id_below_zero_is_filler_and_in_no_block(other, compiled):
+    torch.compiler.reset()
+    attend = segment_attention
+    if compiled:
+        attend = torch.compile(segment_attention, backend="aot_eager")
+    others = torch.tensor([0, 0, 1, 1, 0, 2, 2])
+    options = {"causal": other == "block_ids"}
+    expected = segment_attention(X, X, X, IDS, **options, **{other: others})
+    options[other] = others.where(others > 0, -1)
+    torch.testing.assert_close(attend(X, X, X, IDS.where(IDS > 0, -1), **options), expected)
+
+
 def test_dropout_drops_weights_and_keeps_their_mean():
     torch.manual_seed(0)
     v, ids = torch.ones(400, 4, 1), torch.arange(400) // 20 + 1
