@@ -1,52 +1,71 @@
+# For a second Python, name a second environment: make test PYTHON=python3.13 VENV=.venv-3.13
 PYTHON ?= python3
-BIN := .venv/bin
-INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
-# The tests start many processes, and each would otherwise compile the same Python files again.
-PYTEST := PYTHONDONTWRITEBYTECODE= $(BIN)/python -m pytest --numprocesses 2 --dist worksteal
+VENV := .venv
+BIN := $(VENV)/bin
+INSTALL := -m pip install --quiet --constraint constraints.txt
+PYTEST := -m pytest --numprocesses 2 --dist worksteal
+QUICK := -m "not slow and not weights"
 # With an NVIDIA driver present, the tests and benchmarks get JAX's CUDA build.
 CUDA := $(shell nvidia-smi -L >/dev/null 2>&1 && echo '"jax[cuda13]"')
+# The tests start many processes, and each would otherwise compile the same Python files again.
+export PYTHONDONTWRITEBYTECODE :=
 
-.PHONY: demo example test test-all lint bench api notebooks
+.PHONY: demo example test test-all test-without-torch test-newest-jax lint bench api notebooks
 
-demo: .venv/.base
+demo: $(VENV)/.base
 	$(BIN)/python -m jaxpack $(if $(FILE),"$(FILE)")
 
-example: .venv/.example
+example: $(VENV)/.example
 	$(BIN)/python -m examples.finetune $(ARGS)
 
-test: .venv/.dev
-	$(PYTEST) -m "not slow and not weights" $(ARGS)
+test: $(VENV)/.dev
+	$(BIN)/python $(PYTEST) $(QUICK) $(ARGS)
 
 test-all: test
-	$(PYTEST) -m "slow or weights" $(ARGS)
+	$(BIN)/python $(PYTEST) -m "slow or weights" $(ARGS)
 
-lint: .venv/.dev
+# The JAX and Flax that `pip install .` brings. It spares the download of torch.
+test-without-torch: $(VENV)-without-torch/.test
+	$(<D)/bin/python $(PYTEST) $(QUICK) $(ARGS)
+
+# The newest JAX for this Python, past the bound that Flax needs, so with neither Flax nor torch.
+test-newest-jax: $(VENV)-newest-jax/.test
+	$(<D)/bin/python -m pip uninstall --quiet --quiet --yes flax
+	$(<D)/bin/python $(INSTALL) --upgrade --no-warn-conflicts jax $(CUDA)
+	$(<D)/bin/python $(PYTEST) $(QUICK) $(ARGS)
+
+lint: $(VENV)/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-bench: .venv/.dev
+bench: $(VENV)/.dev
 	$(BIN)/python -m benchmarks $(ARGS)
 
-api: .venv/.dev
+api: $(VENV)/.dev
 	$(BIN)/pdoc --docformat google --output-directory $(or $(OUT),docs/api) \
 		jaxpack jaxpack.data jaxpack.nn jaxpack.plot jaxpack.testing \
 		torch_bridge torch_bridge.bert_padding torch_bridge.hf torch_bridge.collate torch_bridge.npu
 
-notebooks: .venv/.dev
+notebooks: $(VENV)/.dev
 	$(BIN)/jupyter execute --inplace --NbClientApp.log_level=WARN notebooks/*.ipynb
 
-$(BIN)/python:
-	$(PYTHON) -m venv .venv
+.PRECIOUS: %/bin/python
+%/bin/python:
+	$(PYTHON) -m venv $*
 
-.venv/.base: pyproject.toml constraints.txt | $(BIN)/python
-	$(INSTALL) --editable .
+%/.base: pyproject.toml constraints.txt | %/bin/python
+	$*/bin/python $(INSTALL) --editable .
 	touch $@
 
-.venv/.example: pyproject.toml constraints.txt | $(BIN)/python
-	$(INSTALL) --editable ".[example]" $(CUDA)
+%/.example: pyproject.toml constraints.txt | %/bin/python
+	$*/bin/python $(INSTALL) --editable ".[example]" $(CUDA)
 	touch $@
 
-.venv/.dev: pyproject.toml constraints.txt | $(BIN)/python
-	$(INSTALL) --editable ".[torch,transformers,plot,example,dev]" $(CUDA)
-	touch $@ .venv/.base .venv/.example
+%/.test: pyproject.toml constraints.txt | %/bin/python
+	$*/bin/python $(INSTALL) --no-compile --editable ".[plot,example,test]" $(CUDA)
+	touch $@
+
+%/.dev: pyproject.toml constraints.txt | %/bin/python
+	$*/bin/python $(INSTALL) --editable ".[torch,transformers,plot,example,dev]" $(CUDA)
+	touch $@ $*/.base $*/.example

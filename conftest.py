@@ -1,6 +1,7 @@
 """Settings shared by the tests and the docstring examples."""
 
 import gc
+import importlib.metadata
 import os
 import tempfile
 
@@ -10,9 +11,9 @@ import jax.numpy as jnp
 import jaxtyping
 import numpy as np
 import pytest
-import torch
 
 from tests import type_checks
+from tests.absent import ABSENT, lacked_by
 
 with jaxtyping.install_import_hook("jaxpack._jax", f"{type_checks.__name__}.after_the_call"):
     import jaxpack
@@ -33,7 +34,6 @@ jax.config.update("jax_disable_most_optimizations", True)
 os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"
 if jax.__version_info__ < (0, 11):
     os.environ.setdefault("XLA_FLAGS", "--xla_cpu_use_fusion_emitters=false")
-torch.set_num_threads(1)
 # With these libraries loaded, a full collection takes about half a second.
 gc.set_threshold(100_000)
 
@@ -42,7 +42,38 @@ hypothesis.settings.register_profile(
 )
 hypothesis.settings.load_profile("seeded")
 
+NAMES_FOR_EXAMPLES = {"jax": jax, "jnp": jnp, "np": np, "jaxpack": jaxpack}
+if "torch" in ABSENT:
+    collect_ignore_glob = ["torch_bridge/*", "tests/torch_bridge/*", "tests/stand_ins/*"]
+else:
+    import torch
+
+    torch.set_num_threads(1)
+    NAMES_FOR_EXAMPLES["torch"] = torch
+
 
 @pytest.fixture(autouse=True)
 def _names_for_examples(doctest_namespace):
-    doctest_namespace.update(jax=jax, jnp=jnp, np=np, torch=torch, jaxpack=jaxpack)
+    doctest_namespace.update(NAMES_FOR_EXAMPLES)
+
+
+def _skipped_if_it_lacks_a_package(report):
+    if report.failed and (name := lacked_by(report.longreprtext)):
+        report.outcome = "skipped"
+        report.longrepr = (report.fspath, 0, f"needs {name}")
+    return report
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report():
+    return _skipped_if_it_lacks_a_package((yield))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    return _skipped_if_it_lacks_a_package((yield))
+
+
+def pytest_report_header():
+    names = [name for name in ("jax", "flax", "torch") if name not in ABSENT]
+    return ", ".join(f"{name} {importlib.metadata.version(name)}" for name in names)

@@ -7,12 +7,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-import torch
 
 import jaxpack
-import torch_bridge
 from tests import reference
+from tests.absent import ABSENT
 from tests.stand_ins import STAND_IN
+
+if "torch" not in ABSENT:
+    import torch
+
+    import torch_bridge
 
 
 def _each(function, tree, kind):
@@ -138,7 +142,11 @@ def _both_routes(kind, device):
     return [kind(name, device), kind(f"{name}-jit", device, "jit")]
 
 
-def _accelerators():
+def _in_torch():
+    if "torch" in ABSENT:
+        return
+    yield from _both_routes(Torch, "cpu")
+    yield Wrapped("wrap")
     if torch.cuda.is_available():
         yield from _both_routes(Torch, "cuda")
     if hasattr(torch, "npu") and torch.npu.is_available():
@@ -149,13 +157,7 @@ REFERENCE = Reference("reference")
 if STAND_IN:
     PRODUCT = _both_routes(StandIn, STAND_IN)
 else:
-    PRODUCT = [
-        Jax("eager", is_traced=False),
-        Jax("jit", is_traced=True),
-        *_both_routes(Torch, "cpu"),
-        Wrapped("wrap"),
-        *_accelerators(),
-    ]
+    PRODUCT = [Jax("eager", is_traced=False), Jax("jit", is_traced=True), *_in_torch()]
 
 
 def _over(backends):

@@ -6,7 +6,10 @@ import subprocess
 import sys
 from pathlib import Path
 
+from tests.absent import ABSENT
+
 ROOT = Path(__file__).parent.parent
+_SKIPS = re.compile(r"^SKIPPED .*?: (.*)", re.M)
 
 
 def python(*arguments, timeout=900, **environment):
@@ -27,7 +30,9 @@ def output_of(*arguments, **options):
 
 
 def assert_suite_passes(*arguments, **environment):
-    """Run pytest in a new process. Every test that it selects must pass: none may be skipped."""
+    """Run pytest in a new process. Every test that it selects must pass, or need an absent package."""
     output = output_of("-m", "pytest", "-q", "-x", *arguments, **environment)
     outcomes = set(re.findall(r"\d+ (\w+)", output.splitlines()[-1].partition(" in ")[0]))
+    if ABSENT and all(reason.startswith("needs ") for reason in _SKIPS.findall(output)):
+        outcomes.discard("skipped")
     assert outcomes - {"deselected", "warning", "warnings"} == {"passed"}, output[-6000:]

@@ -6,10 +6,9 @@ import inspect
 import re
 
 import pytest
-from flax import nnx
 
 import jaxpack
-import torch_bridge
+from tests.absent import ABSENT
 from tests.processes import output_of
 
 MODULES = [
@@ -17,17 +16,19 @@ MODULES = [
     *("torch_bridge", "torch_bridge.bert_padding", "torch_bridge.collate"),
     *("torch_bridge.hf", "torch_bridge.npu"),
 ]
+NEEDS = {"torch": "torch_bridge", "flax": "jaxpack.nn"}
+IMPORTABLE = [name for name in MODULES if not any(name.startswith(NEEDS[x]) for x in ABSENT)]
 
 
 def public_names():
-    for module in map(importlib.import_module, MODULES):
+    for module in map(importlib.import_module, IMPORTABLE):
         for name in sorted(module.__all__):
             yield module.__name__, name, getattr(module, name)
 
 
 def parameters(function):
     # Flax's metaclass hides a module's arguments behind *args.
-    is_module = inspect.isclass(function) and issubclass(function, nnx.Module)
+    is_module = inspect.isclass(function) and type(function).__module__.startswith("flax.")
     found = list(
         inspect.signature(function.__init__ if is_module else function).parameters.values()
     )
@@ -83,4 +84,6 @@ def test_buckets_that_the_first_release_pickled_still_load():
 
 
 def test_the_version_is_the_installed_one():
+    import torch_bridge
+
     assert jaxpack.__version__ == torch_bridge.__version__ == importlib.metadata.version("jaxpack")
