@@ -30,7 +30,7 @@ def output_of(*arguments, **options):
 
 
 def assert_suite_passes(*arguments, **environment):
-    """Run pytest in a new process. Every test that it selects must pass, or need an absent package."""
+    """Run pytest in a new process. Each selected test must pass, or need an absent package."""
     output = output_of("-m", "pytest", "-q", "-x", *arguments, **environment)
     outcomes = set(re.findall(r"\d+ (\w+)", output.splitlines()[-1].partition(" in ")[0]))
     if ABSENT and all(reason.startswith("needs ") for reason in _SKIPS.findall(output)):
