@@ -124,7 +124,9 @@ class Wrapped(Torch):
     is_traced = True
 
     def _apply(self, program, *tensors):
-        return torch_bridge.wrap(functools.partial(program, jaxpack))(*tensors)
+        wide = (torch.int64, torch.uint64, torch.float64, torch.complex128)
+        x64 = any(torch.is_tensor(x) and x.dtype in wide for x in jax.tree.leaves(tensors))
+        return torch_bridge.wrap(functools.partial(program, jaxpack), x64=x64)(*tensors)
 
 
 class StandIn(Torch):
