@@ -99,6 +99,8 @@ def token_log_probs(  # type: ignore[misc]
         static_int("ignore_index", ignore_index, minimum=None),
         None if max_labels is None else static_int("max_labels", max_labels, minimum=1),
         static_int("chunk_size", chunk_size, minimum=1),
+        # A `default_matmul_precision` block may have ended by the time the backward pass is traced.
+        jax.default_matmul_precision.value,
     )
     targets = targets.astype(np.int32) if targets.dtype.itemsize < 4 else targets
     if check:

@@ -26,6 +26,7 @@ class Scoring(NamedTuple):
     ignored: int
     max_labels: int | None
     chunk_size: int
+    precision: lax.PrecisionLike
 
 
 class Layer(NamedTuple):
@@ -75,6 +76,9 @@ class _Chunks:
         self.scoring, self.layer, self.scored = scoring, layer, _Scored(scoring, layer.labels)
         self.hidden = self.scored.taken(layer.hidden)
         self.wide = jnp.promote_types(self.hidden.dtype, jnp.float32)
+        self.dot = functools.partial(
+            jnp.einsum, precision=scoring.precision, preferred_element_type=self.wide
+        )
         self.columns = layer.kernel.shape[1]
         self.labels = self.scored.taken(layer.labels).astype(jnp.int32)
         if axes.vocabulary:
@@ -93,7 +97,7 @@ class _Chunks:
         columns = start + jnp.arange(self.size, dtype=jnp.int32)
         columns = jnp.expand_dims(columns, range(self.labels.ndim))
         is_new, part = columns >= i * self.size, self.read(kernel, start)
-        logits = jnp.einsum("...w,wv->...v", self.hidden, part, preferred_element_type=self.wide)
+        logits = self.dot("...w,wv->...v", self.hidden, part)
         slopes = is_new.astype(self.wide) / temperature
         if bias is not None:
             logits += self.read(bias, start).reshape(columns.shape).astype(self.wide)
@@ -167,7 +171,7 @@ def backward(scoring: Scoring, axes: Axes, layer: Layer, kept: Arrays, d_scores:
     `kept` is what `forward` gave, without the log-probabilities.
     """
     chunks = _Chunks(scoring, axes, layer)
-    hidden, dot = chunks.hidden, functools.partial(jnp.einsum, preferred_element_type=chunks.wide)
+    hidden = chunks.hidden
     top, log_total, *entropy = (chunks.scored.taken(x)[..., None] for x in kept)
     d_log_prob, *d_entropy = (chunks.scored.taken(x)[..., None] for x in d_scores)
     # A slot with no label kept no top logit, and the exponential of its logits could overflow.
@@ -190,8 +194,8 @@ def backward(scoring: Scoring, axes: Axes, layer: Layer, kept: Arrays, d_scores:
         d_logits *= slopes
         narrow = d_logits.astype(hidden.dtype)
         return (
-            d_hidden + dot("...v,wv->...w", narrow, chunks.read(layer.kernel, start)),
-            added(d_kernel, dot("...w,...v->wv", hidden, narrow), start),
+            d_hidden + chunks.dot("...v,wv->...w", narrow, chunks.read(layer.kernel, start)),
+            added(d_kernel, chunks.dot("...w,...v->wv", hidden, narrow), start),
             *(added(x, d_logits.sum(tuple(range(hidden.ndim - 1))), start) for x in d_bias),
         ), None
 

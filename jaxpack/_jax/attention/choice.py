@@ -32,13 +32,11 @@ def attend(
     check_choice("implementation", name, (None, *get_args(Implementation)))
     if name == "dense":
         return dense(options, inputs, sinks)
-    if name == "xla":
-        return kernel.run(TILED, options, inputs, sinks)
     if options.precision is None:
         # A `default_matmul_precision` block may have ended by the time the kernel is traced.
         precision = jax.default_matmul_precision.value or Precision.DEFAULT
         options = options._replace(precision=precision)
-    return kernel.run(_kernel_for(name), options, inputs, sinks)
+    return kernel.run(TILED if name == "xla" else _kernel_for(name), options, inputs, sinks)
 
 
 @functools.cache

@@ -27,7 +27,8 @@ def cleaned(inputs: Inputs) -> Inputs:
     q, k, v = _each_on_real(inputs, *inputs[:3])
     # A weight of 0 would not keep a NaN in v from its neighbours. Moved into k, it is masked.
     finite = jnp.isfinite(v)
-    k = jnp.where(finite if k.shape == v.shape else finite.all(-1, keepdims=True), k, jnp.nan)
+    faults = lax.stop_gradient(v - v)  # A constant NaN would trip `jax.debug_nans`.
+    k += faults if k.shape == v.shape else faults.sum(-1, keepdims=True)
     return inputs._replace(q=q, k=k, v=jnp.where(finite, v, 0))
 
 
