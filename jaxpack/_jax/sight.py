@@ -31,7 +31,7 @@ def read_jax_sight(
     if not isinstance(sides, tuple | list) or len(sides) != 2:
         raise ValueError(f"window must be (left, right), got {window!r}.")
     sight = read((0, 0))
-    left, right = map(_side, sides)
+    left, right = map(read_traced_side, sides)
     right = jnp.minimum(right, 0) if causal else right
     zeros = jnp.zeros_like(sight.ids, jnp.int32)
     return dataclasses.replace(sight, lefts=zeros + left, rights=zeros + right)
@@ -42,14 +42,19 @@ def _read_ids(value: object, name: str) -> Array:
     return ids if isinstance(ids, jax.Array) else jax.device_put(ids)
 
 
-def _side(side: object) -> Array:
-    """One side of a traced window, cut before any change of dtype could wrap it."""
+def read_traced_side(side: object) -> Array:
+    """One side of a traced window, cut before any change of dtype could wrap it.
+
+    A program on several devices could not refuse a value below 0. So that means no limit, as in
+    flash-attn.
+    """
     if not is_traced(side):
         return jnp.int32(read_window((_as_python(side), 0), False)[0])
     value = integers("window", side)
     if value.ndim:
         raise ValueError(f"each side of window must be one int, got shape {value.shape}.")
-    return jnp.minimum(value, min(FARTHEST, jnp.iinfo(value.dtype).max)).astype(jnp.int32)
+    cut = jnp.minimum(value, min(FARTHEST, jnp.iinfo(value.dtype).max)).astype(jnp.int32)
+    return jnp.where(value < 0, FARTHEST, cut)
 
 
 def _as_python(side: object) -> object:

@@ -9,7 +9,7 @@ from jaxtyping import ArrayLike
 
 from jaxpack._core.arrays import is_traced
 from jaxpack._jax.attention.api import segment_attention
-from jaxpack._jax.sight import Window
+from jaxpack._jax.sight import Window, read_traced_side
 from jaxpack.nn._mask import SegmentMask
 
 
@@ -99,6 +99,9 @@ def _narrower(window: Window | None, size: Any) -> Window | None:
     sides = tuple(size) if isinstance(size, tuple | list) else (size, size)
     if window is None:
         return sides
-    smaller = jnp.minimum if is_traced(*jax.tree.leaves((window, sides))) else min
-    left, right = (smaller(*pair) for pair in zip(window, sides, strict=True))
+    pairs = zip(window, sides, strict=True)
+    if is_traced(*jax.tree.leaves((window, sides))):
+        left, right = (jnp.minimum(*map(read_traced_side, pair)) for pair in pairs)
+    else:
+        left, right = map(min, pairs)
     return left, right

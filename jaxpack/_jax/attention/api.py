@@ -52,7 +52,7 @@ def segment_attention(
             adjacent is right, but slower. Or a `SharedLayout` or its `branches`, with `causal`.
         causal: hide the tokens to a query's right.
         window: how many slots a query sees to its `(left, right)`, besides its own. On branches it
-            counts positions. It may be traced, and then a side below 0 gives NaN.
+            counts positions. It may be traced, and then a side below 0 has no limit.
         scale: multiplies the scores; `dim ** -0.5` by default.
         key_segment_ids: `(*rows, key_tokens)`, for cross-attention to another packed buffer. A
             query whose segment has no key gives zeros.
@@ -134,7 +134,4 @@ def _attention(
     seeds = None if key is None else draw_seeds(key, q, broadcast_dropout)
     leaves, structure = jax.tree.flatten((Inputs(q, k, v, sight, seeds), sinks))
     inputs, sinks = jax.tree.unflatten(structure, vary_together(*map(jnp.asarray, leaves)))
-    out = attend(name, options, inputs, sinks).reshape(shape)
-    if sight.lefts is None or sight.rights is None:
-        return out
-    return jnp.where(((sight.lefts >= 0) & (sight.rights >= 0))[..., None, None], out, jnp.nan)
+    return attend(name, options, inputs, sinks).reshape(shape)

@@ -96,3 +96,12 @@ def test_a_window_that_is_no_pair_is_named():
     x, mask = normal(0, 2, 1, 4), SegmentMask(np.ones(2, int), window=3)
     with pytest.raises((TypeError, ValueError), match="window"):
         dot_product_attention(x, x, x, mask=mask, local_window_size=2)
+
+
+def test_a_traced_window_without_a_limit_leaves_the_local_window_in_force():
+    def attend(window):
+        v = jnp.arange(4.0).reshape(4, 1, 1)
+        mask = SegmentMask(jnp.ones(4, int), window=window)
+        return dot_product_attention(0 * v, 0 * v, v, mask=mask, local_window_size=(1, 0))
+
+    assert jax.jit(attend)(jnp.array([-1, -1])).ravel().tolist() == [0, 0.5, 1.5, 2.5]

@@ -127,11 +127,11 @@ def test_a_large_fixed_side_beside_a_traced_one_does_not_wrap(right):
     np.testing.assert_allclose(jax.jit(attend)(np.uint8(2)), attend(2), atol=1e-6)
 
 
-def test_a_traced_window_below_zero_gives_nan_and_a_concrete_one_an_error():
+def test_a_traced_window_below_zero_has_no_limit_and_a_concrete_one_is_an_error():
     def attend(window):
         return segment_attention(Q, K, V, IDS, causal=True, window=window)
 
-    assert np.isnan(jax.jit(attend)(jnp.array([-1, 0]))).all()
+    np.testing.assert_allclose(jax.jit(attend)(jnp.array([-1, -1])), attend(None), atol=1e-6)
     with pytest.raises(ValueError, match="window must be"):
         attend(jnp.array([-1, 0]))
 
