@@ -11,8 +11,9 @@ from jaxtyping import Array
 
 from jaxpack._jax.attention.api import checked_attention
 from jaxpack._jax.sight import read_jax_sight
+from jaxpack.nn._layers import check_keeps_tokens_apart
 from jaxpack.nn._mask import SegmentMask
-from jaxpack.nn._self_attention import checked_query
+from jaxpack.nn._self_attention import check_is_self_attention
 
 ModuleT = TypeVar("ModuleT", bound=nnx.Module)
 
@@ -108,7 +109,7 @@ def attention(
                 f"{feature}. Drop it, or pass the dense mask=jaxpack.segment_mask(segment_ids)."
             )
     if mask.key_segment_ids is None and query.shape[:-2] == key.shape[:-2]:
-        query = checked_query(query)
+        check_is_self_attention()
     query, key, value = promote_dtype(query, key, value, dtype=dtype)
     ids = mask.segment_ids, mask.key_segment_ids, mask.block_ids
     return checked_attention(
@@ -128,7 +129,9 @@ def attention(
 def enable_packing(model: ModuleT) -> ModuleT:
     """Let every `nnx.MultiHeadAttention` in `model` take a `SegmentMask`.
 
-    The parameters do not change, nor the results under any other mask.
+    The parameters do not change, nor the results under any other mask. Every other Flax layer in
+    `model` must work on each token alone. What a module of your own computes cannot be seen from
+    here: check it with `jaxpack.testing.assert_packed_matches_padded`.
 
     >>> layer = nnx.MultiHeadAttention(2, 8, rngs=nnx.Rngs(0))
     >>> enable_packing(layer).attention_fn is attention
@@ -141,7 +144,8 @@ def enable_packing(model: ModuleT) -> ModuleT:
         `model`.
 
     Raises:
-        ValueError: if it holds no such layer, or one has an `attention_fn` of its own.
+        ValueError: if it holds no such layer, or one has an `attention_fn` of its own, or it holds
+            a layer that may mix tokens, such as a convolution, a recurrence or batch norm.
     """
     layers = [(p, m) for p, m in nnx.iter_modules(model) if isinstance(m, nnx.MultiHeadAttention)]
     if not layers:
@@ -155,6 +159,7 @@ def enable_packing(model: ModuleT) -> ModuleT:
                 f"the layer at {path} has its own attention_fn, which would be lost. "
                 "Have that function call jaxpack.nn.attention."
             )
+    check_keeps_tokens_apart(model)
     for _, layer in layers:
         layer.attention_fn = attention
     return model

@@ -1,3 +1,5 @@
+import functools
+
 import chex
 import jax
 import jax.numpy as jnp
@@ -80,6 +82,54 @@ def test_what_the_packed_path_cannot_honour_is_refused(call, match):
         call(SegmentMask(IDS))
 
 
+class OwnConv(nnx.Conv):
+    pass
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        functools.partial(nnx.Conv, 8, 8, 4, padding="CAUSAL"),
+        functools.partial(nnx.Conv, 8, 8, 1, strides=2),
+        functools.partial(OwnConv, 8, 8, 3),
+        functools.partial(nnx.ConvTranspose, 8, 8, 3),
+        functools.partial(nnx.BatchNorm, 8),
+        functools.partial(nnx.GroupNorm, 8, 2),
+        functools.partial(nnx.InstanceNorm, 8),
+        functools.partial(nnx.LayerNorm, 8, reduction_axes=(-2, -1)),
+        functools.partial(nnx.LinearGeneral, 6, 6, axis=1),
+        lambda rngs: nnx.RNN(nnx.GRUCell(8, 8, rngs=rngs)),
+        lambda rngs: nnx.WeightNorm(nnx.Conv(8, 8, 3, rngs=rngs), rngs=rngs),
+        lambda rngs: nnx.bridge.ToNNX(linen.Conv(8, 3), rngs),
+        lambda rngs: functools.partial(nnx.avg_pool, window_shape=(2,), padding="SAME"),
+    ],
+)
+def test_a_layer_that_may_mix_sequences_is_refused_before_anything_changes(make):
+    model = nnx.Sequential(layer(), nnx.Sequential(make(rngs=nnx.Rngs(0))))
+    with pytest.raises(ValueError, match=r"model\.layers\.1\.layers.* may mix"):
+        enable_packing(model)
+    assert model.layers[0].attention_fn is nnx.dot_product_attention
+
+
+def test_the_layers_that_are_accepted_keep_tokens_apart():
+    rngs = nnx.Rngs(0)
+    others = nnx.Sequential(
+        nnx.Conv(8, 8, 1, rngs=rngs),
+        nnx.LayerNorm(8, rngs=rngs),
+        nnx.RMSNorm(8, rngs=rngs),
+        nnx.GroupNorm(8, 2, reduction_axes=-1, rngs=rngs),
+        nnx.LoRALinear(8, 8, lora_rank=2, rngs=rngs),
+        nnx.WeightNorm(nnx.Linear(8, 8, rngs=rngs), rngs=rngs),
+        nnx.Einsum("btd,de->bte", (8, 8), rngs=rngs),
+        nnx.Dropout(0.5, deterministic=True),
+        nnx.PReLU(),
+        nnx.gelu,
+    )
+    enable_packing(nnx.Dict(attention=layer(normalize_qk=True), others=others))
+    with jax.numpy_rank_promotion("allow"):
+        np.testing.assert_allclose(others(X)[:, 3:5], others(X[:, 3:5]), atol=1e-5)
+
+
 def test_embedding_two_modalities():
     embed = MultimodalEmbed(5, 1, placeholder_token_id=(-200, 4), rngs=nnx.Rngs(0))
     got = embed(ints([4, 2, -200]), {4: [[7.0]], -200: [[8.0]]})
@@ -121,11 +171,11 @@ def test_keys_are_compared_under_vmap_remat_and_grad():
         jax.jit(jax.grad(loss))(X, X[:, ::-1]).block_until_ready()
 
 
-def test_an_exported_layer_warns_and_gives_nan_for_keys_from_another_buffer():
-    with pytest.warns(UserWarning, match="gives NaN if they differ"):
-        exported = jax.export.export(jax.jit(lambda q, k: in_nnx(q, k, SegmentMask(IDS))))(X, X)
-    np.testing.assert_allclose(exported.call(X, X), in_nnx(X, None, SegmentMask(IDS)), atol=1e-6)
-    assert np.isnan(exported.call(X, X[:, ::-1])[IDS != 0]).all()
+def test_an_exported_layer_cannot_compare_two_arrays_and_refuses_them():
+    with pytest.raises(ValueError, match="exported"):
+        jax.export.export(jax.jit(lambda q, k: in_nnx(q, k, SegmentMask(IDS))))(X, X)
+    exported = jax.export.export(jax.jit(lambda x: in_nnx(x, x, SegmentMask(IDS))))(X)
+    np.testing.assert_allclose(exported.call(X), in_nnx(X, None, SegmentMask(IDS)), atol=1e-6)
 
 
 @pytest.mark.parametrize("call", [in_nnx, in_linen])
