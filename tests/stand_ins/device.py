@@ -151,9 +151,12 @@ class _Generator(torch.Generator):
         return super().__new__(cls, "cpu")
 
 
-def install(tensor_type):
+def install(tensor_type, **functions):
+    """`functions` join the device's module, `torch.<kind>`."""
+    module = _Module()
+    vars(module).update(functions)
     registration = torch.utils.backend_registration
-    registration._setup_privateuseone_for_python_backend(tensor_type.kind, _Module())
+    registration._setup_privateuseone_for_python_backend(tensor_type.kind, module)
     torch.autograd.set_multithreading_enabled(False)
     mock.patch.object(torch, "Generator", _Generator).start()
 

@@ -1,7 +1,8 @@
 """A stand-in CUDA device, `gpu`, with models of torch's two variable-length attention kernels.
 
 The operators keep torch's own signatures and derivatives. The models hold the limits of the real
-kernels, repeat their faults, and put NaN wherever those leave memory unwritten.
+kernels, repeat their faults, and put NaN wherever those leave memory unwritten. Setting
+`card.backend` makes it an Apple or an Intel GPU, which has neither.
 """
 
 import contextlib
@@ -14,12 +15,29 @@ import torch
 from tests.stand_ins import device
 
 HALF = (torch.float16, torch.bfloat16)
-card = types.SimpleNamespace(capability=9.0, flash_replacement=None, current=0, is_capturing=False)
-"""What a test may change about the machine."""
+card = types.SimpleNamespace(
+    backend="cuda",
+    capability=9.0,
+    flash_replacement=None,
+    current=0,
+    is_capturing=False,
+    scratch_slots=0,
+)
+"""What a test may change about the machine, and the most scratch space that flash has taken."""
 
 
 class GpuTensor(device.DeviceTensor):
-    kind, is_cuda = "gpu", True
+    kind = "gpu"
+    is_cuda = property(lambda _: card.backend == "cuda")
+    is_mps = property(lambda _: card.backend == "mps")
+    is_xpu = property(lambda _: card.backend == "xpu")
+
+    @classmethod
+    def allow(cls, name, args):
+        assert card.backend == "cuda" or "attention" not in name, f"{name} needs CUDA"
+        if card.backend == "mps":
+            assert not name.startswith("index_copy"), "torch 2.7 has no index_copy on MPS"
+            assert all(getattr(x, "dtype", None) != torch.float64 for x in args), "no float64"
 
     def data_ptr(self):
         return self.held.data_ptr()
@@ -94,7 +112,8 @@ def _flash_sequences(qkv, cu_q, cu_k, max_q, max_k, dropout, causal, seed, **opt
     assert q.shape[1] % k.shape[1] == 0
     assert not (dropout and card.flash_replacement), "FlashAttention 3 and 4 have no dropout"
     _check_heads(*qkv, multiple=8)
-    left, right = (options.pop(f"window_size_{side}", -1) for side in ("left", "right"))
+    window = (options.pop(f"window_size_{side}", None) for side in ("left", "right"))
+    left, right = (-1 if side is None else side for side in window)
     reach = left, 0 if causal else right
     scale = options.pop("scale")
     assert not options
@@ -116,6 +135,10 @@ def flash_backward(d_out, q, k, v, out, log_totals, *arguments, **options):
     *settings, state, _ = arguments
     assert log_totals.shape == (q.shape[1], len(q)) and log_totals.is_contiguous()
     assert d_out.shape == out.shape == q.shape and d_out.dtype == q.dtype
+    if card.flash_replacement == "FA4" and torch.__version__ < "2.12":
+        sides = options.get("window_size_left"), options.get("window_size_right")
+        assert sides == (None, None), "FA4 has no window in its backward pass, not even -1"
+    card.scratch_slots = max(card.scratch_slots, len(q) + 128 * (len(settings[0]) - 1))
     seed = int(state.view(torch.int64)[0]) if settings[4] else 0
     dq, dk, dv = (_unwritten(*x.shape, dtype=x.dtype) for x in (q, k, v))
     for span, keys, sequence in _flash_sequences((q, k, v), *settings, seed, **options):
@@ -187,6 +210,14 @@ def _has_efficient(params, debug=False):
     )
 
 
+def _choose_sdpa(q, k, v, dropout_p=0.0):
+    """An Intel GPU's answer, on the releases whose fused kernel has no backward pass."""
+    assert card.backend == "xpu", "MPS cannot be asked"
+    backends = torch.nn.attention.SDPBackend
+    is_fused = not (q.requires_grad or dropout_p or q.dtype == torch.float64)
+    return (backends.OVERRIDEABLE if is_fused else backends.MATH).value
+
+
 @contextlib.contextmanager
 def _on_device(device):
     with mock.patch.object(card, "current", device.index):
@@ -205,6 +236,7 @@ def install():
         "torch.backends.cuda.can_use_flash_attention": _has_flash,
         "torch.backends.cuda.can_use_efficient_attention": _has_efficient,
         "torch.nn.attention.current_flash_attention_impl": lambda: card.flash_replacement,
+        "torch._fused_sdp_choice": _choose_sdpa,
         "torch.cuda.current_stream": lambda device=None: "the default stream",
         "torch.cuda.is_current_stream_capturing": lambda: card.is_capturing,
         "torch.cuda.device": _on_device,

@@ -25,6 +25,11 @@ def pytree() -> ModuleType:
     return torch.utils._pytree
 
 
+def is_cuda(tensor: Tensor) -> bool:
+    """torch_npu's `transfer_to_npu` makes NPU tensors answer `is_cuda` too."""
+    return tensor.is_cuda and tensor.device.type != "npu"
+
+
 def is_inside_torch_func() -> bool:
     return torch._C._are_functorch_transforms_active()
 
@@ -153,15 +158,37 @@ def can_use_efficient(device: torch.device, dtype: torch.dtype, dim: int, dropou
 def _ask(
     accepts: Callable[..., bool], device: torch.device, dtype: torch.dtype, dim: int, dropout: bool
 ) -> bool:
-    grouped = [False] if torch.__version__ >= "2.5" else []
     # Some limits hold only where a gradient is wanted.
     with torch.inference_mode(False), torch.enable_grad():
         x = torch.empty(1, 1, 8, dim, dtype=dtype, device=device, requires_grad=True)
-        return accepts(torch.backends.cuda.SDPAParams(x, x, x, None, dropout / 2, False, *grouped))
+        return accepts(torch.backends.cuda.SDPAParams(x, x, x, None, dropout / 2, False, False))
+
+
+def sdpa_is_fused(
+    device: torch.device, dtype: torch.dtype, dim: int, dropout: bool, trains: bool
+) -> bool:
+    """Whether `scaled_dot_product_attention` would run such heads without forming their scores."""
+    with torch.inference_mode(False), torch.enable_grad():
+        x = torch.empty(1, 1, 8, dim, dtype=dtype, device=device, requires_grad=trains)
+        choice = torch._fused_sdp_choice(x, x, x, dropout_p=dropout / 2)
+    return choice != torch.nn.attention.SDPBackend.MATH.value
+
+
+def npu_has_sinks(torch_npu: ModuleType) -> bool:
+    """Both the operator's binding and the CANN behind it must have them."""
+    arguments = torch.ops.npu.npu_fusion_attention.default._schema.arguments
+    is_bound = any(argument.name == "sink" for argument in arguments)
+    return is_bound and torch_npu.npu.utils._is_gte_cann_version("8.5.0")
+
+
+def flash_has_windows() -> bool:
+    """Before torch 2.12, the backward pass of FlashAttention 4 raises on any window."""
+    return replacement_of_flash() != "FA4" or torch.__version__ >= "2.12"
 
 
 def replacement_of_flash() -> str | None:
     """The name of the FlashAttention that the user has put behind torch's operator, if any."""
+    # torch has such replacements from 2.10 on.
     current = getattr(torch.nn.attention, "current_flash_attention_impl", None)
     return current and current()
 
@@ -186,9 +213,9 @@ class FlashSettings(NamedTuple):
     def arguments(self) -> tuple[object, ...]:
         return *self.spans, self.dropout, self.is_causal
 
-    def keywords(self) -> dict[str, float]:
-        left, right = (-1 if side is None else side for side in (self.left, self.right))
-        return {"scale": self.scale, "window_size_left": left, "window_size_right": right}
+    def keywords(self) -> dict[str, float | None]:
+        # FlashAttention 4 on torch 2.10 and 2.11 takes -1 for a window, so no window is None.
+        return {"scale": self.scale, "window_size_left": self.left, "window_size_right": self.right}
 
 
 def flash_forward(settings: FlashSettings, *qkv: Tensor) -> tuple[Tensor, Tensor]:

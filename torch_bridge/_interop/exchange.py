@@ -92,9 +92,10 @@ def share(tensor: Tensor) -> jax.Array:
     """Passing the tensor, not a capsule, makes JAX's stream wait for torch's current one."""
     # torch exports a lazily negated tensor with the wrong sign, and refuses a conjugated one.
     tensor = tensor.detach().resolve_conj().resolve_neg().contiguous()
-    if tensor.is_cpu and torch.cuda.is_initialized() and tensor.is_pinned():
+    # torch exports memory that is pinned, for any accelerator, as CUDA's, which JAX refuses.
+    if tensor.is_cpu and tensor.is_pinned():
         tensor = tensor.clone()
-    if not tensor.is_cuda:
+    if not compat.is_cuda(tensor):
         return jax.dlpack.from_dlpack(tensor)
     # JAX copies a misaligned buffer on the CPU, but refuses it on a GPU.
     if tensor.data_ptr() % _XLA_ALIGNMENT:
@@ -120,7 +121,7 @@ def reachable(tensor: Tensor, allow_host_copy: bool) -> Tensor:
 
 def jax_shares(tensor: Tensor) -> bool:
     """Whether JAX can work on this tensor's memory."""
-    return tensor.is_cpu or (tensor.is_cuda and _jax_platform() == "gpu")
+    return tensor.is_cpu or (compat.is_cuda(tensor) and _jax_platform() == "gpu")
 
 
 def only_cpu() -> bool:
@@ -149,7 +150,9 @@ def to_host(tensor: Tensor) -> np.ndarray:
 
 
 def from_host(array: np.ndarray, like: Tensor) -> Tensor:
-    return torch.from_numpy(array) if like.is_cpu else upload(array, like.device, like.is_cuda)
+    if like.is_cpu:
+        return torch.from_numpy(array)
+    return upload(array, like.device, non_blocking=compat.is_cuda(like))
 
 
 def upload(array: np.ndarray, device: torch.device, non_blocking: bool) -> Tensor:

@@ -15,6 +15,7 @@ def host_operator(
     name: str, schema: str
 ) -> Callable[[Callable[..., object]], "torch.library.CustomOpDef"]:
     """Define an operator that reads values on the host, which a CUDA graph must not replay."""
+    # torch 2.7 lacks the tag. There a capture is an error.
     unsafe = getattr(torch.Tag, "cudagraph_unsafe", None)
     tags = {} if unsafe is None else {"tags": (unsafe,)}
     return torch.library.custom_op(f"jaxpack::{name}", mutates_args=(), schema=schema, **tags)
@@ -38,8 +39,8 @@ def opaque(
 ) -> Callable[[FunctionT], FunctionT]:
     """Compile a function, which returns a list of tensors, as one operator of these `shapes`.
 
-    `arguments` is its schema, spelled out because older torch cannot infer one from `list[...]`.
-    Eager calls skip the operator, whose dispatch would cost more than a small plan.
+    `arguments` is its schema. Eager calls skip the operator, whose dispatch would cost more than a
+    small plan.
     """
 
     def decorate(function: FunctionT) -> FunctionT:

@@ -90,12 +90,12 @@ def is_plain(tensor: Tensor) -> bool:
 def write_rows(destination: Tensor, targets: Tensor, rows: Tensor) -> None:
     """`destination[targets] = rows`."""
     targets = on_device_of(targets, destination)
-    if destination.requires_grad:
-        # The backward pass of index_copy_ would call index_fill.
-        destination.index_put_((targets,), rows)
-        return
     if rows.dtype in _SIGNED:
         destination, rows = _signed(destination), _signed(rows)
+    # The backward pass of index_copy_ would call index_fill, and on MPS torch 2.7 has none.
+    if destination.requires_grad or destination.is_mps:
+        destination.index_put_((targets,), rows)
+        return
     if (
         rows.ndim > 1
         and not torch.compiler.is_compiling()

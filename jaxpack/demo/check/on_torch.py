@@ -46,6 +46,9 @@ EVERYWHERE = [Kernel('"sdpa"', "sdpa"), Kernel("in torch.compile", None, is_comp
 def sections() -> Iterator[tuple[str, Iterator[Result]]]:
     for kind in ("cuda", "npu", "xpu", "mps", "cpu"):
         if (module := vars(torch).get(kind)) is not None and module.is_available():
+            # After torch_npu's transfer_to_npu, "cuda" is another name for the NPU.
+            if torch.empty(0, device=kind).device.type != kind:
+                continue
             name = module.get_device_name() if hasattr(module, "get_device_name") else kind
             yield f"torch {torch.__version__} on {name}", results(torch.device(kind))
 
@@ -116,6 +119,9 @@ class _Trials:
             if reach.causal and not (reach.window and self.kernel is EFFICIENT):
                 yield partial(self.shared, reach)
         yield self.two_buffers
+        yield self.narrow_values
+        if self.kernel.implementation is None:
+            yield self.sinks
 
     def with_gradients(self, reach: cases.Reach, tokens: int) -> Errors:
         *arguments, d_out = self.inputs(tokens)
@@ -152,6 +158,27 @@ class _Trials:
         (dq,) = torch.autograd.grad(out, q, d_out[:, ::3])
         wanted = cases.attention_answer(cases.Reach(False, None), cases.LENGTHS[0])
         return errors(_on_host([out, dq[:, ::3]]), [x[:, ::3] for x in wanted[:2]])
+
+    def narrow_values(self) -> Errors:
+        """Half of each value gives that half of the output, and of the values' gradient."""
+        q, k, v, ids, d_out = self.inputs(cases.LENGTHS[0])
+        half = v.shape[-1] // 2
+        out = self.kernel.attend(q, k, v[..., :half], ids)
+        (dv,) = torch.autograd.grad(out, v, d_out[..., :half])
+        wanted = cases.attention_answer(cases.Reach(False, None), cases.LENGTHS[0])
+        return errors(_on_host([out, dv[..., :half]]), [x[..., :half] for x in wanted[::3]])
+
+    def sinks(self) -> Errors:
+        """The default kernel for sinks, which is fused on Ascend, against tiles on the CPU."""
+
+        def run(trials: _Trials, attend: Attend) -> list[np.ndarray]:
+            q, k, v, ids, d_out = trials.inputs(cases.LENGTHS[0])
+            sinks = trials.tensor(np.arange(q.shape[-2]))
+            out = attend(q, k, v, ids, causal=True, sinks=sinks)
+            return _on_host([out, *torch.autograd.grad(out, (q, k, v, sinks), d_out)])
+
+        exact = _Trials(self.kernel, torch.device("cpu"), torch.float64)
+        return errors(run(self, self.kernel.attend), run(exact, torch_bridge.segment_attention))
 
     def dropout(self, reach: cases.Reach) -> Errors:
         """The output is linear in v. So these two sums agree only if both passes drop the same."""

@@ -57,6 +57,14 @@ def test_memory_is_shared_but_a_wrapped_result_is_the_callers_own():
     assert tensor[0] == 1 and [x[0] for x in function(tensor)] == [1] * 4
 
 
+def test_a_pinned_tensor_crosses_whatever_accelerator_it_is_pinned_for(monkeypatch):
+    pinned = BASE.bfloat16()
+    monkeypatch.setattr(torch.Tensor, "is_pinned", lambda x: x.data_ptr() == pinned.data_ptr())
+    assert pinned.__dlpack_device__() != BASE.__dlpack_device__()
+    assert torch.equal(to_torch(to_jax(pinned)), pinned)
+    assert torch.equal(wrap(jnp.copy)(pinned), pinned)
+
+
 def test_layouts_cross_both_ways():
     mask = BASE % 3 > 0
     expected = pack(BASE, plan(mask, align=3))

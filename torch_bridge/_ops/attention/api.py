@@ -7,6 +7,7 @@ from jaxpack._core.attention import check_attention_shapes, check_sinks, read_dr
 from jaxpack._core.checks import check_choice
 from jaxpack._core.shared_layout import PrefixTree
 from jaxpack._core.sight import read_sight
+from torch_bridge._interop import compat
 from torch_bridge._interop.operators import on_values
 from torch_bridge._ops.arrays import tensor
 from torch_bridge._ops.attention import compiled
@@ -34,8 +35,8 @@ def segment_attention(
 ) -> Tensor:
     """Attention in which a token sees only its own segment. Filler gives zeros.
 
-    On CUDA and on Ascend it is one fused call, except with `block_ids`, `soft_cap` or `sinks`. It
-    works under `torch.compile(fullgraph=True)`.
+    On CUDA and on Ascend it is one fused call, except with `block_ids`, `soft_cap`, or on CUDA
+    `sinks`. It works under `torch.compile(fullgraph=True)`.
 
     >>> v = torch.tensor([2.0, 4.0, 10.0]).view(3, 1, 1)
     >>> segment_attention(0 * v, 0 * v, v, torch.tensor([1, 1, 2])).flatten()
@@ -93,7 +94,7 @@ def segment_attention(
     else:
         segments = on_values(segments_of, *ids)
         out = attend(*flat, segments, options, implementation).contiguous()
-        if out.is_cuda and out.requires_grad and sum(segments.lengths) == segments.tokens:
+        if compat.is_cuda(out) and out.requires_grad and sum(segments.lengths) == segments.tokens:
             # The kernel keeps its output for the backward pass, and callers may write to theirs.
             out = out.clone()
     return out.view(*q.shape[:-1], v.shape[-1])

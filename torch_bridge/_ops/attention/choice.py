@@ -30,8 +30,9 @@ def attend(
 def choose(name: str | None, q: Tensor, v: Tensor, segments: Segments, options: Options) -> Kernel:
     call, obstacles = make_call(q, segments, options), []
     for kernel in KERNELS[name]:
-        lacking = None if kernel is tiled.KERNEL else call.needs_tiles
-        if not (obstacle := lacking or kernel.obstacle(call, q, v)):
+        lacking = " or ".join(extra for extra in call.extras if extra not in kernel.extras)
+        obstacle = f"it does not take {lacking}" if lacking else kernel.obstacle(call, q, v)
+        if not obstacle:
             return kernel
         obstacles.append(obstacle)
     reasons = ", and ".join(dict.fromkeys(obstacles))

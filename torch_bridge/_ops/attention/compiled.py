@@ -1,8 +1,8 @@
 """Attention as a pair of operators, which `torch.compile` calls without looking inside.
 
 The segments are read only when the operators run, so a new batch compiles nothing. The flash kernel
-hands its backward pass what it needs. Any other, and flash with dropout or with keys that are not
-the queries, runs again there.
+hands its backward pass what it needs. Any other runs again there, and so does flash with dropout,
+with keys that are not the queries, or in several parts.
 """
 
 import contextlib
@@ -49,16 +49,18 @@ def _read(sinks: Tensor | None, seed: Tensor | None, *rest: Any) -> tuple[Segmen
 def _forward(name: str | None, q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> Triple:
     """The output, flash's log-totals, and on the CPU which kernel ran."""
     segments, options = _read(*rest)
-    kernel = choose(name, q, v, segments, options)
-    ran, kept = KERNELS[None].index(kernel), q.new_zeros(q.shape[1::-1], dtype=torch.float32)
+    # The backward pass may run this kernel again, so it must be one that can train.
+    with torch.enable_grad():
+        kernel = choose(name, q, v, segments, options)
+    ran = KERNELS[None].index(kernel)
+    kept = q.new_zeros(q.shape[1::-1], dtype=torch.float32)
+    call = make_call(q, segments, options)
     is_plain = segments.lengths and segments.keys is None and not options.dropout
-    if kernel is flash.KERNEL and is_plain:
-        call = make_call(q, segments, options)
+    if kernel is flash.KERNEL and is_plain and flash.takes_whole(call):
         out, log_totals = flash.forward(call, *map(call.segments.gather, (q, k, v)))
         out = call.segments.scatter(out)
-        # Older releases of torch pad the log-totals to the longest segment.
-        if log_totals.ndim == 2:
-            ran, kept[:, : log_totals.shape[1]] = _FLASH_WITH_TOTALS, log_totals
+        ran = _FLASH_WITH_TOTALS
+        kept[:, : call.segments.total] = log_totals
     else:
         with _seeded(options.seed, q.device):
             out = run(kernel, q, k, v, segments, options)

@@ -4,8 +4,7 @@ Given offsets, this kernel has only causal windows, and its backward pass draws 
 than its forward pass. For those calls it gets a batch of padded tiles instead, still in one call.
 """
 
-import dataclasses
-from collections.abc import Iterator
+import functools
 from typing import Any
 
 import torch
@@ -15,7 +14,7 @@ from jaxpack._core.sizes import INT32_MAX, round_up
 from torch_bridge._interop import compat
 from torch_bridge._ops.attention.flash import MAX_SEGMENTS, device_obstacle
 from torch_bridge._ops.attention.kernel import Call, Kernel, aligned, repeat_heads, trimmed
-from torch_bridge._ops.attention.placed import PlacedSegments
+from torch_bridge._ops.attention.parts import attend_in_parts
 from torch_bridge._ops.attention.tiles import take
 from torch_bridge._ops.moves import spread_rows
 
@@ -45,17 +44,6 @@ def _fits_one_call(call: Call, heads: int, segments: int, tokens: int, longest: 
     return is_small and tiles <= MAX_SEGMENTS and scores <= INT32_MAX
 
 
-def _parts(call: Call, heads: int) -> Iterator[PlacedSegments]:
-    """Runs of segments, each as long as one call can take."""
-    start = tokens = longest = 0
-    for at, length in enumerate(map(max, call.segments.lengths, call.segments.keys.lengths)):
-        tokens, longest = tokens + length, max(longest, length)
-        if at > start and not _fits_one_call(call, heads, at + 1 - start, tokens, longest):
-            yield call.segments.part(start, at)
-            start, tokens, longest = at, length, length
-    yield call.segments.part(start, len(call.segments.lengths))
-
-
 def _obstacle(call: Call, q: Tensor, v: Tensor) -> str | None:
     if reason := device_obstacle(q):
         return reason
@@ -70,15 +58,11 @@ def _obstacle(call: Call, q: Tensor, v: Tensor) -> str | None:
 
 
 def _attend(call: Call, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-    heads, dim, sides = q.shape[1], v.shape[2], (call.segments, call.segments.keys)
-    q, k, v = (aligned(repeat_heads(x, heads), round_up(x.shape[2], 8)) for x in (q, k, v))
+    heads = q.shape[1]
+    widened = (aligned(repeat_heads(x, heads), round_up(x.shape[2], 8)) for x in (q, k, v))
     attend = _by_offsets if _takes_offsets(call) else _by_tiles
-    if all(_fits_one_call(call, heads, len(x.lengths), x.total, x.longest) for x in sides):
-        return trimmed(attend(call, q, k, v), dim)
-    calls = [dataclasses.replace(call, segments=part) for part in _parts(call, heads)]
-    queries = q.split_with_sizes([each.segments.total for each in calls])
-    others = (x.split_with_sizes([each.segments.keys.total for each in calls]) for x in (k, v))
-    return trimmed(torch.cat(list(map(attend, calls, queries, *others))), dim)
+    fits = functools.partial(_fits_one_call, call, heads)
+    return trimmed(attend_in_parts(attend, fits, call, *widened), v.shape[2])
 
 
 def _by_offsets(call: Call, q: Tensor, k: Tensor, v: Tensor) -> Tensor:

@@ -3,19 +3,26 @@
 `torch.nn.attention.activate_flash_attention_impl` puts FlashAttention 3 or 4 behind this operator.
 """
 
+import functools
+
 import torch
 from torch import Tensor
 
 from jaxpack._core.sizes import round_up
 from torch_bridge._interop import compat
 from torch_bridge._ops.attention.kernel import GAPS_IN_WINDOW, Call, Kernel, aligned, trimmed
+from torch_bridge._ops.attention.parts import attend_in_parts, is_one_call
 
 MAX_SEGMENTS = 65_535
 """Each segment takes one step along an axis of CUDA's grid."""
+# The backward pass keeps float32 scratch space for the tokens, and for this many more slots in each
+# segment. In one call those may double the batch's tokens, unless the segments are this few.
+_SPARE_SLOTS = 128
+_FEW_SEGMENTS = 1024
 
 
 def device_obstacle(q: Tensor) -> str | None:
-    if not q.is_cuda:
+    if not compat.is_cuda(q):
         return f"it needs CUDA tensors, and these are on {q.device}"
     return "it needs an NVIDIA GPU" if torch.version.hip else None
 
@@ -27,9 +34,19 @@ def _obstacle(call: Call, q: Tensor, v: Tensor) -> str | None:
         return f"torch has no flash kernel for heads of {_dim(q, v)} in {q.dtype} here"
     if call.dropout and (name := compat.replacement_of_flash()):
         return f"{name} has no dropout"
-    if len(call.segments.lengths) > MAX_SEGMENTS:
-        return f"it takes at most {MAX_SEGMENTS} segments"
+    if call.has_window and not compat.flash_has_windows():
+        return "this torch gives FA4 no window in the backward pass"
     return GAPS_IN_WINDOW if call.has_gaps_in_window else None
+
+
+def _fits(call: Call, segments: int, tokens: int, longest: int) -> bool:
+    most = max(_FEW_SEGMENTS, call.segments.total // _SPARE_SLOTS)
+    return segments <= min(most, MAX_SEGMENTS)
+
+
+def takes_whole(call: Call) -> bool:
+    """Whether `forward` and `backward` may be given this batch in one call."""
+    return is_one_call(call.segments, functools.partial(_fits, call))
 
 
 def _dim(q: Tensor, v: Tensor) -> int:
@@ -62,4 +79,9 @@ def backward(call: Call, log_totals: Tensor, *tensors: Tensor) -> list[Tensor]:
     return [trimmed(d, x.shape[2]) for d, x in zip(gradients, (q, k, v), strict=True)]
 
 
-KERNEL = Kernel(_obstacle, lambda call, q, k, v: forward(call, q, k, v)[0])
+def _attend(call: Call, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    fits = functools.partial(_fits, call)
+    return attend_in_parts(lambda *part: forward(*part)[0], fits, call, q, k, v)
+
+
+KERNEL = Kernel(_obstacle, _attend)

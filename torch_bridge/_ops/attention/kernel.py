@@ -62,22 +62,24 @@ class Call:
         return self.has_window and not self.segments.adjacent
 
     @property
-    def needs_tiles(self) -> str | None:
-        """Why only the tiled kernel can run this call: torch's operators lack these options."""
+    def extras(self) -> list[str]:
+        """The options of this call that only some kernels have."""
         blocks = None if self.right is None else self.segments.blocks
         asked = {"block_ids": blocks, "soft_cap": self.soft_cap, "sinks": self.sinks}
-        names = [name for name, value in asked.items() if value is not None]
-        return f"it does not take {' or '.join(names)}" if names else None
+        return [name for name, value in asked.items() if value is not None]
 
 
+Attend = Callable[[Call, Tensor, Tensor, Tensor], Tensor]
 GAPS_IN_WINDOW = "it cannot apply a window to segments whose tokens are not adjacent"
 
 
 class Kernel(NamedTuple):
     obstacle: Callable[[Call, Tensor, Tensor], str | None]
     """`(call, q, v) ->` why the kernel cannot run this call, or `None` if it can."""
-    attend: Callable[[Call, Tensor, Tensor, Tensor], Tensor]
+    attend: Attend
     """`(call, q, k, v) -> out`, with autograd."""
+    extras: tuple[str, ...] = ()
+    """Which of a call's `extras` it takes."""
 
 
 def repeat_heads(x: Tensor, heads: int) -> Tensor:

@@ -44,12 +44,12 @@ _KNOWN: "weakref.WeakKeyDictionary[torch.UntypedStorage, _Known]" = weakref.Weak
 
 def remember(ids: Tensor, values: np.ndarray) -> None:
     """Note that `ids`, a new int32 tensor, holds `values`, and upload what attention will need."""
-    if ids.is_cuda and not ids.is_inference():
+    if compat.is_cuda(ids) and not ids.is_inference():
         place(_parse(_note(ids, values), None, None, None), ids)
 
 
 def remember_branches(branches: Branches[Tensor], values: Branches[np.ndarray]) -> None:
-    if branches.ids.is_cuda and not branches.ids.is_inference():
+    if compat.is_cuda(branches.ids) and not branches.ids.is_inference():
         ids, last_ids = _note(branches.ids, values.ids), _note(branches.last_ids, values.last_ids)
         place(_parse(ids, None, last_ids, None), branches.ids)
 
@@ -70,7 +70,7 @@ def segments_of(
 
 
 def _read(ids: Tensor) -> _Values:
-    known = _KNOWN.get(ids.untyped_storage()) if ids.is_cuda else None
+    known = _KNOWN.get(ids.untyped_storage()) if compat.is_cuda(ids) else None
     is_whole = known and ids.dtype == torch.int32 and ids.nbytes == len(known.values.data)
     if known and is_whole and ids.is_contiguous() and compat.write_count(ids) == known.writes:
         compat.assert_on_device(

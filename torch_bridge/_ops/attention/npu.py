@@ -2,7 +2,6 @@
 
 import functools
 import itertools
-from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -10,12 +9,15 @@ from torch import Tensor
 
 from jaxpack._core.extras import require
 from jaxpack._core.sight import Reach
+from torch_bridge._interop import compat
 from torch_bridge._ops.attention.kernel import GAPS_IN_WINDOW, Call, Kernel
+from torch_bridge._ops.attention.parts import attend_in_parts
 
 # The documentation says "1K" and "1M". These are the smaller readings of both.
 MAX_SEQUENCES = 1000
 MAX_TOKENS = 1_000_000
 _MAX_HEADS = 256
+# CANN 8.2 and later, so every one that goes with a supported torch_npu.
 _MAX_DIM = 768
 _MASK_SIDE = 2048
 _FULL, _CAUSAL, _BAND = 0, 3, 4
@@ -24,13 +26,25 @@ _FULL, _CAUSAL, _BAND = 0, 3, 4
 def _obstacle(call: Call, q: Tensor, v: Tensor) -> str | None:
     if q.device.type != "npu":
         return f"it needs npu tensors, and these are on {q.device}"
+    torch_npu = require("torch_npu", "npu")
+    if not _has_kernel(torch_npu.npu.get_soc_version()):
+        return "it needs an Atlas A2, an Atlas A3 or a later chip"
+    if call.sinks is not None and not compat.npu_has_sinks(torch_npu):
+        return "its sinks need CANN 8.5 or later, and a torch_npu made for that"
     if q.dtype not in (torch.float16, torch.bfloat16, torch.float32):
         return f"it needs float16, bfloat16 or float32, got {q.dtype}"
-    if q.shape[1] > _MAX_HEADS or q.shape[2] > _MAX_DIM or q.shape[2] != v.shape[2]:
-        return f"it takes at most {_MAX_HEADS} heads, of one dim up to {_MAX_DIM}"
+    if q.shape[1] > _MAX_HEADS or q.shape[2] > _MAX_DIM:
+        return f"it takes at most {_MAX_HEADS} heads, each up to {_MAX_DIM} wide"
+    if v.shape[2] > q.shape[2]:
+        return "it takes no values that are wider than the keys"
     if max(call.segments.longest, call.segments.keys.longest) > MAX_TOKENS:
         return f"it takes at most {MAX_TOKENS} tokens in a sequence"
     return GAPS_IN_WINDOW if call.has_gaps_in_window else None
+
+
+def _has_kernel(chip: int) -> bool:
+    """torch_npu numbers the first 910 from 100, 310P from 200, A2 220, 310B 240 and A3 250."""
+    return 220 <= chip < 240 or chip >= 250
 
 
 def arguments(
@@ -53,27 +67,21 @@ def arguments(
 
 
 def _attend(call: Call, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    return attend_in_parts(_one_call, _fits, call, q, k, v)
+
+
+def _fits(segments: int, tokens: int, longest: int) -> bool:
+    return segments <= MAX_SEQUENCES and tokens <= MAX_TOKENS
+
+
+def _one_call(call: Call, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    reach = call.left, call.right
+    options = arguments(call.segments.lengths, call.segments.keys.lengths, reach, q.device)
+    options.update(scale=call.scale, keep_prob=1 - call.dropout)
+    if call.sinks is not None:
+        options.update(sink=call.sinks.float().contiguous())
     kernel = require("torch_npu", "npu").npu_fusion_attention
-    queries, keys = call.segments.lengths, call.segments.keys.lengths
-    parts = list(_within_limits(list(map(max, queries, keys))))
-    sizes, key_sizes = ([sum(lengths[part]) for part in parts] for lengths in (queries, keys))
-    pieces = q.split_with_sizes(sizes), *(x.split_with_sizes(key_sizes) for x in (k, v))
-    outputs = []
-    for part, *qkv in zip(parts, *pieces, strict=True):
-        options = arguments(queries[part], keys[part], (call.left, call.right), q.device)
-        options.update(scale=call.scale, keep_prob=1 - call.dropout)
-        outputs.append(kernel(*(x.contiguous() for x in qkv), q.shape[1], **options)[0])
-    return outputs[0] if len(outputs) == 1 else torch.cat(outputs)
-
-
-def _within_limits(lengths: list[int]) -> Iterator[slice]:
-    start = tokens = 0
-    for at, length in enumerate(lengths):
-        if at - start == MAX_SEQUENCES or tokens + length > MAX_TOKENS:
-            yield slice(start, at)
-            start, tokens = at, 0
-        tokens += length
-    yield slice(start, None)
+    return kernel(*(x.contiguous() for x in (q, k, v)), q.shape[1], **options)[0]
 
 
 @functools.cache
@@ -84,4 +92,4 @@ def _hidden_triangle(device: torch.device) -> Tensor:
         return torch.ones(_MASK_SIDE, _MASK_SIDE, dtype=torch.bool, device="cpu").triu(1).to(device)
 
 
-KERNEL = Kernel(_obstacle, _attend)
+KERNEL = Kernel(_obstacle, _attend, extras=("sinks",))

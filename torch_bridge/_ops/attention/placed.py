@@ -8,6 +8,7 @@ from torch import Tensor
 
 from jaxpack._core.host_segments import Segments
 from jaxpack._core.primitives import int32_offsets
+from torch_bridge._interop import compat
 from torch_bridge._interop.exchange import upload
 from torch_bridge._ops.attention.tiles import Tiles, cut
 from torch_bridge._ops.moves import repeat_rows, spread_rows
@@ -76,14 +77,20 @@ class PlacedSegments:
 
 def place(segments: Segments, like: Tensor) -> PlacedSegments:
     """`segments` on the device of `like`. Every layer of a step gets the same object."""
-    if like.is_cuda and torch.cuda.is_current_stream_capturing():
+    if _is_capturing(like):
         raise RuntimeError(
-            "segment_attention cannot be captured in a CUDA graph: each replay would use the "
-            "lengths of this batch. Leave it out of the graph, as torch.compile does."
+            "segment_attention cannot be captured in a CUDA or NPU graph: each replay would use "
+            "the lengths of this batch. Leave it out of the graph, as torch.compile does."
         )
     # An upload does not block, so only the stream that made it may count on it.
-    stream = torch.cuda.current_stream(like.device) if like.is_cuda else None
+    stream = torch.cuda.current_stream(like.device) if compat.is_cuda(like) else None
     return _placed(segments, like.device, stream, getattr(like, "fake_mode", None))
+
+
+def _is_capturing(like: Tensor) -> bool:
+    if like.device.type == "npu":
+        return torch.get_device_module("npu").is_current_stream_capturing()
+    return like.is_cuda and torch.cuda.is_current_stream_capturing()
 
 
 @functools.lru_cache(maxsize=32)

@@ -14,12 +14,13 @@ from jaxpack._core.host_segments import Segments
 from jaxpack._core.sight import within_reach
 from torch_bridge._interop import compat
 from torch_bridge._ops.attention.kernel import Call, Kernel, repeat_heads
+from torch_bridge._ops.attention.tiled import DEVICE_SCORES
 
 # With up to this many queries a segment may hold its whole matrix of scores, or a mask.
 MAX_UNFUSED_LENGTH = 512
 # One kernel call costs about as much as gathering this many elements of q, k, v and the output.
 _ELEMENTS_PER_CALL = 25_000
-_SHARES_HEADS = torch.__version__ >= "2.5"
+_MAX_MPS_LENGTH = 2048
 _cudnn_lock = threading.Lock()
 
 
@@ -36,21 +37,35 @@ def _obstacle(call: Call, q: Tensor, v: Tensor) -> str | None:
         return "its dropout draws from a generator that every thread shares"
     if call.segments.longest <= MAX_UNFUSED_LENGTH:
         return None
-    if q.is_cuda:
-        is_fused = compat.can_use_efficient(q.device, q.dtype, q.shape[2], bool(call.dropout))
-    else:
-        is_fused = q.is_cpu and not call.dropout
-    long = (shape for _, *shape in call.segments.on_host.batches if shape[0] > MAX_UNFUSED_LENGTH)
-    if is_fused and q.shape[2] == v.shape[2] and not any(_needs_mask(call, *x) for x in long):
+    # Gradient checkpointing runs a layer with gradients off and then on. Both must drop the same.
+    trains = torch.is_grad_enabled() or bool(call.dropout)
+    long = [shape for shape in call.segments.on_host.batches if shape[1] > MAX_UNFUSED_LENGTH]
+    if q.is_mps and not trains and all(_suits_mps(q.shape[1], *shape) for shape in long):
+        return None
+    needs_mask = any(_needs_mask(call, queries, keys) for _, queries, keys in long)
+    if q.shape[2] == v.shape[2] and not needs_mask and _is_fused(q, bool(call.dropout), trains):
         return None
     return "its memory would grow with the square of a segment's length"
+
+
+def _is_fused(q: Tensor, dropout: bool, trains: bool) -> bool:
+    if compat.is_cuda(q):
+        return compat.can_use_efficient(q.device, q.dtype, q.shape[2], dropout)
+    if q.is_xpu:
+        return compat.sdpa_is_fused(q.device, q.dtype, q.shape[2], dropout, trains)
+    return q.is_cpu and not dropout
+
+
+def _suits_mps(heads: int, count: int, queries: int, keys: int) -> bool:
+    """Apple's kernel has no backward pass, and may form all the scores of a call at once."""
+    return queries <= _MAX_MPS_LENGTH and heads * count * queries * keys <= DEVICE_SCORES
 
 
 def _attend(call: Call, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     attend = functools.partial(
         scaled_dot_product_attention, dropout_p=call.dropout, scale=call.scale
     )
-    if q.shape[1] != k.shape[1] and q.is_cpu and _SHARES_HEADS:
+    if q.shape[1] != k.shape[1] and q.is_cpu:
         attend = functools.partial(attend, enable_gqa=True)
     else:
         k, v = repeat_heads(k, q.shape[1]), repeat_heads(v, q.shape[1])
@@ -61,7 +76,7 @@ def _attend(call: Call, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     q, k, v = map(_fused_layout, (q, k, v))
     parts = q.split_with_sizes(sizes), *(x.split_with_sizes(key_sizes) for x in (k, v))
     outputs, start = [], 0
-    with _without_cudnn() if q.is_cuda else contextlib.nullcontext():
+    with _without_cudnn() if compat.is_cuda(q) else contextlib.nullcontext():
         for shape, *qkv in zip(batches, *parts, strict=True):
             mask = _mask(call, start, *shape)
             query, key, value = (x.unflatten(0, (shape[0], -1)).transpose(1, 2) for x in qkv)

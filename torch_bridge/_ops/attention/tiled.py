@@ -16,7 +16,8 @@ from torch_bridge._ops.attention.tiles import Grid, take
 
 _TILE = 128
 # The scores held at once: few enough for a CPU's cache, and enough to keep an accelerator busy.
-_CPU_SCORES, _DEVICE_SCORES = 1 << 20, 1 << 26
+_CPU_SCORES = 1 << 20
+DEVICE_SCORES = 1 << 26
 
 Inputs = tuple[Tensor, Tensor, Tensor, Tensor | None]
 """q, k, v and the sinks."""
@@ -64,7 +65,7 @@ def _steps(call: Call, inputs: Inputs) -> Iterator[_Step]:
     q = inputs[0]
     is_random = call.seed is not None and not q.is_meta
     noise = torch.Generator(q.device).manual_seed(call.seed or 0) if is_random else None
-    scores = (_CPU_SCORES if q.is_cpu else _DEVICE_SCORES) // q.shape[1]
+    scores = (_CPU_SCORES if q.is_cpu else DEVICE_SCORES) // q.shape[1]
     for grid in call.segments.tiles(_TILE, call.left, call.right).grids(scores):
         yield _Step(call, grid, inputs, noise)
 
@@ -134,4 +135,4 @@ def _attend(call: Call, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     return _Tiled.apply(call, q, k, v, sinks)
 
 
-KERNEL = Kernel(lambda call, q, v: None, _attend)
+KERNEL = Kernel(lambda call, q, v: None, _attend, extras=("block_ids", "soft_cap", "sinks"))

@@ -62,14 +62,19 @@ def test_torch_itself_answers_whether_it_has_a_kernel(can_use):
     assert can_use(torch.device("cpu"), torch.float16, 64, True) is False
 
 
+@pytest.mark.parametrize("dropout", [False, True])
+def test_torch_itself_answers_whether_sdpa_is_fused(dropout):
+    assert compat.sdpa_is_fused(torch.device("cpu"), torch.float32, 64, dropout, True) != dropout
+
+
 class Arguments(TorchDispatchMode):
     """Keeps the arguments of the last attention operator by name, and runs none of them."""
 
     def __torch_dispatch__(self, operator, _, args=(), kwargs=None):
         if "attention" not in operator.name():
             return operator(*args, **kwargs)
-        names = (argument.name for argument in operator._schema.arguments)
-        self.given = dict(zip(names, args, strict=False)) | kwargs
+        defaults = {x.name: x.default_value for x in operator._schema.arguments}
+        self.given = defaults | dict(zip(defaults, args, strict=False)) | kwargs
         return tuple(X if str(r.type) == "Tensor" else 0 for r in operator._schema.returns)
 
 
@@ -77,7 +82,7 @@ def test_the_calls_of_the_cuda_operators_fit_this_release_of_torch():
     spans = compat.Spans(IDS, IDS, 4, 5)
     flash = compat.FlashSettings(spans, 0.25, False, 2.0, 3, None)
     efficient = compat.EfficientSettings(2.0, 1, 0.25, spans=spans, window=3)
-    for_flash = {"max_k": 5, "is_causal": False, "window_size_left": 3, "window_size_right": -1}
+    for_flash = {"max_k": 5, "is_causal": False, "window_size_left": 3, "window_size_right": None}
     for_efficient = {"max_seqlen_k": 5, "custom_mask_type": 1, "window_size": 3, "bias": None}
     for call, settings, tensors, expected in (
         (compat.flash_forward, flash, 3, for_flash),

@@ -111,7 +111,7 @@ def test_branches_and_cross_attention_are_one_fused_call_or_a_few(kind, dtype, m
     for module in (flash, efficient):
         monkeypatch.setattr(module, "MAX_SEGMENTS", 2)
     calls = 4 if kind == "branches" else 2
-    assert run_recorded(tensors, ids, **options) == {"efficient": (calls, calls)}
+    assert run_recorded(tensors, ids, **options) == {kernel: (calls, calls)}
 
 
 @on_stand_in
@@ -183,12 +183,86 @@ def test_kernels_that_the_user_switched_off_stay_off():
 @each_reach
 @pytest.mark.parametrize("layout", ["gaps", "scattered"])
 def test_a_batch_past_the_kernels_limits_takes_a_few_fused_calls(monkeypatch, layout, reach):
-    monkeypatch.setattr(flash, "MAX_SEGMENTS", 1)
     monkeypatch.setattr(efficient, "_FEW_SLOTS", 100)
     monkeypatch.setattr(efficient, "_MOST_PADDING", 1)
     monkeypatch.setattr(efficient, "_SMALLEST_TILE", 1000)
-    ids, tensors = cases.LAYOUTS[layout], inputs(180, torch.bfloat16, DEVICE)
+    ids, tensors = cases.LAYOUTS[layout], inputs(180, torch.float32, DEVICE)
     assert run_recorded(tensors, ids, **cases.REACHES[reach]) == {"efficient": (2, 2)}
+
+
+@on_stand_in
+@pytest.mark.parametrize("compiled", [False, True])
+def test_many_short_sequences_take_no_more_scratch_space_than_a_few(monkeypatch, compiled):
+    monkeypatch.setattr(card, "scratch_slots", 0)
+    monkeypatch.setattr(flash, "_FEW_SEGMENTS", 20)
+    ids = torch.arange(180) // 3 + 1
+    attend = through_the_operators if compiled else segment_attention
+    calls = run_recorded(inputs(180, torch.bfloat16, DEVICE), ids, attend, causal=True)
+    assert calls == {"flash": (6 if compiled else 3, 3)}
+    assert card.scratch_slots == 60 + 128 * 20
+
+
+@on_stand_in
+def test_many_long_sequences_stay_one_call(monkeypatch):
+    monkeypatch.setattr(flash, "_FEW_SEGMENTS", 1)
+    ids = torch.arange(384) // 128 + 1
+    assert run_recorded(inputs(384, torch.bfloat16, DEVICE), ids) == {"flash": (1, 1)}
+
+
+@on_stand_in
+@each_reach
+@pytest.mark.parametrize("release", ["2.11.0", "2.12.0"])
+@pytest.mark.parametrize("compiled", [False, True])
+def test_flash_attention_4_gets_a_window_only_where_torch_passes_it_on(
+    monkeypatch, release, reach, compiled
+):
+    monkeypatch.setattr(card, "flash_replacement", "FA4")
+    monkeypatch.setattr(torch, "__version__", torch.torch_version.TorchVersion(release))
+    attend = through_the_operators if compiled else segment_attention
+    tensors = inputs(180, torch.bfloat16, DEVICE)
+    calls = run_recorded(tensors, cases.PACKED, attend, **cases.REACHES[reach])
+    assert list(calls) == ["efficient" if "window" in reach and release == "2.11.0" else "flash"]
+
+
+@on_stand_in
+@pytest.mark.parametrize("backend", ["mps", "xpu"])
+def test_other_gpus_pack_attend_and_unpack(monkeypatch, backend):
+    def step(device):
+        grid = inputs(36)[0].view(4, 9, 4, 8).to(device).requires_grad_()
+        layout = bridge.plan(MASK.to(device), align=2)
+        x = bridge.pack(grid, layout)
+        out = bridge.unpack(segment_attention(x, x, x, layout.segment_ids, soft_cap=2.0), layout)
+        return [y.cpu() for y in (out, *torch.autograd.grad(out, grid, out))]
+
+    monkeypatch.setattr(card, "backend", backend)
+    torch.testing.assert_close(step(DEVICE), step("cpu"))
+
+
+@on_stand_in
+@pytest.mark.parametrize("backend", ["mps", "xpu"])
+@pytest.mark.parametrize(
+    ("trains", "dropout", "is_torchs"),
+    [(False, 0.0, True), (True, 0.0, False), (False, 0.1, False)],
+)
+def test_other_gpus_get_torchs_kernel_for_a_long_sequence_where_it_keeps_no_scores(
+    monkeypatch, backend, trains, dropout, is_torchs
+):
+    monkeypatch.setattr(card, "backend", backend)
+    monkeypatch.setattr(sdpa, "MAX_UNFUSED_LENGTH", 100)
+    with recording() as record, torch.set_grad_enabled(trains):
+        segment_attention(*inputs(180, device=DEVICE)[:3], cases.PACKED, dropout=dropout)
+    is_tiled = "index_add_" in record.operators
+    assert is_tiled != is_torchs
+
+
+@on_stand_in
+def test_mps_gets_tiles_where_the_scores_would_be_many(monkeypatch):
+    monkeypatch.setattr(card, "backend", "mps")
+    monkeypatch.setattr(sdpa, "MAX_UNFUSED_LENGTH", 100)
+    monkeypatch.setattr(sdpa, "DEVICE_SCORES", 4 * 150**2 - 1)
+    with recording() as record, torch.no_grad():
+        segment_attention(*inputs(180, device=DEVICE)[:3], cases.PACKED)
+    assert "index_add_" in record.operators
 
 
 @on_stand_in
