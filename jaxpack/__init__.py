@@ -36,8 +36,8 @@ from jaxpack._jax.zigzag import zigzag_join, zigzag_split
 
 __version__ = "0.1.0"
 
-# Older pickles of Buckets and Layout name these modules.
-sys.modules["jaxpack._buckets"] = sys.modules["jaxpack._layout"] = sys.modules[__name__]
+# Stored pickles of Buckets may name this module.
+sys.modules["jaxpack._buckets"] = sys.modules[__name__]
 
 __all__ = [  # noqa: RUF022
     # Plan once, move anything.

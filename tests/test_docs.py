@@ -4,6 +4,7 @@ import re
 
 import pytest
 
+from tests.absent import lacked_by
 from tests.processes import ROOT, output_of
 from tests.test_public_api import MODULES, public_names
 
@@ -18,8 +19,19 @@ def examples(page):
 def test_examples(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     namespace = {"__name__": "__main__"}
+    lacked = None
     for number, code in enumerate(examples(page), start=1):
-        exec(compile(code, f"{page.name}, example {number}", "exec"), namespace)
+        try:
+            exec(compile(code, f"{page.name}, example {number}", "exec"), namespace)
+        except ImportError as error:
+            if not (lacked := lacked_by(str(error))):
+                raise
+        except NameError:
+            # It builds on an example that could not run.
+            if not lacked:
+                raise
+    if lacked:
+        pytest.skip(f"needs {lacked} for some examples; the others ran")
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

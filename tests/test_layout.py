@@ -1,6 +1,7 @@
 """The import rules of docs/architecture.md."""
 
 import ast
+import copy
 import graphlib
 import re
 
@@ -35,6 +36,9 @@ MAY_IMPORT = {
     "torch_bridge": ON_TORCH | {"torch_bridge.hf"},
 }
 PRIVATE = re.compile(r"^(jax|torch|nn|transformers|sentence_transformers|splash)\b.*\._[^_]")
+EXPERIMENTAL = re.compile(r"\.experimental\b")
+# What a user may import without asking for a kernel.
+ENTRY_POINTS = [name for name in MAY_IMPORT if "._" not in name] + ["jaxpack.__main__"]
 
 TREES = {
     ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): ast.parse(
@@ -63,9 +67,33 @@ def our_imports(tree):
     return {module for module in modules if module in TREES}
 
 
-def private_uses(tree):
+def used_names(tree):
     attributes = (ast.unparse(node) for node in ast.walk(tree) if isinstance(node, ast.Attribute))
-    return [name for name in (*imported_names(tree), *attributes) if PRIVATE.match(name)]
+    return [*imported_names(tree), *attributes]
+
+
+def private_uses(tree):
+    return [name for name in used_names(tree) if PRIVATE.match(name)]
+
+
+class _AtImport(ast.NodeTransformer):
+    """Leaves the code that an import runs."""
+
+    def visit_FunctionDef(self, node):
+        return ast.Tuple(node.decorator_list)
+
+    def visit_If(self, node):
+        return None if ast.unparse(node.test) == "TYPE_CHECKING" else self.generic_visit(node)
+
+
+def used_at_import(module):
+    """Each name that importing `module` uses, with the module of ours that uses it."""
+    modules = [module]
+    for each in modules:
+        tree = _AtImport().visit(copy.deepcopy(TREES[each]))
+        yield from ((each, name) for name in used_names(tree))
+        packages = {each.rpartition(".")[0]} - {""}
+        modules.extend((our_imports(tree) | packages) - set(modules))
 
 
 def test_each_part_imports_only_what_it_may_and_no_modules_form_a_cycle():
@@ -87,6 +115,26 @@ def test_private_interfaces_are_used_only_inside_the_functions_of_compat():
         if module.endswith(".compat"):
             outside = [node for node in outside if not isinstance(node, ast.FunctionDef)]
         assert [use for node in outside for use in private_uses(node)] == [], module
+
+
+@pytest.mark.parametrize("module", ENTRY_POINTS)
+def test_an_import_loads_no_experimental_interface(module):
+    assert [use for use in used_at_import(module) if EXPERIMENTAL.search(use[1])] == []
+
+
+def test_an_experimental_interface_is_noticed_through_other_modules(monkeypatch):
+    code = "from jax.experimental.shard_alike import shard_alike"
+    monkeypatch.setitem(TREES, "jaxpack._jax.packed_columns", ast.parse(code))
+    assert any(EXPERIMENTAL.search(name) for _, name in used_at_import("torch_bridge.npu"))
+
+
+def test_only_the_layers_and_the_demo_import_flax():
+    users = {
+        part(module)
+        for module, tree in TREES.items()
+        if any(name.partition(".")[0] == "flax" for name in imported_names(tree))
+    }
+    assert users == {"jaxpack.nn", "jaxpack.demo"}
 
 
 @pytest.mark.parametrize("code", ["from jax._src import core", "torch.ops.aten._softmax(x)"])

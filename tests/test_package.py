@@ -1,4 +1,4 @@
-"""The sdist, and the wheel built from it, used from outside the checkout."""
+"""What an installed jaxpack holds, and what it needs."""
 
 import os
 import subprocess
@@ -8,6 +8,31 @@ import zipfile
 import pytest
 
 from tests.processes import ROOT, output_of
+
+WITHOUT_FLAX = """
+import sys
+
+sys.modules["flax"] = None
+
+import jaxpack.data
+import jaxpack.testing
+import {library} as lib
+from {arrays} import asarray
+
+ids = asarray([[1, 3], [5, 0]])
+layout = lib.plan(ids != 0)
+x = 1.0 * lib.pack(ids, layout)[:, None, None]
+attended = lib.segment_attention(0 * x, x, x, layout.segment_ids)
+print(lib.unpack(attended[:, 0, 0], layout).tolist())
+"""
+
+
+@pytest.mark.parametrize(
+    ("library", "arrays"), [("jaxpack", "jax.numpy"), ("torch_bridge", "torch")]
+)
+def test_the_array_functions_need_no_flax(library, arrays):
+    program = WITHOUT_FLAX.format(library=library, arrays=arrays)
+    assert output_of("-c", program) == "[[2.0, 2.0], [5.0, 0.0]]\n"
 
 
 @pytest.mark.slow

@@ -1,4 +1,4 @@
-"""The private interfaces of JAX and Flax that jaxpack uses. Each is looked up when it is needed."""
+"""The private and experimental interfaces of JAX and Flax. Each is looked up when it is needed."""
 
 import contextlib
 import inspect
@@ -37,6 +37,12 @@ def is_partitioned(ctx: mlir.LoweringRuleContext) -> bool:
     if isinstance(context, mlir.SPMDAxisContext):
         return bool({*context.mesh.axis_names} - {*context.manual_axes, *context.mesh.manual_axes})
     return device_count(ctx) > 1
+
+
+def custom_partitioning(function: Any) -> Any:
+    from jax.experimental.custom_partitioning import custom_partitioning
+
+    return custom_partitioning(function)
 
 
 def on_mesh(ctx: mlir.LoweringRuleContext, mesh: jax.sharding.Mesh) -> mlir.LoweringRuleContext:

@@ -10,11 +10,11 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from jax.experimental.custom_partitioning import custom_partitioning
 from jax.interpreters import mlir
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Array
 
+from jaxpack._core import compat
 from jaxpack._core.arrays import HasShape
 from jaxpack._jax.arrays import Arrays, vary_together
 from jaxpack._jax.partitioned import where_partitioned
@@ -112,7 +112,7 @@ def _on_automatic_shards(split: Split, arrays: Arrays) -> Arrays:
         ]
         return f"{', '.join(terms[: len(inputs)])} -> {', '.join(terms[len(inputs) :])}"
 
-    partitioned = custom_partitioning(whole)
+    partitioned = compat.custom_partitioning(whole)
     partitioned.def_partition(
         partition,
         decode_shardings=False,

@@ -5,8 +5,8 @@ import jax
 import numpy as np
 import optax
 import pytest
+import safetensors.numpy
 import tokenizers
-import torch
 import transformers
 from flax import nnx
 
@@ -19,6 +19,17 @@ from tests.processes import output_of
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SEQUENCES = [np.random.default_rng(n).integers(1, 256, n) for n in (9, 70, 2, 31, 5, 17)]
 EXAMPLES = [{"input_ids": x, "labels": np.r_[-100, -100, x[2:]]} for x in SEQUENCES if len(x) > 2]
+LAYER = {
+    "input_layernorm": (16,),
+    "self_attn.q_proj": (16, 16),
+    "self_attn.k_proj": (8, 16),
+    "self_attn.v_proj": (8, 16),
+    "self_attn.o_proj": (16, 16),
+    "post_attention_layernorm": (16,),
+    "mlp.gate_proj": (8, 16),
+    "mlp.up_proj": (8, 16),
+    "mlp.down_proj": (16, 8),
+}
 
 
 @pytest.fixture(scope="module")
@@ -32,24 +43,31 @@ def tiny(tmp_path_factory):
     tokenizer.save_pretrained(folder)
     sizes = {"hidden_size": 16, "intermediate_size": 8, "num_hidden_layers": 11, "vocab_size": 257}
     heads = {"num_attention_heads": 4, "num_key_value_heads": 2}
-    config = transformers.LlamaConfig(
-        tie_word_embeddings=True, initializer_range=0.2, **sizes, **heads
-    )
-    torch.manual_seed(0)
-    model = transformers.LlamaForCausalLM(config)
-    for parameter in model.parameters():
-        parameter.data += 0.1 * torch.randn_like(parameter)
-    model.save_pretrained(folder)
+    config = transformers.LlamaConfig(tie_word_embeddings=True, **sizes, **heads)
+    config.save_pretrained(folder)
+    shapes = {"embed_tokens": (257, 16), "norm": (16,)}
+    for layer in range(11):
+        shapes |= {f"layers.{layer}.{name}": shape for name, shape in LAYER.items()}
+    rng = np.random.default_rng(0)
+    weights = {
+        f"model.{name}.weight": np.float32(rng.normal("norm" in name, 0.2, shape))
+        for name, shape in shapes.items()
+    }
+    safetensors.numpy.save_file(weights, folder / "model.safetensors", {"format": "pt"})
     return str(folder)
 
 
 def in_torch(name):
+    import torch
+
     return transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
 
 
-@torch.no_grad()
 def logits_in_torch(model, sequences):
-    return np.concatenate([model(torch.tensor(ids)[None]).logits[0] for ids in sequences])
+    import torch
+
+    with torch.no_grad():
+        return np.concatenate([model(torch.tensor(ids)[None]).logits[0] for ids in sequences])
 
 
 def packed_logits(name, sequences):
@@ -68,6 +86,8 @@ def test_packed_logits_are_those_of_transformers(tiny):
 
 @pytest.mark.weights
 def test_smollm2s_packed_logits_are_those_of_transformers():
+    import torch
+
     try:
         tokenizer = transformers.AutoTokenizer.from_pretrained(SMOL)
     except OSError as error:
@@ -87,6 +107,8 @@ def test_another_architecture_is_refused(tmp_path):
 
 
 def test_an_accumulated_step_is_one_padded_step_of_transformers(tiny):
+    import torch
+
     batches = PackedBatches(EXAMPLES, buckets=72, rows=1, shuffle=False)
     model, theirs = llama.load(tiny), in_torch(tiny)
     optimizer = nnx.Optimizer(model, optax.sgd(1.0), wrt=nnx.Param)
@@ -107,6 +129,8 @@ def test_an_accumulated_step_is_one_padded_step_of_transformers(tiny):
 
 
 def test_each_example_is_evaluated_in_its_place(tiny):
+    import torch
+
     batches = PackedBatches(EXAMPLES, buckets=72, rows=2, shuffle=False)
     theirs, device = in_torch(tiny), jax.devices()[0]
     expected = [theirs(**{k: torch.tensor(v)[None] for k, v in x.items()}).loss for x in EXAMPLES]
