@@ -3,16 +3,14 @@
 import argparse
 import dataclasses
 import importlib
-import json
 import os
 import subprocess
 import sys
-import tempfile
-from pathlib import Path
+import time
 
 import torch
 
-from benchmarks import report
+from benchmarks import harness, headlines, report
 
 SUITES = (
     "packing",
@@ -31,8 +29,8 @@ SUITES = (
     "data",
     "mixing",
 )
-# glibc hands large blocks back to the system at unpredictable times, and the page faults then cost
-# ten times the copy. Where memory traffic is what is measured, it keeps them, for every contender.
+# glibc hands large blocks back to the system, and the page faults then cost ten times the copy.
+# That would slow the side with the larger arrays, so it keeps them, unless its peak is measured.
 KEEP_MEMORY = {
     "MALLOC_MMAP_MAX_": "0",
     "MALLOC_TRIM_THRESHOLD_": str(2**34),
@@ -40,44 +38,71 @@ KEEP_MEMORY = {
 }
 
 
-def measure(suite: str, device: str, into: Path) -> None:
+def measure(suite: str, arguments: argparse.Namespace) -> None:
+    """Run the chosen parts of one suite in this process, and store each as soon as it is done."""
     module = importlib.import_module(f"benchmarks.suites.{suite}")
-    figures = []
-    for figure in module.run(device):
-        figures.append(dataclasses.asdict(figure))
-        print(report.line(figure), flush=True)
-    title = (module.__doc__ or suite).splitlines()[0].rstrip(".")
-    record = {"title": title, "machine": report.machine(device), "figures": figures}
-    into.write_text(json.dumps(record, default=float))
+    parts = {f"{suite}.{part.__name__}": part for part in module.PARTS}
+    if unknown := set(arguments.names) - {suite, *parts}:
+        sys.exit(f"no part is called {', '.join(unknown)}. There are {', '.join(parts)}.")
+    whole = [name for name in parts if not arguments.page or name in headlines.PARTS]
+    chosen = [x for name in arguments.names for x in (whole if name == suite else [name])]
+    harness.most_rounds = arguments.rounds
+    for name in dict.fromkeys(chosen):
+        start = time.perf_counter()
+        figures = []
+        for figure in parts[name](arguments.device):
+            figures.append(dataclasses.asdict(figure))
+            print(report.line(figure), flush=True)
+        if figures and not arguments.dry_run:
+            record = {"machine": report.machine(arguments.device), "figures": figures}
+            report.update(arguments.device, name, record)
+        print(f"{name} took {time.perf_counter() - start:.0f} s\n", flush=True)
+
+
+def succeeds_apart(suite: str, names: list[str], arguments: argparse.Namespace) -> bool:
+    environment = os.environ | {
+        "JAX_PLATFORMS": "cuda,cpu" if arguments.device == "cuda" else "cpu",
+        "JAX_DEFAULT_MATMUL_PRECISION": "highest",
+    }
+    environment |= {} if suite == "trainers" else KEEP_MEMORY
+    options = ["--here", "--device", arguments.device]
+    options += ["--page"] * arguments.page + ["--dry-run"] * arguments.dry_run
+    options += ["--rounds", str(arguments.rounds)] if arguments.rounds else []
+    command = [sys.executable, "-m", "benchmarks", *names, *options]
+    return subprocess.run(command, env=environment).returncode == 0
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument("suites", nargs="*", help=f"any of {', '.join(SUITES)} (default: all)")
+    add = parser.add_argument
+    add(
+        "names",
+        nargs="*",
+        metavar="SUITE[.PART]",
+        help=f"any of {', '.join(SUITES)} (default: all), or one part, as performance.json has it",
+    )
     gpu = "cuda" if torch.cuda.is_available() else "cpu"
-    parser.add_argument("--device", choices=("cpu", "cuda"), default=gpu)
-    parser.add_argument("--dry-run", action="store_true", help="print, but leave the docs alone")
-    parser.add_argument("--into", type=Path, help=argparse.SUPPRESS)
+    add("--device", choices=("cpu", "cuda"), default=gpu)
+    add("--page", action="store_true", help="of each suite, only the parts that the page shows")
+    add("--rounds", type=int, help="the most rounds for slow work; quick work fills its seconds")
+    add("--dry-run", action="store_true", help="print, but leave the docs alone")
+    add("--here", action="store_true", help=argparse.SUPPRESS)
     arguments = parser.parse_args()
-    if unknown := set(arguments.suites) - set(SUITES):
+    shown = {name.partition(".")[0] for name in headlines.PARTS}
+    by_suite: dict[str, list[str]] = {}
+    for name in arguments.names or [x for x in SUITES if x in shown or not arguments.page]:
+        by_suite.setdefault(name.partition(".")[0], []).append(name)
+    if unknown := set(by_suite) - set(SUITES):
         parser.error(f"no suite is called {', '.join(unknown)}")
+    if arguments.rounds is not None and arguments.rounds < 1:
+        parser.error(f"--rounds must be at least 1, got {arguments.rounds}")
     if arguments.device == "cuda" != gpu:
         parser.error("torch finds no CUDA device")
-    if arguments.into:
-        return measure(arguments.suites[0], arguments.device, arguments.into)
-    platforms = "cuda,cpu" if arguments.device == "cuda" else "cpu"
-    for suite in arguments.suites or SUITES:
-        environment = os.environ | {
-            "JAX_PLATFORMS": platforms,
-            "JAX_DEFAULT_MATMUL_PRECISION": "highest",
-        }
-        environment |= KEEP_MEMORY if suite in ("packing", "moves") else {}
-        with tempfile.TemporaryDirectory() as folder:
-            into = Path(folder, "figures.json")
-            command = ["-m", "benchmarks", suite, "--device", arguments.device, "--into", into]
-            subprocess.run([sys.executable, *command], env=environment, check=True)
-            if not arguments.dry_run:
-                report.update(arguments.device, suite, json.loads(into.read_text()), SUITES)
+    if arguments.here:
+        return measure(*by_suite, arguments)
+    failed = [x for x, names in by_suite.items() if not succeeds_apart(x, names, arguments)]
+    if failed:
+        sys.exit(f"These suites failed: {', '.join(failed)}")
 
 
 if __name__ == "__main__":

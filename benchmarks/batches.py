@@ -1,9 +1,12 @@
 """The batches that the suites share."""
 
 import itertools
+import math
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 from scipy.optimize import brentq
 
 THIRD = 1 / 3
@@ -22,6 +25,17 @@ def padded_batch(rows: int, width: int, fill: float = THIRD) -> tuple[np.ndarray
     """Right-padded int64 ids below 256 and their int64 mask, as a tokenizer gives them."""
     mask = np.arange(width) < skewed_lengths(rows, width, fill)[:, None]
     return np.random.default_rng(1).integers(1, 256, mask.shape) * mask, mask.astype(np.int64)
+
+
+def tokens_saved(*masks: Any) -> float:
+    """The slots of these padded batches, for each real token. They may be arrays or tensors."""
+    return sum(math.prod(x.shape) for x in masks) / sum(int(x.sum()) for x in masks)
+
+
+def pairs(lengths: ArrayLike, causal: bool) -> int:
+    """How many query-key pairs count, in sequences of these lengths."""
+    lengths = np.asarray(lengths, np.int64)
+    return int((lengths * (lengths + 1) // 2 if causal else lengths**2).sum())
 
 
 def normal(seed: int, *shape: int) -> np.ndarray:

@@ -1,10 +1,10 @@
-"""Race contenders. A suite is a module with `run(device) -> Iterator[Figure]`."""
+"""Race contenders. A suite is a module whose `PARTS` are functions from a device to figures."""
 
 import dataclasses
 import math
 import random
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import jax
@@ -12,6 +12,9 @@ import numpy as np
 import torch
 
 Contenders = Mapping[str, Callable[[], Any]]
+
+most_rounds: int | None = None
+"""The limit that `--rounds` sets."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,6 +29,11 @@ class Figure:
     at_least: float | None = None
     at_most: float | None = None
     fill: float | None = None
+    tokens_saved: float | None = None
+    """The slots that the other side runs, for each real token or, with sharing, distinct token."""
+    pairs_saved: float | None = None
+    """The query-key pairs that the other side scores, for each pair that counts."""
+    rounds: int | None = None
     seconds: Mapping[str, float] | None = None
     compile_seconds: Mapping[str, float] | None = None
 
@@ -48,6 +56,9 @@ class Race:
     first: Mapping[str, float]
     rounds: Mapping[str, np.ndarray]
 
+    def fastest(self, names: Iterable[str]) -> str:
+        return min(names, key=lambda name: np.median(self.rounds[name]))
+
     def speedup(self, ours: str, over: str, **fields: Any) -> Figure:
         """How many times as fast `ours` is as `over`."""
         return self._ratio(f"{ours}: speed against {over}", over, ours, ours, fields)
@@ -65,6 +76,7 @@ class Race:
             measure,
             float(median),
             spread=(float(low), float(high)),
+            rounds=len(self.rounds[ours]),
             seconds=seconds,
             compile_seconds={name: max(self.first[name] - seconds[name], 0) for name in names},
             **fields,
@@ -103,7 +115,7 @@ def race(
     samples: dict[str, list[float]] = {name: [] for name in everyone}
     order, shuffler, rounds = list(everyone), random.Random(0), 0
     deadline = time.perf_counter() + seconds
-    while rounds < min_rounds or time.perf_counter() < deadline:
+    while rounds < limited(min_rounds) or time.perf_counter() < deadline:
         shuffler.shuffle(order)
         for name in order:
             # torch's threads spin for a while after their work, and would slow the next contender.
@@ -114,6 +126,10 @@ def race(
             samples[name].append(_sample(everyone[name], math.ceil(0.004 / steady[name])))
         rounds += 1
     return Race(work, first, {name: np.array(times) for name, times in samples.items()})
+
+
+def limited(rounds: int) -> int:
+    return min(rounds, most_rounds or rounds)
 
 
 def wait(result: Any) -> Any:

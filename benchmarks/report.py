@@ -1,5 +1,6 @@
 """The JSON, the tables and the plot of `docs/performance.md`."""
 
+import itertools
 import json
 import os
 import platform
@@ -11,7 +12,7 @@ import torch
 from matplotlib.figure import Figure as Canvas
 
 from benchmarks.harness import Figure
-from benchmarks.headlines import CURVES, TABLES, Headline
+from benchmarks.headlines import CURVES, PARTS, TABLES
 
 DOCS = Path(__file__).parent.parent / "docs"
 MARKER = "<!-- `make bench` writes everything below this line. -->"
@@ -30,53 +31,72 @@ def line(figure: Figure) -> str:
     bounds = (("at least", figure.at_least), ("at most", figure.at_most))
     goals = [f"; goal {words} {n:.4g}" for words, n in bounds if n is not None]
     missed = "" if figure.met else ", missed"
-    return f"{figure.full_work}: {figure.measure}: {_value(figure)}{''.join(goals)}{missed}"
+    saved = f" (tokens saved: {_saved(figure)})" if figure.tokens_saved else ""
+    value = f"{_value(figure)}{saved}{''.join(goals)}{missed}"
+    return f"{figure.full_work}: {figure.measure}: {value}"
 
 
-def update(device: str, suite: str, record: dict, order: tuple[str, ...]) -> None:
-    """Replace one suite's figures on one device, and keep the rest."""
+def update(device: str, part: str, record: dict) -> None:
+    """Replace one part's figures on one device, and keep the rest."""
     results = stored()
-    results.setdefault(device, {})[suite] = record
-    results[device] = {name: results[device][name] for name in order if name in results[device]}
-    (DOCS / "performance.json").write_text(json.dumps(results, indent=1) + "\n")
+    results[device] = dict(sorted((results.get(device, {}) | {part: record}).items()))
+    write(results)
+
+
+def write(results: dict) -> None:
+    text = json.dumps(results, indent=1, default=float)
+    (DOCS / "performance.json").write_text(text + "\n", "utf-8")
     page = DOCS / "performance.md"
-    page.write_text(f"{page.read_text().partition(MARKER)[0]}{MARKER}\n\n{tables(results)}")
+    prose = page.read_text("utf-8").partition(MARKER)[0]
+    page.write_text(f"{prose}{MARKER}\n\n{tables(results)}", "utf-8")
     _plot(results)
 
 
 def stored() -> dict:
-    return json.loads((DOCS / "performance.json").read_text())
-
-
-def figures_of(suites: dict) -> list[Figure]:
-    return [Figure(**fields) for record in suites.values() for fields in record["figures"]]
+    return json.loads((DOCS / "performance.json").read_text("utf-8"))
 
 
 def tables(results: dict) -> str:
-    """The headline figures, with a column for each device."""
-    columns = {device.upper(): figures_of(suites) for device, suites in results.items()}
+    """The headline figures of each device, beside the tokens that they save."""
     lines = []
-    for device, suites in results.items():
-        machines = dict.fromkeys(record["machine"] for record in suites.values())
-        lines.append(f"- {device.upper()}: {' and '.join(machines)}")
+    for device, parts in results.items():
+        by_machine: dict[str, list[str]] = {}
+        for name in sorted(PARTS & parts.keys()):
+            by_machine.setdefault(parts[name]["machine"], []).append(f"`{name}`")
+        lines += [f"- {device.upper()}, {x}: {', '.join(names)}" for x, names in by_machine.items()]
     for title, headlines in TABLES.items():
-        rows = [("Work", "Compared with", *columns), ("---",) * (2 + len(columns))]
-        rows += [
-            (x.work, x.against, *(_cell(x.find(figures)) for figures in columns.values()))
-            for x in headlines
-        ]
+        columns = [["Work", *(x.work for x in headlines)]]
+        columns.append(["Compared with", *(x.against for x in headlines)])
+        for device, parts in results.items():
+            figures = [_only(x.find(parts)) for x in headlines]
+            columns.append([device.upper(), *map(_cell, figures)])
+            if any(saved := list(map(_saved, figures))):
+                columns.append(["Tokens saved", *saved])
+        head, *body = zip(*columns, strict=True)
+        rows = [head, ["---"] * len(head), *body]
         lines += ["", f"### {title}", "", *(f"| {' | '.join(row)} |" for row in rows)]
     return "\n".join(lines) + "\n"
 
 
-def _cell(found: list[Figure]) -> str:
-    if not found:
+def _only(found: list[Figure]) -> Figure | None:
+    (figure,) = found or [None]
+    return figure
+
+
+def _cell(figure: Figure | None) -> str:
+    if figure is None:
         return "not measured"
-    (figure,) = found
     if figure.seconds is None:
         return f"**{_value(figure)}**"
     kind = "as fast" if "speed against" in figure.measure else "the time"
     return f"**{_value(figure)}** {kind}, in {_time(next(iter(figure.seconds.values())))}"
+
+
+def _saved(figure: Figure | None) -> str:
+    if figure is None or figure.tokens_saved is None:
+        return ""
+    pairs = f", and {figure.pairs_saved:.3g}x in pairs" if figure.pairs_saved else ""
+    return f"{figure.tokens_saved:.3g}x{pairs}"
 
 
 def _value(figure: Figure) -> str:
@@ -91,15 +111,23 @@ def _time(seconds: float) -> str:
 
 
 def _plot(results: dict) -> None:
-    canvas = Canvas(figsize=(9, 3), layout="constrained")
-    for axes, (title, pattern) in zip(canvas.subplots(1, len(CURVES)), CURVES.items(), strict=True):
-        for device, suites in results.items():
-            points = Headline(title, "", pattern).find(figures_of(suites))
+    canvas = Canvas(figsize=(10, 3.5), layout="constrained")
+    for axes, (title, curves) in zip(canvas.subplots(1, len(CURVES)), CURVES.items(), strict=True):
+        ratios = {}
+        for (device, parts), curve in itertools.product(results.items(), curves):
+            if not (points := curve.find(parts)):
+                continue
             fills = [100 * point.fill for point in points]
-            axes.plot(fills, [point.value for point in points], marker="o", label=device.upper())
+            label = f"{device.upper()}, against {curve.against}"
+            axes.plot(fills, [point.value for point in points], marker="o", label=label)
             axes.fill_between(fills, *([x.spread[i] for x in points] for i in (0, 1)), alpha=0.2)
-        axes.axhline(1, color="grey", linestyle="--", linewidth=1)
-        axes.set(xlabel="real tokens (%)", ylabel="times as fast as padded", ylim=(0, None))
-        axes.set_title(title)
-        axes.legend()
+            ratios.setdefault(("tokens", "--"), [point.tokens_saved for point in points])
+            if points[0].pairs_saved:
+                ratios.setdefault(("pairs", ":"), [point.pairs_saved for point in points])
+        for (name, style), values in ratios.items():
+            axes.plot(fills, values, style, color="black", label=f"the ratio of {name} saved")
+        axes.axhline(1, color="grey", linewidth=1)
+        axes.set(title=title, xlabel="real tokens (%)", ylabel="times as fast", ylim=(0, None))
+        if ratios:
+            axes.legend()
     canvas.savefig(DOCS / "performance.png", dpi=80)

@@ -43,15 +43,6 @@ else:
 """
 
 
-def run(device: str) -> Iterator[Figure]:
-    yield from _fill()
-    yield from _speed()
-    yield from _scaling()
-    yield from _balance()
-    yield from _batches()
-    yield from _requests()
-
-
 def _lengths(count: int, seed: int = 0) -> np.ndarray:
     drawn = np.random.default_rng(seed).lognormal(np.log(250), 1.0, count)
     return drawn.astype(np.int64).clip(1, CAPACITY)
@@ -108,7 +99,7 @@ def _seqpacker(lengths: np.ndarray) -> Iterator[Seqpacker | None]:
         yield None
 
 
-def _fill() -> Iterator[Figure]:
+def filling(device: str) -> Iterator[Figure]:
     work, lengths = "bin_pack, 100,000 lengths", _lengths(100_000)
     bins = bin_pack(lengths, capacity=CAPACITY)
     assert sorted(at for b in bins for at in b) == list(range(len(lengths)))
@@ -116,22 +107,25 @@ def _fill() -> Iterator[Figure]:
     yield Figure(work, "fill", 100 * lengths.sum() / (len(bins) * CAPACITY), "%", at_least=99.9)
     theirs = len(trl._pack_bfd(_table(lengths), CAPACITY))
     yield Figure(work, "bins more than trl", len(bins) - theirs, "", at_most=0)
-    with _seqpacker(lengths) as pack:
-        if pack:
-            yield Figure(
-                work, "bins more than seqpacker", len(bins) - pack("obfd")[0], "", at_most=0
-            )
     limited = len(bin_pack(lengths, capacity=CAPACITY, max_segments=16))
     yield Figure(work, "fill, at most 16 segments", 100 * lengths.sum() / (limited * CAPACITY), "%")
 
 
-def _speed() -> Iterator[Figure]:
+def against_trl(device: str) -> Iterator[Figure]:
     work, lengths = "bin_pack, 1,000,000 lengths", _lengths(1_000_000)
     timed = race(work, {"jaxpack": _ours(lengths), "trl": _trl(lengths)}, min_rounds=3)
     yield timed.speedup("jaxpack", "trl", at_least=5)
+
+
+def against_seqpacker(device: str) -> Iterator[Figure]:
+    lengths = _lengths(100_000)
     with _seqpacker(lengths) as pack:
         if not pack:
             return
+        more = _ours(lengths)() - pack("obfd")[0]
+    yield Figure("bin_pack, 100,000 lengths", "bins more than seqpacker", more, "", at_most=0)
+    work, lengths = "bin_pack, 1,000,000 lengths", _lengths(1_000_000)
+    with _seqpacker(lengths) as pack:
         inside: dict[str, list[float]] = {name: [] for name in STRATEGIES}
 
         def theirs(name: str) -> int:
@@ -151,7 +145,7 @@ def _speed() -> Iterator[Figure]:
         yield timed.speedup("jaxpack", name, at_least=1)
 
 
-def _scaling() -> Iterator[Figure]:
+def scaling(device: str) -> Iterator[Figure]:
     work, lengths = "bin_pack, 10,000,000 lengths", _lengths(10_000_000)
     timed = race(work, {"jaxpack": _ours(lengths)}, limits={"a tenth": _ours(lengths[:1_000_000])})
     yield timed.cost("jaxpack", "a tenth", at_most=12)
@@ -176,7 +170,7 @@ def _scaling() -> Iterator[Figure]:
         yield timed.cost("jaxpack", "a tenth", at_most=12)
 
 
-def _balance() -> Iterator[Figure]:
+def balancing(device: str) -> Iterator[Figure]:
     def excess(seed: int, power: int, headroom: float | None) -> float:
         lengths = _lengths(512, seed)
         costs, capacity = lengths**power, headroom and int(lengths.sum() / 8 * headroom)
@@ -197,7 +191,7 @@ def _balance() -> Iterator[Figure]:
         )
 
 
-def _requests() -> Iterator[Figure]:
+def requests(device: str) -> Iterator[Figure]:
     rng = np.random.default_rng(0)
     for name, lengths in (
         ("any lengths", rng.integers(1, 513, 64)),
@@ -218,7 +212,7 @@ def _requests() -> Iterator[Figure]:
         yield raced.speedup("jaxpack", "padding with NumPy", at_least=1)
 
 
-def _batches() -> Iterator[Figure]:
+def epoch(device: str) -> Iterator[Figure]:
     """One shuffled epoch, planning included. Grain runs without threads, its fastest in memory."""
     work, lengths = "PackedBatches, an epoch of 10,000 examples", _lengths(10_000)
     rng = np.random.default_rng(0)
@@ -240,18 +234,14 @@ def _batches() -> Iterator[Figure]:
         )
 
     makers = {f"Grain, {bins} bins": functools.partial(first_fit, bins) for bins in (16, 128, 1024)}
-    ours = {
-        f"version {n}": functools.partial(
-            PackedBatches, examples, buckets=CAPACITY, order_version=n
-        )
-        for n in (1, 2)
-    }
+    ours = {"jaxpack": functools.partial(PackedBatches, examples, buckets=CAPACITY)}
     contenders = {n: functools.partial(checksum, n, make) for n, make in (ours | makers).items()}
     timed = race(work, contenders, min_rounds=5)
     fills = {name: 100 * lengths.sum() / (count * CAPACITY) for name, count in rows.items()}
     for name in makers:
-        yield from (timed.speedup(version, name, at_least=3) for version in ours)
+        yield timed.speedup("jaxpack", name, at_least=3)
         yield Figure(work, f"{name}: fill", fills[name], "%")
-    best = max(fills[name] for name in makers)
-    yield Figure(work, "version 1: fill", fills["version 1"], "%", at_least=best)
-    yield Figure(work, "version 2: fill", fills["version 2"], "%", at_least=99.5)
+    yield Figure(work, "jaxpack: fill", fills["jaxpack"], "%", at_least=99.5)
+
+
+PARTS = (filling, against_trl, against_seqpacker, scaling, balancing, epoch, requests)

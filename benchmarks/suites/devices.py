@@ -12,7 +12,7 @@ TOKENS, HEADS, DIM, WIDTH, VOCABULARY = 2**16, 8, 64, 1024, 2**17
 COUNTS = (2, 4, 8)
 
 
-def run(device: str) -> Iterator[Figure]:
+def memory(device: str) -> Iterator[Figure]:
     jax.config.update("jax_num_cpu_devices", max(COUNTS))
     along, across, whole = jax.P("devices"), jax.P(None, "devices"), jax.P()
     for key_heads in (HEADS, 1):
@@ -50,3 +50,6 @@ def _against_one_device(work: str, function, arrays: list[tuple]) -> Iterator[Fi
     alone = held(1)
     for count in COUNTS:
         yield Figure(work, f"memory on each of {count} devices, against one", held(count) / alone)
+
+
+PARTS = (memory,)

@@ -1,6 +1,7 @@
 """Attention against the bare fused kernels, in bfloat16, with new lengths at every step
 
-A CPU has neither kernel. There the same code runs small, against one call for each sequence.
+A CPU has neither kernel. There the same code runs small: torch against one call for each sequence,
+and JAX against a dense mask on the packed row. No side has any padding.
 """
 
 from collections.abc import Iterator
@@ -14,11 +15,12 @@ import torch
 
 import jaxpack
 import torch_bridge
-from benchmarks.batches import in_turn, lengths_that_fill, normal
+from benchmarks.batches import in_turn, lengths_that_fill, normal, pairs
 from benchmarks.harness import Figure, race
 
 OURS = "segment_attention"
 TOLERANCE = 0.2
+NOTHING_SAVED = {"tokens_saved": 1.0, "pairs_saved": 1.0}
 
 
 class Work(NamedTuple):
@@ -41,14 +43,21 @@ WORKS = (
 )
 
 
-def run(device: str) -> Iterator[Figure]:
-    on_gpu = device == "cuda"
-    tokens, shrink = (16_384, 1) if on_gpu else (512, 8)
+def _works(device: str) -> Iterator[tuple[str, Work, list]]:
+    tokens, shrink = (16_384, 1) if device == "cuda" else (512, 8)
     for work in WORKS:
         steps = lengths_that_fill(tokens, work.median // shrink)
-        title = f"attention, {tokens:,} tokens, {work.name}"
-        yield in_torch(f"torch {title}", work, steps, device, has_flash=on_gpu)
-        has_cudnn = on_gpu and float(jax.devices()[0].compute_capability) >= 9
+        yield f"attention, {tokens:,} tokens, {work.name}", work, steps
+
+
+def torch_kernels(device: str) -> Iterator[Figure]:
+    for title, work, steps in _works(device):
+        yield in_torch(f"torch {title}", work, steps, device, has_flash=device == "cuda")
+
+
+def jax_kernels(device: str) -> Iterator[Figure]:
+    has_cudnn = device == "cuda" and float(jax.devices()[0].compute_capability) >= 9
+    for title, work, steps in _works(device):
         yield from in_jax(f"JAX {title}", work, steps, has_cudnn)
 
 
@@ -86,7 +95,7 @@ def in_torch(title: str, work: Work, steps: list, device: str, has_flash: bool) 
     name, theirs = ("the bare flash operator", flash) if has_flash else ("a loop", each_alone)
     contenders = {n: in_turn(partial(step, f), steps) for n, f in ((name, theirs), (OURS, ours))}
     raced = race(title, contenders, tolerance=TOLERANCE)
-    return raced.cost(OURS, name, at_most=1.05 if has_flash else None)
+    return raced.cost(OURS, name, **NOTHING_SAVED, at_most=1.05 if has_flash else None)
 
 
 def in_jax(title: str, work: Work, steps: list, has_cudnn: bool) -> Iterator[Figure]:
@@ -104,12 +113,15 @@ def in_jax(title: str, work: Work, steps: list, has_cudnn: bool) -> Iterator[Fig
         name, spans = "cuDNN's packed kernel", partial(cudnn_spans, max(2, *map(len, steps)))
         contenders = {name: contender(partial(cudnn, work.causal), spans), '"xla"': ours("xla")}
     else:
-        name = "dense attention"
+        name = "a dense mask"
         contenders = {name: ours("dense")}
     raced = race(title, contenders | {OURS: ours(None)}, tolerance=TOLERANCE)
-    yield raced.speedup(OURS, name, at_least=0.9 if has_cudnn else None)
     if has_cudnn:
-        yield raced.speedup('"xla"', name)
+        yield raced.speedup(OURS, name, **NOTHING_SAVED, at_least=0.9)
+        yield raced.speedup('"xla"', name, **NOTHING_SAVED)
+    else:
+        saved = sum(x.sum() ** 2 for x in steps) / pairs(np.concatenate(steps), work.causal)
+        yield raced.speedup(OURS, name, tokens_saved=1.0, pairs_saved=saved)
 
 
 def with_gradients(attend, q, k, v, d_out, segments):
@@ -137,3 +149,6 @@ def cudnn(causal: bool, q, k, v, spans):
         scale=q.shape[-1] ** -0.5,
         mask_type=MaskType.PADDING_CAUSAL if causal else MaskType.PADDING,
     )[0]
+
+
+PARTS = (torch_kernels, jax_kernels)

@@ -12,9 +12,12 @@ CAPACITY = 4096
 Rows = list[np.ndarray]
 
 
-def run(device: str) -> Iterator[Figure]:
+def quality(device: str) -> Iterator[Figure]:
     for name, order in ORDERS.items():
         yield from _quality(name, order)
+
+
+def planning(device: str) -> Iterator[Figure]:
     lengths = log_normal(1_000_000)
     examples = examples_of(lengths)
 
@@ -122,3 +125,6 @@ def _quality(name: str, order) -> Iterator[Figure]:
     yield percent("steps without images", steps_without_images(order))
     yield Figure(name, "most examples in a row", max(map(len, rows)), "")
     yield Figure(name, "weight of a long example", weight_of_long(rows, lengths))
+
+
+PARTS = (quality, planning)

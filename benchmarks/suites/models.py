@@ -1,7 +1,7 @@
 """transformers models on real text, packed against padded."""
 
+import functools
 import random
-import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -11,24 +11,14 @@ import transformers
 from PIL import Image
 
 import torch_bridge
+from benchmarks import padded
+from benchmarks.batches import pairs, tokens_saved
 from benchmarks.harness import Figure, race
 from jaxpack.demo.corpus import as_tokens, docstrings
-from torch_bridge.hf import packed_forward, response_log_probs
+from torch_bridge.hf import enable_packing, packed_forward, response_log_probs
 
 SMOL_LM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SMOL_VLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
-
-
-def run(device: str) -> Iterator[Figure]:
-    texts = docstrings()
-    yield from training(texts, device)
-    for name, rows in ((SMOL_LM, log_probabilities), (SMOL_VLM, merged_embeddings)):
-        try:
-            loaded = pretrained(name, device)
-        except OSError as error:
-            print(f"Skipping {name}, which did not download: {error}", file=sys.stderr)
-        else:
-            yield from rows(texts, *loaded)
 
 
 def pretrained(name: str, device: str) -> tuple[Any, Any]:
@@ -58,18 +48,13 @@ def pad(batch: list[list[int]], device: Any) -> tuple[torch.Tensor, torch.Tensor
     return ids.clamp(min=0), (ids >= 0).long()
 
 
-def log_probabilities(texts: list[str], model: Any, tokenizer: Any) -> Iterator[Figure]:
-    sequences = tokenizer(texts).input_ids
-    for rows, width, rounds in ((8, 192, 5), (16, 256, 3)):
-        yield from score_batch(model, draw(sequences, rows, width, fill=0.4), rounds)
-
-
-def score_batch(model: Any, batch: list[list[int]], rounds: int) -> Iterator[Figure]:
+def scoring(device: str) -> Iterator[Figure]:
+    model, tokenizer = pretrained(SMOL_LM, device)
+    batch = draw(tokenizer(docstrings()).input_ids, 16, 256, fill=0.4)
     ids, mask = pad(batch, model.device)
     scored = mask * (mask.cumsum(1) > 1)
 
     def from_logits(logits: Any) -> torch.Tensor:
-        """Every contender takes the softmax of real tokens only."""
         rows = zip(logits, ids, map(len, batch), strict=True)
         return torch.cat(
             [x[: n - 1].log_softmax(-1).gather(1, y[1:n, None])[:, 0] for x, y, n in rows]
@@ -79,10 +64,12 @@ def score_batch(model: Any, batch: list[list[int]], rounds: int) -> Iterator[Fig
         for row, sequence in zip(ids, batch, strict=True):
             yield model(row[None, : len(sequence)], use_cache=False).logits[0]
 
-    contenders = {
-        "the padded batch": lambda: from_logits(model(ids, mask, use_cache=False).logits),
+    rivals = {
+        name: functools.partial(padded.log_probs, twin, ids, mask, scored)
+        for name, twin in padded.with_each_attention(model).items()
+    }
+    contenders = rivals | {
         "one sequence at a time": lambda: from_logits(one_at_a_time()),
-        "packed_forward": lambda: from_logits(packed_forward(model, ids, mask).logits),
         "response_log_probs": lambda: response_log_probs(model, ids, mask, scored)[0][scored == 1],
     }
     shape = f"{ids.shape[0]} x {ids.shape[1]}, {mask.float().mean():.0%} real"
@@ -94,12 +81,13 @@ def score_batch(model: Any, batch: list[list[int]], rounds: int) -> Iterator[Fig
         return result
 
     with torch.no_grad():
-        timed = race(work, contenders, view=keep, tolerance=1e-4, min_rounds=rounds)
-    gap = max(float((ours - results[0]).abs().max()) for ours in results[2:])
+        timed = race(work, contenders, view=keep, tolerance=1e-4, min_rounds=3)
+    gap = float((results[-1] - results[0]).abs().max())
     yield Figure(work, "largest difference from the padded batch", gap, "", at_most=1e-4)
-    yield timed.speedup("response_log_probs", "the padded batch", at_least=2.2)
-    yield timed.speedup("packed_forward", "the padded batch", at_least=2.2)
-    yield timed.speedup("response_log_probs", "one sequence at a time")
+    saved = tokens_saved(mask)
+    fastest = timed.fastest(rivals)
+    yield timed.speedup("response_log_probs", fastest, tokens_saved=saved, at_least=0.8 * saved)
+    yield timed.speedup("response_log_probs", "one sequence at a time", tokens_saved=1.0)
 
 
 def image_prompts(texts: list[str], processor: Any) -> Any:
@@ -112,8 +100,9 @@ def image_prompts(texts: list[str], processor: Any) -> Any:
     )
 
 
-def merged_embeddings(texts: list[str], model: Any, processor: Any) -> Iterator[Figure]:
-    inputs = image_prompts(texts, processor).to(model.device)
+def merging(device: str) -> Iterator[Figure]:
+    model, processor = pretrained(SMOL_VLM, device)
+    inputs = image_prompts(docstrings(), processor).to(model.device)
     ids, image_id = inputs.input_ids, model.config.image_token_id
     work = "SmolVLM-256M-Instruct, merging 3 images into 2 prompts"
     with torch.no_grad():
@@ -134,31 +123,62 @@ def merged_embeddings(texts: list[str], model: Any, processor: Any) -> Iterator[
     yield timed.speedup("merge_multimodal_embeddings", "the model's own")
 
 
-def training(texts: list[str], device: str) -> Iterator[Figure]:
+def training(device: str) -> Iterator[Figure]:
     torch.manual_seed(0)
     sizes = {"hidden_size": 256, "intermediate_size": 688, "num_attention_heads": 4}
     config = transformers.LlamaConfig(vocab_size=256, num_hidden_layers=2, use_cache=False, **sizes)
     model = transformers.AutoModelForCausalLM.from_config(config).to(device).train()
-    batch = draw([as_tokens(text).tolist() for text in texts], rows=16, width=512, fill=0.3)
-    features = [{"input_ids": sequence} for sequence in batch]
-    ids, mask = pad(batch, device)
-    labels = ids.masked_fill(mask == 0, -100)
+    sequences = [as_tokens(text).tolist() for text in docstrings()]
+    ragged = draw(sequences, rows=16, width=512, fill=0.3)
+    yield _against_padded(model, ragged)
+    yield _against_padded(model, [x[:512] for x in sequences if len(x) >= 512][:16])
+    yield _against_flattening(model, ragged)
 
-    def step(forward: Callable[..., Any], *args: Any, **inputs: Any) -> tuple[torch.Tensor, ...]:
-        loss = forward(*args, **inputs).loss
-        return loss, *torch.autograd.grad(loss, list(model.parameters()))
 
-    def collated(collate: Callable[..., Any]) -> tuple[torch.Tensor, ...]:
-        inputs = collate(features).items()
-        return step(model, **{k: v.to(device) if torch.is_tensor(v) else v for k, v in inputs})
+def _step(model: Any, loss_of: Callable[[], torch.Tensor]) -> Callable[[], tuple]:
+    return lambda: (loss := loss_of(), *torch.autograd.grad(loss, list(model.parameters())))
 
-    theirs = transformers.DataCollatorWithFlattening()
-    contenders = {
-        "the padded batch": lambda: step(model, ids, mask, labels=labels),
-        "packed_forward": lambda: step(packed_forward, model, ids, mask, labels=labels),
-        "DataCollatorWithFlattening": lambda: collated(theirs),
+
+def _title(mask: torch.Tensor) -> str:
+    real = mask.float().mean()
+    return f"Llama of 2 layers, width 256: loss and gradients, 16 x 512, {real:.0%} real"
+
+
+def _against_padded(model: Any, batch: list[list[int]]) -> Figure:
+    ids, mask = pad(batch, model.device)
+    inputs = {"labels": ids.masked_fill(mask == 0, -100), "use_cache": False}
+    rivals = {
+        name: _step(model, functools.partial(padded.causal_loss, twin, ids, mask))
+        for name, twin in padded.with_each_attention(model).items()
     }
-    work = "Llama of 2 layers, width 256: loss and gradients, 16 x 512, 30% real"
-    timed = race(work, contenders, tolerance=1e-4, min_rounds=5)
-    yield timed.speedup("packed_forward", "the padded batch")
-    yield timed.speedup("packed_forward", "DataCollatorWithFlattening")
+    ours = _step(model, lambda: packed_forward(model, ids, mask, **inputs).loss)
+    timed = race(_title(mask), rivals | {"packed_forward": ours}, tolerance=1e-4, min_rounds=5)
+    saved = tokens_saved(mask)
+    goals = {"at_least": 0.8 * saved} if saved > 1 else {"at_least": 0.9, "at_most": 1.1}
+    return timed.speedup("packed_forward", timed.fastest(rivals), tokens_saved=saved, **goals)
+
+
+def _against_flattening(model: Any, batch: list[list[int]]) -> Figure:
+    """Collating is timed too. Under SDPA, transformers masks all the pairs of a flattened row."""
+    flatten = transformers.DataCollatorWithFlattening()
+    packing = enable_packing(padded.twin(model))
+
+    def theirs() -> torch.Tensor:
+        inputs = flatten([{"input_ids": sequence} for sequence in batch])
+        inputs = {k: v.to(model.device) if torch.is_tensor(v) else v for k, v in inputs.items()}
+        return model(**inputs, use_cache=False).loss
+
+    def ours() -> torch.Tensor:
+        ids, mask = pad(batch, model.device)
+        labels = ids.masked_fill(mask == 0, -100)
+        return packing(ids, attention_mask=mask, labels=labels, use_cache=False).loss
+
+    rival = "DataCollatorWithFlattening"
+    contenders = {rival: _step(model, theirs), "enable_packing": _step(model, ours)}
+    timed = race(_title(pad(batch, "cpu")[1]), contenders, tolerance=1e-4, min_rounds=5)
+    lengths = list(map(len, batch))
+    saved = sum(lengths) ** 2 / pairs(lengths, causal=True)
+    return timed.speedup("enable_packing", rival, tokens_saved=1.0, pairs_saved=saved, at_least=1)
+
+
+PARTS = (training, scoring, merging)

@@ -19,7 +19,7 @@ BASELINE, COPY, JIT_COPY = "the torch baseline", "a plain copy", "a plain jitted
 UNCHECKED = "jit, unchecked"
 
 
-def run(device: str) -> Iterator[Figure]:
+def large(device: str) -> Iterator[Figure]:
     for name, contenders, limits in _works(device, 32, 512, (768,), THIRD):
         raced = race(f"{name}, 32 x 512 x 768", contenders, limits=limits, seconds=2)
         yield raced.cost("bridge", COPY, at_most=1.25)
@@ -30,6 +30,9 @@ def run(device: str) -> Iterator[Figure]:
         yield raced.speedup("jit", BASELINE)
         if "transformers" in contenders:
             yield raced.speedup("bridge", "transformers")
+
+
+def other_sizes(device: str) -> Iterator[Figure]:
     for rows, width, features in ((8, 128, ()), (8, 128, (768,)), (256, 2048, ())):
         for name, contenders, _ in _works(device, rows, width, features, THIRD):
             shape = " x ".join(map(str, (rows, width, *features)))
@@ -38,13 +41,18 @@ def run(device: str) -> Iterator[Figure]:
     x = torch.ones(8, 128, 768, device=device)
     calls = {BASELINE: lambda: _flatten(x), "bridge": lambda: torch_bridge.flatten_bn(x)}
     yield race("flatten_bn, 8 x 128 x 768", calls).speedup("bridge", BASELINE, at_least=1)
+
+
+def by_fill(device: str) -> Iterator[Figure]:
     for fill in FILLS:
         name, contenders, _ = next(_works(device, 32, 512, (768,), fill))
         raced = race(f"{name}, 32 x 512 x 768", {n: contenders[n] for n in (BASELINE, "bridge")})
         yield raced.speedup("bridge", BASELINE, fill=fill)
+
+
+def as_bert_padding(device: str) -> Iterator[Figure]:
     for rows, width in ((8, 128), (16, 256), (32, 512)):
         yield from _bert_padding(device, rows, width)
-    yield _scratch_memory()
 
 
 def _bert_padding(device: str, rows: int, width: int) -> Iterator[Figure]:
@@ -153,10 +161,13 @@ def _donating(function, *tensors):
     return call
 
 
-def _scratch_memory() -> Figure:
+def scratch_memory(device: str) -> Iterator[Figure]:
     mask = jnp.asarray(padded_batch(32, 512)[1])
     unpad = jax.jit(partial(jaxpack.unpad_input, capacity=int(mask.sum())))
     compiled = unpad.lower(jnp.zeros((32, 512, 768)), mask).compile()
     scratch = compiled.memory_analysis().temp_size_in_bytes / mask.size
     measure = "jit: memory besides the output, for each slot of 3,072 B"
-    return Figure("unpad_input, 32 x 512 x 768", measure, scratch, unit=" B")
+    yield Figure("unpad_input, 32 x 512 x 768", measure, scratch, unit=" B")
+
+
+PARTS = (large, other_sizes, by_fill, as_bert_padding, scratch_memory)

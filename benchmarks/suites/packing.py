@@ -20,10 +20,13 @@ ALIGN = 8
 LOOP, UNCHECKED, CHECKED, BRIDGE = "per-row loop", "jit, unchecked", "jit", "bridge"
 
 
-def run(device: str) -> Iterator[Figure]:
+def compiling(device: str) -> Iterator[Figure]:
     yield _compilations(device, "compilations")
     with torch_bridge.planning("jit"):
         yield _compilations(device, "compilations, on the jitted route")
+
+
+def by_size(device: str) -> Iterator[Figure]:
     for rows, width in ((8, 128), (8, 512), (64, 1024), (256, 2048)):
         contenders = _contenders(device, rows, width, THIRD, with_peers=True)
         raced = race(f"preprocess_packed_seqs, {rows} x {width}", contenders, seconds=2)
@@ -34,12 +37,13 @@ def run(device: str) -> Iterator[Figure]:
         yield raced.speedup(BRIDGE, LOOP, at_least=8 if rows >= 64 else 2 if width == 512 else 1)
         for peer in ("one-pass loop", "vectorised torch", "vectorised torch, compiled"):
             yield raced.speedup(BRIDGE, peer)
+
+
+def by_fill(device: str) -> Iterator[Figure]:
     for fill in FILLS:
         raced = race("preprocess_packed_seqs, 64 x 1024", _contenders(device, 64, 1024, fill))
         yield raced.speedup(UNCHECKED, LOOP, fill=fill)
         yield raced.speedup(BRIDGE, LOOP, fill=fill)
-    yield from _scaling(device)
-    yield from _fixed_cost(device)
 
 
 def _contenders(device: str, rows: int, width: int, fill: float, with_peers: bool = False) -> dict:
@@ -82,7 +86,7 @@ def _compilations(device: str, measure: str) -> Figure:
     return Figure(work, measure, len(seen), unit="", at_most=16)
 
 
-def _scaling(device: str) -> Iterator[Figure]:
+def scaling(device: str) -> Iterator[Figure]:
     small, large = (_contenders(device, rows, 2048, THIRD) for rows in (256, 2560))
     for name in (CHECKED, BRIDGE):
         limits = {"a tenth of the rows": small[name]}
@@ -90,7 +94,7 @@ def _scaling(device: str) -> Iterator[Figure]:
         yield raced.cost(name, "a tenth of the rows", at_most=12)
 
 
-def _fixed_cost(device: str) -> Iterator[Figure]:
+def fixed_cost(device: str) -> Iterator[Figure]:
     """Each contender is 100 calls, so that the harness adds nothing to either."""
 
     def hundred(call):
@@ -111,3 +115,6 @@ def _fixed_cost(device: str) -> Iterator[Figure]:
         contenders = {"the bare jitted call": hundred(theirs), name: hundred(ours)}
         raced = race("100 bridge calls on 8 x 16", contenders)
         yield raced.cost(name, "the bare jitted call", at_most=3)
+
+
+PARTS = (compiling, by_size, by_fill, scaling, fixed_cost)

@@ -1,7 +1,6 @@
 """Shared prefixes: GRPO and DPO, forward and backward, planning included."""
 
 import random
-import sys
 from collections.abc import Iterator
 from functools import partial
 
@@ -15,8 +14,11 @@ from flax import nnx
 import jaxpack
 import torch_bridge
 from benchmarks.harness import Figure, Race, race
+from benchmarks.padded import log_probs as padded_log_probs
+from benchmarks.padded import with_each_attention
 from benchmarks.suites.models import SMOL_LM, pretrained
 from jaxpack._core.sizes import round_up
+from jaxpack.demo.baseline import along_one_axis
 from jaxpack.demo.corpus import docstrings
 from jaxpack.demo.model import LanguageModel
 from jaxpack.nn import SegmentMask
@@ -26,8 +28,15 @@ SHARED, PACKED, PADDED = "shared", "packed without sharing", "the padded step"
 Pair = tuple[list[int], list[int]]
 
 
-def run(device: str) -> Iterator[Figure]:
-    yield from planning()
+def flax(device: str) -> Iterator[Figure]:
+    return on_random_ids(in_jax)
+
+
+def llama(device: str) -> Iterator[Figure]:
+    return on_random_ids(partial(in_torch, device))
+
+
+def on_random_ids(backend) -> Iterator[Figure]:
     rng = np.random.default_rng(0)
     prompts = rng.integers(1, 256, (16, 400)).tolist()
     for row, prompt in enumerate(prompts):
@@ -35,16 +44,9 @@ def run(device: str) -> Iterator[Figure]:
     responses = [rng.integers(1, 256, n).tolist() for n in [256, *rng.integers(16, 257, 15)]]
     grouped = grids([(prompts[row // 8], x) for row, x in enumerate(responses)])
     apart = grids(list(zip(prompts, responses, strict=True)))
-    for backend in (in_jax, partial(in_torch, device)):
-        yield from gains(backend("GRPO, 2 prompts of 400 with 8 responses", *grouped), grouped, 0.9)
-        timed = backend("nothing to share", *apart, padded=False)
-        yield timed.cost(SHARED, PACKED, at_most=1.03)
-    try:
-        model, tokenizer = pretrained(SMOL_LM, device)
-    except OSError as error:
-        print(f"Skipping {SMOL_LM}, which did not download: {error}", file=sys.stderr)
-    else:
-        yield from on_real_text(model, tokenizer)
+    yield from gains(backend("GRPO, 2 prompts of 400 with 8 responses", *grouped), grouped, 0.9)
+    timed = backend("nothing to share", *apart, padded=False)
+    yield timed.cost(SHARED, PACKED, tokens_saved=1.0, at_most=1.03)
 
 
 def grids(pairs: list[Pair]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -62,14 +64,15 @@ def distinct(ids: np.ndarray, mask: np.ndarray) -> int:
 
 
 def gains(timed: Race, batch: tuple[np.ndarray, ...], share: float) -> Iterator[Figure]:
-    saved = batch[1].sum() / distinct(*batch[:2])
-    yield Figure(timed.work, "tokens against distinct tokens", float(saved))
-    yield timed.speedup(SHARED, PACKED, at_least=share * saved)
-    if PADDED in timed.rounds:
-        yield timed.speedup(SHARED, PADDED)
+    ids, mask, _ = batch
+    tokens = distinct(ids, mask)
+    saved = float(mask.sum() / tokens)
+    yield timed.speedup(SHARED, PACKED, tokens_saved=saved, at_least=share * saved)
+    if rivals := timed.rounds.keys() - {SHARED, PACKED}:
+        yield timed.speedup(SHARED, timed.fastest(rivals), tokens_saved=mask.size / tokens)
 
 
-def planning() -> Iterator[Figure]:
+def planning(device: str) -> Iterator[Figure]:
     rng = np.random.default_rng(0)
 
     def plan(rows: int, group: int):
@@ -105,7 +108,7 @@ def in_jax(work: str, ids, mask, scored, padded: bool = True) -> Race:
     def step(parameters, inputs, predictors, targets, responses):
         model = nnx.merge(structure, parameters)
         hidden = model.hidden(*inputs)
-        logits = model.head(hidden.reshape(-1, hidden.shape[-1])[predictors])
+        logits = model.head(hidden[predictors])
         chosen = jnp.take_along_axis(jax.nn.log_softmax(logits), targets[:, None], 1)[:, 0]
         log_probs = jaxpack.unpack(chosen, responses)
         return grpo_loss(jnp, log_probs, jnp.asarray(scored)), log_probs
@@ -132,7 +135,8 @@ def in_jax(work: str, ids, mask, scored, padded: bool = True) -> Race:
     shared_size = round_up(distinct(ids, mask), 64)
     contenders = {PACKED: packed, SHARED: shared}
     if padded:
-        inputs = ids, np.arange(ids.shape[1])[None], nnx.make_causal_mask(ids[:1], dtype=bool)
+        segment_ids, positions = along_one_axis(mask)
+        inputs = ids.ravel(), positions, SegmentMask(segment_ids, causal=True)
         before = np.arange(ids.size, dtype=np.int32).reshape(ids.shape) - 1
         contenders[PADDED] = partial(scoring, inputs, before)
     return race(f"Flax, {work}", contenders, tolerance=1e-4, min_rounds=15)
@@ -158,13 +162,13 @@ def steps(model, batch, loss, padded: bool):
     def packed(**options):
         return response_log_probs(model, ids, mask, scored, **options).log_probs
 
-    def with_padding():
-        hidden = model.model(ids, use_cache=False).last_hidden_state.roll(1, 1)[scored]
-        chosen = model.lm_head(hidden).log_softmax(-1).gather(1, ids[scored][:, None])[:, 0]
+    def with_padding(twin):
+        chosen = padded_log_probs(twin, ids, mask, scored)
         return torch_bridge.unpack(chosen, torch_bridge.plan(scored))
 
     scores = {PACKED: packed, SHARED: partial(packed, share_prefixes=True)}
-    scores |= {PADDED: with_padding} if padded else {}
+    if padded:
+        scores |= {name: partial(with_padding, x) for name, x in with_each_attention(model).items()}
     return {name: partial(step, score) for name, score in scores.items()}
 
 
@@ -174,24 +178,33 @@ def dpo_loss(log_probs: torch.Tensor, scored: torch.Tensor) -> torch.Tensor:
     return -torch.nn.functional.logsigmoid(0.01 * (chosen - rejected)).mean()
 
 
-def on_real_text(model, tokenizer) -> Iterator[Figure]:
+def smollm_grpo(device: str) -> Iterator[Figure]:
+    return on_real_text(device, "a GRPO group of 8", 8, 8, partial(grpo_loss, torch))
+
+
+def smollm_dpo(device: str) -> Iterator[Figure]:
+    return on_real_text(device, "3 DPO pairs", 6, 2, dpo_loss)
+
+
+def on_real_text(device: str, name: str, rows: int, group: int, loss) -> Iterator[Figure]:
     """Prompts of 400 tokens, and responses of up to 256, are Python's docstrings."""
-    sequences, sampler = tokenizer(docstrings()).input_ids, random.Random(0)
+    model, tokenizer = pretrained(SMOL_LM, device)
+    sequences = tokenizer(docstrings()).input_ids
+    sampler = random.Random(0)
     prompts = sampler.sample([x[:400] for x in sequences if len(x) >= 400], 3)
     answers = [x[:256] for x in sampler.sample(sequences, 8)]
-    works = {
-        "a GRPO group of 8": ([(prompts[0], x) for x in answers], partial(grpo_loss, torch)),
-        "3 DPO pairs": ([(prompts[at // 2], x) for at, x in enumerate(answers[:6])], dpo_loss),
-    }
-    for name, (pairs, loss) in works.items():
-        batch, scores = grids(pairs), []
+    batch = grids([(prompts[at // group], x) for at, x in enumerate(answers[:rows])])
+    scores = []
 
-        def view(result, scores=scores):
-            scores.append(result[0].detach())
-            return result[0]
+    def view(result):
+        scores.append(result[0].detach())
+        return result[0]
 
-        contenders = steps(model, batch, loss, padded=False)
-        timed = race(f"SmolLM2-135M, {name}", contenders, view=view, tolerance=1e-4, min_rounds=3)
-        gap = float((scores[0] - scores[1]).abs().max())
-        yield Figure(timed.work, "largest difference", gap, "", at_most=1e-4)
-        yield from gains(timed, batch, 0.85)
+    contenders = steps(model, batch, loss, padded=False)
+    timed = race(f"SmolLM2-135M, {name}", contenders, view=view, tolerance=1e-4, min_rounds=3)
+    gap = float((scores[0] - scores[1]).abs().max())
+    yield Figure(timed.work, "largest difference", gap, "", at_most=1e-4)
+    yield from gains(timed, batch, 0.85)
+
+
+PARTS = (planning, flax, llama, smollm_grpo, smollm_dpo)

@@ -1,7 +1,7 @@
 """The column functions and `hf.encode`, against sentence-transformers' own, on real text."""
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -11,6 +11,8 @@ from sentence_transformers.base.losses import merged_forward as theirs
 from sentence_transformers.sentence_transformer.losses import MultipleNegativesRankingLoss
 
 import torch_bridge
+from benchmarks import padded
+from benchmarks.batches import tokens_saved
 from benchmarks.harness import Figure, race
 from jaxpack.demo.corpus import docstrings
 from torch_bridge import hf
@@ -18,14 +20,26 @@ from torch_bridge import hf
 THEIRS = "sentence-transformers"
 
 
-def run(device: str) -> Iterator[Figure]:
-    yield from drop_ins(device)
+def encoding(device: str) -> Iterator[Figure]:
+    return encode(*model_and_texts(device), 64)
+
+
+def encoding_more(device: str) -> Iterator[Figure]:
+    """encode sorts by length, so the more sentences a call has, the less padding there is."""
+    model, texts = model_and_texts(device)
+    for count in (128, 512):
+        yield from encode(model, texts, count)
+
+
+def model_and_texts(device: str) -> tuple[SentenceTransformer, list[str]]:
     model = SentenceTransformer("sentence-transformers/all-MiniLM-L6-v2", device=device).eval()
-    texts = sample_texts(model)
-    yield from training(model, texts)
-    # encode sorts by length, so the more sentences one call has, the less padding there is to save.
-    for count in (64, 128, 512):
-        yield from encoding(model, texts[:count])
+    return model, sample_texts(model)
+
+
+def saved_against(model: SentenceTransformer, rival: Callable[[], object]) -> float:
+    with padded.watching(model.transformers_model.get_input_embeddings()) as masks:
+        rival()
+    return tokens_saved(*masks)
 
 
 def sample_texts(model: SentenceTransformer) -> list[str]:
@@ -35,25 +49,25 @@ def sample_texts(model: SentenceTransformer) -> list[str]:
     return [texts[i] for i in np.random.default_rng(0).permutation(len(texts)) if len(ids[i]) >= 5]
 
 
-def encoding(model: SentenceTransformer, texts: list[str]) -> Iterator[Figure]:
-    sizes = (4, 8, 16) if model.device.type == "cpu" else (16, 64, 128, 256)
-    default = "encode at its default batch size"
-    contenders = {
-        default: lambda: model.encode(texts),
-        **{str(size): functools.partial(model.encode, texts, batch_size=size) for size in sizes},
-        "hf.encode": lambda: hf.encode(model, texts),
+def encode(model: SentenceTransformer, texts: list[str], count: int) -> Iterator[Figure]:
+    """Against `model.encode` at the best of several batch sizes."""
+    texts = texts[:count]
+    sizes = (4, 8, 16, 32) if model.device.type == "cpu" else (16, 32, 64, 128, 256)
+    rivals = {
+        f"encode in batches of {size}": functools.partial(model.encode, texts, batch_size=size)
+        for size in sizes
     }
-    work = f"all-MiniLM-L6-v2, {len(texts)} sentences of 5 to 256 tokens"
-    result = race(work, contenders, tolerance=1e-5, min_rounds=3 if len(texts) > 128 else 5)
-    yield result.speedup("hf.encode", default, at_least=2)
-    best = min([default, *map(str, sizes)], key=lambda name: np.median(result.rounds[name]))
-    label = f"encode at its best batch size ({32 if best == default else best})"
-    first, rounds = ({**each, label: each[best]} for each in (result.first, result.rounds))
-    yield type(result)(work, first, rounds).speedup("hf.encode", label)
+    contenders = rivals | {"hf.encode": lambda: hf.encode(model, texts)}
+    work = f"all-MiniLM-L6-v2, {count} sentences of 5 to 256 tokens"
+    result = race(work, contenders, tolerance=1e-5, min_rounds=3 if count > 128 else 5)
+    best = result.fastest(rivals)
+    saved = saved_against(model, rivals[best])
+    yield result.speedup("hf.encode", best, tokens_saved=saved, at_least=1)
 
 
-def training(model: SentenceTransformer, texts: list[str], rows: int = 8) -> Iterator[Figure]:
+def training(device: str, rows: int = 8) -> Iterator[Figure]:
     """Forward, backward and AdamW, with dropout off so that the losses can be compared."""
+    model, texts = model_and_texts(device)
     documents = [texts[i * rows : (i + 1) * rows] for i in range(5)]
     queries = [" ".join(text.split()[:8]) for text in documents[0]]
     columns = [
@@ -71,24 +85,31 @@ def training(model: SentenceTransformer, texts: list[str], rows: int = 8) -> Ite
         optimizer.zero_grad()
         return loss.detach()
 
-    def apart(model: Any, columns: Any) -> list[torch.Tensor]:
-        return [model(column)["sentence_embedding"] for column in columns]
+    def by_length(size: int, model: Any, columns: Any) -> list[torch.Tensor]:
+        """All the rows sorted by length, in batches that are each cut to their longest."""
+        merged = theirs.merge_feature_batches(columns)
+        lengths, order = merged["attention_mask"].sum(1).sort()
+        embeddings = []
+        for chosen, longest in zip(order.split(size), lengths.split(size), strict=True):
+            width = int(longest[-1])
+            batch = {k: v[chosen, :width] if torch.is_tensor(v) else v for k, v in merged.items()}
+            embeddings.append(model(batch)["sentence_embedding"])
+        return list(torch.cat(embeddings)[order.argsort()].split(rows))
 
+    in_order = {f"sorted batches of {n}": functools.partial(by_length, n) for n in (4, 8)}
     ways = {
         THEIRS: theirs.embed_columns,
-        "a pass for each column": apart,
+        **in_order,
         "embed_columns": torch_bridge.embed_columns,
         "embed_columns_packed": torch_bridge.embed_columns_packed,
     }
-    result = race(
-        f"all-MiniLM-L6-v2 training step, {rows} x (query, positive, 4 negatives)",
-        {name: functools.partial(step, embed) for name, embed in ways.items()},
-        tolerance=1e-5,
-        min_rounds=5,
-    )
-    yield result.speedup("embed_columns_packed", THEIRS, at_least=2)
-    yield result.speedup("embed_columns_packed", "a pass for each column")
-    yield result.speedup("embed_columns", THEIRS, at_least=0.95)
+    contenders = {name: functools.partial(step, embed) for name, embed in ways.items()}
+    work = f"all-MiniLM-L6-v2 training step, {rows} x (query, positive, 4 negatives)"
+    result = race(work, contenders, tolerance=1e-5, min_rounds=5)
+    for rival, goal in ((THEIRS, 2), (result.fastest(in_order), 1)):
+        saved = saved_against(model, contenders[rival])
+        yield result.speedup("embed_columns_packed", rival, tokens_saved=saved, at_least=goal)
+    yield result.speedup("embed_columns", THEIRS, tokens_saved=1.0, at_least=0.95)
 
 
 def drop_ins(device: str) -> Iterator[Figure]:
@@ -132,3 +153,6 @@ def _tensors(result: Any) -> Any:
     if isinstance(result, dict):
         return {key: value for key, value in result.items() if key != "modality"}
     return result
+
+
+PARTS = (training, encoding, encoding_more, drop_ins)

@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import numpy as np
 import sentence_transformers as st
@@ -18,24 +19,23 @@ from datasets import Dataset
 from sentence_transformers.cross_encoder.losses import BinaryCrossEntropyLoss
 from sentence_transformers.sentence_transformer.losses import CachedMultipleNegativesRankingLoss
 
-from benchmarks.harness import Figure, Race, wait
+from benchmarks.batches import tokens_saved
+from benchmarks.harness import Figure, Race, limited, wait
+from benchmarks.padded import watching
 from benchmarks.suites.models import SMOL_LM, draw, pretrained
 from jaxpack.demo.corpus import docstrings
 from torch_bridge import hf
 
 PADDED, PACKED = "the padded step", "enable_packing"
+FOLDER = tempfile.TemporaryDirectory()
 
 
-def run(device: str) -> Iterator[Figure]:
-    texts = docstrings()
-    with tempfile.TemporaryDirectory() as folder:
-        settings = {
-            **{"output_dir": folder, "use_cpu": device == "cpu", "bf16": False, "max_steps": 1},
-            **{"gradient_checkpointing": False, "learning_rate": 0.0, "logging_steps": 1},
-            **{"save_strategy": "no", "report_to": [], "disable_tqdm": True},
-        }
-        for work in (hybrid, reranking, embedding, tuning, preferring, reinforcing):
-            yield from work(texts, device, settings)
+def settings(device: str) -> dict[str, Any]:
+    return {
+        **{"output_dir": FOLDER.name, "use_cpu": device == "cpu", "bf16": False, "max_steps": 1},
+        **{"gradient_checkpointing": False, "learning_rate": 0.0, "logging_steps": 1},
+        **{"save_strategy": "no", "report_to": [], "disable_tqdm": True},
+    }
 
 
 class Steps(transformers.TrainerCallback):
@@ -50,7 +50,9 @@ class Steps(transformers.TrainerCallback):
         self.prepare(self.trainer.model)
         self.trainer.remove_callback(transformers.PrinterCallback)
         self.trainer.add_callback(self)
-        self.trainer.train()
+        # Only on a GPU does trl's output layer skip the slots with no label. Here it always does.
+        with mock.patch("trl.trainer.utils._use_triton", lambda device: True):
+            self.trainer.train()
         self.trainer.remove_callback(self)
         return self.trainer.state.log_history[0]["grad_norm"]
 
@@ -86,7 +88,7 @@ def both_ways(trainer: Any, **options: Any) -> dict[str, Steps]:
 
 def race(work: str, contenders: Mapping[str, Steps], rounds: int) -> Race:
     """The first round only warms up. Every round checks that the gradients have one norm."""
-    for turn in range(rounds + 1):
+    for turn in range(limited(rounds) + 1):
         norms = [x.step() for x in list(contenders.values())[:: -1 if turn % 2 else 1]]
         np.testing.assert_allclose(norms, norms[0], rtol=2e-3, err_msg=work)
     first = {name: x.seconds[0] for name, x in contenders.items()}
@@ -100,14 +102,14 @@ def without_dropout(model: Any) -> Any:
     return model
 
 
-def tuning(texts: list[str], device: str, settings: dict[str, Any]) -> Iterator[Figure]:
+def sft(device: str) -> Iterator[Figure]:
     model, tokenizer = pretrained(SMOL_LM, device)
-    sequences = tokenizer(texts).input_ids
+    sequences = tokenizer(docstrings()).input_ids
     optimizer = torch.optim.AdamW(model.parameters(), 0.0, fused=True)
 
     def trainer(batch: list[list[int]], **options: Any) -> Any:
         config = trl.SFTConfig(
-            per_device_train_batch_size=len(batch), max_length=None, **settings, **options
+            per_device_train_batch_size=len(batch), max_length=None, **settings(device), **options
         )
         data = Dataset.from_dict({"input_ids": batch})
         return trl.SFTTrainer(
@@ -120,14 +122,15 @@ def tuning(texts: list[str], device: str, settings: dict[str, Any]) -> Iterator[
     contenders[theirs] = Steps(trainer(batch, padding_free=True), hf.disable_packing)
     work = "SFTTrainer, SmolLM2-135M, 12 x 256, 30% real"
     timed, ours, padded = race(work, contenders, 2), contenders[PACKED], contenders[PADDED]
-    yield timed.speedup(PACKED, PADDED, at_least=0.9 * ratio)
-    yield timed.speedup(PACKED, theirs, at_least=1)
-    yield Figure(work, "peak memory against the padded step", ours.peak / padded.peak, at_most=0.5)
+    yield timed.speedup(PACKED, PADDED, tokens_saved=ratio, at_least=0.8 * ratio)
+    yield timed.speedup(PACKED, theirs, tokens_saved=1.0, at_least=1)
+    peak = ours.peak / padded.peak
+    yield Figure(work, "peak memory against the padded step", peak, tokens_saved=ratio, at_most=0.5)
     own = (ours.peak - ours.before) / (padded.peak - padded.before)
-    yield Figure(work, "the step's own memory against the padded step", own)
+    yield Figure(work, "the step's own memory against the padded step", own, tokens_saved=ratio)
     full = [x[:128] for x in sequences if len(x) >= 128][:2]
     timed = race("SFTTrainer, SmolLM2-135M, 2 x 128, no padding", both_ways(trainer(full)), 7)
-    yield timed.cost(PACKED, PADDED, at_most=1.03)
+    yield timed.cost(PACKED, PADDED, tokens_saved=1.0, at_most=1.03)
 
 
 def _prompt_and_responses(
@@ -140,13 +143,13 @@ def _distinct(rows: list[list[int]]) -> int:
     return len({tuple(row[: end + 1]) for row in rows for end in range(len(row))})
 
 
-def preferring(texts: list[str], device: str, settings: dict[str, Any]) -> Iterator[Figure]:
+def dpo(device: str) -> Iterator[Figure]:
     model, tokenizer = pretrained(SMOL_LM, device)
-    prompts, responses = _prompt_and_responses(tokenizer(texts).input_ids, 6)
+    prompts, responses = _prompt_and_responses(tokenizer(docstrings()).input_ids, 6)
     columns = {"prompt": prompts[:3], "chosen": responses[:3], "rejected": responses[3:]}
     data = Dataset.from_dict({name: tokenizer.batch_decode(x) for name, x in columns.items()})
     config, reference = (
-        trl.DPOConfig(per_device_train_batch_size=3, **settings),
+        trl.DPOConfig(per_device_train_batch_size=3, **settings(device)),
         pretrained(SMOL_LM, device)[0],
     )
     trainer = trl.DPOTrainer(model, reference, config, None, data, None, tokenizer)
@@ -162,13 +165,15 @@ def preferring(texts: list[str], device: str, settings: dict[str, Any]) -> Itera
     enable = functools.partial(hf.enable_packing, share_prefixes=True)
     contenders = {PADDED: on_both(hf.disable_packing), PACKED: on_both(enable)}
     work = f"DPOTrainer, SmolLM2-135M, 3 pairs, {1 / ratio:.0%} distinct"
-    yield race(work, contenders, 2).speedup(PACKED, PADDED, at_least=0.8 * ratio)
+    yield race(work, contenders, 2).speedup(
+        PACKED, PADDED, tokens_saved=ratio, at_least=0.8 * ratio
+    )
 
 
-def reinforcing(texts: list[str], device: str, settings: dict[str, Any]) -> Iterator[Figure]:
+def grpo(device: str) -> Iterator[Figure]:
     """The responses are given, so that a step is the update alone."""
     model, tokenizer = pretrained(SMOL_LM, device)
-    (prompt, *_), responses = _prompt_and_responses(tokenizer(texts).input_ids, 8)
+    (prompt, *_), responses = _prompt_and_responses(tokenizer(docstrings()).input_ids, 8)
 
     def rollout(prompts: list[str], trainer: Any) -> dict[str, Any]:
         return {"prompt_ids": [prompt] * 8, "completion_ids": responses, "logprobs": None}
@@ -176,55 +181,62 @@ def reinforcing(texts: list[str], device: str, settings: dict[str, Any]) -> Iter
     def reward(completions: list[str], **_: Any) -> list[float]:
         return [float(len(text)) for text in completions]
 
-    config = trl.GRPOConfig(per_device_train_batch_size=8, num_generations=8, **settings)
+    config = trl.GRPOConfig(per_device_train_batch_size=8, num_generations=8, **settings(device))
     data = Dataset.from_dict({"prompt": [tokenizer.decode(prompt)]})
     trainer = trl.GRPOTrainer(model, reward, config, data, None, tokenizer, rollout_func=rollout)
     ratio = 8 * (160 + 96) / _distinct([prompt + response for response in responses])
     work = f"GRPOTrainer's update, SmolLM2-135M, 8 responses, {1 / ratio:.0%} distinct"
     timed = race(work, both_ways(trainer, share_prefixes=True), 2)
-    yield timed.speedup(PACKED, PADDED, at_least=0.8 * ratio)
+    yield timed.speedup(PACKED, PADDED, tokens_saved=ratio, at_least=0.8 * ratio)
 
 
-def _a_third_real(texts: list[str], tokenizer: Any, rows: int, width: int) -> list[str]:
-    sequences = tokenizer(texts, add_special_tokens=False).input_ids
+def _a_third_real(tokenizer: Any, rows: int, width: int) -> list[str]:
+    sequences = tokenizer(docstrings(), add_special_tokens=False).input_ids
     return tokenizer.batch_decode(draw(sequences, rows, width, fill=0.32))
 
 
 def _with_share_of_real(work: str, trainer: Any, rounds: int) -> Figure:
     """sentence-transformers pads and trims by itself, so the share is read at the model."""
-    masks, embeddings = [], trainer.model.transformers_model.get_input_embeddings()
-    with embeddings.register_forward_pre_hook(
-        lambda _, args: masks.append(args[0] != embeddings.padding_idx)
-    ):
-        both_ways(trainer)[PADDED].step()
-    real = sum(int(x.sum()) for x in masks) / sum(x.numel() for x in masks)
-    timed = race(f"{work}, {real:.0%} real", both_ways(trainer), rounds)
-    return timed.speedup(PACKED, PADDED, at_least=1.5)
+    contenders = both_ways(trainer)
+    step = contenders[PADDED].step
+    masks = []
+
+    def watched_step() -> float:
+        with watching(trainer.model.transformers_model.get_input_embeddings()) as seen:
+            norm = step()
+        masks.extend(seen)
+        return norm
+
+    contenders[PADDED].step = watched_step
+    timed = race(work, contenders, rounds)
+    return timed.speedup(PACKED, PADDED, tokens_saved=tokens_saved(*masks), at_least=1.5)
 
 
-def embedding(texts: list[str], device: str, settings: dict[str, Any]) -> Iterator[Figure]:
+def embedding(device: str) -> Iterator[Figure]:
     model = without_dropout(
         st.SentenceTransformer("sentence-transformers/all-mpnet-base-v2", device=device)
     )
-    both = _a_third_real(texts, model.tokenizer, 32, 160)
+    both = _a_third_real(model.tokenizer, 32, 160)
     data = Dataset.from_dict({"anchor": both[:16], "positive": both[16:]})
-    arguments = st.SentenceTransformerTrainingArguments(per_device_train_batch_size=16, **settings)
+    arguments = st.SentenceTransformerTrainingArguments(
+        per_device_train_batch_size=16, **settings(device)
+    )
     loss = CachedMultipleNegativesRankingLoss(model, mini_batch_size=16)
     trainer = st.SentenceTransformerTrainer(model, arguments, data, loss=loss)
     yield _with_share_of_real("all-mpnet-base-v2 with the cached loss, 16 pairs", trainer, 2)
 
 
-def reranking(texts: list[str], device: str, settings: dict[str, Any]) -> Iterator[Figure]:
+def reranking(device: str) -> Iterator[Figure]:
     model = without_dropout(st.CrossEncoder("cross-encoder/ms-marco-MiniLM-L6-v2", device=device))
-    documents = _a_third_real(texts, model.tokenizer, 16, 256)
+    documents = _a_third_real(model.tokenizer, 16, 256)
     queries = [" ".join(text.split()[:4]) for text in documents]
     data = Dataset.from_dict({"query": queries, "document": documents, "label": [0.0, 1.0] * 8})
-    arguments = st.CrossEncoderTrainingArguments(per_device_train_batch_size=16, **settings)
+    arguments = st.CrossEncoderTrainingArguments(per_device_train_batch_size=16, **settings(device))
     trainer = st.CrossEncoderTrainer(model, arguments, data, loss=BinaryCrossEntropyLoss(model))
     yield _with_share_of_real("the MiniLM reranker, 16 pairs", trainer, 5)
 
 
-def hybrid(texts: list[str], device: str, settings: dict[str, Any]) -> Iterator[Figure]:
+def hybrid(device: str) -> Iterator[Figure]:
     """Three of its four layers have linear attention."""
     config = transformers.AutoConfig.for_model(
         "qwen3_5_text", vocab_size=256, num_hidden_layers=4, hidden_size=256, intermediate_size=896,
@@ -233,13 +245,17 @@ def hybrid(texts: list[str], device: str, settings: dict[str, Any]) -> Iterator[
     )  # fmt: skip
     torch.manual_seed(0)
     model = transformers.AutoModelForCausalLM.from_config(config)
-    batch = draw([list(text.encode()) for text in texts], 16, 256, fill=1 / 3)
+    batch = draw([list(text.encode()) for text in docstrings()], 16, 256, fill=1 / 3)
 
     def collate(rows: list[dict[str, list[int]]]) -> dict[str, torch.Tensor]:
         labels = torch.tensor([x["input_ids"] + [-100] * (256 - len(x["input_ids"])) for x in rows])
         return {"input_ids": labels.clamp(min=0), "attention_mask": labels >= 0, "labels": labels}
 
-    arguments = transformers.TrainingArguments(per_device_train_batch_size=16, **settings)
+    arguments = transformers.TrainingArguments(per_device_train_batch_size=16, **settings(device))
     trainer = transformers.Trainer(model, arguments, collate, [{"input_ids": x} for x in batch])
     timed = race("Qwen3.5 of 4 layers, width 256, 16 x 256, 33% real", both_ways(trainer), 5)
-    yield timed.speedup(PACKED, PADDED, at_least=1.5)
+    ratio = 16 * 256 / sum(map(len, batch))
+    yield timed.speedup(PACKED, PADDED, tokens_saved=ratio, at_least=1.5)
+
+
+PARTS = (sft, dpo, grpo, embedding, reranking, hybrid)

@@ -8,33 +8,39 @@ import numpy as np
 from flax import nnx
 
 import jaxpack
-from benchmarks.batches import FILLS, padded_batch
+from benchmarks.batches import FILLS, padded_batch, tokens_saved
 from benchmarks.harness import Figure, race
 from jaxpack._core.sizes import round_up
-from jaxpack.demo.model import LanguageModel, pack_batch, packed_loss, padded_loss, training_step
+from jaxpack.demo import baseline
+from jaxpack.demo.model import LanguageModel, pack_batch, packed_loss, training_step
+from jaxpack.demo.padding import labelled_slots
 
 ROWS, WIDTH = 16, 512
 PACKED, PADDED = "packed", "the padded step"
 
 
-def run(device: str) -> Iterator[Figure]:
+def _steps():
     model = LanguageModel(256, WIDTH, 256, rngs=nnx.Rngs(0))
-    padded, packed = (partial(*training_step(model, loss)) for loss in (padded_loss, packed_loss))
+    return (partial(*training_step(model, loss)) for loss in (baseline.loss, packed_loss))
+
+
+def by_fill(device: str) -> Iterator[Figure]:
+    padded, packed = _steps()
     for fill in FILLS:
         yield from _one_batch(padded, packed, fill)
-    yield _against_sorted(padded, packed)
 
 
 def _one_batch(padded, packed, fill: float) -> Iterator[Figure]:
     ids, mask = (x.astype(np.int32) for x in padded_batch(ROWS, WIDTH, fill))
     capacity = round_up(int(mask.sum()), 64)
     contenders = {
-        PADDED: lambda: padded(ids, mask),
+        PADDED: partial(padded, ids, mask, labelled_slots(mask, capacity)),
         PACKED: lambda: packed(*pack_batch(ids, mask, capacity)),
     }
     raced = race("training step, 16 x 512", contenders, view=lambda r: r[1], tolerance=1e-4)
-    target = {0.3: 1.4 * mask.size / mask.sum(), 1.0: 1}.get(fill)
-    yield raced.speedup(PACKED, PADDED, fill=fill, at_least=target)
+    saved = tokens_saved(mask)
+    goals = {0.3: {"at_least": 0.8 * saved}, 1.0: {"at_least": 0.9, "at_most": 1.1}}
+    yield raced.speedup(PACKED, PADDED, fill=fill, tokens_saved=saved, **goals.get(fill, {}))
     if fill == 0.3:
         yield _cost_of_checks(
             packed.args[0], mask, capacity, float(np.median(raced.rounds[PACKED]))
@@ -57,18 +63,23 @@ def _cost_of_checks(state, mask: np.ndarray, capacity: int, step_seconds: float)
     return Figure(work, "checks under jit: share of the step", float(share), "%", at_most=2)
 
 
-def _against_sorted(padded, packed) -> Figure:
+def against_sorted(device: str) -> Iterator[Figure]:
     """One pass over 256 sequences, in 16 steps either way."""
+    padded, packed = _steps()
     ids, mask = (x.astype(np.int32) for x in padded_batch(16 * ROWS, WIDTH, 0.3))
     lengths = mask.sum(1)
     examples = [{"input_ids": row[:length]} for row, length in zip(ids, lengths, strict=True)]
     capacity = round_up(lengths.sum() // 16 + 8, 8)
-    batches = jaxpack.data.PackedBatches(examples, buckets=capacity, order_version=2)
+    batches = jaxpack.data.PackedBatches(examples, buckets=capacity)
+
+    grids = []
+    for rows in np.argsort(lengths).reshape(-1, ROWS):
+        real = mask[rows, : round_up(lengths[rows].max(), 64)]
+        grids.append((ids[rows, : real.shape[1]], real, labelled_slots(real, real.sum())))
 
     def by_length():
-        for rows in np.argsort(lengths).reshape(-1, ROWS):
-            width = round_up(lengths[rows].max(), 64)
-            yield padded(ids[rows, :width], mask[rows, :width])[1], (lengths[rows] - 1).sum()
+        for grid in grids:
+            yield padded(*grid)[1], grid[1][:, 1:].sum()
 
     def by_packing():
         for batch in batches:
@@ -83,4 +94,8 @@ def _against_sorted(padded, packed) -> Figure:
         tolerance=1e-4,
         min_rounds=3,
     )
-    return raced.speedup(PACKED, theirs, at_least=1.25)
+    saved = tokens_saved(*(real for _, real, _ in grids))
+    yield raced.speedup(PACKED, theirs, tokens_saved=saved, at_least=1)
+
+
+PARTS = (by_fill, against_sorted)

@@ -5,14 +5,16 @@ from functools import partial
 
 import jax.numpy as jnp
 import numpy as np
-import optax
 from flax import nnx
 
 import jaxpack
+from benchmarks.batches import tokens_saved
 from benchmarks.harness import Figure, race
 from jaxpack._core.sizes import round_up
 from jaxpack.data import pack_sequences
+from jaxpack.demo.baseline import along_one_axis, labelled_loss
 from jaxpack.demo.model import Block, training_step
+from jaxpack.demo.padding import labelled_slots
 from jaxpack.nn import MultimodalEmbed, SegmentMask, enable_packing
 
 IMAGE, WIDTH, PATCH, EXAMPLES = 256, 256, 192, 12
@@ -37,29 +39,29 @@ class Model(nnx.Module):
     def see(self, patches, positions, mask):
         return self._layers(self.blocks[:2], self.patches(patches), positions, mask)
 
-    def losses(self, embeddings, positions, mask, labels):
-        logits = self.head(self._layers(self.blocks[2:], embeddings, positions, mask))
-        return optax.softmax_cross_entropy_with_integer_labels(logits, jnp.maximum(labels, 0))
+    def loss(self, embeddings, positions, mask, labels, slots):
+        hidden = self._layers(self.blocks[2:], embeddings, positions, mask)
+        return labelled_loss(self.head, hidden, labels, slots)
 
 
-def padded_loss(model, patches, is_patch, ids, labels, sources):
+def padded_loss(model, patches, is_patch, ids, is_token, labels, sources, slots):
     """`sources` is each token's flat index among the patches, worked out on the host."""
-    seen = model.see(patches, jnp.arange(patches.shape[1])[None], is_patch[:, None, None])
-    is_image = ids == IMAGE
-    text = nnx.Embed.__call__(model.tokens, jnp.where(is_image, 0, ids))
-    merged = jnp.where(is_image[..., None], seen.reshape(-1, WIDTH)[sources], text)
-    causal, labels = nnx.make_causal_mask(ids[:1], dtype=bool), jnp.roll(labels, -1, axis=1)
-    losses = model.losses(merged, jnp.arange(ids.shape[1])[None], causal, labels)
-    return losses.mean(where=labels != -100)
+    image_ids, positions = along_one_axis(is_patch)
+    seen = model.see(patches.reshape(-1, PATCH), positions, SegmentMask(image_ids))
+    is_image = ids.ravel() == IMAGE
+    text = nnx.Embed.__call__(model.tokens, jnp.where(is_image, 0, ids.ravel()))
+    merged = jnp.where(is_image[:, None], seen[sources.ravel()], text)
+    segment_ids, positions = along_one_axis(is_token)
+    mask = SegmentMask(segment_ids, causal=True)
+    return model.loss(merged, positions, mask, jnp.roll(labels.ravel(), -1), slots)
 
 
-def packed_loss(model, batch):
+def packed_loss(model, batch, slots):
     ids, owners = batch["segment_ids"], batch["p_segment_ids"]
     seen = model.see(batch["p"], batch["p_positions"], SegmentMask(batch["p_image_ids"]))
     merged = model.tokens(batch["input_ids"], seen, segment_ids=ids, embedding_segment_ids=owners)
     labels = jaxpack.next_token_labels(batch["labels"], ids)
-    losses = model.losses(merged, batch["positions"], SegmentMask(ids, causal=True), labels)
-    return jaxpack.mean_loss(losses, ids, weights=labels != -100)
+    return model.loss(merged, batch["positions"], SegmentMask(ids, causal=True), labels, slots)
 
 
 def _example(rng):
@@ -85,21 +87,43 @@ def _pad(examples):
     ids = _stacked([example["input_ids"] for example in examples])
     sources = np.zeros(ids.shape, np.int32)
     sources[ids == IMAGE] = np.flatnonzero(is_patch)
-    return _stacked(images), is_patch, ids, _stacked([x["labels"] for x in examples], -100), sources
+    is_token = _stacked([np.ones(len(x["input_ids"]), bool) for x in examples])
+    labels = _stacked([x["labels"] for x in examples], -100)
+    return _stacked(images), is_patch, ids, is_token, labels, sources, _slots(labels)
 
 
-def run(device: str) -> Iterator[Figure]:
-    rng, model = np.random.default_rng(0), Model(nnx.Rngs(0))
-    examples = [_example(rng) for _ in range(EXAMPLES)]
+def _slots(labels):
+    has_label = np.atleast_2d(labels != -100)
+    return labelled_slots(has_label, round_up(int(has_label.sum()), 64))
+
+
+def step(device: str) -> Iterator[Figure]:
+    rng = np.random.default_rng(0)
+    model = Model(nnx.Rngs(0))
+    ragged = [_example(rng) for _ in range(EXAMPLES)]
+    yield _raced("vision-language step", model, ragged)
+    image = rng.normal(size=(192, PATCH)).astype(np.float32)
+    answer = rng.integers(256, size=64).tolist()
+    full = {"input_ids": [IMAGE] * 192 + answer, "labels": [-100] * 192 + answer, "p": [image]}
+    yield _raced("vision-language step with no padding", model, [full] * 8)
+
+
+def _raced(work: str, model: Model, examples: list[dict]) -> Figure:
     padded, packed = (partial(*training_step(model, loss)) for loss in (padded_loss, packed_loss))
-    _, is_patch, ids, *_ = _pad(examples)
-    tokens, patches = sum(len(x["input_ids"]) for x in examples), int(is_patch.sum())
-    options = {"buckets": round_up(tokens, 64), "images": {"p": round_up(patches, 64)}}
-    contenders = {
-        PADDED: lambda: padded(*_pad(examples)),
-        PACKED: lambda: packed(pack_sequences(examples, max_segments=EXAMPLES, **options)),
-    }
+    _, is_patch, _, is_token, *_ = _pad(examples)
+    tokens, patches = (round_up(int(x.sum()), 64) for x in (is_token, is_patch))
+
+    def pack_and_step():
+        options = {"buckets": tokens, "images": {"p": patches}, "max_segments": EXAMPLES}
+        batch = pack_sequences(examples, **options)
+        return packed(batch, _slots(batch["labels"]))
+
+    contenders = {PADDED: lambda: padded(*_pad(examples)), PACKED: pack_and_step}
+    raced = race(work, contenders, view=lambda r: r[1], tolerance=1e-4)
     # The tower and the decoder are equally large, so a patch is as much work as a token.
-    real = (tokens + patches) / (ids.size + is_patch.size)
-    raced = race("vision-language step", contenders, view=lambda r: r[1], tolerance=1e-4)
-    yield raced.speedup(PACKED, PADDED, fill=real, at_least=0.9 / real)
+    saved = tokens_saved(is_patch, is_token)
+    goals = {"at_least": 0.8 * saved} if saved > 1 else {"at_least": 0.9, "at_most": 1.1}
+    return raced.speedup(PACKED, PADDED, tokens_saved=saved, **goals)
+
+
+PARTS = (step,)

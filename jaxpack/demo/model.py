@@ -47,7 +47,7 @@ class LanguageModel(nnx.Module):
 
 
 def padded_loss(model: LanguageModel, ids: jax.Array, mask: jax.Array) -> jax.Array:
-    """For right padding, which a causal mask already hides from the real tokens."""
+    """The reference, in stock Flax. A causal mask already hides padding on the right."""
     logits = model(ids, jnp.arange(ids.shape[1])[None], nnx.make_causal_mask(ids[:1], dtype=bool))
     losses = optax.softmax_cross_entropy_with_integer_labels(logits, jnp.roll(ids, -1, axis=1))
     return (losses[:, :-1] * mask[:, 1:]).sum() / jnp.maximum(mask[:, 1:].sum(), 1)

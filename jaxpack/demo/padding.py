@@ -13,3 +13,10 @@ def pad_batch(
     for row, sequence in enumerate(sequences):
         ids[row, : len(sequence)], mask[row, : len(sequence)] = sequence, True
     return ids, mask
+
+
+def labelled_slots(has_label: np.ndarray, size: int) -> np.ndarray:
+    """The flat slots that predict a label, filled up to `size` with a slot past the last."""
+    rows, columns = np.nonzero(has_label[:, 1:])
+    slots = (rows * has_label.shape[1] + columns).astype(np.int32)
+    return np.pad(slots, (0, size - len(slots)), constant_values=has_label.size)

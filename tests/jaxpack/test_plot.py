@@ -1,14 +1,18 @@
+import importlib
 import sys
 
 import numpy as np
 import pytest
 
 import jaxpack
-import torch_bridge
 from jaxpack import plot
 
 
-@pytest.mark.parametrize("lib", [jaxpack, torch_bridge])
+@pytest.fixture(params=["jaxpack", "torch_bridge"])
+def lib(request):
+    return importlib.import_module(request.param)
+
+
 def test_a_token_has_one_colour_in_both_pictures(lib):
     mask = np.array([[0, 1, 0], [1, 1, 0]], bool)
     padded, packed = (a.images[0].get_array() for a in plot.padded_and_packed(lib.plan(mask)).axes)
@@ -21,7 +25,6 @@ def test_tiles_start_at_a_segments_first_token():
     assert [patch.get_xy() for patch in axes.patches] == [(0, 0), (1, 2), (3, 2)]
 
 
-@pytest.mark.parametrize("lib", [jaxpack, torch_bridge])
 def test_a_block_of_the_tree_spans_the_rows_that_share_it(lib):
     ids = np.array([[5, 6, 7], [9, 0, 0], [5, 6, 8]])
     (axes,) = plot.prefix_tree(lib.plan_shared(ids, ids != 0, capacity=8)).axes

@@ -1,10 +1,16 @@
 import re
+from importlib.util import find_spec
 
+import jax
+import numpy as np
 import pytest
+from flax import nnx
 
 from jaxpack.__main__ import main
-from jaxpack.demo import packing, training
+from jaxpack.demo import baseline, packing, training
 from jaxpack.demo.corpus import docstrings
+from jaxpack.demo.model import LanguageModel, padded_loss
+from jaxpack.demo.padding import labelled_slots
 from tests.processes import python
 
 
@@ -27,9 +33,12 @@ def test_the_whole_demo(tmp_path, capsys):
         r"padding after\s+0.0%",
         r"buckets used\s+16\n",
         r"compilations\s+1,",
-        r"torch parity\s+exact",
-        r"packed\s+loss .* tokens/s; compile time",
+        r"torch parity\s+" + ("exact" if find_spec("torch") else "not checked"),
+        r"packed\s+\d+%\s+[\d,]+  [\d.]+ -> ",
+        r"sorted by length, padded\s+\d+%",
         r"losses agree",
+        r"Packed is [\d.]+x as fast as padded, where the tokens allow [\d.]+x",
+        r"as fast as sorted ones, where the tokens allow [\d.]+x",
     ):
         assert re.search(line, said), said
 
@@ -39,6 +48,7 @@ def test_the_whole_demo(tmp_path, capsys):
     [
         (packing.jaxpack, "postprocess_packed_seqs", "round trip"),
         (training, "packed_loss", "differ"),
+        (training, "padded_loss", "differ"),
     ],
 )
 def test_the_demo_notices_a_wrong_result(tmp_path, monkeypatch, target, name, match):
@@ -47,3 +57,16 @@ def test_the_demo_notices_a_wrong_result(tmp_path, monkeypatch, target, name, ma
     (tmp_path / "text").write_text("abc\n")
     with pytest.raises(SystemExit, match=match):
         main([str(tmp_path / "text"), "--steps", "1"])
+
+
+@pytest.mark.parametrize(
+    ("lengths", "size"),
+    [([9, 2, 0, 1], 12), ([9, 9], 18), ([baseline.WIDEST_DENSE + 1, 5, 1], 140)],
+)
+def test_the_fast_padded_program_gives_the_stock_loss_and_gradients(lengths, size):
+    mask = np.arange(max(lengths)) < np.c_[lengths]
+    ids = np.random.default_rng(0).integers(20, size=mask.shape, dtype=np.int32)
+    model = LanguageModel(20, max(lengths), 8, rngs=nnx.Rngs(0))
+    got = nnx.jit(nnx.value_and_grad(baseline.loss))(model, ids, mask, labelled_slots(mask, size))
+    expected = nnx.jit(nnx.value_and_grad(padded_loss))(model, ids, mask)
+    jax.tree.map(lambda *pair: np.testing.assert_allclose(*pair, atol=1e-5), got, expected)
