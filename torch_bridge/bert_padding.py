@@ -1,7 +1,12 @@
-"""The functions of `flash_attn.bert_padding`, with its arguments and results, on any device."""
+"""The functions of `flash_attn.bert_padding`, with its arguments and results, on any device.
+
+That module also passes on einops' `rearrange` and `repeat`, and verl imports the first from it.
+"""
 
 import numpy as np
 import torch
+from einops import rearrange as rearrange
+from einops import repeat as repeat
 from torch import Tensor
 
 from jaxpack._core.checks import check_leading, check_same_shape

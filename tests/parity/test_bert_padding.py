@@ -106,3 +106,21 @@ def test_it_agrees_with_the_copy_in_transformers():
 def test_the_other_unpad_input_notices_an_unused_mask(backend):
     with pytest.warns(UserWarning, match="bert_padding.unpad_input"):
         backend.call("unpad_input", X, MASK, 1 - MASK)
+
+
+def test_verls_imports_and_calls():
+    from torch_bridge.bert_padding import (
+        index_first_axis,
+        pad_input,
+        rearrange,
+        repeat,
+        unpad_input,
+    )
+
+    mask = torch.tensor(MASK)
+    positions = repeat(torch.arange(4), "s -> b s", b=2).unsqueeze(-1)
+    tokens, indices, *_ = unpad_input(positions, attention_mask=mask)
+    taken = index_first_axis(rearrange(positions, "b s ... -> (b s) ..."), indices)
+    assert tokens.tolist() == taken.tolist() == [[1], [2], [0]]
+    padded = pad_input(hidden_states=taken, indices=indices, batch=2, seqlen=4)
+    assert torch.equal(padded, positions * mask[..., None])

@@ -1,7 +1,6 @@
 """Handing arrays between PyTorch and JAX through DLPack."""
 
 import functools
-import warnings
 from collections.abc import Mapping
 
 import jax
@@ -12,8 +11,8 @@ from torch import Tensor
 
 from jaxpack._core.forks import refuse_after_fork
 from torch_bridge._interop import compat
+from torch_bridge._interop.widths import narrowed
 
-WIDE_DTYPES = frozenset((torch.int64, torch.uint64, torch.float64, torch.complex128))
 _XLA_ALIGNMENT = 16
 _READS_DLPACK_1 = torch.__version__ >= "2.9"
 
@@ -36,6 +35,7 @@ def to_jax(tree: PyTree, *, allow_host_copy: bool = False) -> PyTree:
 
     Raises:
         ValueError: if a tensor is on a device that JAX lacks, and `allow_host_copy` is not set.
+            Or if JAX's 64-bit types are off, and it is float64 or holds an integer past 32 bits.
     """
     refuse_after_fork()
 
@@ -46,7 +46,8 @@ def to_jax(tree: PyTree, *, allow_host_copy: bool = False) -> PyTree:
             return leaf
         tensor = reachable(leaf, allow_host_copy)
         if not jax.enable_x64.value:
-            _warn_if_narrowing_changes(tensor)
+            # The first operation on the array would narrow it, so that must lose nothing.
+            narrowed(tensor, "run this and JAX's work under jax.enable_x64(True)")
         with jax.enable_x64(True):
             return share(tensor)
 
@@ -164,13 +165,3 @@ def upload(array: np.ndarray, device: torch.device, non_blocking: bool) -> Tenso
         return compat.outside_torch_func(upload, array, device, non_blocking)
     with torch.inference_mode(False):
         return torch.from_numpy(array).to(device, non_blocking=non_blocking)
-
-
-def _warn_if_narrowing_changes(tensor: Tensor) -> None:
-    narrow = {torch.int64: torch.int32, torch.uint64: torch.uint32}.get(tensor.dtype)
-    if narrow is not None and not torch.equal(tensor.to(narrow).to(tensor.dtype), tensor):
-        warnings.warn(
-            "this tensor holds integers beyond 32 bits. The array is exact, but JAX operations "
-            "will narrow it unless they run under jax.enable_x64(True).",
-            stacklevel=2,
-        )

@@ -16,8 +16,9 @@ from jaxpack._core.arrays import AnyArray
 from jaxpack._core.compiling import watched_jit
 from jaxpack._core.forks import refuse_after_fork
 from torch_bridge._interop import compat, exchange
+from torch_bridge._interop.settings import Settings
 from torch_bridge._interop.shapes import result_templates
-from torch_bridge._interop.widths import Widths
+from torch_bridge._interop.widths import narrowed
 
 _PROGRAMS: "weakref.WeakValueDictionary[str, Program]" = weakref.WeakValueDictionary()
 _FEWER_SHAPES = "Each new shape compiles it again, so pad its tensors to a few fixed sizes."
@@ -27,10 +28,17 @@ class Program:
     """Its derivatives and its batched form are further programs, so any order works."""
 
     def __init__(
-        self, function: Callable[..., PyTree], allow_host_copy: bool, widths: Widths
+        self,
+        function: Callable[..., PyTree],
+        allow_host_copy: bool,
+        settings: Settings,
+        wanted_settings: Callable[[], Settings],
     ) -> None:
+        """`wanted_settings` gives those that a call made now should run under."""
         self.jitted = watched_jit(function, "a wrapped function", advice=_FEWER_SHAPES)
-        self.allow_host_copy, self.widths = allow_host_copy, widths
+        self.allow_host_copy = allow_host_copy
+        self.settings = settings
+        self.wanted_settings = wanted_settings
         self._derived: dict[Hashable, Program] = {}
         # torch caches compiled graphs on disk, so a name must never come to mean another function.
         self.name = uuid.uuid4().hex
@@ -49,20 +57,22 @@ class Program:
         refuse_after_fork()
         for tensor in tensors:
             exchange.check_reachable(tensor, self.allow_host_copy)
-        with jax.enable_x64(self.widths.is_wide(tensors)):
+        with self.settings.applied():
             templates, structure = result_templates(self.jitted, tensors)
         return structure.unflatten(_operator(self.name, tensors, templates))
 
     def run(self, tensors: Sequence[Tensor]) -> tuple[list[Tensor], PyTreeDef]:
         refuse_after_fork()
-        if (is_wide := self.widths.is_wide(tensors)) != jax.enable_x64.value:
-            with jax.enable_x64(is_wide):
-                outputs, structure = self.run(tensors)
-            self.widths.warn_if_widened(tensors, outputs)
-            return outputs, structure
-        home, tensors = None, self.widths.with_ints_narrowed(tensors)
+        if self.settings != Settings.current():
+            with self.settings.applied():
+                return self.run(tensors)
+        home = None
         for tensor in tensors:
-            home = home if tensor.is_cpu else tensor.device
+            if not tensor.is_cpu:
+                exchange.check_reachable(tensor, self.allow_host_copy)
+                home = tensor.device
+        if not self.settings.enable_x64:
+            tensors = [narrowed(x, "wrap the function with x64=True") for x in tensors]
         if home is None and exchange.only_cpu():
             inputs, result = tensors, self.jitted(*map(_view, tensors))
         else:
@@ -111,7 +121,9 @@ class Program:
 
     def _derive(self, key: Hashable, function: Callable[..., PyTree]) -> "Program":
         if key not in self._derived:
-            self._derived.setdefault(key, Program(function, self.allow_host_copy, self.widths))
+            settings = self.settings
+            derived = Program(function, self.allow_host_copy, settings, lambda: settings)
+            self._derived.setdefault(key, derived)
         return self._derived[key]
 
 
@@ -216,7 +228,13 @@ class _Step(torch.autograd.Function):
     schema="(str name, Tensor[] tensors, Tensor[] templates) -> Tensor[]",
 )
 def _operator(name: str, tensors: list[Tensor], templates: list[Tensor]) -> list[Tensor]:
-    outputs = _PROGRAMS[name].run(tensors)[0]
+    program = _PROGRAMS[name]
+    if (wanted := program.wanted_settings()) != program.settings:
+        raise RuntimeError(
+            f"a wrapped function was compiled under JAX's {program.settings}, and is called under "
+            f"{wanted}. Make these settings inside the function, or call torch.compiler.reset()."
+        )
+    outputs = program.run(tensors)[0]
     if (found := [(x.shape, x.dtype) for x in outputs]) != [(x.shape, x.dtype) for x in templates]:
         raise RuntimeError(
             f"a wrapped function gave {found}, which is not what it gave for symbolic sizes. "

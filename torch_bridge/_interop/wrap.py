@@ -18,7 +18,7 @@ from jaxpack._core.arrays import as_dicts
 from jaxpack._core.compiling import warn_if_many
 from torch_bridge._interop import compat
 from torch_bridge._interop.program import Program
-from torch_bridge._interop.widths import Widths
+from torch_bridge._interop.settings import Settings
 
 _FEWER_VALUES = (
     "Each new value of an argument that is not a tensor compiles it again, so pass a number that "
@@ -27,7 +27,7 @@ _FEWER_VALUES = (
 
 
 def wrap(
-    jax_fn: Callable[..., Any], *, allow_host_copy: bool = False, x64: bool | None = None
+    jax_fn: Callable[..., Any], *, allow_host_copy: bool = False, x64: bool = False
 ) -> Callable[..., Any]:
     """Make a torch function that runs `jax_fn`, jitted, on the tensors' own memory, with autograd.
 
@@ -36,16 +36,15 @@ def wrap(
     again, so only the inputs are kept. Forward mode and `torch.func` work too.
 
     >>> x = torch.tensor([1.0, 2.0], requires_grad=True)
-    >>> wrap(lambda x: jnp.sum(x**2), x64=False)(x).backward()
+    >>> wrap(lambda x: jnp.sum(x**2))(x).backward()
     >>> x.grad
     tensor([2., 4.])
 
     Args:
         jax_fn: a function of JAX arrays that `jax.jit` can trace.
         allow_host_copy: copy a tensor to the host if it is on a device that JAX lacks.
-        x64: `False` runs `jax_fn` as JAX does by default, on 32-bit types: int64 tensors are
-            narrowed after a check, and float64 ones are rounded. `True` runs it with 64-bit types
-            on. `None` does so if any tensor is 64-bit, as torch's labels are.
+        x64: run `jax_fn` with JAX's 64-bit types on. Otherwise JAX's own setting holds, which is
+            off by default: int64 tensors, such as torch's labels, then arrive as int32.
 
     Returns:
         A function with the same arguments that takes and returns tensors. It pickles if `jax_fn`
@@ -53,8 +52,11 @@ def wrap(
 
     Raises:
         ValueError: from that function, if a tensor is on a device that JAX lacks and
-            `allow_host_copy` is not set, or holds an integer that `x64=False` would change.
+            `allow_host_copy` is not set. Or if 64-bit types are off, and a tensor is float64 or
+            holds an integer past 32 bits.
     """
+    if not isinstance(x64, bool):
+        raise TypeError(f"x64 must be True or False, got {x64!r:.60}.")
     return _Wrapped(jax_fn, allow_host_copy, x64)
 
 
@@ -72,13 +74,11 @@ class _Passed(NamedTuple):
 
 
 class _Wrapped:
-    def __init__(
-        self, jax_fn: Callable[..., PyTree], allow_host_copy: bool, x64: bool | None
-    ) -> None:
+    def __init__(self, jax_fn: Callable[..., PyTree], allow_host_copy: bool, x64: bool) -> None:
         functools.update_wrapper(self, jax_fn, updated=())
-        self._jax_fn, self._allow_host_copy = jax_fn, allow_host_copy
-        self._widths = Widths(x64)
-        self._positional = Program(jax_fn, allow_host_copy, self._widths)
+        self._jax_fn = jax_fn
+        self._allow_host_copy = allow_host_copy
+        self._x64 = x64
         self._programs: dict[Hashable, Program] = {}
 
         @torch.compiler.allow_in_graph
@@ -108,7 +108,7 @@ class _Wrapped:
         named = getattr(sys.modules.get(self.__module__), name, None)
         if named is self:
             return name
-        options = self._allow_host_copy, self._widths.x64
+        options = self._allow_host_copy, self._x64
         if named is self._jax_fn:
             # A jitted function, such as `jnp.sin`, does not pickle by its own name.
             return _wrap_named, (f"{self.__module__}:{name}", *options)
@@ -122,22 +122,27 @@ class _Wrapped:
     ) -> tuple[Program, list[Tensor]]:
         """The program for these static leaves, and the tensors to give it."""
         if not kwargs and set(map(type, args)) == {Tensor}:
-            return self._positional, self._widths.with_floats_narrowed(list(args))
+            return self._program(None, self._jax_fn), list(args)
         leaves, structure = jax.tree.flatten((args, kwargs))
         if any(isinstance(leaf, Mapping) for leaf in leaves):
             return self._bind(*jax.tree.unflatten(structure, as_dicts(leaves)))
         read = [_read(leaf) for leaf in leaves]
         roles = tuple(role for role, _ in read)
-        if (program := self._programs.get((structure, roles))) is None:
-            bound = functools.partial(_call_with, self._jax_fn, structure, roles)
-            program = Program(bound, self._allow_host_copy, self._widths)
-            program = self._programs.setdefault((structure, roles), program)
-            warn_if_many(len(self._programs), "a wrapped function", _FEWER_VALUES)
+        bound = functools.partial(_call_with, self._jax_fn, structure, roles)
         tensors = [tensor for _, tensor in read if tensor is not None]
-        return program, self._widths.with_floats_narrowed(tensors)
+        return self._program((structure, roles), bound), tensors
+
+    def _program(self, static: Hashable, function: Callable[..., PyTree]) -> Program:
+        settings = Settings.current(self._x64)
+        if (program := self._programs.get((static, settings))) is None:
+            wanted_settings = functools.partial(Settings.current, self._x64)
+            program = Program(function, self._allow_host_copy, settings, wanted_settings)
+            program = self._programs.setdefault((static, settings), program)
+            warn_if_many(len(self._programs), "a wrapped function", _FEWER_VALUES)
+        return program
 
 
-def _wrap_named(name: str, allow_host_copy: bool, x64: bool | None) -> _Wrapped:
+def _wrap_named(name: str, allow_host_copy: bool, x64: bool) -> _Wrapped:
     return _Wrapped(pkgutil.resolve_name(name), allow_host_copy, x64)
 
 

@@ -1,5 +1,7 @@
 """`to_jax`, `to_torch` and `wrap`."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import pytest
@@ -33,15 +35,17 @@ TENSORS = {
 @pytest.mark.parametrize("name", TENSORS)
 def test_values_and_dtypes_survive(name):
     tensor = TENSORS[name]
-    for back in (to_torch(to_jax({"x": [tensor, "text"]}))["x"][0], wrap(jnp.copy)(tensor)):
+    with jax.enable_x64(name == "float64"):
+        crossed = to_torch(to_jax({"x": [tensor, "text"]}))["x"][0]
+    for back in (crossed, wrap(jnp.copy, x64="64" in name)(tensor)):
         torch.testing.assert_close(back, tensor, rtol=0, atol=0)
 
 
 def test_64_bit_integers_are_exact():
     ids = torch.tensor([[7, 4294967301]])
-    with pytest.warns(UserWarning, match="enable_x64"):
+    with jax.enable_x64(True):
         assert torch.equal(to_torch(to_jax(ids)), ids)
-    packed = wrap(lambda ids: jaxpack.pack(ids, jaxpack.plan(ids > 0, capacity=2)))(ids)
+    packed = wrap(lambda ids: jaxpack.pack(ids, jaxpack.plan(ids > 0, capacity=2)), x64=True)(ids)
     assert (packed.tolist(), packed.dtype) == ([7, 4294967301], torch.int64)
     assert not jax.config.jax_enable_x64
 
@@ -78,7 +82,7 @@ def test_layouts_cross_both_ways():
 
 @pytest.mark.parametrize("dtype", [torch.float64, torch.complex128])
 def test_first_and_second_derivatives(dtype):
-    @wrap
+    @functools.partial(wrap, x64=True)
     def function(pair, index, *, power):
         return {"y": jnp.sin(pair[0])[index] * pair[1] ** power, "count": index.sum()}
 

@@ -1,6 +1,7 @@
 """`wrap` under torch's transformations, its compiler and pickle."""
 
 import copy
+import functools
 import pickle
 
 import jax
@@ -14,7 +15,7 @@ from torch_bridge import to_jax, wrap
 X = torch.randn(3, 2, dtype=torch.float64, generator=torch.Generator().manual_seed(0))
 
 
-@wrap
+@functools.partial(wrap, x64=True)
 def decorated(x, index):
     return {"y": jnp.sin(x)[index] * x.sum(), "count": index.sum()}
 
@@ -81,7 +82,7 @@ def test_what_a_tokenizer_returns():
 
 def test_it_pickles_and_copies():
     assert pickle.loads(pickle.dumps(decorated)) is decorated
-    sine = wrap(jnp.sin)
+    sine = wrap(jnp.sin, x64=True)
     for again in (pickle.loads(pickle.dumps(sine)), copy.deepcopy(sine)):
         torch.testing.assert_close(again(X), X.sin())
 
@@ -100,9 +101,9 @@ def test_it_binds_as_a_method():
 def test_a_new_number_or_shape_at_each_call_is_warned_of(monkeypatch):
     monkeypatch.setattr("jaxpack._core.compiling.MANY_COMPILATIONS", 3)
     with pytest.warns(UserWarning, match=r"torch.tensor\(number\)"):
-        list(map(wrap(jnp.multiply), [X] * 3, [0.1, 0.2, 0.3]))
+        list(map(wrap(jnp.multiply, x64=True), [X] * 3, [0.1, 0.2, 0.3]))
     with pytest.warns(UserWarning, match="few fixed sizes"):
-        list(map(wrap(jnp.sin), [X[:1], X[:2], X]))
+        list(map(wrap(jnp.sin, x64=True), [X[:1], X[:2], X]))
 
 
 @pytest.mark.skipif(torch.__version__ < "2.13", reason="whole graphs are supported from 2.13")

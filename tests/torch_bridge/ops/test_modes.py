@@ -13,7 +13,7 @@ from tests.compilations import compilations
 
 MASK = torch.tensor([[0, 1, 1, 1], [1, 0, 0, 0], [1, 0, 1, 0]])
 X = torch.randn(3, 4, 2, generator=torch.Generator().manual_seed(0))
-DOUBLE = bridge.wrap(lambda x: x + x)
+DOUBLE = bridge.wrap(lambda x: x + x, x64=True)
 
 
 def through_pack(x, mask):
