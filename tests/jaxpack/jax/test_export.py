@@ -6,7 +6,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from flax import nnx
 
 import jaxpack
 from tests.jaxpack.jax.attention.interpreter import assert_close, inputs, with_gradients
@@ -44,11 +43,19 @@ def pooler(x):
 
 
 def attention_layer(x, ids):
+    nnx = pytest.importorskip("flax.nnx")
     layer = nnx.MultiHeadAttention(2, 4, decode=False, rngs=nnx.Rngs(0))
     return jaxpack.nn.enable_packing(layer)(x, mask=jaxpack.nn.SegmentMask(ids, causal=True))
 
 
+def attention_function(x, ids):
+    pytest.importorskip("flax")
+    mask = jaxpack.nn.SegmentMask(ids)
+    return jaxpack.nn.dot_product_attention(*[x[:, :, None]] * 3, mask=mask)
+
+
 def embedding_layer(x, ids):
+    nnx = pytest.importorskip("flax.nnx")
     layer = jaxpack.nn.MultimodalEmbed(10, 4, placeholder_token_id=9, rngs=nnx.Rngs(0))
     return layer(ids, x[0], **UNCHECKED)
 
@@ -101,9 +108,7 @@ ON_FLOATS = {
         pooler(x), columns(ids), **SIZED
     ),
     "nn.attention": attention_layer,
-    "nn.dot_product_attention": lambda x, ids: jaxpack.nn.dot_product_attention(
-        *[x[:, :, None]] * 3, mask=jaxpack.nn.SegmentMask(ids)
-    ),
+    "nn.dot_product_attention": attention_function,
     "nn.MultimodalEmbed": embedding_layer,
 }
 each_platform = pytest.mark.parametrize("platform", ["cuda", "tpu"])
@@ -139,7 +144,7 @@ def test_a_function_and_its_gradient_export(name, platform):
 
 
 def test_a_checked_function_does_not_export():
-    with pytest.raises(NotImplementedError, match="callback"):
+    with pytest.raises(ValueError, match=r"exported program.*pass check=False"):
         exported(lambda ids: jaxpack.plan(ids, capacity=4), ["cpu"], TOKENS)
 
 
