@@ -3,10 +3,10 @@
 import dataclasses
 import importlib
 import itertools
-import warnings
 from typing import TYPE_CHECKING, Any, Generic, Protocol, Self, TypeVar
 
 import jax
+import numpy as np
 
 from jaxpack._core.arrays import HasShape, is_traced
 
@@ -91,6 +91,9 @@ class Layout(Generic[IntsT]):
     def packed_seq_params(self) -> dict[str, Any]:
         """The fields of Megatron's `PackedSeqParams`.
 
+        A tail of filler counts as one more sequence, since Megatron expects the offsets to cover
+        the buffer.
+
         >>> params = jaxpack.plan([[1, 0, 0], [1, 1, 1]], align=2).packed_seq_params()
         >>> params["cu_seqlens_q_padded"], params["max_seqlen_q"]
         (Array([0, 2, 6], dtype=int32), 4)
@@ -102,13 +105,13 @@ class Layout(Generic[IntsT]):
         Raises:
             TypeError: under `jit`, because the longest length is a Python int.
         """
-        longest = self._longest_span()
+        totals, padded, longest = self._covering_offsets()
         return {
             "qkv_format": "thd",
-            "cu_seqlens_q": self.cu_seqlens,
-            "cu_seqlens_kv": self.cu_seqlens,
-            "cu_seqlens_q_padded": self.cu_seqlens_padded,
-            "cu_seqlens_kv_padded": self.cu_seqlens_padded,
+            "cu_seqlens_q": totals,
+            "cu_seqlens_kv": totals,
+            "cu_seqlens_q_padded": padded,
+            "cu_seqlens_kv_padded": padded,
             "max_seqlen_q": longest,
             "max_seqlen_kv": longest,
             **({"total_tokens": self.capacity} if _megatron_takes("total_tokens") else {}),
@@ -117,11 +120,12 @@ class Layout(Generic[IntsT]):
     def flash_attn_args(self, *, causal: bool) -> dict[str, Any]:
         """The arguments of flash-attn's variable-length kernel.
 
-        That kernel writes nothing past the last offset, in the gradients too. So if the buffer
-        has a tail of filler, this warns, and you must cut the tail off q, k and v.
+        That kernel writes nothing past the last offset, in the gradients too. So a tail of filler
+        counts as one more sequence.
 
-        >>> jaxpack.plan([[1, 0, 0], [1, 1, 1]]).flash_attn_args(causal=False)["cu_seqlens_q"]
-        Array([0, 1, 4], dtype=int32)
+        >>> layout = jaxpack.plan([[1, 0, 0], [1, 1, 1]], capacity=6)
+        >>> layout.flash_attn_args(causal=False)["cu_seqlens_q"]
+        Array([0, 1, 4, 6], dtype=int32)
 
         Args:
             causal: whether the attention is causal.
@@ -134,18 +138,11 @@ class Layout(Generic[IntsT]):
                 filler for the end of its sequence, and only a causal mask hides it.
             TypeError: under `jit`, because the longest length is a Python int.
         """
-        longest, padded = self._longest_span(), self.cu_seqlens_padded
-        if not causal and self.cu_seqlens.tolist() != padded.tolist():
+        totals, padded, longest = self._covering_offsets()
+        if not causal and totals.tolist() != padded.tolist():
             raise ValueError(
                 "this layout has alignment filler, which flash-attn would attend to when "
                 "causal=False. Plan with align=1."
-            )
-        if padded.tolist()[-1] < self.capacity:
-            warnings.warn(
-                "this layout ends in filler, where flash-attn leaves the output and the gradients "
-                "unwritten, so they hold garbage. Plan without a capacity, or pass only the slots "
-                "of q, k and v that lie before cu_seqlens_q[-1].",
-                stacklevel=2,
             )
         return {
             "cu_seqlens_q": padded,
@@ -155,11 +152,27 @@ class Layout(Generic[IntsT]):
             "causal": causal,
         }
 
-    def _longest_span(self) -> int:
+    def _covering_offsets(self) -> tuple[IntsT, IntsT, int]:
+        """`cu_seqlens`, `cu_seqlens_padded` and the longest span, with any tail as a sequence."""
+        check_single(self.indices)
         if is_traced(self.cu_seqlens_padded):
             raise TypeError("these arguments hold Python ints. Ask for them outside jit.")
-        spans = itertools.pairwise(self.cu_seqlens_padded.tolist())
-        return max((end - start for start, end in spans), default=0)
+        offsets = self.cu_seqlens_padded.tolist()
+        longest = max(end - start for start, end in itertools.pairwise([*offsets, self.capacity]))
+        tail = self.capacity - offsets[-1]
+        if not tail:
+            return self.cu_seqlens, self.cu_seqlens_padded, longest
+        return _extended(self.cu_seqlens, tail), _extended(self.cu_seqlens_padded, tail), longest
+
+
+def _extended(offsets: Any, length: int) -> Any:
+    """An array or tensor of offsets, with one more sequence of this length."""
+    values = offsets.tolist()
+    values.append(values[-1] + length)
+    if hasattr(offsets, "new_tensor"):
+        return offsets.new_tensor(values)
+    device = offsets.sharding if getattr(offsets, "committed", False) else None
+    return jax.device_put(np.array(values, offsets.dtype), device)
 
 
 def _megatron_takes(field: str) -> bool:

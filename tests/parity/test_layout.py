@@ -1,13 +1,11 @@
 import jax
 import numpy as np
 import pytest
-import torch
 
 import jaxpack
-import torch_bridge
+from tests.parity.libraries import libraries
 
 MASK = np.arange(5) < np.array([[1], [0], [5]])
-libraries = pytest.mark.parametrize("lib", [jaxpack, torch_bridge])
 
 
 def plain(arguments):
@@ -42,6 +40,26 @@ def test_flash_attn_arguments(lib):
 
 
 @libraries
+def test_a_tail_of_filler_is_one_more_sequence(lib):
+    layout = lib.plan(MASK, align=4, capacity=24)
+    flash = layout.flash_attn_args(causal=True)
+    assert flash["cu_seqlens_q"].tolist() == flash["cu_seqlens_k"].tolist() == [0, 4, 4, 12, 24]
+    assert flash["max_seqlen_q"] == flash["max_seqlen_k"] == 12
+    assert flash["cu_seqlens_q"].dtype == layout.cu_seqlens.dtype
+    assert plain(layout.packed_seq_params()) == {
+        "qkv_format": "thd",
+        "cu_seqlens_q": [0, 1, 1, 6, 18],
+        "cu_seqlens_kv": [0, 1, 1, 6, 18],
+        "cu_seqlens_q_padded": [0, 4, 4, 12, 24],
+        "cu_seqlens_kv_padded": [0, 4, 4, 12, 24],
+        "max_seqlen_q": 12,
+        "max_seqlen_kv": 12,
+    }
+    empty = lib.plan(MASK[:0], capacity=3).flash_attn_args(causal=False)
+    assert (empty["cu_seqlens_q"].tolist(), empty["max_seqlen_q"]) == ([0, 3], 3)
+
+
+@libraries
 def test_printing(lib):
     text = "Layout(batch=3, seq_len=5, tokens=6, capacity=8, fill=75.0%)"
     assert repr(lib.plan(MASK, capacity=8)) == text
@@ -49,6 +67,8 @@ def test_printing(lib):
 
 @pytest.mark.parametrize("capacity", [None, 4])
 def test_accelerate_sends_a_layout_to_the_device(capacity):
+    torch = pytest.importorskip("torch")
+    torch_bridge = pytest.importorskip("torch_bridge")
     send_to_device = pytest.importorskip("accelerate.utils").send_to_device
     layout = torch_bridge.plan(torch.tensor([[1, 0], [1, 1]]), capacity=capacity)
     for planned in (layout, torch_bridge.to_torch(torch_bridge.to_jax(layout))):

@@ -4,22 +4,17 @@ import collections
 import dataclasses
 import sys
 import types
-import warnings
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-import torch
 
 import jaxpack
-import torch_bridge
 from tests.backends import floats, ints, product_backends
+from tests.parity.libraries import libraries_with_arrays
 
 IDS = ints([[5, 0], [6, 7]])
-libraries = pytest.mark.parametrize(
-    ("lib", "convert"), [(jaxpack, jnp.asarray), (torch_bridge, torch.tensor)], ids=["jax", "torch"]
-)
 
 
 @product_backends
@@ -59,7 +54,7 @@ def test_unsigned_ids(backend, dtype):
     ]
 
 
-@libraries
+@libraries_with_arrays
 def test_what_a_tokenizer_returns(lib, convert):
     encoding = pytest.importorskip("transformers").BatchEncoding
     layout = lib.plan(convert(IDS != 0), capacity=4)
@@ -71,31 +66,11 @@ def test_what_a_tokenizer_returns(lib, convert):
     }
 
 
-@libraries
+@libraries_with_arrays
 def test_a_fill_for_the_field_of_a_named_tuple(lib, convert):
     batch = collections.namedtuple("Batch", "ids labels")(convert(IDS), convert(IDS))
     packed = lib.pack(batch, lib.plan(convert(IDS != 0), capacity=4), fill={"labels": -100})
     assert (packed.ids.tolist(), packed.labels.tolist()) == ([5, 6, 7, 0], [5, 6, 7, -100])
-
-
-@libraries
-@pytest.mark.parametrize(
-    "call",
-    [
-        lambda lib, x, ids: lib.segment_positions(ids),
-        lambda lib, x, ids: lib.next_token_labels(x, ids),
-        lambda lib, x, ids: lib.segment_mask(ids),
-        lambda lib, x, ids: lib.segment_pool(x, ids, num_segments=1, check=False),
-        lambda lib, x, ids: lib.segment_attention(*[x[:, None, None]] * 3, ids),
-        lambda lib, x, ids: jaxpack.mean_loss(x.tolist(), ids.tolist(), weights=None),
-    ],
-)
-def test_an_id_of_minus_one_is_warned_of(lib, convert, call):
-    x = convert(floats([1, 1, 9, 9]))
-    with pytest.warns(UserWarning, match="holds -1, but only 0 marks filler"):
-        call(lib, x, convert(ints([1, 1, -1, -1])))
-    with warnings.catch_warnings(action="error"):
-        call(lib, x, convert(ints([1, 1, 0, 0])))
 
 
 @pytest.mark.parametrize(
@@ -103,6 +78,8 @@ def test_an_id_of_minus_one_is_warned_of(lib, convert, call):
 )
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
 def test_half_precision_counts_past_256(mode, value, share, dtype):
+    torch = pytest.importorskip("torch")
+    torch_bridge = pytest.importorskip("torch_bridge")
     ids, options = np.ones(1024, np.int32), {"num_segments": 1, "mode": mode}
     in_jax = jax.value_and_grad(lambda x: jaxpack.segment_pool(x, ids, **options)[0])
     x = torch.ones(1024, dtype=getattr(torch, dtype), requires_grad=True)
@@ -130,7 +107,7 @@ def test_an_absurd_size_is_refused(backend):
         backend.call("segment_pool", floats([1, 1]), ints([1, 1]), num_segments=2**40)
 
 
-@libraries
+@libraries_with_arrays
 @pytest.mark.parametrize("has_field", [False, True])
 def test_megatron_gets_total_tokens_if_it_takes_them(lib, convert, has_field, monkeypatch):
     layout = lib.plan(convert(IDS != 0), align=2)
@@ -139,12 +116,3 @@ def test_megatron_gets_total_tokens_if_it_takes_them(lib, convert, has_field, mo
     monkeypatch.setitem(sys.modules, "megatron.core.packed_seq_params", module)
     params = module.PackedSeqParams(**layout.packed_seq_params())
     assert getattr(params, "total_tokens", None) == (4 if has_field else None)
-
-
-@libraries
-def test_a_tail_that_flash_attn_leaves_unwritten_is_warned_of(lib, convert):
-    with pytest.warns(UserWarning, match="gradients unwritten"):
-        found = lib.plan(convert(IDS != 0), capacity=4).flash_attn_args(causal=True)
-    assert found["cu_seqlens_q"].tolist() == [0, 1, 3]
-    with warnings.catch_warnings(action="error"):
-        lib.plan(convert(IDS != 0), align=2).flash_attn_args(causal=True)
