@@ -51,7 +51,9 @@ def _spread(x, indices, batch, seq_len, fill):
     return padded
 
 
-def preprocess_packed_seqs(ids, labels, mask, tp_size, *, label_pad_value=0):
+def preprocess_packed_seqs(ids, labels, mask, tp_size, *, label_pad_value=None):
+    if label_pad_value is None and labels is not None:
+        label_pad_value = 0 if labels.dtype.kind == "f" else -100
     layout = plan(mask, align=tp_size)
     positions = [i for size in np.diff(layout.cu_seqlens_padded) for i in range(size)]
     return (
@@ -69,8 +71,7 @@ def postprocess_packed_seqs(output, seqlens, offsets, seq_len, prompt_length=Non
         sequence = output[0, offsets[row] : offsets[row] + length]
         if prompt_length is not None:
             prompt = np.broadcast_to(prompt_length, len(seqlens))[row]
-            if 1 <= prompt <= length:
-                sequence = sequence[prompt - 1 : length - 1]
+            sequence = sequence[prompt - 1 : -1]
         padded[row, : len(sequence)] = sequence
     return padded
 
@@ -126,7 +127,7 @@ def merge_multimodal_embeddings(ids, embeds, embeddings, token_ids=None, *, mask
 def _segments(segment_ids):
     """For each segment: its row, its id and its slots."""
     for row in np.ndindex(segment_ids.shape[:-1]):
-        for segment in set(segment_ids[row].tolist()) - {0}:
+        for segment in {segment for segment in segment_ids[row].tolist() if segment > 0}:
             yield row, segment, np.flatnonzero(segment_ids[row] == segment)
 
 

@@ -1,12 +1,18 @@
-"""Which slots of a packed output `postprocess_packed_seqs` keeps, for both backends."""
-
-import warnings
+"""What `preprocess_packed_seqs` fills and `postprocess_packed_seqs` keeps, for both backends."""
 
 import numpy as np
 
 from jaxpack._core.arrays import ArrayT, Shape
 from jaxpack._core.checks import Faults
+from jaxpack._core.fills import IGNORED_LABEL, Scalar
 from jaxpack._core.sizes import refuse_past_int32
+
+
+def label_fill(label_pad_value: Scalar | None, are_floats: bool) -> Scalar:
+    """Floats here are values such as advantages, which no loss compares with -100."""
+    if label_pad_value is not None:
+        return label_pad_value
+    return 0 if are_floats else IGNORED_LABEL
 
 
 def check_span_shapes(
@@ -33,11 +39,14 @@ def check_span_shapes(
 def kept_spans(
     lengths: ArrayT, offsets: ArrayT, prompts: ArrayT | None = None
 ) -> tuple[ArrayT, ArrayT]:
-    """Each row's first kept slot and their number. With a prompt: what predicts the response."""
+    """Each row's first kept slot and their number. With a prompt: what predicts the response.
+
+    A row that does not hold its prompt has no response.
+    """
     if prompts is None:
         return offsets[:-1], lengths
     is_cut = (prompts >= 1) & (prompts <= lengths)
-    return offsets[:-1] + is_cut * (prompts - 1), lengths - is_cut * prompts
+    return offsets[:-1] + is_cut * (prompts - 1), is_cut * (lengths - prompts)
 
 
 def span_targets(starts: np.ndarray, kept: np.ndarray, slots: int, seq_len: int) -> np.ndarray:
@@ -79,18 +88,16 @@ def span_faults(
                 "no output predicts a sequence's first token."
             ),
         )
+        too_long = (prompts > lengths) & (lengths > 0)
+        yield (
+            too_long.any(),
+            lambda: (
+                f"prompt_length is past the {lengths[too_long][0]} tokens of row "
+                f"{too_long.argmax()}. Count only each prompt's real tokens, without its padding."
+            ),
+        )
     kept = kept_spans(lengths, offsets, prompts)[1]
     yield (
         (kept > seq_len).any(),
         lambda: f"seq_len is {seq_len}, but row {kept.argmax()} needs {kept.max()}. Raise seq_len.",
     )
-
-
-def warn_of_long_prompts(lengths: np.ndarray, prompts: np.ndarray) -> None:
-    too_long = (prompts > lengths) & (lengths > 0)
-    if too_long.any():
-        warnings.warn(
-            f"prompt_length is past the length of rows {too_long.nonzero()[0].tolist()}, "
-            "so they are returned whole.",
-            stacklevel=3,
-        )

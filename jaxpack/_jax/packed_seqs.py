@@ -2,11 +2,12 @@
 
 import functools
 
+import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Integer, Shaped
 
 from jaxpack._core import packed_seqs as core
-from jaxpack._core.arrays import ArrayT, is_traced
+from jaxpack._core.arrays import ArrayT
 from jaxpack._core.buckets import Buckets
 from jaxpack._core.checks import check_same_shape
 from jaxpack._core.fills import Scalar, fill_for
@@ -26,7 +27,7 @@ def preprocess_packed_seqs(
     tp_size: int,
     *,
     capacity: int | Buckets | None = None,
-    label_pad_value: Scalar = 0,
+    label_pad_value: Scalar | None = None,
     check: bool = True,
 ) -> tuple[Array, Array, Array | None, Array, Array]:
     """Pack a batch into one row, with each sequence filled to a multiple of `tp_size`.
@@ -46,7 +47,8 @@ def preprocess_packed_seqs(
         tp_size: the multiple that each sequence is filled to, for tensor parallelism.
         capacity: the buffer's length, `Buckets` to pick it from, or `None` for the exact total. The
             last two read the mask's values, so they cannot be used under `jit`.
-        label_pad_value: what the labels hold on filler.
+        label_pad_value: what the labels hold on filler. By default that is -100, or 0 if they are
+            floats, such as advantages.
         check: stop on a mask that is not 0/1 or does not fit.
 
     Returns:
@@ -65,7 +67,8 @@ def preprocess_packed_seqs(
         return _preprocess(ids, None, None, mask, request)
     targets = in_jax_dtype("labels", labels)
     check_same_shape("labels", targets.shape, "input_ids", ids.shape)
-    fill = fill_for("label_pad_value", label_pad_value, targets.dtype)
+    value = core.label_fill(label_pad_value, jnp.issubdtype(targets.dtype, jnp.floating))
+    fill = fill_for("label_pad_value", value, targets.dtype)
     return _preprocess(ids, targets, fill, mask, request)
 
 
@@ -104,16 +107,16 @@ def postprocess_packed_seqs(
         cu_seqlens_padded: `(batch + 1,)`, the offsets that it gave.
         seq_len: the width of the result.
         prompt_length: one int, `(batch,)` or `(batch, 1)`. A length p keeps
-            `sequence[p - 1 : -1]`, the outputs that predict the response. A row shorter than its p
-            stays whole, with a warning where the values are concrete.
-        check: stop on those faults in the values.
+            `sequence[p - 1 : -1]`, the outputs that predict the response.
+        check: stop on those faults in the values. Unchecked, a row that does not hold its prompt
+            gives zeros.
 
     Returns:
         `(batch, seq_len, ...)`.
 
     Raises:
-        ValueError: if the offsets do not fit the lengths or the output, a prompt is shorter than 1,
-            or `seq_len` is too small for a row.
+        ValueError: if the offsets do not fit the lengths or the output, a prompt is shorter than 1
+            or longer than its row, or `seq_len` is too small for a row.
     """
     packed = in_jax_dtype("output", output)
     seq_len = static_int("seq_len", seq_len)
@@ -130,8 +133,6 @@ def postprocess_packed_seqs(
         spans[2] = prompts = prompts[:, 0]
     if check:
         verify(functools.partial(core.span_faults, packed.shape[1], seq_len), *spans)
-        if prompts is not None and not is_traced(spans[0], prompts):
-            core.warn_of_long_prompts(np.asarray(spans[0]), np.asarray(prompts))
     return _postprocess(packed, [fetched_for(packed, array) for array in spans], seq_len)
 
 

@@ -1,9 +1,11 @@
 import chex
+import jax
 import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+import jaxpack
 from tests.backends import (
     REFERENCE,
     assert_gradients_match,
@@ -38,9 +40,10 @@ def test_values_shapes_and_dtypes(backend):
 
 
 @every_backend
-def test_label_pad_value(backend):
-    labels = preprocess(backend, IDS, IDS, IDS != 0, 2, 6, label_pad_value=-100)[2]
-    assert labels.tolist() == [[1, 2, 3, -100, 4, -100]]
+@pytest.mark.parametrize(("options", "filler"), [({}, -100), ({"label_pad_value": 0}, 0)])
+def test_labels_are_ignored_on_filler_unless_a_value_is_given(backend, options, filler):
+    labels = preprocess(backend, IDS, IDS, IDS != 0, 2, 6, **options)[2]
+    assert labels.tolist() == [[1, 2, 3, filler, 4, filler]]
 
 
 @every_backend
@@ -62,14 +65,13 @@ def test_a_batch_of_zero(backend):
 @product_backends
 @settings(max_examples=6)
 @given(mask=masks(shapes=[(3, 5)]), tp_size=st.sampled_from([1, 4]), prompt=st.integers(1, 6))
-@pytest.mark.filterwarnings("ignore:prompt_length is past")
 def test_any_mask_matches_the_reference(backend, mask, tp_size, prompt):
     mask[0, 2] = True
     arguments = ints(np.arange(15).reshape(3, 5)), normal(0, 3, 5), mask, tp_size
     expected = REFERENCE.call("preprocess_packed_seqs", *arguments)
     got = preprocess(backend, *arguments, expected[0].size)
     chex.assert_trees_all_equal(got, expected, strict=True)
-    restoring = "postprocess_packed_seqs", *expected[2:], 5, ints([prompt, 1, 2])
+    restoring = "postprocess_packed_seqs", *expected[2:], 5, ints(mask.sum(1).clip(0, prompt))
     chex.assert_trees_all_equal(backend.call(*restoring), REFERENCE.call(*restoring), strict=True)
 
 
@@ -105,12 +107,13 @@ def test_postprocess(backend, seq_len, prompt_length, expected):
     assert got.tolist() == expected
 
 
-@product_backends
-def test_a_prompt_past_its_row_leaves_it_whole_and_warns(backend, recwarn):
-    got = backend.call("postprocess_packed_seqs", OUTPUT, SEQLENS, OFFSETS, 3, ints([4, 1, 1]))
-    assert got.tolist() == [[1, 2, 3], [0, 0, 0], [4, 0, 0]]
-    warned = any("past the length of rows [0]" in str(found.message) for found in recwarn)
-    assert warned == (not backend.is_traced)
+@pytest.mark.parametrize("prompt", [0, 4])
+def test_unchecked_a_row_that_does_not_hold_its_prompt_has_no_response(prompt):
+    def responses(prompts):
+        return jaxpack.postprocess_packed_seqs(OUTPUT, SEQLENS, OFFSETS, 3, prompts, check=False)
+
+    for run in (responses, jax.jit(responses)):
+        assert run(ints([prompt, 1, 1])).tolist() == [[0, 0, 0], [0, 0, 0], [4, 0, 0]]
 
 
 @product_backends
@@ -118,6 +121,9 @@ def test_a_prompt_past_its_row_leaves_it_whole_and_warns(backend, recwarn):
     ("arguments", "match"),
     [
         ((OUTPUT, SEQLENS, OFFSETS, 3, ints([1, 1, 0])), "at least 1, but is not for row 2"),
+        ((OUTPUT, SEQLENS, OFFSETS, 3, ints([4, 1, 1])), "past the 3 tokens of row 0"),
+        ((OUTPUT, SEQLENS, OFFSETS, 3, ints([[1], [1], [3]])), "past the 2 tokens of row 2"),
+        ((OUTPUT, SEQLENS, OFFSETS, 3, ints(3)), "past the 2 tokens of row 2"),
         ((OUTPUT[:, :5], SEQLENS, OFFSETS, 3), "has 5 slots, but cu_seqlens_padded ends at 6"),
         ((OUTPUT, SEQLENS, OFFSETS, 2), "seq_len is 2, but row 0 needs 3"),
         ((OUTPUT, ints([5, 0, 2]), OFFSETS, 5), "row 0 has 5 tokens"),

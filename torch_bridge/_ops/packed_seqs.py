@@ -23,7 +23,7 @@ def preprocess_packed_seqs(
     attention_mask_1d: Tensor,
     tp_size: int,
     *,
-    label_pad_value: Scalar = 0,
+    label_pad_value: Scalar | None = None,
 ) -> tuple[Tensor, Tensor, Tensor | None, Tensor, Tensor]:
     """Pack a batch into one row, with each sequence filled to a multiple of `tp_size`.
 
@@ -39,7 +39,8 @@ def preprocess_packed_seqs(
         attention_mask_1d: `(batch, seq_len)`, bool or 0/1 in any dtype. Padding may be on the left,
             on the right or in holes.
         tp_size: the multiple that each sequence is filled to, for tensor parallelism.
-        label_pad_value: what the labels hold on filler.
+        label_pad_value: what the labels hold on filler. By default that is -100, or 0 if they are
+            floats, such as advantages.
 
     Returns:
         The ids, positions and labels, each `(1, packed length)`, then the lengths `(batch,)` and
@@ -55,7 +56,8 @@ def preprocess_packed_seqs(
     if labels is not None:
         labels = tensor("labels", labels)
         check_same_shape("labels", labels.shape, "input_ids", ids.shape)
-        label_pad_value = fill_for("label_pad_value", label_pad_value, labels.dtype)
+        value = core.label_fill(label_pad_value, labels.is_floating_point())
+        fill = fill_for("label_pad_value", value, labels.dtype)
     fields: list[Field] = [
         "sources",
         "filler_slots",
@@ -66,7 +68,7 @@ def preprocess_packed_seqs(
     sources, filler_slots, *rest = planned("attention_mask_1d", mask, fields, align)
     positions, seqlens, offsets = [on_device_of(part, ids) for part in rest]
     if labels is not None:
-        labels = take_tokens(labels, sources, filler_slots, label_pad_value)[None]
+        labels = take_tokens(labels, sources, filler_slots, fill)[None]
     return take_tokens(ids, sources, filler_slots)[None], positions[None], labels, seqlens, offsets
 
 
@@ -90,15 +92,14 @@ def postprocess_packed_seqs(
         cu_seqlens_padded: `(batch + 1,)`, the offsets that it gave.
         seq_len: the width of the result.
         prompt_length: one int, `(batch,)` or `(batch, 1)`. A length p keeps
-            `sequence[p - 1 : -1]`, the outputs that predict the response. A row shorter than its p
-            stays whole, with a warning where the values are concrete.
+            `sequence[p - 1 : -1]`, the outputs that predict the response.
 
     Returns:
         `(batch, seq_len, ...)`.
 
     Raises:
-        ValueError: if the offsets do not fit the lengths or the output, a prompt is shorter than 1,
-            or `seq_len` is too small for a row.
+        ValueError: if the offsets do not fit the lengths or the output, a prompt is shorter than 1
+            or longer than its row, or `seq_len` is too small for a row.
     """
     output, seq_len = tensor("output", output), static_int("seq_len", seq_len)
     lengths = integers("seqlens_in_batch", seqlens_in_batch)
@@ -126,8 +127,6 @@ def _destinations(
     """The slots to read, and where each goes. Unless most are dropped, that is all of them."""
     spans = [to_host(x).astype(np.int64) for x in (lengths, offsets, prompts) if x is not None]
     raise_first(core.span_faults(slots, seq_len, *spans))
-    if prompts is not None:
-        core.warn_of_long_prompts(spans[0], spans[2])
     starts, kept = core.kept_spans(*spans)
     targets = core.span_targets(starts, kept, slots, seq_len)
     if 2 * np.add.reduce(kept) >= slots:
