@@ -1,6 +1,5 @@
 """The arguments of `unpad_input` and `pad_input`, on both backends."""
 
-import warnings
 from typing import TYPE_CHECKING, TypeVar, cast
 
 import numpy as np
@@ -20,14 +19,6 @@ def as_grid(values: GridT | None, grid: Shape) -> GridT | None:
     if values is not None and values.ndim == 1 and values.shape[0] == grid[0] * grid[1]:
         return cast(GridT, values.reshape(grid))
     return values
-
-
-def warn_of_zero_positions() -> None:
-    warnings.warn(
-        "position_ids is 0 on every real token. If it is flash-attn's unused_mask, call "
-        "torch_bridge.bert_padding.unpad_input, which has flash-attn's arguments and results.",
-        stacklevel=3,
-    )
 
 
 def check_unpad_shapes(

@@ -14,7 +14,6 @@ from jaxpack._core.unpadding import (
     check_pad_shapes,
     check_unpad_shapes,
     index_faults,
-    warn_of_zero_positions,
 )
 from jaxpack._jax.arrays import in_jax_dtype, integers
 from jaxpack._jax.checks import verify
@@ -74,9 +73,6 @@ def unpad_input(
     if not is_traced(mask):
         longest = int(np.count_nonzero(np.asarray(mask), axis=1).max(initial=0))
     values, indices, offsets, *rest = _unpad(request, mask, values, positions, targets, fill)
-    is_readable = positions is not None and longest > 1 and not is_traced(rest[0])
-    if is_readable and rest[0].is_fully_addressable and not np.asarray(rest[0]).any():
-        warn_of_zero_positions()
     return values, indices, offsets, min(longest, request.capacity), rest[0], rest[1]
 
 

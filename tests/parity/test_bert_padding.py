@@ -102,12 +102,6 @@ def test_it_agrees_with_the_copy_in_transformers():
     torch.testing.assert_close((ours, longest, used), (expected, int(most), real))
 
 
-@pytest.mark.parametrize("backend", [b for b in PRODUCT if not b.is_traced], ids=lambda b: b.name)
-def test_the_other_unpad_input_notices_an_unused_mask(backend):
-    with pytest.warns(UserWarning, match="bert_padding.unpad_input"):
-        backend.call("unpad_input", X, MASK, 1 - MASK)
-
-
 def test_verls_imports_and_calls():
     from torch_bridge.bert_padding import (
         index_first_axis,

@@ -4,6 +4,7 @@ import pytest
 from hypothesis import given, settings
 
 from tests.backends import (
+    PRODUCT,
     REFERENCE,
     assert_gradients_match,
     every_backend,
@@ -116,3 +117,11 @@ def test_bad_input_to_unpad(backend, arguments, match):
 def test_bad_input_to_pad(backend, arguments, match):
     with backend.raises(match):
         backend.call("pad_input", *arguments)
+
+
+@pytest.mark.parametrize("backend", [b for b in PRODUCT if "torch" in b.name], ids=lambda b: b.name)
+def test_flash_attns_unused_mask_is_not_taken_for_positions(backend):
+    mask = ints([[1, 1, 0], [1, 0, 0]])
+    with backend.raises("bert_padding.unpad_input"):
+        backend.call("unpad_input", mask, mask, 1 - mask)
+    assert backend.call("unpad_input", mask[1:], mask[1:], 1 - mask[1:])[4].tolist() == [0]

@@ -12,10 +12,9 @@ from jaxpack._core.unpadding import (
     check_pad_shapes,
     check_unpad_shapes,
     index_faults,
-    warn_of_zero_positions,
 )
-from torch_bridge._interop import compat
 from torch_bridge._interop.exchange import to_host
+from torch_bridge._interop.operators import opaque
 from torch_bridge._ops.arrays import fill_for, integers, tensor
 from torch_bridge._ops.moves import spread_rows, take_rows, take_tokens
 from torch_bridge._ops.planner import planned
@@ -47,7 +46,8 @@ def unpad_input(
         `(batch + 1,)`, and `max_seqlen` is an int.
 
     Raises:
-        ValueError: if the shapes differ, or the mask is not 0/1 or does not fit.
+        ValueError: if the shapes differ, the mask is not 0/1, or `position_ids` is flash-attn's
+            `unused_mask`.
     """
     inputs, mask = tensor("inputs", inputs), tensor("attention_mask", attention_mask)
     position_ids = None if position_ids is None else tensor("position_ids", position_ids)
@@ -59,16 +59,32 @@ def unpad_input(
     check_unpad_shapes(mask.shape, inputs, position_ids, labels)
     if position_ids is not None:
         grids = position_ids.expand(*position_ids.shape[:-2], *mask.shape)
+        (indices,) = _unless_unused_mask(indices, grids.detach(), mask.detach())
         position_ids = take_rows(grids.flatten(-2).movedim(-1, 0), indices).movedim(0, -1)
         position_ids = position_ids.contiguous()
     if labels is not None:
         labels = take_tokens(labels, indices)
     longest = max([0, *seqlens.tolist()])
-    if position_ids is not None and not torch.compiler.is_compiling():
-        is_readable = longest > 1 and not compat.is_inside_torch_func()
-        if is_readable and not position_ids.bool().any():
-            warn_of_zero_positions()
     return take_tokens(inputs, indices), indices, offsets, longest, position_ids, labels
+
+
+@opaque(
+    "unless_unused_mask",
+    "(Tensor indices, Tensor positions, Tensor mask)",
+    lambda indices, *_: [torch.empty_like(indices)],
+)
+def _unless_unused_mask(indices: Tensor, positions: Tensor, mask: Tensor) -> list[Tensor]:
+    """`indices`, unless the call was meant for flash-attn's function of the same name."""
+    is_set = positions.bool()
+    is_real = mask.to(positions.device).bool().expand(positions.shape)
+    # A sequence's second token has a position above 0, where an unused_mask marks only padding.
+    if is_set.any() & ~(is_set & is_real).any() & (is_real.sum(-1) > 1).any():
+        raise ValueError(
+            "position_ids is 0 on every real token, and not on padding, so it looks like "
+            "flash-attn's unused_mask. Call torch_bridge.bert_padding.unpad_input, which has "
+            "flash-attn's arguments and results."
+        )
+    return [indices]
 
 
 def pad_input(
@@ -106,10 +122,19 @@ def pad_input(
     if labels is not None:
         ignore_index = fill_for("ignore_index", ignore_index, labels.dtype)
     if torch.compiler.is_compiling():
+        (indices,) = _inside_grid(indices, grid[0] * grid[1])
         padded = spread_rows(inputs, indices, grid)
     else:
         padded = _spread_checked(inputs, indices, grid)
     return padded, None if labels is None else spread_rows(labels, indices, grid, ignore_index)
+
+
+@opaque(
+    "inside_grid", "(Tensor indices, SymInt slots)", lambda indices, _: [torch.empty_like(indices)]
+)
+def _inside_grid(indices: Tensor, slots: int) -> list[Tensor]:
+    raise_first(index_faults(slots, to_host(indices)))
+    return [indices]
 
 
 def _spread_checked(inputs: Tensor, indices: Tensor, grid: tuple[int, int]) -> Tensor:
@@ -117,5 +142,5 @@ def _spread_checked(inputs: Tensor, indices: Tensor, grid: tuple[int, int]) -> T
     if inputs.is_cpu:
         with contextlib.suppress(IndexError):
             return spread_rows(inputs, indices, grid)
-    raise_first(index_faults(grid[0] * grid[1], to_host(indices)))
+    (indices,) = _inside_grid(indices, grid[0] * grid[1])
     return spread_rows(inputs, indices, grid)
