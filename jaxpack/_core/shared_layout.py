@@ -1,11 +1,14 @@
 """`SharedLayout`, the plan of a batch whose rows hold their common beginnings once."""
 
 import dataclasses
+import math
 from typing import Any, Generic, Self
 
 import jax
+import numpy as np
 
-from jaxpack._core.arrays import Shape, is_traced
+from jaxpack._core.arrays import AnyArray, ArrayOrTensorT, Shape, is_traced
+from jaxpack._core.checks import Faults
 from jaxpack._core.layout import IntsT, Layout, check_layout, check_single, moved_to
 
 
@@ -55,7 +58,7 @@ class SharedLayout(Generic[IntsT]):
             Filler has `batch * seq_len`.
         slots: `(batch, seq_len)`, each token's slot. Padding has `capacity`.
         parents: `(capacity,)`, the slot of the token before, whose output predicts this one. A
-            row's first token, and filler, have `capacity`.
+            row's first token, and filler, have `capacity`, which is no slot: do not score them.
         branches: what `segment_attention` and `SegmentMask` take in place of `segment_ids`.
         seqlens: `(batch,)`, the real tokens of each row, shared ones included.
         overflow: `()`, the distinct tokens that did not fit. Only `check=False` lets it pass 0.
@@ -120,6 +123,27 @@ def check_any_layout(layout: object) -> None:
         check_single(layout.indices)
     else:
         check_layout(layout)
+
+
+def lost_tokens(
+    grid: ArrayOrTensorT, restored: ArrayOrTensorT, has_slot: ArrayOrTensorT
+) -> ArrayOrTensorT:
+    """`(batch, seq_len)`: the tokens of `grid` whose values packing and unpacking have changed."""
+    are_both_nan = (grid != grid) & (restored != restored)
+    differs = (grid != restored) & ~are_both_nan
+    return differs.reshape(*grid.shape[:2], math.prod(grid.shape[2:])).any(-1) & has_slot
+
+
+def sharing_faults(name: str, is_lost: AnyArray) -> Faults:
+    def message() -> str:
+        row, column = np.argwhere(is_lost)[0]
+        return (
+            f"{name} differs between rows that share a token, as at row {row}, column {column}, "
+            "but that token's slot holds one value. Keep labels and weights on the padded grid. "
+            "For an input of the model, plan with ids that differ wherever it does."
+        )
+
+    yield is_lost.any(), message
 
 
 Leading = tuple[Shape, str]

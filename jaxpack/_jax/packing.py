@@ -1,11 +1,13 @@
 """`pack` and `unpack`: moving data by a plan."""
 
+import functools
 from collections.abc import Callable, Mapping
 
 import jax
+import numpy as np
 from jaxtyping import Array, PyTree
 
-from jaxpack._core.arrays import AnyArray, as_dicts, is_number_list
+from jaxpack._core.arrays import AnyArray, ArrayT, as_dicts, is_number_list
 from jaxpack._core.checks import check_leading
 from jaxpack._core.fills import Fill, fill_for, fills_by_leaf
 from jaxpack._core.layout import Layout
@@ -15,10 +17,13 @@ from jaxpack._core.shared_layout import (
     buffer_axis,
     check_any_layout,
     grid_axes,
+    lost_tokens,
+    sharing_faults,
 )
 from jaxpack._jax.arrays import in_jax_dtype
-from jaxpack._jax.moves import gather_grid, repeat_slots, scatter_grid
-from jaxpack._jax.routes import fetched_for, on_host_or_jitted
+from jaxpack._jax.checks import verify
+from jaxpack._jax.moves import gather_grid, repeat_slots, scatter_grid, take_rows
+from jaxpack._jax.routes import fetched_for, jitted, on_host_or_jitted
 
 _pack = on_host_or_jitted("pack")(gather_grid)
 _unpack = on_host_or_jitted("unpack", 3)(scatter_grid)
@@ -26,7 +31,11 @@ _unpack_shared = on_host_or_jitted("unpack")(repeat_slots)
 
 
 def pack(
-    tree: PyTree, layout: Layout[jax.Array] | SharedLayout[jax.Array], *, fill: Fill = 0
+    tree: PyTree,
+    layout: Layout[jax.Array] | SharedLayout[jax.Array],
+    *,
+    fill: Fill = 0,
+    check: bool = True,
 ) -> PyTree:
     """Gather the real tokens of a padded batch into a packed buffer.
 
@@ -37,25 +46,39 @@ def pack(
 
     Args:
         tree: an array `(batch, seq_len, ...)`, or any nested container of them.
-        layout: the result of `plan` or `plan_shared` for this batch. A shared token is taken from
-            one of its rows.
+        layout: the result of `plan` or `plan_shared` for this batch.
         fill: what filler holds: a number, or a dict by key in which omitted keys get 0. `labels`
             and `shift_labels` get -100, unless a dict names them.
+        check: with a shared layout, stop on values that differ between rows that share a token.
+            Unchecked, the token is taken from one of its rows.
 
     Returns:
         The same container, with each array as `(capacity, ...)`.
 
     Raises:
-        ValueError: if an array does not start with the layout's `(batch, seq_len)`, or its dtype
-            cannot hold its fill.
+        ValueError: if an array does not start with the layout's `(batch, seq_len)`, its dtype
+            cannot hold its fill, or rows differ on a shared token.
     """
     check_any_layout(layout)
-    return map_jax_leaves(
-        lambda leaf, fill: _pack(leaf, fetched_for(leaf, layout.indices), fill),
-        tree,
-        fill,
-        grid_axes(layout),
-    )
+
+    def move(name: str, leaf: AnyArray, fill: AnyArray) -> Array:
+        indices = fetched_for(leaf, layout.indices)
+        if check and isinstance(layout, SharedLayout):
+            arrays = leaf, indices, fetched_for(leaf, layout.slots)
+            is_on_host = all(isinstance(array, np.ndarray) for array in arrays)
+            find = _lost_tokens if is_on_host else _jitted_lost_tokens
+            verify(functools.partial(sharing_faults, name), find(*arrays))
+        return _pack(leaf, indices, fill)
+
+    return map_jax_leaves(move, tree, fill, grid_axes(layout))
+
+
+def _lost_tokens(grid: ArrayT, indices: ArrayT, slots: ArrayT) -> ArrayT:
+    restored = take_rows(gather_grid(grid, indices), slots.ravel()).reshape(grid.shape)
+    return lost_tokens(grid, restored, slots < len(indices))
+
+
+_jitted_lost_tokens = jitted("pack")(_lost_tokens)
 
 
 def unpack(
@@ -83,7 +106,7 @@ def unpack(
     """
     check_any_layout(layout)
 
-    def move(leaf: AnyArray, fill: AnyArray) -> Array:
+    def move(_: str, leaf: AnyArray, fill: AnyArray) -> Array:
         if isinstance(layout, SharedLayout):
             return _unpack_shared(leaf, fetched_for(leaf, layout.slots), fill)
         grid = (layout.batch, layout.seq_len)
@@ -95,7 +118,7 @@ def unpack(
 def map_jax_leaves(
     move: Callable[..., Array], tree: PyTree, fill: Fill | None, leading: Leading
 ) -> PyTree:
-    """`move(leaf, its fill)` for each leaf that JAX's registry finds, once all are checked.
+    """`move(its name, leaf, its fill)` for each leaf of a pytree, once all are checked.
 
     `fill` is `None` for a move that fills nothing.
     """
@@ -111,5 +134,5 @@ def map_jax_leaves(
         name = "tree" + jax.tree_util.keystr(path)
         leaf = in_jax_dtype(name, leaf)
         check_leading(name, leaf.shape, *leading)
-        ready.append((leaf, fill_for(f"the fill of {name}", value, leaf.dtype)))
-    return jax.tree.unflatten(structure, [move(*pair) for pair in ready])
+        ready.append((name, leaf, fill_for(f"the fill of {name}", value, leaf.dtype)))
+    return jax.tree.unflatten(structure, [move(*arguments) for arguments in ready])

@@ -40,7 +40,9 @@ def zigzag_split(tree: PyTree, layout: Layout[Array], *, parts: int, check: bool
             evenly.
     """
     slots = _slots(layout, parts, check)
-    return map_jax_leaves(lambda leaf, _: jnp.asarray(leaf)[slots], tree, None, buffer_axis(layout))
+    return map_jax_leaves(
+        lambda _name, leaf, _fill: jnp.asarray(leaf)[slots], tree, None, buffer_axis(layout)
+    )
 
 
 def zigzag_join(tree: PyTree, layout: Layout[Array], *, parts: int, check: bool = True) -> PyTree:
@@ -67,7 +69,7 @@ def zigzag_join(tree: PyTree, layout: Layout[Array], *, parts: int, check: bool 
     order = jnp.arange(slots.size, dtype=jnp.int32)
     sources = order.at[slots.ravel()].set(order)
     return map_jax_leaves(
-        lambda leaf, _: jnp.asarray(leaf).reshape(slots.size, *leaf.shape[2:])[sources],
+        lambda _name, leaf, _fill: jnp.asarray(leaf).reshape(slots.size, *leaf.shape[2:])[sources],
         tree,
         None,
         (slots.shape, "(parts, capacity // parts)"),

@@ -148,6 +148,25 @@ def test_unpack_undoes_pack(backend, ids, spare):
 
 
 @product_backends
+@pytest.mark.parametrize("other", [2, np.nan])
+def test_values_that_differ_on_a_shared_token_are_refused(backend, other):
+    def program(**options):
+        def run(lib, x, ids):
+            return lib.pack({"x": x}, lib.plan_shared(ids, ids != 0, capacity=5), **options)["x"]
+
+        return run
+
+    ids = ints([[5, 6, 7], [0, 5, 8]])
+    x = np.ones((2, 3, 2), np.float32)
+    x[1, 0] = x[1, 2] = other
+    np.testing.assert_array_equal(backend.run(program(), x, ids)[:, 0], [1, 1, 1, other, 0])
+    x[1, 1, 1] = other
+    with backend.raises(r"tree\['x'\] differs between rows .* row 1, column 1"):
+        backend.run(program(), x, ids)
+    assert backend.run(program(check=False), x, ids)[0].tolist() == [1, 1]
+
+
+@product_backends
 @pytest.mark.parametrize(("capacity", "size"), [(None, 5), (Buckets([4, 8, 64]), 8)])
 def test_a_capacity_that_follows_the_distinct_tokens(backend, capacity, size):
     if backend.is_traced:

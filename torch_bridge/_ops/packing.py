@@ -11,7 +11,7 @@ from torch import Tensor
 
 from jaxpack._core.arrays import as_dicts, is_number_list
 from jaxpack._core.buckets import Buckets
-from jaxpack._core.checks import check_leading
+from jaxpack._core.checks import check_leading, raise_first
 from jaxpack._core.fills import Fill, Scalar, fills_by_leaf
 from jaxpack._core.layout import Layout, check_layout
 from jaxpack._core.shared_layout import (
@@ -20,14 +20,23 @@ from jaxpack._core.shared_layout import (
     buffer_axis,
     check_any_layout,
     grid_axes,
+    lost_tokens,
+    sharing_faults,
 )
 from jaxpack._core.sizes import static_int
 from torch_bridge._interop import compat
 from torch_bridge._interop.exchange import to_host
-from torch_bridge._interop.operators import on_values
+from torch_bridge._interop.operators import on_values, opaque
 from torch_bridge._ops.arrays import fill_for, tensor
 from torch_bridge._ops.attention.known_ids import remember
-from torch_bridge._ops.moves import filled_unless, repeat_rows, spread_rows, take_tokens
+from torch_bridge._ops.moves import (
+    filled_unless,
+    on_device_of,
+    repeat_rows,
+    spread_rows,
+    take_rows,
+    take_tokens,
+)
 from torch_bridge._ops.planner import Field, planned
 
 _FIELDS: tuple[Field, ...] = (
@@ -60,9 +69,7 @@ jax.tree_util.register_pytree_node(
 )
 
 
-def plan(
-    mask: Tensor, *, capacity: int | Buckets | None = None, align: int = 1, check: bool = True
-) -> Layout[Tensor]:
+def plan(mask: Tensor, *, capacity: int | Buckets | None = None, align: int = 1) -> Layout[Tensor]:
     """Work out where each real token of a padded batch goes in a packed buffer.
 
     It waits for the mask's device once, to learn the sizes.
@@ -75,7 +82,6 @@ def plan(
             or in holes.
         capacity: the buffer's length, `Buckets` to pick it from, or `None` for the exact total.
         align: each row starts at a multiple of this.
-        check: has no effect. The values are read for the sizes anyway, so they are always checked.
 
     Returns:
         A `Layout` of tensors on the mask's device, for `pack` and `unpack`. Its `indices` is int64,
@@ -95,7 +101,13 @@ def plan(
     return _ReadyLayout(*arrays, mask.shape[0], mask.shape[1], ids.shape[0], sources, filler_slots)
 
 
-def pack(tree: PyTree, layout: Layout[Tensor] | SharedLayout[Tensor], *, fill: Fill = 0) -> PyTree:
+def pack(
+    tree: PyTree,
+    layout: Layout[Tensor] | SharedLayout[Tensor],
+    *,
+    fill: Fill = 0,
+    check: bool = True,
+) -> PyTree:
     """Gather the real tokens of a padded batch into a packed buffer.
 
     >>> ids = torch.tensor([[0, 11, 12], [21, 0, 0]])
@@ -104,17 +116,18 @@ def pack(tree: PyTree, layout: Layout[Tensor] | SharedLayout[Tensor], *, fill: F
 
     Args:
         tree: an array `(batch, seq_len, ...)`, or any nested container of them.
-        layout: the result of `plan` or `plan_shared` for this batch. A shared token is taken from
-            one of its rows.
+        layout: the result of `plan` or `plan_shared` for this batch.
         fill: what filler holds: a number, or a dict by key in which omitted keys get 0. `labels`
             and `shift_labels` get -100, unless a dict names them.
+        check: with a shared layout, stop on values that differ between rows that share a token.
+            Unchecked, the token is taken from one of its rows.
 
     Returns:
         The same container, with each array as `(capacity, ...)`.
 
     Raises:
-        ValueError: if an array does not start with the layout's `(batch, seq_len)`, or its dtype
-            cannot hold its fill.
+        ValueError: if an array does not start with the layout's `(batch, seq_len)`, its dtype
+            cannot hold its fill, or rows differ on a shared token.
     """
     check_any_layout(layout)
     _check_tensors(layout)
@@ -124,13 +137,34 @@ def pack(tree: PyTree, layout: Layout[Tensor] | SharedLayout[Tensor], *, fill: F
         is_token = layout.indices != layout.batch * layout.seq_len
         sources, filler_slots = layout.indices * is_token, None
 
-    def move(leaf: Tensor, fill: Scalar) -> Tensor:
+    def move(name: str, leaf: Tensor, fill: Scalar) -> Tensor:
         taken = take_tokens(leaf, sources, filler_slots, fill)
         if is_token is None:
             return taken
-        return filled_unless(is_token[(..., *[None] * (taken.ndim - 1))], taken, fill)
+        keep = is_token
+        if check and isinstance(layout, SharedLayout):
+            (keep,) = _unless_lost(keep, name, _lost_tokens(leaf.detach(), taken.detach(), layout))
+        return filled_unless(keep[(..., *[None] * (taken.ndim - 1))], taken, fill)
 
     return map_torch_leaves(move, tree, fill, grid_axes(layout))
+
+
+def _lost_tokens(grid: Tensor, packed: Tensor, layout: SharedLayout[Tensor]) -> Tensor:
+    slots = on_device_of(layout.slots, grid)
+    has_slot = slots < layout.capacity
+    restored = take_rows(packed, (slots * has_slot).flatten()).view(grid.shape)
+    return lost_tokens(grid, restored, has_slot)
+
+
+@opaque(
+    "unless_lost",
+    "(Tensor passed, str name, Tensor is_lost)",
+    lambda passed, *_: [torch.empty_like(passed)],
+)
+def _unless_lost(passed: Tensor, name: str, is_lost: Tensor) -> list[Tensor]:
+    """`passed`, if nothing is lost. A compiler would drop a check whose result is not used."""
+    raise_first(sharing_faults(name, to_host(is_lost)))
+    return [passed]
 
 
 def unpack(
@@ -160,7 +194,7 @@ def unpack(
     _check_tensors(layout)
     grid = (layout.batch, layout.seq_len)
 
-    def move(leaf: Tensor, fill: Scalar) -> Tensor:
+    def move(_: str, leaf: Tensor, fill: Scalar) -> Tensor:
         if isinstance(layout, SharedLayout):
             rows = torch.cat([leaf, leaf.new_full((1, *leaf.shape[1:]), fill)])
             return repeat_rows(rows, layout.slots.flatten()).view(*grid, *leaf.shape[1:])
@@ -182,7 +216,7 @@ def _check_tensors(layout: Layout[Tensor] | SharedLayout[Tensor]) -> None:
 def map_torch_leaves(
     move: Callable[..., Tensor], tree: PyTree, fill: Fill | None, leading: Leading
 ) -> PyTree:
-    """`move(leaf, its fill)` for each leaf that torch's registry finds.
+    """`move(its name, leaf, its fill)` for each leaf that torch's registry finds.
 
     `fill` is `None` for a move that fills nothing.
     """
@@ -199,6 +233,6 @@ def map_torch_leaves(
             name = "tree" + pytree.keystr(path)
             leaf = tensor(name, leaf)
             check_leading(name, leaf.shape, *leading)
-            leaf = move(leaf, fill_for(f"the fill of {name}", value, leaf.dtype))
+            leaf = move(name, leaf, fill_for(f"the fill of {name}", value, leaf.dtype))
         moved.append(leaf)
     return pytree.tree_unflatten(moved, structure)

@@ -16,7 +16,7 @@ from torch_bridge._ops.planner import as_sizes, from_sizes
 
 
 def plan_shared(
-    input_ids: Tensor, mask: Tensor, *, capacity: int | Buckets | None = None, check: bool = True
+    input_ids: Tensor, mask: Tensor, *, capacity: int | Buckets | None = None
 ) -> SharedLayout[Tensor]:
     """Plan a buffer in which rows that begin with the same tokens hold that beginning once.
 
@@ -33,7 +33,6 @@ def plan_shared(
         mask: `(batch, seq_len)`, bool or 0/1 in any dtype. Padding may be on the left, on the right
             or in holes.
         capacity: the buffer's length, `Buckets` to pick it from, or `None` for the exact total.
-        check: has no effect. The values are read for the sizes anyway, so they are always checked.
 
     Returns:
         A `SharedLayout` of tensors on the mask's device, for `pack` and `unpack`. Its `indices`,

@@ -38,7 +38,7 @@ def zigzag_split(tree: PyTree, layout: Layout[Tensor], *, parts: int) -> PyTree:
     """
     slots = _slots(layout, parts)
     return map_torch_leaves(
-        lambda leaf, _: take_rows(leaf, slots.flatten()).unflatten(0, slots.shape),
+        lambda _name, leaf, _fill: take_rows(leaf, slots.flatten()).unflatten(0, slots.shape),
         tree,
         None,
         buffer_axis(layout),
@@ -67,7 +67,9 @@ def zigzag_join(tree: PyTree, layout: Layout[Tensor], *, parts: int) -> PyTree:
     """
     slots = _slots(layout, parts)
     return map_torch_leaves(
-        lambda leaf, _: spread_rows(leaf.flatten(0, 1), slots.flatten(), (layout.capacity,)),
+        lambda _name, leaf, _fill: spread_rows(
+            leaf.flatten(0, 1), slots.flatten(), (layout.capacity,)
+        ),
         tree,
         None,
         (slots.shape, "(parts, capacity // parts)"),
