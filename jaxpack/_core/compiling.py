@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 import jax
+import numpy as np
 
 from jaxpack._core.arrays import is_traced
 
@@ -27,6 +28,10 @@ def warn_if_many(compilations: int, what: str, advice: str) -> None:
         )
 
 
+def _as_jax(leaf: object) -> object:
+    return jax.device_put(leaf) if isinstance(leaf, np.ndarray) else leaf
+
+
 def watched_jit(
     function: Callable[..., ResultT],
     what: str,
@@ -40,7 +45,8 @@ def watched_jit(
     def counted(*args: Any) -> ResultT:
         nonlocal traces
         traces += 1
-        return function(*args)
+        # Under `jax.disable_jit`, NumPy arrays would arrive as they are.
+        return function(*jax.tree.map(_as_jax, args))
 
     jitted = jax.jit(counted, static_argnums=static_argnums)
 

@@ -5,7 +5,6 @@ each row is the case of one segment a row.
 """
 
 import math
-import warnings
 from collections import Counter
 
 import numpy as np
@@ -13,6 +12,7 @@ import numpy as np
 from jaxpack._core.arrays import AnyArray, ArrayT, HasShape, Shape
 from jaxpack._core.checks import Faults
 from jaxpack._core.primitives import lookup, namespace, written
+from jaxpack._core.segments import with_zero_filler
 
 
 def is_by_segment(segment_ids: object, owners: object, count: Shape) -> bool:
@@ -20,14 +20,21 @@ def is_by_segment(segment_ids: object, owners: object, count: Shape) -> bool:
     return segment_ids is not None or owners is not None or math.prod(count) != 1
 
 
-def warn_of_one_count(rows: Shape, parts: list[Shape]) -> None:
-    """For a merge with one `num_embeddings`, which counts from the start over all rows."""
-    if math.prod(rows) > 1 and len(parts) == 1 and parts[0][:-2][: len(rows)] == rows:
-        warnings.warn(
-            f"num_embeddings is one number, but multimodal_embeddings starts with the rows {rows}. "
-            "If each row ends in its own filler, that would be merged: give a count for each row. "
-            "If only the end is filler, reshape the embeddings to (count, hidden).",
-            stacklevel=3,
+def check_one_count(name: str, rows: Shape, parts: list[Shape]) -> None:
+    """`num_embeddings` or `offset` as one number counts from the start, through all the rows.
+
+    So it cannot go with embeddings that are laid out by row: it would run on into a row's filler.
+    """
+    count = math.prod(rows)
+    if count < 2 or not parts:
+        return
+    leading = parts[0][:-2]
+    if len(parts) > 1 or leading[: len(rows)] == rows or leading[:1] == (count,):
+        raise ValueError(
+            f"{name} is one number, which counts through all {count} rows, but "
+            "multimodal_embeddings may have a part for each row. If it has, pass one array with "
+            "num_embeddings for each row, or merge one row at a time. If the embeddings follow "
+            "each other without filler in between, join them into one array (count, hidden)."
         )
 
 
@@ -73,7 +80,9 @@ def embeddings_per_row(
 
 def placeholder_owners(is_placeholder: ArrayT, segment_ids: ArrayT | None) -> ArrayT:
     """`(rows, tokens)`."""
-    owners = is_placeholder if segment_ids is None else is_placeholder * segment_ids
+    owners = (
+        is_placeholder if segment_ids is None else is_placeholder * with_zero_filler(segment_ids)
+    )
     return owners.astype("int32").reshape(math.prod(owners.shape[:-1]), owners.shape[-1])
 
 
@@ -82,7 +91,8 @@ def embedding_owners(like: ArrayT, size: int, ids: ArrayT | None, counts: ArrayT
     xp, rows = namespace(like), len(like)
     owners = xp.ones((rows, size), "int32")
     if ids is not None and owners.size:
-        owners = ids.astype("int32").reshape(rows, -1).repeat(owners.size // ids.size, axis=1)
+        by_row = with_zero_filler(ids).astype("int32").reshape(rows, -1)
+        owners = by_row.repeat(owners.size // ids.size, axis=1)
     return owners if counts is None else owners * (xp.arange(size)[None] < counts.reshape(-1, 1))
 
 

@@ -50,6 +50,14 @@ def running_max(values: ArrayT) -> ArrayT:
     return lax.cummax(values, axis=values.ndim - 1)
 
 
+def sorted_by(keys: ArrayT, values: ArrayT) -> tuple[ArrayT, ArrayT]:
+    """Both arrays, in the stable order of `keys` along their last axis."""
+    if isinstance(keys, np.ndarray):
+        order = keys.argsort(axis=-1, kind="stable")
+        return np.take_along_axis(keys, order, -1), np.take_along_axis(values, order, -1)
+    return lax.sort_key_val(keys, values, is_stable=True)
+
+
 def true_indices(flags: ArrayT, size: int) -> ArrayT:
     """The flat indices of the first `size` true flags, then `flags.size` for each one missing."""
     if isinstance(flags, np.ndarray):

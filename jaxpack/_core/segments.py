@@ -1,14 +1,18 @@
-"""Where segments start and end: index arithmetic on segment ids, for both backends."""
+"""Index arithmetic on segment ids, for both backends.
+
+Every function reads ids by one rule. An id of 0 or below is filler. The tokens of a row that have
+one positive id are one segment, in the order of their slots, whether or not they are adjacent.
+"""
 
 import math
-import warnings
+from collections.abc import Callable
 from typing import Literal, get_args
 
 import numpy as np
 
 from jaxpack._core.arrays import AnyArray, ArrayT, HasShape, Shape
 from jaxpack._core.checks import Faults, check_choice, check_leading
-from jaxpack._core.primitives import count_passed, extreme_by_id, namespace, running_max
+from jaxpack._core.primitives import count_passed, extreme_by_id, namespace, running_max, sorted_by
 from jaxpack._core.sizes import refuse_past_int32, static_int
 
 PoolMode = Literal["sum", "mean", "max", "first", "last"]
@@ -19,13 +23,9 @@ def check_tokens_axis(name: str, shape: Shape) -> None:
         raise ValueError(f"{name} must have shape (..., tokens), got a scalar.")
 
 
-def warn_of_negative_ids(segment_ids: np.ndarray, name: str = "segment_ids") -> None:
-    if segment_ids.size and (lowest := segment_ids.min()) < 0:
-        warnings.warn(
-            f"{name} holds {lowest}, but only 0 marks filler. If negative ids mean padding, "
-            "make them 0, and count the real segments from 1.",
-            stacklevel=4,
-        )
+def with_zero_filler(segment_ids: ArrayT) -> ArrayT:
+    """The same segments, with 0 on all filler."""
+    return namespace(segment_ids).maximum(segment_ids, 0)
 
 
 def is_start(segment_ids: ArrayT) -> ArrayT:
@@ -35,22 +35,54 @@ def is_start(segment_ids: ArrayT) -> ArrayT:
     return xp.concatenate([xp.ones_like(segment_ids[..., :1], bool), changes], axis=-1)
 
 
-def has_next(segment_ids: ArrayT) -> ArrayT:
-    """True on a real token whose right-hand neighbour is in its segment."""
-    return ~namespace(segment_ids).roll(is_start(segment_ids), -1, axis=-1) & (segment_ids != 0)
+def _slot_numbers(like: ArrayT) -> ArrayT:
+    # Adding the zeros gives it the sharding of `like`, which an explicit mesh needs.
+    xp = namespace(like)
+    slots = xp.broadcast_to(xp.arange(like.shape[-1], dtype="int32"), like.shape)
+    return slots + xp.zeros_like(like, "int32")
+
+
+def _by_segment(segment_ids: ArrayT, function: Callable[[ArrayT, ArrayT], ArrayT]) -> ArrayT:
+    """A value for each token, and 0 on filler.
+
+    `function(starts, slots)` gives the values with the tokens sorted by segment. `starts` is true
+    on each segment's first token, and `slots` says where each token came from.
+    """
+    ids, slots = sorted_by(segment_ids, _slot_numbers(segment_ids))
+    _, values = sorted_by(slots, function(is_start(ids), slots))
+    return namespace(segment_ids).where(segment_ids > 0, values, 0)
 
 
 def ranks(segment_ids: ArrayT) -> ArrayT:
-    xp = namespace(segment_ids)
-    slots = xp.broadcast_to(xp.arange(segment_ids.shape[-1], dtype="int32"), segment_ids.shape)
-    starts = running_max(xp.where(is_start(segment_ids), slots, 0))
-    return xp.where(segment_ids != 0, slots - starts, 0)
+    """How many tokens of its segment come before each token."""
+
+    def since_start(starts: ArrayT, _: ArrayT) -> ArrayT:
+        places = _slot_numbers(starts)
+        return places - running_max(namespace(starts).where(starts, places, 0))
+
+    return _by_segment(segment_ids, since_start)
+
+
+def successors(segment_ids: ArrayT) -> ArrayT:
+    """The slot of the next token in each token's segment. With none it is 0, which follows none."""
+
+    def following(starts: ArrayT, slots: ArrayT) -> ArrayT:
+        xp = namespace(slots)
+        return xp.roll(xp.where(starts, 0, slots), -1, axis=-1)
+
+    return _by_segment(segment_ids, following)
+
+
+def renumbered(segment_ids: ArrayT) -> ArrayT:
+    """The same segments, with ids that are at most the number of tokens in a row."""
+    return _by_segment(segment_ids, lambda starts, _: starts.cumsum(axis=-1, dtype="int32"))
 
 
 def ids_from_positions(positions: ArrayT) -> ArrayT:
-    xp = namespace(positions)
-    slots = xp.broadcast_to(xp.arange(positions.shape[-1], dtype="int32"), positions.shape)
-    return is_start(positions.astype("int32") - slots).cumsum(axis=-1, dtype="int32")
+    is_real = positions >= 0
+    starts = is_start(positions.astype("int32") - _slot_numbers(positions)) | is_start(is_real)
+    ids = (starts & is_real).cumsum(axis=-1, dtype="int32")
+    return namespace(positions).where(is_real, ids, 0)
 
 
 def ids_from_offsets(offsets: ArrayT, capacity: int) -> ArrayT:
@@ -76,10 +108,6 @@ def offset_faults(capacity: int, offsets: AnyArray) -> Faults:
 
 def segment_count_faults(num_segments: int, segment_ids: AnyArray) -> Faults:
     yield (
-        (segment_ids < 0).any(),
-        lambda: f"segment_ids holds {segment_ids.min()}. Segments count from 1, and 0 is filler.",
-    )
-    yield (
         (segment_ids > np.int32(num_segments)).any(),
         lambda: (
             f"segment_ids holds {segment_ids.max()}, but num_segments is {num_segments}. "
@@ -92,7 +120,7 @@ def pool_targets(segment_ids: ArrayT, num_segments: int) -> ArrayT:
     """Each token's row among all pooled rows, flattened. Filler gets one spare row, the last."""
     xp = namespace(segment_ids)
     rows = math.prod(segment_ids.shape[:-1])
-    ids = segment_ids.reshape(rows, segment_ids.shape[-1]).astype("int32")
+    ids = with_zero_filler(segment_ids).reshape(rows, segment_ids.shape[-1]).astype("int32")
     targets = xp.arange(rows, dtype="int32")[:, None] * num_segments + ids - 1
     return xp.where((ids > 0) & (ids <= num_segments), targets, rows * num_segments).ravel()
 

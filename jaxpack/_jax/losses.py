@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float, Integer, Shaped
 
 from jaxpack._core.checks import check_choice, check_same_shape
-from jaxpack._core.segments import is_start
+from jaxpack._core.segments import renumbered
 from jaxpack._jax.arrays import in_jax_dtype
 from jaxpack._jax.explicit import across_shards
 from jaxpack._jax.routes import jitted
@@ -31,8 +31,8 @@ def mean_loss(
 
     Args:
         losses: `(*rows, tokens)`.
-        segment_ids: `(*rows, tokens)` integers, with 0 on filler. A segment's tokens must be
-            adjacent.
+        segment_ids: `(*rows, tokens)` integers. Each segment has its own id, and 0 or less
+            marks filler.
         weights: `(*rows, tokens)`, usually `labels != -100`, and with a response mask to train on
             responses only. It has no default because a sequence's last token has no label, and
             counting it would shrink the loss. `None` counts every real token. Filler never counts.
@@ -66,8 +66,8 @@ def loss_sum_and_count(
 
     Args:
         losses: `(*rows, tokens)`.
-        segment_ids: `(*rows, tokens)` integers, with 0 on filler. A segment's tokens must be
-            adjacent.
+        segment_ids: `(*rows, tokens)` integers. Each segment has its own id, and 0 or less
+            marks filler.
         weights: `(*rows, tokens)`, usually `labels != -100`, and with a response mask to train on
             responses only. It has no default because a sequence's last token has no label, and
             counting it would shrink the loss. `None` counts every real token. Filler never counts.
@@ -101,7 +101,9 @@ def _sum_and_count(losses: Array, ids: Array, weights: Array, by: MeanBy) -> tup
     def for_each_sequence(values: Array, ids: Array) -> Array:
         if ids.ndim > 1:
             return jax.vmap(for_each_sequence)(values, ids)
-        return jax.ops.segment_sum(values, is_start(ids).cumsum() - 1, len(ids))
+        return jax.ops.segment_sum(values, ids, len(ids) + 1)
 
-    totals, counts = for_each_sequence(weighted, ids), for_each_sequence(weights, ids)
+    numbers = renumbered(ids)
+    totals = for_each_sequence(weighted, numbers)
+    counts = for_each_sequence(weights, numbers)
     return (totals / jnp.where(counts == 0, 1, counts)).sum(), (counts != 0).sum(dtype=dtype)

@@ -20,9 +20,9 @@ from jaxpack._core.primitives import namespace, true_indices, written
 from jaxpack._core.sizes import refuse_past_int32
 from jaxpack._jax.arrays import as_array, as_numbers, in_jax_dtype, integers
 from jaxpack._jax.checks import verify
+from jaxpack._jax.explicit import across_shards
 from jaxpack._jax.moves import take_rows
 from jaxpack._jax.routes import on_host_or_jitted
-from jaxpack._jax.segments import read_ids
 
 
 def flatten_bn(x: ArrayLike | Sequence[ArrayLike], *, concat: bool = False) -> Array | list[Array]:
@@ -82,7 +82,8 @@ def merge_multimodal_embeddings(
         mask: `(*rows, tokens)`, 1 on the tokens to replace. Given with ids, a token must match
             both.
         num_embeddings: how many leading rows of a fixed-size array of embeddings are valid. If the
-            embeddings are `(*rows, ..., hidden)`, give `(*rows,)`, a count for each row.
+            embeddings are `(*rows, ..., hidden)`, give `(*rows,)`, a count for each row: one
+            number is then an error.
         offset: for one chunk of a long prompt, the placeholders in earlier chunks.
         counts_per_row: `(*rows,)`, the placeholders that each row should have. A total can be right
             while one sample's image lands in another sample.
@@ -111,7 +112,7 @@ def merge_multimodal_embeddings(
         "counts_per_row": counts_per_row,
         "embedding_segment_ids": embedding_segment_ids,
     }
-    segments = None if segment_ids is None else read_ids(segment_ids)
+    segments = _integers("segment_ids", segment_ids)
     if check and chosen is not None:
         verify(functools.partial(mask_faults, "mask"), chosen)
     writes: list[_InOrder | _BySegment] = []
@@ -131,7 +132,7 @@ def merge_multimodal_embeddings(
             writes.append(_by_segment(*shared, segments, owners))
         else:
             writes.append(_in_order(*shared))
-    return _overwrite_all(embeds, writes)
+    return across_shards(_overwrite_all, (embeds, writes), 0, kept=embeds.ndim)
 
 
 class _InOrder(NamedTuple):
@@ -160,7 +161,9 @@ def _in_order(
         raise ValueError(f"offset must be one int, got shape {offset.shape}.")
     if valid is not None:
         valid = valid.reshape(())
-        by_segment.warn_of_one_count(where.shape[:-1], shapes)
+        by_segment.check_one_count("num_embeddings", where.shape[:-1], shapes)
+    if offset is not None:
+        by_segment.check_one_count("offset", where.shape[:-1], shapes)
     if check:
         found = where.sum(axis=-1, dtype=np.int32)
         _verify(functools.partial(core.count_faults, shapes), found, valid, offset, counts)

@@ -4,11 +4,10 @@ import functools
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jaxtyping import Array, ArrayLike, Int, Integer, Shaped
 
 from jaxpack._core import segments as core
-from jaxpack._core.arrays import AnyArray, is_traced
+from jaxpack._core.arrays import AnyArray
 from jaxpack._core.checks import check_same_shape
 from jaxpack._core.fills import IGNORED_LABEL, Scalar, fill_for
 from jaxpack._core.masks import fixed_capacity
@@ -24,12 +23,15 @@ _ids_from_positions = on_host_or_jitted("segment_ids_from_positions")(core.ids_f
 _ids_from_offsets = jitted("segment_ids_from_cu_seqlens", 1)(core.ids_from_offsets)
 
 
+def _integers_by_token(name: str, value: object) -> AnyArray:
+    values = integers(name, value)
+    core.check_tokens_axis(name, values.shape)
+    return values
+
+
 def read_ids(value: object, name: str = "segment_ids") -> AnyArray:
-    ids = integers(name, value)
-    core.check_tokens_axis(name, ids.shape)
-    if isinstance(ids, np.ndarray) or (not is_traced(ids) and ids.is_fully_addressable):
-        core.warn_of_negative_ids(np.asarray(ids), name)
-    return ids
+    """Segment ids with 0 on all filler."""
+    return core.with_zero_filler(_integers_by_token(name, value))
 
 
 def segment_positions(
@@ -41,8 +43,8 @@ def segment_positions(
     Array([0, 1, 2, 0, 0, 1], dtype=int32)
 
     Args:
-        segment_ids: `(*rows, tokens)` integers, with 0 on filler. A segment's tokens must be
-            adjacent.
+        segment_ids: `(*rows, tokens)` integers. Each segment has its own id, and 0 or less
+            marks filler.
 
     Returns:
         `(*rows, tokens)` int32, with 0 on filler.
@@ -67,8 +69,8 @@ def next_token_labels(
 
     Args:
         tokens: `(*rows, tokens)`.
-        segment_ids: `(*rows, tokens)` integers, with 0 on filler. A segment's tokens must be
-            adjacent.
+        segment_ids: `(*rows, tokens)` integers. Each segment has its own id, and 0 or less
+            marks filler.
         ignore_index: the label of a segment's last token, and of filler.
 
     Returns:
@@ -85,7 +87,8 @@ def next_token_labels(
 
 @jitted("next_token_labels")
 def _shift(tokens: Array, segment_ids: Array, ignored: Array) -> Array:
-    return jnp.where(core.has_next(segment_ids), jnp.roll(tokens, -1, axis=-1), ignored)
+    following = core.successors(segment_ids)
+    return jnp.where(following > 0, jnp.take_along_axis(tokens, following, -1, "clip"), ignored)
 
 
 def segment_ids_from_positions(
@@ -93,7 +96,8 @@ def segment_ids_from_positions(
 ) -> Int[Array, "*rows tokens"]:
     """Start a new segment wherever a position is not the one before it plus 1.
 
-    Positions cannot mark filler: a tail of zeros becomes segments of one token each.
+    A negative position marks filler. A 0 starts a segment, so a tail of zeros becomes segments of
+    one token each.
 
     >>> segment_ids_from_positions([2, 3, 4, 2, 3])
     Array([1, 1, 1, 2, 2], dtype=int32)
@@ -107,8 +111,7 @@ def segment_ids_from_positions(
     Raises:
         TypeError: if `positions` does not hold integers.
     """
-    values = integers("positions", positions)
-    core.check_tokens_axis("positions", values.shape)
+    values = _integers_by_token("positions", positions)
     return across_shards(_ids_from_positions, [values], values.ndim - 1, kept=values.ndim)
 
 
@@ -153,19 +156,20 @@ def segment_pool(
 
     Args:
         x: `(*rows, tokens, *features)`.
-        segment_ids: `(*rows, tokens)` integers. Each segment has its own id, and 0 marks filler.
+        segment_ids: `(*rows, tokens)` integers. Each segment has its own id, and 0 or less
+            marks filler.
         num_segments: the rows of the result, which may be more than there are segments.
         mode: `"sum"`, `"mean"`, `"max"`, `"first"` or `"last"`.
-        check: stop on an id below 0 or above `num_segments`. Unchecked, its tokens are left out.
+        check: stop on an id above `num_segments`. Unchecked, its tokens are left out.
 
     Returns:
         `(*rows, num_segments, *features)`, where row `i` is segment `i + 1`. An empty segment gives
         zeros.
 
     Raises:
-        ValueError: if the shapes differ, `mode` is unknown, or an id is out of range.
+        ValueError: if the shapes differ, `mode` is unknown, or an id is above `num_segments`.
     """
-    values, ids = in_jax_dtype("x", x), read_ids(segment_ids)
+    values, ids = in_jax_dtype("x", x), _integers_by_token("segment_ids", segment_ids)
     num_segments = core.check_pooling(values, ids, num_segments, mode)
     if check:
         verify(functools.partial(core.segment_count_faults, num_segments), ids)
@@ -188,9 +192,28 @@ def _pool(x: Array, segment_ids: Array, size: int, mode: PoolMode) -> Array:
     wide = x.astype(jnp.float32 if inexact else int) if x.dtype.itemsize < 4 else x
     if mode == "max":
         # Widened for the gradient, which counts the tokens that tie.
-        real = jnp.where(jnp.expand_dims(targets < size, range(1, x.ndim)), wide, 0)
-        return jnp.where(counts > 0, jax.ops.segment_max(real, targets, size), 0).astype(x.dtype)
+        return _maximum(wide, targets, size).astype(x.dtype)
     total = jax.ops.segment_sum(wide, targets, size)
     if mode == "mean":
         total = total / jnp.maximum(counts, 1)
     return total.astype(x.dtype) if inexact else total
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(2,))
+def _maximum(x: Array, targets: Array, size: int) -> Array:
+    """As `jax.ops.segment_max`, whose infinities on empty rows and filler trip `jax.debug_infs`."""
+    firsts = take_rows(x, core.end_tokens(targets, size, last=False))
+    return firsts.at[targets].max(x, mode="drop")
+
+
+@_maximum.defjvp
+def _maximum_jvp(
+    size: int, primals: tuple[Array, Array], tangents: tuple[Array, object]
+) -> tuple[Array, Array]:
+    """The tokens that tie share the derivative."""
+    x, targets = primals
+    largest = _maximum(x, targets, size)
+    wins = (x == take_rows(largest, targets)) | jnp.isnan(x)
+    ties = jax.ops.segment_sum(wins.astype(x.dtype), targets, size)
+    total = jax.ops.segment_sum(jnp.where(wins, tangents[0], 0), targets, size)
+    return largest, total / jnp.maximum(ties, 1)

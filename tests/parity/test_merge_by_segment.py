@@ -1,5 +1,3 @@
-import warnings
-
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -32,9 +30,10 @@ def test_embeddings_in_any_order_with_filler_anywhere(backend):
 
 
 @every_backend
-def test_a_placeholder_on_filler_is_left_alone(backend):
-    options = owned(1, segments=ints([1, 0]))
-    assert merge(backend, ints([9, 9]), column(10), 9, **options) == [10, 5]
+@pytest.mark.parametrize(("of_tokens", "of_embeddings"), [(0, 0), (-1, -1), (-1, 0), (0, -1)])
+def test_a_placeholder_on_filler_is_left_alone(backend, of_tokens, of_embeddings):
+    options = owned(1, of_embeddings, segments=ints([1, of_tokens]))
+    assert merge(backend, ints([9, 9]), column(10, 11), 9, **options) == [10, 5]
 
 
 @product_backends
@@ -61,13 +60,27 @@ def test_each_row_gets_its_own(backend, options):
 
 
 @product_backends
-def test_one_count_for_several_rows_is_warned_of(backend):
-    with pytest.warns(UserWarning, match="give a count for each row"):
-        merge(backend, ROWS, BY_ROW, 9, num_embeddings=3)
-    with warnings.catch_warnings():
-        warnings.filterwarnings("error", "num_embeddings")
-        merge(backend, ROWS, BY_ROW.reshape(-1, 1), 9, num_embeddings=3)
-        assert merge(backend, ROWS[:1], column(7, 8), 9, num_embeddings=ints([1])) == [[7, 5, 5]]
+@pytest.mark.parametrize(
+    ("ids", "embeddings", "options"),
+    [
+        (ROWS, BY_ROW, {"num_embeddings": ints(3)}),
+        (ROWS, BY_ROW, {"num_embeddings": ints([3])}),
+        (ROWS, BY_ROW[:, :, None], {"num_embeddings": 3}),
+        (ROWS, list(BY_ROW), {"num_embeddings": 3}),
+        (ROWS[None], BY_ROW, {"num_embeddings": 3}),
+        (ROWS, BY_ROW, {"offset": 0}),
+    ],
+)
+def test_one_count_cannot_go_with_embeddings_by_row(backend, ids, embeddings, options):
+    with backend.raises("is one number, which counts through all 2 rows"):
+        merge(backend, ids, embeddings, 9, **options)
+
+
+@product_backends
+def test_one_count_for_flat_embeddings_or_one_row(backend):
+    flat = column(10, 20, 21, np.nan)
+    assert merge(backend, ROWS, flat, 9, num_embeddings=3) == [[10, 5, 5], [5, 20, 21]]
+    assert merge(backend, ROWS[:1], column(7, 8), 9, num_embeddings=ints([1])) == [[7, 5, 5]]
 
 
 @product_backends

@@ -2,6 +2,8 @@ import chex
 import numpy as np
 import pytest
 from hypothesis import given, settings
+from hypothesis import strategies as st
+from hypothesis.extra.numpy import arrays
 
 from tests.backends import (
     REFERENCE,
@@ -42,8 +44,38 @@ def test_ids_from_positions_and_from_offsets(backend):
 
 
 @product_backends
+def test_a_negative_position_is_filler(backend):
+    ids = backend.call("segment_ids_from_positions", ints([-1, -1, 0, 1, -1, 0, -100]))
+    assert ids.tolist() == [0, 0, 1, 1, 0, 2, 0]
+
+
+@product_backends
+def test_every_function_finds_the_same_segments(backend):
+    def program(lib, x, ids):
+        zeros = 0 * x[:, None, None]
+        return (
+            lib.segment_positions(ids),
+            lib.next_token_labels(x, ids),
+            lib.segment_pool(x, ids, num_segments=2),
+            lib.segment_attention(zeros, zeros, x[:, None, None], ids)[:, 0, 0],
+            lib.segment_mask(ids)[0].sum(-1),
+        )
+
+    found = backend.run(program, floats([1, 2, 3, 4, 5, 6, 7]), ints([2, -1, 1, 2, 0, 1, -1]))
+    assert [x.tolist() for x in found] == [
+        [0, 0, 0, 1, 0, 1, 0],
+        [4, -100, 6, -100, -100, -100, -100],
+        [4.5, 2.5],
+        [2.5, 0, 4.5, 2.5, 0, 4.5, 0],
+        [2, 1, 2, 2, 1, 2, 1],
+    ]
+
+
+@product_backends
 @settings(max_examples=6)
-@given(first=segment_ids(), second=segment_ids())
+@given(
+    first=segment_ids(), second=arrays(np.int32, 12, elements=st.integers(-2, 4), fill=st.nothing())
+)
 def test_any_ids_match_the_reference(backend, first, second):
     def program(lib, x, ids):
         return (
@@ -56,7 +88,7 @@ def test_any_ids_match_the_reference(backend, first, second):
         )
 
     ids, x = np.stack([first, second]), normal(0, 2, 12, 3)
-    x[ids == 0] = np.nan
+    x[ids <= 0] = np.nan
     got, expected = backend.run(program, x, ids), REFERENCE.run(program, x, ids)
     chex.assert_trees_all_close(got, expected, atol=1e-6)
     chex.assert_trees_all_equal_shapes_and_dtypes(got, expected)
@@ -113,7 +145,6 @@ def test_no_tokens(backend):
     ("function", "arguments", "options", "match"),
     [
         ("segment_pool", ([1, 2], [1, 3]), {"num_segments": 2}, "holds 3, but num_segments is 2"),
-        ("segment_pool", ([1, 2], [1, -1]), {"num_segments": 2}, "holds -1"),
         ("segment_pool", ([1, 2], [1]), {"num_segments": 2}, r"x has shape \(2,\)"),
         ("segment_pool", ([1], [1]), {"num_segments": 2, "mode": "min"}, "mode must be one of"),
         ("next_token_labels", ([1, 2], [1]), {}, r"tokens has shape \(2,\)"),

@@ -11,7 +11,6 @@ from jaxpack._core.arrays import is_number_list
 from jaxpack._core.checks import raise_first
 from jaxpack._core.multimodal import ByTokenId, Modality, TokenIds
 from jaxpack._core.primitives import true_indices
-from jaxpack._core.segments import warn_of_negative_ids
 from jaxpack._core.sizes import static_int
 from torch_bridge._interop.exchange import from_host, to_host
 from torch_bridge._interop.operators import opaque, unknown_size
@@ -74,7 +73,8 @@ def merge_multimodal_embeddings(
         mask: `(*rows, tokens)`, 1 on the tokens to replace. Given with ids, a token must match
             both.
         num_embeddings: how many leading rows of a fixed-size array of embeddings are valid. If the
-            embeddings are `(*rows, ..., hidden)`, give `(*rows,)`, a count for each row.
+            embeddings are `(*rows, ..., hidden)`, give `(*rows,)`, a count for each row: one
+            number is then an error.
         offset: for one chunk of a long prompt, the placeholders in earlier chunks.
         counts_per_row: `(*rows,)`, the placeholders that each row should have. A total can be right
             while one sample's image lands in another sample.
@@ -160,12 +160,14 @@ def _prepare(
         size = by_segment.embeddings_per_row(tokens, shapes, segments, owners, valid, offset)
         sources, targets = _match_segments(found, mask, segments, owners, valid, counts, size)
         return targets, take_rows(rows, sources)
-    valid = None if valid is None else static_int("num_embeddings", valid, minimum=None)
-    offset = None if offset is None else static_int("offset", offset, minimum=None)
+    if valid is not None:
+        valid = static_int("num_embeddings", valid, minimum=None)
+        by_segment.check_one_count("num_embeddings", tokens[:-1], shapes)
+    if offset is not None:
+        offset = static_int("offset", offset, minimum=None)
+        by_segment.check_one_count("offset", tokens[:-1], shapes)
     if torch.compiler.is_compiling():
         parts = [part.detach() for part in parts]
-    elif valid is not None:
-        by_segment.warn_of_one_count(tokens[:-1], shapes)
     (targets,) = _find_placeholders(found, mask, parts, valid, offset, counts)
     if valid is not None or offset is not None:
         rows = rows.narrow(0, offset or 0, targets.shape[0])
@@ -245,8 +247,6 @@ def _match_segments(
     ids, given, limits, expected = (
         None if x is None else to_host(x) for x in (segments, owners, valid, counts)
     )
-    if ids is not None:
-        warn_of_negative_ids(ids)
     placeholders = by_segment.placeholder_owners(where, ids)
     embeddings = by_segment.embedding_owners(placeholders, size, given, limits)
     raise_first(by_segment.segment_faults(placeholders, embeddings, limits, ids is not None))

@@ -34,17 +34,18 @@ def segment_pool(
 
     Args:
         x: `(*rows, tokens, *features)`.
-        segment_ids: `(*rows, tokens)` integers. Each segment has its own id, and 0 marks filler.
+        segment_ids: `(*rows, tokens)` integers. Each segment has its own id, and 0 or less
+            marks filler.
         num_segments: the rows of the result, which may be more than there are segments.
         mode: `"sum"`, `"mean"`, `"max"`, `"first"` or `"last"`.
-        check: stop on an id below 0 or above `num_segments`. Unchecked, its tokens are left out.
+        check: stop on an id above `num_segments`. Unchecked, its tokens are left out.
 
     Returns:
         `(*rows, num_segments, *features)`, where row `i` is segment `i + 1`. An empty segment gives
         zeros.
 
     Raises:
-        ValueError: if the shapes differ, `mode` is unknown, or an id is out of range.
+        ValueError: if the shapes differ, `mode` is unknown, or an id is above `num_segments`.
     """
     x, ids = tensor("x", x), read_ids(segment_ids)
     num_segments = core.check_pooling(x, ids, num_segments, mode)
@@ -121,7 +122,6 @@ def _pool_plan(ids: Tensor, num_segments: int, mode: str, check: bool) -> list[T
     values = to_host(ids)
     if check:
         raise_first(core.segment_count_faults(num_segments, values))
-    core.warn_of_negative_ids(values)
     size = math.prod(ids.shape[:-1]) * num_segments
     indices = core.pool_targets(values, num_segments)
     counts = np.bincount(indices, minlength=size)[:size]

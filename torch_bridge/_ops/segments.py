@@ -18,7 +18,7 @@ from torch_bridge._interop.exchange import adopt, from_host, reachable, share, t
 from torch_bridge._interop.operators import opaque
 from torch_bridge._ops.arrays import fill_for, integers, tensor
 from torch_bridge._ops.attention.known_ids import remember
-from torch_bridge._ops.moves import filled_unless, is_plain
+from torch_bridge._ops.moves import filled_unless, on_device_of, take_rows
 from torch_bridge._ops.planner import uses_jit
 
 
@@ -35,8 +35,8 @@ def segment_positions(segment_ids: Tensor) -> Tensor:
     tensor([0, 1, 0, 0, 1], dtype=torch.int32)
 
     Args:
-        segment_ids: `(*rows, tokens)` integers, with 0 on filler. A segment's tokens must be
-            adjacent.
+        segment_ids: `(*rows, tokens)` integers. Each segment has its own id, and 0 or less
+            marks filler.
 
     Returns:
         `(*rows, tokens)` int32, with 0 on filler.
@@ -57,8 +57,8 @@ def next_token_labels(
 
     Args:
         tokens: `(*rows, tokens)`.
-        segment_ids: `(*rows, tokens)` integers, with 0 on filler. A segment's tokens must be
-            adjacent.
+        segment_ids: `(*rows, tokens)` integers. Each segment has its own id, and 0 or less
+            marks filler.
         ignore_index: the label of a segment's last token, and of filler.
 
     Returns:
@@ -70,14 +70,17 @@ def next_token_labels(
     tokens, ids = tensor("tokens", tokens), read_ids(segment_ids)
     check_same_shape("tokens", tokens.shape, "segment_ids", ids.shape)
     ignored = fill_for("ignore_index", ignore_index, tokens.dtype)
-    (has_next,) = _has_next(ids)
-    return filled_unless(has_next, tokens.roll(-1, -1), ignored)
+    following = on_device_of(_successors(ids)[0], tokens)
+    row_starts = torch.arange(ids.numel(), device=tokens.device).view(ids.shape)[..., :1]
+    labels = take_rows(tokens.flatten(), (row_starts + following).flatten()).view(ids.shape)
+    return filled_unless(following > 0, labels, ignored)
 
 
 def segment_ids_from_positions(positions: Tensor) -> Tensor:
     """Start a new segment wherever a position is not the one before it plus 1.
 
-    Positions cannot mark filler: a tail of zeros becomes segments of one token each.
+    A negative position marks filler. A 0 starts a segment, so a tail of zeros becomes segments of
+    one token each.
 
     >>> segment_ids_from_positions(torch.tensor([2, 3, 4, 2, 3]))
     tensor([1, 1, 1, 2, 2], dtype=torch.int32)
@@ -102,11 +105,8 @@ def _for_each_token(
 
     @opaque(function.__name__, "(Tensor ids)", lambda ids: [ids.new_empty(ids.shape, dtype=dtype)])
     def run(ids: Tensor) -> list[Tensor]:
-        on_host = to_host(ids) if ids.is_cpu or not uses_jit() else None
-        if on_host is not None and function is not core.ids_from_positions:
-            core.warn_of_negative_ids(on_host)
-        if on_host is not None and not uses_jit():
-            values = np.ascontiguousarray(function(on_host))
+        if not uses_jit():
+            values = np.ascontiguousarray(function(to_host(ids)))
             result = from_host(values, ids).to(dtype)
             if function is core.ids_from_positions:
                 remember(result, values)
@@ -121,7 +121,7 @@ def _for_each_token(
 
 
 _ranks = _for_each_token(core.ranks, torch.int32)
-_has_next = _for_each_token(core.has_next, torch.bool)
+_successors = _for_each_token(core.successors, torch.int64)
 _ids_from_positions = _for_each_token(core.ids_from_positions, torch.int32)
 
 
@@ -189,7 +189,7 @@ def segment_mask(
             counts positions.
         key_segment_ids: `(*rows, key_tokens)`, for cross-attention to another packed buffer.
         block_ids: `(*rows, tokens)`. Tokens of one segment that have the same id, other than 0,
-            see each other in spite of `causal` and `window`.
+            see each other both ways, but no further to the left than `window` allows.
 
     Returns:
         `(*rows, 1, tokens, key_tokens)` bool, true where the query may see the key. Filler sees
@@ -202,9 +202,7 @@ def segment_mask(
 
     def read(value: object, name: str) -> Tensor:
         ids = read_ids(value, name)
-        if not torch.compiler.is_compiling() and is_plain(ids):
-            core.warn_of_negative_ids(to_host(ids), name)
-        return ids
+        return ids.clamp(min=0) if ids.dtype.is_signed else ids
 
     sight = read_sight(read, segment_ids, key_segment_ids, block_ids, causal, window)
     return sight.dense_mask(lambda size: torch.arange(size, device=sight.ids.device))

@@ -174,3 +174,12 @@ def test_a_label_past_the_bound_is_refused_or_nan():
     with pytest.raises(jax.errors.JaxRuntimeError, match="a row has 2 labels"):
         jax.jit(lambda x: token_log_probs(HIDDEN, KERNEL, x, max_labels=1))(SPARSE).tolist()
     assert np.argwhere(np.isnan(bounded(HIDDEN, KERNEL, 1, check=False))).tolist() == [[1, 2]]
+
+
+@pytest.mark.parametrize("transform", [lambda function: function, jax.jit], ids=["eager", "jit"])
+@pytest.mark.parametrize(("by", "expected"), [("token", 3), ("sequence", 4.25)])
+def test_negative_ids_are_filler_and_a_segment_may_have_gaps(transform, by, expected):
+    losses = np.array([0, 50, 8, 50, 0.5, 1, 50, 8, 0.5], np.float32)
+    ids = np.array([7, -1, 2**31 - 1, 0, 7, 7, -1, 2**31 - 1, 7], np.int32)
+    mean = transform(lambda *arrays: mean_loss(*arrays, weights=None, by=by))
+    assert mean(losses, ids) == expected

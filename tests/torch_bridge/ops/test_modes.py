@@ -307,3 +307,21 @@ def test_refilling_a_numpy_array_changes_no_gradient():
     indices[:] = 2, 3
     (padded * torch.arange(4)).sum().backward()
     assert x.grad.tolist() == [0, 1]
+
+
+@pytest.mark.parametrize(
+    ("program", "match"),
+    [
+        (lambda x: bridge.pack(x, bridge.plan_shared(MASK, MASK)), "differs between rows"),
+        (lambda x: bridge.pad_input(x[0], torch.tensor([0, 1, 2, -2]), 3, 4), "indices holds -2"),
+        (lambda x: bridge.unpad_input(x, MASK, 1 - MASK)[0], "unused_mask"),
+        (
+            lambda x: bridge.merge_multimodal_embeddings(MASK, x, X, 1, num_embeddings=6),
+            "one number",
+        ),
+    ],
+)
+def test_a_compiled_model_keeps_the_checks(program, match):
+    torch.compiler.reset()
+    with pytest.raises(ValueError, match=match):
+        torch.compile(program, backend="aot_eager")(X.clone())
