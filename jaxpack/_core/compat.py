@@ -1,8 +1,12 @@
 """The private and experimental interfaces of JAX and Flax. Each is looked up when it is needed."""
 
 import contextlib
+import functools
+import importlib
 import inspect
 import sys
+from collections.abc import Callable
+from types import ModuleType
 from typing import Any
 
 import jax
@@ -23,6 +27,61 @@ def splash_backward(**arguments: Any) -> tuple[Any, ...]:
     from jax.experimental.pallas.ops.tpu.splash_attention import splash_attention_kernel
 
     return splash_attention_kernel._splash_attention_bwd(save_residuals=False, **arguments)[3:6]
+
+
+def pallas_triton() -> ModuleType:
+    """Raises `ImportError` from JAX 0.12.2 on."""
+    return importlib.import_module("jax.experimental.pallas.triton")
+
+
+def has_cudnn() -> bool:
+    from jax._src.cudnn import fused_attention_stablehlo as cudnn
+
+    try:
+        cudnn.check_cudnn_version()
+    except RuntimeError:
+        return False
+    return True
+
+
+def cudnn_attention(
+    lengths: jax.Array, scale: float, causal: bool, window: int | None
+) -> Callable[..., tuple[jax.Array, ...]]:
+    """From padded q, k and v to the output and the `(rows, heads, tokens)` log-totals.
+
+    `window` counts the query's own token. `jax.nn.dot_product_attention` calls the same function,
+    but rounds the log-totals to half precision.
+    """
+    from jax._src.cudnn import fused_attention_stablehlo as cudnn
+
+    return functools.partial(
+        cudnn.dot_product_attention,
+        q_seqlen=lengths,
+        kv_seqlen=lengths,
+        scale=scale,
+        mask_type=cudnn.MaskType.PADDING_CAUSAL if causal else cudnn.MaskType.PADDING,
+        sliding_window_length=window,
+        return_residual=True,
+    )
+
+
+def cudnn_backward(
+    attend: Callable[..., tuple[jax.Array, ...]],
+    qkv: tuple[jax.Array, ...],
+    out: jax.Array,
+    log_totals: jax.Array,
+    d_out: jax.Array,
+) -> tuple[jax.Array, ...]:
+    """dq, dk and dv, given the forward results. The arguments of JAX's own rule change by release.
+
+    So this puts them in place of those that `jax.vjp` saves, and XLA drops the unused forward call.
+    """
+    results, pull = jax.vjp(attend, *qkv)
+    given = {id(results[0]): out, id(results[1]): log_totals}
+    if not given.keys() <= set(map(id, jax.tree.leaves(pull))):
+        raise NotImplementedError("JAX no longer saves cuDNN's results for its backward pass.")
+    pull = jax.tree.map(lambda saved: given.get(id(saved), saved), pull)
+    return pull((d_out, jax.numpy.zeros_like(log_totals)))
 
 
 def device_count(ctx: mlir.LoweringRuleContext) -> int:
@@ -48,6 +107,15 @@ def custom_partitioning(function: Any) -> Any:
 def on_mesh(ctx: mlir.LoweringRuleContext, mesh: jax.sharding.Mesh) -> mlir.LoweringRuleContext:
     """`ctx` with the devices and the mesh that custom partitioning asks for."""
     context = mlir.ShardingContext(mesh.size, tuple(mesh.devices.flat), mesh.abstract_mesh)
+    return ctx.replace(module_context=ctx.module_context.replace(axis_context=context))
+
+
+def on_one_device(ctx: mlir.LoweringRuleContext) -> mlir.LoweringRuleContext:
+    """`ctx` for one device's work, in which custom partitioning finds nothing to split.
+
+    JAX wraps cuDNN in that, and names a program's devices only if it saw cuDNN while tracing.
+    """
+    context = mlir.ShardingContext(1, (jax.local_devices()[0],))
     return ctx.replace(module_context=ctx.module_context.replace(axis_context=context))
 
 

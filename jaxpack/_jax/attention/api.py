@@ -62,9 +62,10 @@ def segment_attention(
         sinks: `(heads,)` logits that join the softmax's denominator. They get a gradient.
         dropout: the chance that each attention weight is dropped.
         dropout_key: the random key that dropout needs.
-        implementation: by default `"splash"` on a TPU and `"pallas"` on CUDA where they can run,
-            else `"xla"`, which runs anywhere and has every option. `"dense"` is the quadratic
-            reference, and the only one with forward-mode and higher derivatives.
+        implementation: by default `"splash"` on a TPU and `"cudnn"` or else `"pallas"` on CUDA,
+            where they can run. Otherwise `"xla"`, which runs anywhere and has every option.
+            `"dense"` is the quadratic reference, and the only one with forward-mode and higher
+            derivatives.
 
     Returns:
         `(*rows, tokens, heads, value_dim)`.

@@ -18,11 +18,11 @@ from jaxpack._jax.attention.kernel import Options
 from jaxpack._jax.attention.lowering import Target, chosen_when_lowered
 from jaxpack._jax.attention.tiled import TILED
 
-Implementation = Literal["xla", "dense", "splash", "pallas"]
+Implementation = Literal["xla", "dense", "splash", "cudnn", "pallas"]
 
-PLATFORMS: dict[Implementation, str] = {"splash": "tpu", "pallas": "cuda"}
-"""Where each fused kernel runs. The module of its name has a `KERNEL`, its `EXTRAS` and an
-`obstacle`."""
+PLATFORMS: dict[Implementation, str] = {"splash": "tpu", "cudnn": "cuda", "pallas": "cuda"}
+"""Where each fused kernel runs, in the order in which they are tried. The module of its name has a
+`KERNEL`, its `EXTRAS` and an `obstacle`."""
 
 
 def attend(
@@ -45,23 +45,28 @@ def _kernel_for(name: Implementation | None) -> kernel.Kernel:
 
 
 def _fastest(target: Target, options: Options, inputs: Inputs) -> kernel.Kernel:
+    # jax.export refuses cuDNN and Triton code unless its caller waives a check.
+    if target.platform == "cuda" and target.is_exported:
+        return TILED
+    reasons = []
     for name, platform in PLATFORMS.items():
-        # jax.export refuses Triton code unless its caller waives a check.
-        if platform != target.platform or (name == "pallas" and target.is_exported):
+        if platform != target.platform:
             continue
         if not (obstacle := _obstacle(name, target, options, inputs)):
             if (error := target.lowering_error(_module(name).KERNEL)) is None:
                 return _module(name).KERNEL
             first_line = str(error).partition("\n")[0]
             obstacle = f"failed to lower ({type(error).__name__}: {first_line})"
-        _warn_once(name, obstacle)
+        reasons.append(f'"{name}" {obstacle}')
+    if reasons:
+        _warn_once(", and ".join(reasons))
     return TILED
 
 
 @functools.cache
-def _warn_once(name: str, obstacle: str) -> None:
+def _warn_once(reasons: str) -> None:
     warnings.warn(
-        f'segment_attention falls back to the slower "xla", because "{name}" {obstacle}. '
+        f'segment_attention falls back to the slower "xla", because {reasons}. '
         'Pass implementation="xla" to silence this.',
         stacklevel=1,
     )
@@ -72,7 +77,7 @@ def _by_name(
 ) -> kernel.Kernel:
     if obstacle := _obstacle(name, target, options, inputs):
         raise ValueError(
-            f'implementation="{name}" {obstacle}. Leave implementation out to fall back to "xla".'
+            f'implementation="{name}" {obstacle}. Leave implementation out to get one that runs.'
         )
     return _module(name).KERNEL
 
@@ -87,19 +92,20 @@ def _obstacle(name: Implementation, target: Target, options: Options, inputs: In
         )
     try:
         module = _module(name)
+        if lacking := [extra for extra in _extras(options, inputs) if extra not in module.EXTRAS]:
+            return f"does not take {' or '.join(lacking)}"
+        return module.obstacle(inputs.q, inputs.v)
     except (ImportError, AttributeError) as error:
-        return f"needs a part of Pallas that JAX {jax.__version__} lacks ({error})"
-    if lacking := [extra for extra in _extras(options, inputs) if extra not in module.EXTRAS]:
-        return f"does not take {' or '.join(lacking)}"
-    return module.obstacle(inputs.q, inputs.v)
+        return f"needs a part of JAX that release {jax.__version__} lacks ({error})"
 
 
 def _extras(options: Options, inputs: Inputs) -> list[str]:
-    """What a call asks for besides segments, a static window and sinks, which every kernel has."""
+    """What a call asks for besides segments, a causal window and sinks, which every kernel has."""
     asked = {
         "branches": inputs.sight.last_ids,
         "key_segment_ids": inputs.sight.key_ids,
         "block_ids": inputs.sight.block_ids,
+        "a window to the right": inputs.sight.reach[1] or None,
         "a traced window": inputs.sight.lefts,
         "soft_cap": options.soft_cap,
         "dropout": inputs.seeds,

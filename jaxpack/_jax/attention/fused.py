@@ -1,4 +1,4 @@
-"""What the fused kernels share. They read whole, aligned tiles, and compare int32 ids."""
+"""What the fused kernels share. Those in Pallas read whole tiles, and compare int32 ids."""
 
 import contextlib
 from collections.abc import Iterator
@@ -29,6 +29,14 @@ def local_devices(platform: str) -> list[jax.Device]:
         return jax.local_devices(backend=platform)
     except RuntimeError:
         return []
+
+
+def old_gpu() -> str | None:
+    """Why no fused kernel runs on this machine's NVIDIA cards, if they are older than Ampere."""
+    for device in local_devices("cuda"):
+        if float(device.compute_capability) < 8:
+            return f"needs compute capability 8.0 or later, got {device.compute_capability}"
+    return None
 
 
 def matmul_precision(asked: PrecisionLike, dtype: DTypeLike) -> str:

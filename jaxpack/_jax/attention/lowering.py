@@ -93,6 +93,8 @@ def _lower(
     function = bound(choose(target, options, jax.tree.unflatten(structure, avals)[0]))
     # A kernel runs no collective, so it need not know which mesh axes its inputs vary over.
     local = [x.update(manual_axis_type=ManualAxisType()) for x in avals]
+    if platform == "cuda" and not target.is_partitioned:
+        ctx = compat.on_one_device(ctx)
     return mlir.lower_fun(function)(ctx.replace(avals_in=local), *operands)
 
 

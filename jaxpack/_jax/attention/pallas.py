@@ -1,6 +1,6 @@
 """Flash attention for NVIDIA GPUs, in Pallas on Triton, that skips the tiles of other segments.
 
-JAX's own Pallas kernel only masks them, and cuDNN needs a static bound on the number of segments.
+It serves the calls that cuDNN cannot, such as float32, on the releases of JAX that have Triton.
 Each program here owns one tile of one head, and loops over the tiles that share a segment with it.
 All rows go in one launch, and nothing masks the inputs before it.
 """
@@ -12,10 +12,10 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
-from jax.experimental.pallas import triton
 from jax.typing import DTypeLike
 from jaxtyping import Array
 
+from jaxpack._core import compat
 from jaxpack._core.arrays import Shape
 from jaxpack._core.sight import Reach, within_reach
 from jaxpack._jax.arrays import Arrays
@@ -23,7 +23,7 @@ from jaxpack._jax.attention import fused
 from jaxpack._jax.attention.inputs import Inputs
 from jaxpack._jax.attention.kernel import Kernel, Options
 
-EXTRAS = ()
+EXTRAS = ("a window to the right",)
 MAX_HEAD_BYTES = 512
 """Tiles of wider heads do not fit in the shared memory of every supported card."""
 Types = Sequence[tuple[Shape, DTypeLike]]
@@ -32,15 +32,16 @@ Ranges = tuple[jax.Ref, jax.Ref]
 
 
 def obstacle(q: Array, v: Array) -> str | None:
+    try:
+        compat.pallas_triton()
+    except ImportError:
+        return f"needs Pallas' Triton backend, which JAX {jax.__version__} no longer has"
     if q.dtype not in (jnp.bfloat16, jnp.float16, jnp.float32):
         return f"takes bfloat16, float16 or float32, got {q.dtype}"
     limit = MAX_HEAD_BYTES // q.dtype.itemsize
     if (dim := max(q.shape[-1], v.shape[-1])) > limit:
         return f"takes a head dim up to {limit} in {q.dtype}, got {dim}"
-    for device in fused.local_devices("cuda"):
-        if float(device.compute_capability) < 8:
-            return f"needs compute capability 8.0 or later, got {device.compute_capability}"
-    return None
+    return fused.old_gpu()
 
 
 class _Rows:
@@ -82,7 +83,7 @@ class _Rows:
             functools.partial(kernel, self),
             out_shape=[jax.ShapeDtypeStruct(shape, dtype) for shape, dtype in results],
             grid=(first.size, results[0][0][1]),
-            compiler_params=triton.CompilerParams(num_warps=4, num_stages=2),
+            compiler_params=compat.pallas_triton().CompilerParams(num_warps=4, num_stages=2),
             name=f"segment_attention{kernel.__name__}",
         )
         with fused.plain_types():

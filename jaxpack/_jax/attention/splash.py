@@ -25,7 +25,7 @@ from jaxpack._jax.attention.inputs import Inputs
 from jaxpack._jax.attention.kernel import Kernel, Options
 from jaxpack._jax.attention.masking import row_by_row
 
-EXTRAS = ("soft_cap",)
+EXTRAS = ("a window to the right", "soft_cap")
 LANES = 128
 LARGEST_TILE = 512
 MAX_DIM = 256

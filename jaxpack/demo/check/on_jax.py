@@ -27,6 +27,8 @@ def results(device: jax.Device) -> Iterator[Result]:
         for name in (*names, "xla", "dense"):
             for dtype in cases.DTYPES[:1] if name == "dense" else cases.DTYPES:
                 trials = [partial(_attention, name, dtype, reach) for reach in cases.REACHES]
+                if name != "dense":
+                    trials.append(partial(_sinks, name, dtype))
                 speed = None if name == "dense" else partial(_speed, name, dtype, platform)
                 yield measure(f'attention, "{name}"', dtype, trials, speed)
 
@@ -59,6 +61,19 @@ def _attention(name: Implementation, dtype: str, reach: cases.Reach) -> Errors:
     return errors(_on_host(got), cases.attention_answer(reach))
 
 
+def _sinks(name: Implementation, dtype: str) -> Errors:
+    """Against "dense". Sinks alone show whether a kernel's log-totals mean what they should."""
+    ids, sinks = cases.SEGMENT_IDS[:, -200:], cases.normal(0, 4) + 3
+
+    def run(name: Implementation, dtype: str) -> list[np.ndarray]:
+        attend = partial(jaxpack.segment_attention, sinks=sinks, implementation=name)
+        arrays = [jnp.asarray(x, dtype) for x in cases.attention_inputs(ids)]
+        return _on_host(jax.jit(partial(_with_gradients, attend))(*arrays, ids))
+
+    with jax.default_matmul_precision("highest"):
+        return errors(run(name, dtype), run("dense", "float32"))
+
+
 def _speed(name: Implementation, dtype: str, platform: str) -> float:
     mask = cases.timed_mask(platform == "cpu")
     grid, layout = (
@@ -71,7 +86,7 @@ def _speed(name: Implementation, dtype: str, platform: str) -> float:
 
 
 def _padded(grid: jax.Array) -> Callable[[], object]:
-    """cuDNN where it can run. It needs half precision, and the cards that Pallas needs."""
+    """cuDNN where it can run. It needs half precision, and Ampere or a later card."""
     attend = partial(jax.nn.dot_product_attention, is_causal=True)
     (device,) = grid.devices()
     is_fused = "NVIDIA" in device.device_kind and grid.dtype == jnp.bfloat16

@@ -10,7 +10,6 @@ import torch_bridge
 from jaxpack.__main__ import main
 from jaxpack._core import sight
 from jaxpack.demo.check import cases, on_jax, on_torch
-from tests.jaxpack.jax.attention.interpreter import runnable
 from tests.processes import output_of
 from tests.stand_ins import STAND_IN
 from torch_bridge._ops.attention import sdpa
@@ -83,14 +82,6 @@ def test_a_broken_route_is_found(monkeypatch):
     unpack = torch_bridge.unpack
     monkeypatch.setattr(torch_bridge, "unpack", lambda *args: unpack(*args, fill=1))
     assert len(failures(on_torch.results(torch.device("cpu")))) == 2
-
-
-@pytest.mark.usefixtures("brief")
-def test_it_runs_the_platforms_fused_kernel():
-    with runnable("pallas"):
-        results = list(on_jax.results(jax.devices()[0]))
-    assert 'attention, "pallas"' in [r.name for r in results if not r.refusal]
-    assert not failures(results)
 
 
 @on_stand_in

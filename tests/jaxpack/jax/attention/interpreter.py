@@ -1,14 +1,19 @@
-"""Running the fused kernels: on their own hardware if it is here, else in interpret mode."""
+"""Running the Pallas kernels: on their own hardware if it is here, else in interpret mode."""
 
 import contextlib
+import importlib.util
 from unittest import mock
 
 import jax
 import numpy as np
+import pytest
 from jax.experimental import pallas as pl
 
 import jaxpack
 from jaxpack._jax.attention import choice, fused
+
+HAS_TRITON = importlib.util.find_spec("jax.experimental.pallas.triton") is not None
+needs_triton = pytest.mark.skipif(not HAS_TRITON, reason="this JAX has no Triton backend")
 
 
 @contextlib.contextmanager

@@ -14,16 +14,31 @@ import pytest
 from jax.sharding import AbstractDevice, AbstractMesh, AxisType, NamedSharding, PartitionSpec
 
 import jaxpack
+from jaxpack._core import compat
 from jaxpack._jax.attention import choice, fused, pallas
-from tests.jaxpack.jax.attention.interpreter import assert_close, inputs, with_gradients
+from tests.jaxpack.jax.attention import cudnn_stand_in
+from tests.jaxpack.jax.attention.interpreter import (
+    HAS_TRITON,
+    assert_close,
+    inputs,
+    needs_triton,
+    with_gradients,
+)
 
-CALLS = {"splash": "@tpu_custom_call", "pallas": "triton"}
-each_kernel = pytest.mark.parametrize(("name", "platform"), choice.PLATFORMS.items())
+CALLS = {"splash": "@tpu_custom_call", "cudnn": "@__cudnn$fmha", "pallas": "triton"}
+each_default = pytest.mark.parametrize(("name", "platform"), [("splash", "tpu"), ("cudnn", "cuda")])
+each_kernel = pytest.mark.parametrize(
+    ("name", "platform"),
+    [("splash", "tpu"), ("cudnn", "cuda"), pytest.param("pallas", "cuda", marks=needs_triton)],
+)
+AFTER_CUDNN = {"pallas"} if HAS_TRITON else set()
 
 
 @pytest.fixture(autouse=True)
-def _nothing_said_yet():
+def _on_hopper_with_nothing_said_yet():
     choice._warn_once.cache_clear()
+    with cudnn_stand_in.found():
+        yield
 
 
 def assert_falls_back(reason, platform, arguments, mesh=None):
@@ -59,25 +74,57 @@ def lowered(function, platform, arguments, mesh=None):
         return jax.jit(function).trace(*arguments).lower(lowering_platforms=(platform,)).as_text()
 
 
+def kernels_of_both_passes(platform, arguments, implementation=None, **options):
+    q, k, v, ids = arguments
+    run = with_gradients(implementation, **options)
+    return set(kernels_in(lowered(run, platform, (ids, q, k, v, q))))
+
+
 @pytest.mark.parametrize(
     ("platform", "dtype", "expected"),
     [
-        ("tpu", jnp.bfloat16, ["splash"]),
-        ("tpu", jnp.float32, ["splash"]),
-        ("cuda", jnp.bfloat16, ["pallas"]),
-        ("cuda", jnp.float16, ["pallas"]),
-        ("cuda", jnp.float32, ["pallas"]),
-        ("rocm", jnp.bfloat16, []),
-        ("cpu", jnp.bfloat16, []),
+        ("tpu", jnp.bfloat16, {"splash"}),
+        ("tpu", jnp.float32, {"splash"}),
+        ("cuda", jnp.bfloat16, {"cudnn"}),
+        ("cuda", jnp.float16, {"cudnn"}),
+        ("rocm", jnp.bfloat16, set()),
+        ("cpu", jnp.bfloat16, set()),
     ],
 )
 def test_the_default_follows_the_platform_lowered_for(platform, dtype, expected):
-    q, k, v, ids = shapes(dtype=dtype)
-    text = lowered(with_gradients(None, causal=True), platform, (ids, q, k, v, q))
-    assert kernels_in(text) == expected * 3, "one kernel each for the output, dq, and dk with dv"
+    assert kernels_of_both_passes(platform, shapes(dtype=dtype), causal=True) == expected
 
 
-@each_kernel
+@pytest.mark.parametrize(
+    ("card", "arguments", "options", "reason"),
+    [
+        ("9.0", {"dtype": jnp.float32}, {}, "takes bfloat16 or float16, got float32"),
+        ("9.0", {}, {"window": (3, 4)}, "does not take a window to the right"),
+        ("8.0", {"dim": 136}, {}, "takes a head dim up to 128, or 256 on Hopper, got 136"),
+        ("10.0", {"dim": 256}, {}, "takes a head dim up to 128, or 256 on Hopper, got 256"),
+    ],
+)
+def test_what_cudnn_cannot_do_goes_to_the_next_kernel(card, arguments, options, reason, recwarn):
+    with cudnn_stand_in.found(card):
+        assert kernels_of_both_passes("cuda", shapes(**arguments), **options) == AFTER_CUDNN
+        with pytest.raises(ValueError, match=f'implementation="cudnn" {reason}'):
+            kernels_of_both_passes("cuda", shapes(**arguments), "cudnn", **options)
+    assert any(reason in str(warning.message) for warning in recwarn) != HAS_TRITON
+
+
+def test_a_jax_without_cudnn_or_triton_falls_back_and_refuses_them_by_name():
+    arguments = shapes(tokens=(76,))
+    with (
+        mock.patch.object(cudnn_stand_in.real, "check_cudnn_version", side_effect=RuntimeError),
+        mock.patch.dict(sys.modules, {"jax.experimental.pallas.triton": None}),
+    ):
+        assert_falls_back('"cudnn" needs cuDNN.*"pallas" needs Pallas. Triton', "cuda", arguments)
+        for name, reason in (("cudnn", "needs cuDNN"), ("pallas", "Triton backend, which JAX")):
+            with pytest.raises(ValueError, match=reason):
+                lowered(attend(name), "cuda", arguments)
+
+
+@each_default
 def test_xla_by_name_is_never_replaced(name, platform):
     assert kernels_in(lowered(attend("xla"), platform, shapes())) == []
 
@@ -88,12 +135,15 @@ def test_xla_by_name_is_never_replaced(name, platform):
         ("splash", {"dtype": jnp.float16}, "bfloat16 or float32, got float16"),
         ("splash", {"dim": 264}, "head dim up to 256, got 264"),
         ("splash", {"tokens": (2**17 + 1,)}, "up to 131072 tokens in a row, got 131073"),
+        ("cudnn", {"dim": 264}, "256 on Hopper, got 264"),
         ("pallas", {"dtype": jnp.float64}, "float16 or float32, got float64"),
         ("pallas", {"dim": 264}, "head dim up to 256 in bfloat16, got 264"),
         ("pallas", {"dim": 136, "dtype": jnp.float32}, "head dim up to 128 in float32, got 136"),
     ],
 )
 def test_past_a_limit_the_default_falls_back_and_the_name_is_refused(name, arguments, reason):
+    if name == "pallas" and not HAS_TRITON:
+        pytest.skip("this JAX has no Triton backend")
     platform = choice.PLATFORMS[name]
     with jax.enable_x64(arguments.get("dtype") == jnp.float64):
         assert_falls_back(reason, platform, shapes(**arguments))
@@ -146,23 +196,31 @@ def test_old_hardware_falls_back_and_is_refused_by_name(name, platform):
 @each_kernel
 def test_a_jax_without_the_kernel_falls_back_and_is_refused_by_name(name, platform):
     arguments = shapes(tokens=(78,))
-    with mock.patch.dict(sys.modules, {f"jaxpack._jax.attention.{name}": None}):
-        assert_falls_back("needs a part of Pallas", platform, arguments)
-        with pytest.raises(ValueError, match="needs a part of Pallas"):
+    with mock.patch.dict(sys.modules, {f"jaxpack._jax.attention.{x}": None for x in CALLS}):
+        assert_falls_back("needs a part of JAX", platform, arguments)
+        with pytest.raises(ValueError, match="needs a part of JAX"):
             lowered(attend(name), platform, arguments)
 
 
+@pytest.mark.filterwarnings("ignore:segment_attention falls back")
+def test_a_change_in_jaxs_interface_to_cudnn_goes_to_the_next_kernel(monkeypatch):
+    monkeypatch.setattr(compat, "cudnn_attention", None)
+    assert kernels_of_both_passes("cuda", shapes(tokens=(75,))) == AFTER_CUDNN
+
+
+@needs_triton
 def test_a_kernel_that_fails_to_lower_falls_back_and_fails_by_name(monkeypatch):
     # Triton has no sort, and says so only once the kernel is lowered.
     monkeypatch.setattr(pallas, "_is_finite", lambda x: jnp.sort(x) > 0)
-    assert_falls_back("failed to lower.*sort", "cuda", shapes(tokens=(79,)))
+    assert_falls_back("failed to lower.*sort", "cuda", shapes(tokens=(79,), dtype=jnp.float32))
     with pytest.raises(NotImplementedError, match="sort"):
         lowered(attend("pallas"), "cuda", shapes(tokens=(79,)))
 
 
-def test_on_cuda_all_rows_share_a_launch_and_nothing_masks_the_inputs():
+@needs_triton
+def test_in_pallas_all_rows_share_a_launch_and_nothing_masks_the_inputs():
     q, k, v, ids = shapes(tokens=(3, 2, 256))
-    text = lowered(with_gradients(None, causal=True), "cuda", (ids, q, k, v, q))
+    text = lowered(with_gradients("pallas", causal=True), "cuda", (ids, q, k, v, q))
     assert kernels_in(text) == ["pallas"] * 3 and "stablehlo.while" not in text
     assert not re.search(r"stablehlo\.(select|is_finite).*x64xbf16", text)
     assert re.search(r"stablehlo\.select.*x64xbf16", lowered(attend("xla"), "cuda", (q, k, v, ids)))
@@ -180,8 +238,8 @@ def test_a_kernel_lowers_with_64_bit_types_on(name, platform):
     q, k, v, ids = shapes()
     with jax.enable_x64(True):
         arguments = (ids.update(dtype=np.dtype("int64")), q, k, v, q)
-        text = lowered(with_gradients(None, window=(3, 4)), platform, arguments)
-    assert kernels_in(text) == [name] * 3
+        text = lowered(with_gradients(name, window=(3, 0)), platform, arguments)
+    assert set(kernels_in(text)) == {name}
 
 
 def sharded(platform, axis_type, tokens, spec):
@@ -193,14 +251,14 @@ def sharded(platform, axis_type, tokens, spec):
 def test_each_shard_of_a_shard_map_gets_the_kernel(name, platform):
     rows = PartitionSpec("rows")
     mesh, (q, k, v, ids) = sharded(platform, AxisType.Auto, (2, 256), rows)
-    run = jax.shard_map(with_gradients(None), mesh=mesh, in_specs=rows, out_specs=rows)
-    assert kernels_in(lowered(run, platform, (ids, q, k, v, q), mesh)) == [name] * 3
+    run = jax.shard_map(with_gradients(name), mesh=mesh, in_specs=rows, out_specs=rows)
+    assert set(kernels_in(lowered(run, platform, (ids, q, k, v, q), mesh))) == {name}
 
 
-@each_kernel
+@each_default
 def test_explicitly_sharded_rows_get_the_kernel(name, platform):
     mesh, arguments = sharded(platform, AxisType.Explicit, (2, 256), PartitionSpec("rows"))
-    assert kernels_in(lowered(attend(), platform, arguments, mesh)) == [name]
+    assert set(kernels_in(lowered(attend(), platform, arguments, mesh))) == {name}
 
 
 @each_kernel
@@ -235,10 +293,11 @@ for platform in ("cpu", "tpu"):
         ("highest", jnp.bfloat16, "default"),
     ],
 )
+@needs_triton
 def test_a_precision_set_inside_the_traced_function_reaches_the_kernel(asked, dtype, expected):
     def run(*arrays):
         with jax.default_matmul_precision(asked):
-            return attend()(*arrays)
+            return attend("pallas")(*arrays)
 
     with mock.patch.object(jnp, "dot", wraps=jnp.dot) as dot:
         lowered(run, "cuda", shapes(tokens=(33,), dtype=dtype))

@@ -1,4 +1,4 @@
-"""The fused kernels give the dense reference's values and gradients, and skip what they should."""
+"""The Pallas kernels give the dense reference's values and gradients, and skip what they should."""
 
 import functools
 from unittest import mock
@@ -15,7 +15,13 @@ from jaxpack._core.sight import Sight
 from jaxpack._jax.attention import choice, masking, pallas, splash
 from jaxpack._jax.attention.inputs import Inputs
 from jaxpack._jax.attention.kernel import Options
-from tests.jaxpack.jax.attention.interpreter import assert_close, inputs, runnable, with_gradients
+from tests.jaxpack.jax.attention.interpreter import (
+    assert_close,
+    inputs,
+    needs_triton,
+    runnable,
+    with_gradients,
+)
 
 # Five tiles of splash's smallest size and part of a sixth, which takes two widths of its table.
 TOKENS = 650
@@ -39,7 +45,7 @@ LAYOUTS = {
 SHORT = runs([1, 0, 2, 3], [40, 5, 100, 5])
 
 
-@pytest.fixture(scope="module", params=list(choice.PLATFORMS))
+@pytest.fixture(scope="module", params=["splash", pytest.param("pallas", marks=needs_triton)])
 def name(request):
     with runnable(request.param), mock.patch.object(splash, "LARGEST_TILE", splash.LANES):
         yield request.param

@@ -1,0 +1,183 @@
+"""cuDNN's flash attention for NVIDIA GPUs, on the segments sorted by length.
+
+cuDNN takes padded rows with their lengths, and skips the padding. So a loop lays the longest
+segments that are left into the rows of one grid, which is about as large as the buffer, until none
+is left. Memory is then the same for any number of segments.
+
+cuDNN's own packed layout would save those copies. But it needs Hopper and a static bound on the
+number of segments, and XLA gives its backward pass a float32 copy of the whole of q for each one.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array
+
+from jaxpack._core import compat
+from jaxpack._core.sizes import round_up
+from jaxpack._jax.arrays import Arrays
+from jaxpack._jax.attention import fused
+from jaxpack._jax.attention.inputs import Inputs
+from jaxpack._jax.attention.kernel import Kernel, Options
+from jaxpack._jax.attention.tiled import TILED
+
+EXTRAS = ()
+NARROWEST = 128
+"""The narrowest row of a grid, which is one of cuDNN's tiles."""
+LARGEST_GRID = 2**16
+"""The most slots in a grid, unless one row needs more. It bounds cuDNN's workspace."""
+
+
+def obstacle(q: Array, v: Array) -> str | None:
+    if q.dtype not in (jnp.bfloat16, jnp.float16):
+        return f"takes bfloat16 or float16, got {q.dtype}"
+    if old := fused.old_gpu():
+        return old
+    if not compat.has_cudnn():
+        return "needs cuDNN, which JAX has not found"
+    # JAX lets 256 through on later cards too, where cuDNN then has no backward pass.
+    is_hopper = {x.compute_capability for x in fused.local_devices("cuda")} == {"9.0"}
+    if (dim := max(q.shape[-1], v.shape[-1])) > (256 if is_hopper else 128):
+        return f"takes a head dim up to 128, or 256 on Hopper, got {dim}"
+    return None
+
+
+def row_widths(tokens: int) -> list[int]:
+    """Each divides the last, which holds `tokens`. They are few, since cuDNN compiles each."""
+    widest = max(NARROWEST, 1 << (tokens - 1).bit_length())
+    widths = (NARROWEST * 4**n for n in range(widest.bit_length()))
+    return [*(width for width in widths if width < widest), widest]
+
+
+class _Segments:
+    """The segments of all rows, the longest first. A slot is an index into the rows end to end."""
+
+    def __init__(self, ids: Array) -> None:
+        rows, tokens = ids.shape
+        ranks = jnp.arange(ids.size, dtype=jnp.int32)
+        ids, slots = lax.sort_key_val(ids, ranks.reshape(ids.shape), is_stable=True)
+        ids, self.slots = ids.ravel(), slots.ravel()
+        is_first = (ids != jnp.roll(ids, 1)) | (ranks % tokens == 0)
+        is_last = jnp.roll(is_first, -1)
+        ends = lax.cummin(jnp.where(is_last, ranks + 1, ids.size), reverse=True)
+        lengths = jnp.where(is_first & (ids != 0), ends - ranks, 0)
+        self.starts = jnp.argsort(lengths, descending=True).astype(jnp.int32)
+        self.lengths = lengths[self.starts]
+        is_adjacent = self.slots == jnp.roll(self.slots, 1) + 1
+        self.have_gaps = ~(is_adjacent | is_first | (ids == 0)).all()
+        self.widths = row_widths(tokens)
+        widest = self.widths[-1]
+        self.grid_size = min(rows * widest, max(widest, LARGEST_GRID))
+
+    def slots_of_grid(self, first: Array, width: Array) -> Array:
+        """The slot that each place of a grid holds, from segment `first` on. Padding has none."""
+        places = jnp.arange(self.grid_size, dtype=jnp.int32)
+        segments, columns = first + places // width, places % width
+        slots = _take(self.slots, _take(self.starts, segments) + columns)
+        return jnp.where(columns < _take(self.lengths, segments), slots, len(self.slots) + places)
+
+    def map(self, function: Callable[..., Arrays], arrays: Arrays, results: Arrays) -> Arrays:
+        """Write `function(lengths, *grids)` over `results`. All arrays start with the slots."""
+        widths = jnp.array(self.widths, jnp.int32)
+
+        def at_width(width: int, first: Array, *grids: Array) -> Arrays:
+            rows = jnp.arange(self.grid_size // width, dtype=jnp.int32)
+            # A spare row attends to one token of zeros, so that no softmax is empty.
+            lengths = jnp.maximum(_take(self.lengths, first + rows), 1)
+            found = function(lengths, *(x.reshape(-1, width, *x.shape[1:]) for x in grids))
+            return tuple(x.reshape(-1, *x.shape[2:]) for x in found)
+
+        branches = [functools.partial(at_width, width) for width in self.widths]
+
+        def step(state: tuple[Array, Arrays]) -> tuple[Array, Arrays]:
+            first, results = state
+            too_narrow = (widths < self.lengths[first]).sum(dtype=jnp.int32)
+            slots = self.slots_of_grid(first, widths[too_narrow])
+            found = lax.switch(too_narrow, branches, first, *(_take(x, slots) for x in arrays))
+            # This drops the padding, which cuDNN may leave unwritten.
+            results = tuple(
+                x.at[slots].set(new, mode="drop", unique_indices=True)
+                for x, new in zip(results, found, strict=True)
+            )
+            return first + self.grid_size // widths[too_narrow], results
+
+        def is_left(state: tuple[Array, Arrays]) -> Array:
+            return _take(self.lengths, state[0]) > 0
+
+        return lax.while_loop(is_left, step, (jnp.int32(0), results))[1]
+
+
+def _take(x: Array, indices: Array) -> Array:
+    return x.at[indices].get(mode="fill", fill_value=0)
+
+
+def _by_slot(inputs: Inputs, *arrays: Array) -> Arrays:
+    """As `(slots, heads, dim)`, with one dim for all that is a multiple of 8."""
+    dim = round_up(max(inputs.q.shape[-1], inputs.v.shape[-1]), 8)
+    flat = (x.reshape(inputs.sight.ids.size, -1, x.shape[-1]) for x in arrays)
+    return tuple(jnp.pad(x, [(0, 0), (0, 0), (0, dim - x.shape[-1])]) for x in flat)
+
+
+def _by_row(x: Array, shape: Sequence[int]) -> Array:
+    return x[..., : shape[-1]].reshape(shape)
+
+
+def _operator(options: Options, inputs: Inputs, lengths: Array, q: Array) -> Callable[..., Arrays]:
+    left, right = inputs.sight.reach
+    window = None if left is None or left + 1 >= q.shape[1] else left + 1
+    return compat.cudnn_attention(lengths, options.scale, right == 0, window)
+
+
+def _forward(segments: _Segments, options: Options, inputs: Inputs) -> Arrays:
+    def attend(lengths: Array, q: Array, k: Array, v: Array) -> Arrays:
+        out, log_totals = _operator(options, inputs, lengths, q)(q, k, v)
+        return out, log_totals.mT
+
+    q, k, v = _by_slot(inputs, *inputs[:3])
+    zeros = jnp.zeros_like(q), jnp.zeros(q.shape[:2], jnp.float32)
+    out, log_totals = segments.map(attend, (q, k, v), zeros)
+    heads = inputs.q.shape[:-1]
+    return _by_row(out, (*heads, inputs.v.shape[-1])), log_totals.reshape(heads)
+
+
+def _backward(
+    segments: _Segments,
+    options: Options,
+    inputs: Inputs,
+    out: Array,
+    log_totals: Array,
+    d_out: Array,
+) -> Arrays:
+    def pull(lengths: Array, *grids: Array) -> Arrays:
+        q, k, v, out, d_out, log_totals = grids
+        operator = _operator(options, inputs, lengths, q)
+        return compat.cudnn_backward(operator, (q, k, v), out, log_totals.mT, d_out)
+
+    arrays = _by_slot(inputs, *inputs[:3], out, d_out)
+    zeros = tuple(map(jnp.zeros_like, arrays[:3]))
+    gradients = segments.map(pull, (*arrays, log_totals.reshape(arrays[0].shape[:2])), zeros)
+    return tuple(_by_row(d, x.shape) for d, x in zip(gradients, inputs[:3], strict=True))
+
+
+def _where_exact(
+    half: Callable[..., Arrays],
+    otherwise: Callable[..., Arrays],
+    options: Options,
+    inputs: Inputs,
+    *saved: Array,
+) -> Arrays:
+    """A window counts slots, so a segment with a gap would get another one in a grid."""
+    segments = _Segments(inputs.sight.ids)
+    on_grids = functools.partial(half, segments, options)
+    if inputs.sight.reach[0] is None:
+        return on_grids(inputs, *saved)
+    in_place = functools.partial(otherwise, options)
+    return lax.cond(segments.have_gaps, in_place, on_grids, inputs, *saved)
+
+
+KERNEL = Kernel(
+    functools.partial(_where_exact, _forward, TILED.forward),
+    functools.partial(_where_exact, _backward, TILED.backward),
+)
