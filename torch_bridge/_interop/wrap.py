@@ -86,14 +86,16 @@ class _Wrapped:
             program, tensors = self._bind(args, kwargs)
             return torch.compiler.disable(program.in_graph)(tensors)
 
-        self._in_graph = in_graph
+        # torch 2.7 would trace a function that is an attribute, though it is allowed in the graph.
+        self._in_graph = functools.partial(in_graph)
+        self._outside_graph = torch.compiler.disable(self._run)
 
     def __call__(self, /, *args: PyTree, **kwargs: PyTree) -> PyTree:
         if not torch.compiler.is_compiling():
-            return self._run(args, kwargs)
+            return self._outside_graph(args, kwargs)
         if any(isinstance(leaf, jax.Array) for leaf in compat.pytree().tree_leaves((args, kwargs))):
             # A graph cannot hold a random key.
-            return torch.compiler.disable(self._run)(args, kwargs)
+            return self._outside_graph(args, kwargs)
         return self._in_graph(args, kwargs)
 
     def _run(self, args: tuple[PyTree, ...], kwargs: dict[str, PyTree]) -> PyTree:

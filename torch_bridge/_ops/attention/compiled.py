@@ -36,7 +36,8 @@ def attend(
     q: Tensor, k: Tensor, v: Tensor, ids: Ids, options: Options, implementation: str | None
 ) -> Tensor:
     seed = draw_seed() if options.dropout else None
-    return _forward(implementation, q, k, v, options.sinks, seed, *ids, *options[:5])[0]
+    numbers = options.left, options.right, options.scale, options.dropout, options.soft_cap
+    return _forward(implementation, q, k, v, options.sinks, seed, *ids, *numbers)[0]
 
 
 def _read(sinks: Tensor | None, seed: Tensor | None, *rest: Any) -> tuple[Segments, Options]:

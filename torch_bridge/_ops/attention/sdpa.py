@@ -65,7 +65,8 @@ def _attend(call: Call, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     attend = functools.partial(
         scaled_dot_product_attention, dropout_p=call.dropout, scale=call.scale
     )
-    if q.shape[1] != k.shape[1] and q.is_cpu:
+    # With shared heads torch may form all the scores. Beside a long segment, a copy costs little.
+    if q.shape[1] != k.shape[1] and q.is_cpu and call.segments.longest <= MAX_UNFUSED_LENGTH:
         attend = functools.partial(attend, enable_gqa=True)
     else:
         k, v = repeat_heads(k, q.shape[1]), repeat_heads(v, q.shape[1])

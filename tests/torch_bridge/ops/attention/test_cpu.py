@@ -272,6 +272,7 @@ def test_ids_that_are_refilled_behind_torchs_back_are_read_again():
     assert_matches_dense(with_gradients(segment_attention, tensors, ids), tensors, cases.GAPS)
 
 
+@whole_graphs
 @pytest.mark.parametrize("reach", ["causal", "window"])
 def test_new_batches_compile_nothing(reach):
     torch.compiler.reset()
