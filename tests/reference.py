@@ -181,7 +181,7 @@ def _seen(segment_ids, causal=False, window=None, key_segment_ids=None, block_id
         keys = np.flatnonzero(key_ids[row] == segment)
         for query in queries:
             near = keys <= query + (0 if causal else right)
-            if blocks[row][query]:
+            if blocks[row][query] > 0:
                 near |= blocks[row][keys] == blocks[row][query]
             yield row, query, keys[near & (query - left <= keys)]
 

@@ -14,13 +14,18 @@ _INSTEAD = (
     "For cross-attention, give the mask key_segment_ids: those of the keys' buffer, or the "
     "segment_ids again if both are packed alike."
 )
+_CANNOT_COMPARE = (
+    "a layer under a SegmentMask has two arrays for its queries and keys, which a program that is "
+    "exported or runs on several devices cannot compare. If they are the same, pass only the "
+    f"first. {_INSTEAD}"
+)
 
 
 def check_is_self_attention() -> None:
     """Raise unless the calling layer made its queries and its keys from equal arrays."""
     inputs = compat.inputs_of_calling_layer()
     if inputs is not None and inputs[0] is not inputs[1]:
-        verify(_faults, jnp.array_equal(*inputs, equal_nan=True))
+        verify(_faults, jnp.array_equal(*inputs, equal_nan=True), refusal=_CANNOT_COMPARE)
 
 
 def _faults(are_equal: AnyArray) -> Faults:

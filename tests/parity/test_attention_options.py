@@ -60,6 +60,21 @@ def test_the_dense_mask(backend, rule):
 
 
 @every_backend
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [
+        ({}, [3, 3, 0, 0]),
+        ({"key_segment_ids": ints([1, -1, -1, 1])}, [6, 6, 0, 0]),
+        ({"causal": True, "block_ids": ints([-1, -1, -1, -1])}, [2, 3, 0, 0]),
+    ],
+)
+def test_an_id_below_zero_marks_filler_or_no_block(backend, options, expected):
+    v = floats([2, 4, 6, 10]).reshape(4, 1, 1)
+    out = backend.call("segment_attention", 0 * v, 0 * v, v, ints([1, 1, -1, -1]), **options)
+    np.testing.assert_allclose(out.ravel(), expected, rtol=1e-6)
+
+
+@every_backend
 def test_blocks_in_a_window_give_the_mask_of_gemma_3(backend):
     torch = pytest.importorskip("torch")
     gemma = pytest.importorskip("transformers.models.gemma3.modeling_gemma3")

@@ -172,7 +172,7 @@ def test_keys_are_compared_under_vmap_remat_and_grad():
 
 
 def test_an_exported_layer_cannot_compare_two_arrays_and_refuses_them():
-    with pytest.raises(ValueError, match="exported"):
+    with pytest.raises(ValueError, match="pass only the first"):
         jax.export.export(jax.jit(lambda q, k: in_nnx(q, k, SegmentMask(IDS))))(X, X)
     exported = jax.export.export(jax.jit(lambda x: in_nnx(x, x, SegmentMask(IDS))))(X)
     np.testing.assert_allclose(exported.call(X), in_nnx(X, None, SegmentMask(IDS)), atol=1e-6)

@@ -7,10 +7,9 @@ from unittest import mock
 import jax
 import numpy as np
 import pytest
-from jax.experimental import pallas as pl
 
 import jaxpack
-from jaxpack._jax.attention import choice, fused
+from jaxpack._jax.attention import choice, fused, pallas, splash
 
 HAS_TRITON = importlib.util.find_spec("jax.experimental.pallas.triton") is not None
 needs_triton = pytest.mark.skipif(not HAS_TRITON, reason="this JAX has no Triton backend")
@@ -21,6 +20,8 @@ def runnable(name):
     if fused.local_devices(choice.PLATFORMS[name]):
         yield
         return
+    # From JAX 0.12.2 on, splash finds Pallas under another name.
+    pl = {"splash": splash.splash, "pallas": pallas}[name].pl
     compiled = pl.pallas_call
 
     def interpreted(*args, **kwargs):
