@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Iterable, Iterator
+from typing import NamedTuple
 
 import numpy as np
 
@@ -10,6 +11,7 @@ from jaxpack.data import PackedBatches, pack_stream
 
 CAPACITY = 4096
 Rows = list[np.ndarray]
+BUCKETED = ("images", "targets")
 
 
 def quality(device: str) -> Iterator[Figure]:
@@ -26,11 +28,11 @@ def planning(device: str) -> Iterator[Figure]:
 
     timed = race(
         "the first batch of 1,000,000 examples",
-        {"version 2": functools.partial(first_batch, 2)},
+        {"version 3": functools.partial(first_batch, 3)},
         limits={"version 1": functools.partial(first_batch, 1)},
         min_rounds=3,
     )
-    yield timed.cost("version 2", "version 1")
+    yield timed.cost("version 3", "version 1")
 
 
 def log_normal(count: int) -> np.ndarray:
@@ -82,6 +84,32 @@ def steps_without_images(order) -> float:
     return np.mean([not batch["num_pixels"].any() for batch in batches])
 
 
+class Bucketed(NamedTuple):
+    fill: float
+    variance_within: float
+
+
+def with_buckets(order, argument: str) -> Bucketed:
+    """The fill of a field whose buckets double, on 4,000 examples in steps of eight rows.
+
+    Half of the examples have one to three images of 64 tokens. A target's median length is 60.
+    """
+    rng = np.random.default_rng(0)
+    lengths = log_normal(4000)
+    if argument == "images":
+        counts = rng.integers(1, 4, 4000) * (rng.random(4000) < 0.5)
+        lengths = np.minimum(lengths + 64 * counts, CAPACITY)
+        buckets = [1, 2, 4, 8, 16, 32]
+    else:
+        counts = np.random.default_rng(1).lognormal(np.log(60), 0.8, 4000).astype(int).clip(1, 1024)
+        buckets = [256, 512, 1024, 2048]
+    examples = [x | {"x": np.ones(n)} for x, n in zip(examples_of(lengths), counts, strict=True)]
+    batches = list(order(examples, 0, rows=8, **{argument: {"x": buckets}}))
+    rows = [row for row in rows_of(batches) if len(row)]
+    slots = sum(batch["x"].size for batch in batches)
+    return Bucketed(counts.sum() / slots, variance_within(rows, lengths))
+
+
 def _dataset(version: int, examples: list, epoch: int, **options) -> Iterable[dict]:
     return PackedBatches(examples, buckets=CAPACITY, epoch=epoch, order_version=version, **options)
 
@@ -103,14 +131,16 @@ ORDERS = {
     "a plain shuffle": _shuffle,
     "PackedBatches, version 1": functools.partial(_dataset, 1),
     "PackedBatches, version 2": functools.partial(_dataset, 2),
+    "PackedBatches, version 3": functools.partial(_dataset, 3),
     "pack_stream, version 1": functools.partial(_stream, 1),
     "pack_stream, version 2": functools.partial(_stream, 2),
+    "pack_stream, version 3": functools.partial(_stream, 3),
 }
 
 
 def _quality(name: str, order) -> Iterator[Figure]:
     def percent(measure: str, share: float, **goal: float) -> Figure:
-        return Figure(name, measure, 100 * share, "%", **(goal if name.endswith("2") else {}))
+        return Figure(name, measure, 100 * share, "%", **(goal if name.endswith("3") else {}))
 
     lengths = log_normal(20_000)
     examples = examples_of(lengths)
@@ -123,6 +153,8 @@ def _quality(name: str, order) -> Iterator[Figure]:
     few, later = (with_company(rows_of(order(examples[:500], epoch))) for epoch in (0, 1))
     yield percent("the same for 500 examples", recurring(few, later), at_most=1)
     yield percent("steps without images", steps_without_images(order))
+    for argument in BUCKETED:
+        yield percent(f"fill of {argument}", with_buckets(order, argument).fill)
     yield Figure(name, "most examples in a row", max(map(len, rows)), "")
     yield Figure(name, "weight of a long example", weight_of_long(rows, lengths))
 

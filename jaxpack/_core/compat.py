@@ -1,4 +1,4 @@
-"""The private and experimental interfaces of JAX and Flax. Each is looked up when it is needed."""
+"""The private and experimental interfaces of other libraries, each looked up when it is needed."""
 
 import contextlib
 import functools
@@ -138,3 +138,13 @@ def inputs_of_calling_layer() -> tuple[jax.Array, jax.Array] | None:
             names = frame.f_locals
             return (names["inputs_q"], names["inputs_k"]) if "inputs_k" in names else None
     return None
+
+
+def is_in_grain_loader(frame: Any) -> bool:
+    """Whether this is the code of `grain.DataLoader`, which stores and compares a source's repr."""
+    return frame.f_globals.get("__name__") == "grain._src.python.data_loader"
+
+
+def is_split_by_node(dataset: object) -> bool:
+    """Whether `split_dataset_by_node` has left a Hugging Face stream with one rank's share."""
+    return getattr(getattr(dataset, "_distributed", None), "world_size", 1) > 1

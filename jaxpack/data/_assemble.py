@@ -6,8 +6,8 @@ import numpy as np
 
 from jaxpack._core.columns.entries import MASK
 from jaxpack._core.sizes import round_up
-from jaxpack.data._dtypes import Dtypes
-from jaxpack.data._examples import refuse_padded
+from jaxpack.data._dtypes import Dtypes, as_numbers
+from jaxpack.data._examples import refuse_mixed, refuse_padded
 from jaxpack.data._fields import Places, Segment, is_scalar, per_example, per_token, spread, write
 from jaxpack.data._images import image_fields, image_keys
 from jaxpack.data._options import Options
@@ -44,6 +44,8 @@ def assemble(
         ):
             values = [segment.record[name] for segment in segments or [model]]
             arrays, shape = per_example(values, dtypes.has_objects(name)), (len(rows), max_segments)
+            if arrays[0].dtype == object and name not in options.per_example:
+                _refuse_numbers_among_objects(name, segments)
             batch[name] = write(name, arrays, segments, slots, shape, options, dtypes)
         else:
             arrays = [per_token(name, segment) for segment in segments]
@@ -101,6 +103,13 @@ def _field_names(
         if unknown := [name for name in named if name not in keys and name not in images]:
             raise ValueError(f"{argument} names {unknown}, but the fields are {list(keys)}.")
     return [name for name in keys if name not in images]
+
+
+def _refuse_numbers_among_objects(name: str, segments: list[Segment]) -> None:
+    """With `lengths=`, no example was seen before its batch."""
+    objects = [s for s in segments if as_numbers(s.record[name]) is None]
+    if 0 < len(objects) < len(segments):
+        refuse_mixed(name, objects[0].example, objects[0].record[name])
 
 
 def _refuse_padding(batch: Batch) -> None:

@@ -5,8 +5,7 @@ import functools
 import hashlib
 import logging
 import operator
-import os
-import threading
+import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, overload
 
@@ -14,22 +13,23 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from jaxpack._core.buckets import Buckets
+from jaxpack._core.compat import is_in_grain_loader
 from jaxpack._core.fills import Fill
-from jaxpack._core.sizes import static_int
+from jaxpack._core.sizes import refuse_past_int32, static_int
 from jaxpack.data._assemble import Batch, assemble
-from jaxpack.data._epochs import Epoch, plan_epoch, plan_rows
 from jaxpack.data._examples import Examples, Source, sizes_of
 from jaxpack.data._fields import Segment
 from jaxpack.data._lengths import ranges
-from jaxpack.data._options import DEFAULT_ORDER, Capacities, Options, Overlong
+from jaxpack.data._loaders import FromTheStart, OnAnyRanks, by_step_rows, refuse_bare_index
+from jaxpack.data._options import Capacities, Options, Overlong
+from jaxpack.data._schedule import Schedule
 from jaxpack.data._selection import Fields
-from jaxpack.data._tables import without_labels
+from jaxpack.data._state import State, new_state, options_for, settings_of
+from jaxpack.data._tables import by_position, refuse_other_index, refuse_shuffled_index
 from jaxpack.data._units import Counts, count_steps, cut_units
 
 _log = logging.getLogger("jaxpack.data")
 _FEW_SEGMENTS = 64
-# One thread plans an epoch while the others wait. By process id, since a fork may copy a held lock.
-_PLANNING: dict[int, threading.Lock] = {}
 
 
 class PackedBatches(Sequence[Batch]):
@@ -38,7 +38,7 @@ class PackedBatches(Sequence[Batch]):
     A batch is a dict of NumPy arrays. `segment_ids`, `positions` and every per-token field are
     `(capacity, ...)`. `example_ids` and every per-example field are `(max_segments, ...)`, where
     entry `i` belongs to segment `i + 1` and an unused one has the id -1. Every example appears once
-    in an epoch. To resume, index or slice: `batches[step:]` reads nothing before `step`.
+    in an epoch. To resume, on any number of ranks, use `state_at` and `resume`.
 
     >>> batches = PackedBatches([[1, 2, 3], [4, 5], [6]], buckets=[8], shuffle=False)
     >>> batches[0]["input_ids"]
@@ -62,7 +62,7 @@ class PackedBatches(Sequence[Batch]):
         num_epochs: How many epochs follow one another. All have the same number of steps.
         lengths: The tokens in each example, so that none is read before its batch. With `images`
             or `targets`, a dict from `tokens` and each of those fields to its `len()` in each one.
-        groups: A key for each example, in a list or in a dict by index, or the field that holds it.
+        groups: A key for each example, in a list or a dict by position, or the field that holds it.
             Examples with the same key become adjacent segments of one row, in their own order.
         align: Each segment starts at a multiple of this.
         max_segments: The most segments in a row. By default, as many as the plan can need.
@@ -77,19 +77,20 @@ class PackedBatches(Sequence[Batch]):
             `<field>_positions`. Without `lengths`, one example with two sizes is enough to say so.
         targets: For each token sequence of another length, such as an encoder-decoder's labels, its
             own capacity or buckets. A batch also has `<field>_segment_ids` and `<field>_positions`.
-        fill: A scalar, or a dict by field in which omitted fields get 0. By default, `labels`
-            get -100 and the rest 0.
+        fill: A number, or a dict by field in which omitted fields get 0. `labels` and
+            `shift_labels` get -100, unless a dict names them.
         fields: The names of the fields to keep, or a `Fields`, which can also spread a value over
             its example's tokens. By default, all are kept.
         shuffle: With False, the examples come in their own order, whatever the seed, the epoch and
             `order_version`. That suits evaluation, and leaves more filler.
         order_version: The algorithm that maps an index to examples. A version gives the same
-            batches in every release and on every platform. Pass 2, whose rows are as mixed as a
-            shuffle. 1 puts like lengths together, and a run that gets it by default is told once.
+            batches in every release and on every platform. The default is 3, whose rows are as
+            mixed as a shuffle. An index alone does not say which order it counts in, so name the
+            version to read out of turn, or to resume from an index or a loader's position.
 
     Raises:
-        ValueError: if an example fits no bucket and `overlong` is `"error"`, or the examples'
-            fields do not match.
+        ValueError: if an example fits no bucket and `overlong` is `"error"`, the examples'
+            fields do not match, or a step is read out of turn with no `order_version`.
         TypeError: if an example holds text or anything else that is not numbers.
     """
 
@@ -121,7 +122,7 @@ class PackedBatches(Sequence[Batch]):
         fill: Fill | None = None,
         fields: Fields | Iterable[str] | None = None,
         shuffle: bool = True,
-        order_version: int = DEFAULT_ORDER,
+        order_version: int | None = None,
     ) -> None:
         if isinstance(examples, Mapping | str) or not hasattr(examples, "__len__"):
             raise TypeError(
@@ -130,44 +131,116 @@ class PackedBatches(Sequence[Batch]):
             )
         epoch = static_int("epoch", epoch)
         num_epochs = static_int("num_epochs", num_epochs, minimum=1)
-        examples, lengths, groups = without_labels(examples, lengths=lengths, groups=groups)
         self._options = options = Options(
             *(buckets, rows, rank, num_ranks, seed, align, max_segments),
             *(overlong, tokens, per_example, images, fill, ragged, targets),
             *(fields, groups if isinstance(groups, str) else None, shuffle, order_version),
         )
-        self._source = source = Source(examples, options)
+        refuse_other_index(examples, "groups", groups)
+        for column in lengths.values() if isinstance(lengths, Mapping) else [lengths]:
+            refuse_other_index(examples, "lengths", column)
+        if shuffle:
+            refuse_shuffled_index(examples, options.order_version)
+        self._source = source = Source(by_position(examples), options)
         self._sizes = source.measure(lengths)
         numbers = None if groups is None else source.group_numbers(groups)
         self._digest = _digest(self._sizes, *([] if numbers is None else [numbers]))
         self._cuts = Counts()
         self._units = cut_units(self._sizes, numbers, options, self._cuts, source.read)
-        self._plan = plan_rows(self._units, options)
-        self.max_segments = options.max_segments or self._default_max_segments()
-        self._first_epoch = epoch
-        self._epoch_steps = (len(self._plan.rows.offsets) - 1) // options.step_rows
-        self._steps = range(epoch * self._epoch_steps, (epoch + num_epochs) * self._epoch_steps)
-        self._epochs: dict[int, Epoch] = {}
+        self._schedule = Schedule(self._units, options)
+        self.max_segments = self._schedule.max_segments
+        if not options.max_segments:
+            self._warn_of_empty_examples()
+        self._epochs = range(epoch, epoch + num_epochs)
+        epoch_steps = self._schedule.epoch_steps
+        self._steps = range(epoch * epoch_steps, (epoch + num_epochs) * epoch_steps)
+        self._is_slice = False
+        self._guard = FromTheStart() if shuffle and not options.names_order else None
 
-    def _default_max_segments(self) -> int:
-        segments = np.diff(self._units.offsets)
-        needed = self._plan.most_segments(segments)
-        useful = self._plan.most_segments(segments * (self._units.slots > 0))
-        if needed > max(2 * useful, _FEW_SEGMENTS):
+    def _warn_of_empty_examples(self) -> None:
+        segments = np.diff(self._units.offsets) * (self._units.slots > 0)
+        useful = self._schedule.plan.most_segments(segments)
+        if self.max_segments > max(2 * useful, _FEW_SEGMENTS):
             _log.warning(
                 "The %d empty examples can share a row, which raises max_segments from %d to %d. "
                 "Filter them out, or pass max_segments.",
-                *(np.count_nonzero(self._sizes[0] == 0), useful, needed),
+                *(np.count_nonzero(self._sizes[0] == 0), useful, self.max_segments),
             )
-        return needed
 
     @functools.cached_property
     def counts(self) -> Counts:
         """What becomes of the examples in the first epoch."""
         counts, units, options = copy.deepcopy(self._cuts), self._units, self._options
         used = np.append(units.lengths.sum(), units.needs[: len(options.images)].sum(1))
-        count_steps(counts, self._epoch(self._first_epoch).capacities, used, options)
+        count_steps(counts, self._schedule.epoch(self._epochs.start).capacities, used, options)
         return counts
+
+    def state_at(self, index: int) -> State:
+        """A small JSON state, the same on every rank, from which `resume` goes on at `self[index]`.
+
+        >>> examples = [[1, 1], [2, 2], [3, 3]]
+        >>> state = PackedBatches(examples, buckets=2, shuffle=False).state_at(1)
+        >>> PackedBatches(examples, buckets=2, shuffle=False, rows=2).resume(state)[0]["input_ids"]
+        array([[2, 2],
+               [3, 3]])
+
+        Args:
+            index: How many of these batches have been used. What `resume` returns counts from 0.
+
+        Raises:
+            ValueError: if there are fewer batches than `index`, or this is a slice with a stride.
+        """
+        if (index := static_int("index", index)) > len(self):
+            raise ValueError(
+                f"index is {index}, but there are {len(self)} batches. After resume, count only "
+                "the batches that have been used since."
+            )
+        if self._steps.step != 1:
+            raise ValueError("a slice with a stride has no state, since it leaves steps out.")
+        epoch, read = self._schedule.position(self._steps.start + index)
+        epoch = max(epoch, self._epochs.start)
+        return new_state("PackedBatches", self._options, self._settings(), epoch=epoch, read=read)
+
+    def resume(self, state: State) -> "PackedBatches":
+        """The batches that follow a state from `state_at`, up to the end of the last epoch.
+
+        `rows` and `num_ranks` may differ from those of the run that saved it: no example is missed
+        or repeated. If their product is the same, so are the steps. The order is the state's.
+
+        Raises:
+            ValueError: if the state is from other examples or arguments, or from another epoch than
+                these batches have, or if this is a slice.
+        """
+        if self._is_slice:
+            raise ValueError("a slice cannot resume. Resume the whole run, and slice the result.")
+        keys = "epoch", "read"
+        options = options_for(state, "PackedBatches", self._options, self._settings(), keys)
+        epoch = static_int("the state's epoch", state["epoch"])
+        read = [
+            [static_int("the state's rows", rows, minimum=1), static_int("the state's step", steps)]
+            for rows, steps in state["read"]
+        ]
+        refuse_past_int32("the state's rows", max((rows for rows, _ in read), default=0))
+        if epoch not in self._epochs and (epoch != self._epochs.stop or read):
+            raise ValueError(
+                f"the state is in epoch {epoch}, but these batches have epochs "
+                f"{self._epochs.start} to {self._epochs[-1]}. Change epoch or num_epochs."
+            )
+        schedule = self._schedule
+        if options.order_version != self._options.order_version:
+            schedule = Schedule(self._units, options)
+        rest = copy.copy(self)
+        rest._options = options
+        rest._guard = None
+        rest._schedule, start = schedule.resumed(epoch, read)
+        rest._steps = range(start, self._epochs.stop * schedule.epoch_steps)
+        rest.max_segments = rest._schedule.max_segments
+        vars(rest).pop("counts", None)
+        return rest
+
+    def _settings(self) -> State:
+        examples = {"examples": self._sizes.shape[1], "digest of lengths and groups": self._digest}
+        return examples | settings_of(self._options)
 
     def __len__(self) -> int:
         return len(self._steps)
@@ -182,45 +255,47 @@ class PackedBatches(Sequence[Batch]):
     def __getitem__(self, index: slice) -> "PackedBatches": ...
     def __getitem__(self, index: int | slice) -> "Batch | PackedBatches":
         if isinstance(index, slice):
-            view = copy.copy(self)
-            view._steps, view._epochs = self._steps[index], self._epochs
-            return view
-        if not -len(self) <= operator.index(index) < len(self):
+            return self._sliced(index)
+        if not -len(self) <= (index := operator.index(index)) < len(self):
             raise IndexError(f"there are {len(self)} batches, so index {index} is out of range.")
+        if self._guard and index >= 0:
+            self._guard.admit(index)
         return self._batch(self._steps[index])
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {**self.__dict__, "_epochs": {}}
+    def _sliced(self, part: slice) -> "PackedBatches":
+        view = copy.copy(self)
+        view._steps = self._steps[part]
+        view._is_slice = True
+        if self._guard:
+            if part.start is not None and part.start > 0:
+                refuse_bare_index(part.start)
+            view._guard = FromTheStart()
+        return view
 
     def __repr__(self) -> str:
-        """All that decides the order, and no more. Grain's checkpoints store and compare this."""
+        """All that decides the order. It is a stored format, since Grain's checkpoints hold it."""
         o = self._options
         several = {name: x for name, x in o.image_buckets.items() if len(x.sizes) > 1}
         order = f"order_version={o.order_version}" if o.shuffle else "shuffle=False"
         seed = f"seed={o.seed}, " if o.shuffle else ""
-        return (
+        begun = f", begun={self._schedule.begun}" if self._schedule.begun else ""
+        description = (
             f"PackedBatches({order}, examples={self._sizes.shape[1]}, "
             f"digest={self._digest!r}, buckets={list(o.buckets.sizes)}, rows={o.rows}, "
             f"rank={o.rank}, num_ranks={o.num_ranks}, {seed}align={o.align}, "
             f"max_segments={o.max_segments}, images={o.images | several}, overlong={o.overlong!r}, "
-            f"steps={self._steps})"
+            f"steps={self._steps}{begun})"
         )
-
-    def _epoch(self, epoch: int) -> Epoch:
-        if found := self._epochs.get(epoch):
-            return found
-        with _PLANNING.setdefault(os.getpid(), threading.Lock()):
-            if found := self._epochs.get(epoch):
-                return found
-            found = plan_epoch(self._plan, self._units, self.max_segments, self._options, epoch)
-            # Readers straddle two epochs, and may be threads: the dict is replaced, never changed.
-            near = {e: known for e, known in self._epochs.items() if abs(e - epoch) == 1}
-            self._epochs = {**near, epoch: found}
-            return found
+        if o.shuffle and o.order_version > 2:
+            description = by_step_rows(description)
+        if is_in_grain_loader(sys._getframe(1)):
+            # That loader refuses the checkpoint of another order, so its indices need no guard.
+            self._guard = None
+            return OnAnyRanks(description)
+        return description
 
     def _batch(self, step: int) -> Batch:
-        epoch, step = divmod(step, self._epoch_steps)
-        (members, offsets), steps, buckets = self._epoch(epoch)
+        ((members, offsets), steps, buckets), step = self._schedule.locate(step)
         edges, rows = self._units.offsets, []
         for row in steps[step, self._options.own_rows].tolist():
             units = members[offsets[row] : offsets[row + 1]]

@@ -32,15 +32,18 @@ class Dtypes:
 
     def see(self, name: str, value: object) -> None:
         before = self._seen.get(name, frozenset())
-        if (dtype := _dtype_of(value)) is None or dtype in before:
-            return
-        self._seen[name] = before | {dtype}
-        if _is_mixed(self._seen[name]) and not _is_mixed(before):
-            _log.warning(
-                "The field %r holds numbers in some examples, and None or other objects in others. "
-                "So it is an array of objects, which jit refuses. Replace those values.",
-                name,
-            )
+        if (dtype := _dtype_of(value)) is not None and dtype not in before:
+            self._seen[name] = before | {dtype}
+
+    def is_mixed(self, name: str) -> bool:
+        """Whether the field has held both numbers and other objects."""
+        return self.has_objects(name) and len(self._seen[name]) > 1
+
+    def get_state(self) -> dict[str, list[str]]:
+        return {name: sorted(x.name for x in seen) for name, seen in self._seen.items()}
+
+    def set_state(self, state: dict[str, list[str]]) -> None:
+        self._seen = {name: frozenset(map(np.dtype, seen)) for name, seen in state.items()}
 
     def has_objects(self, name: str) -> bool:
         return _OBJECT in self._seen.get(name, ())
@@ -77,10 +80,6 @@ def _are_small_ints(values: list) -> bool:
         return type(values[0]) is int and type(total := sum(values)) is int and abs(total) < 2**62
     except TypeError:
         return False
-
-
-def _is_mixed(dtypes: frozenset[np.dtype]) -> bool:
-    return _OBJECT in dtypes and len(dtypes) > 1
 
 
 def _common(dtypes: frozenset[np.dtype]) -> np.dtype:

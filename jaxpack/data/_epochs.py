@@ -6,7 +6,7 @@ import numpy as np
 
 from jaxpack.data._histogram import Bins, pack_kinds, sort_into_kinds
 from jaxpack.data._in_order import next_fit, whole_steps_in_order
-from jaxpack.data._mix import mix, room_in, with_room
+from jaxpack.data._mix import mix, with_room
 from jaxpack.data._options import Options
 from jaxpack.data._steps import buckets_of, permutation, steps_of, whole_steps
 from jaxpack.data._units import Units
@@ -44,22 +44,37 @@ def plan_rows(units: Units, options: Options) -> Plan:
     count = len(kinds.repeats)
     rows = pack_kinds(kinds, places, options.capacity, options.limits)
     rows = whole_steps(rows, units.slots[in_place], options.step_rows)
-    if options.order_version == 2:
+    if options.order_version > 1:
         rows = with_room(rows, units.sizes[:, in_place], options)
     numbers = np.arange(count, dtype=np.min_scalar_type(count))
     return Plan(rows, in_place, numbers.repeat(kinds.repeats))
 
 
 def plan_epoch(plan: Plan, units: Units, max_segments: int, options: Options, epoch: int) -> Epoch:
-    """Deal equal units to their places anew. Version 2 then mixes the rows."""
+    """Deal equal units to their places anew. Later versions than 1 then mix the rows."""
     rows, sizes = plan.rows, units.sizes[: 1 + len(options.images)]
     if options.shuffle:
         places = permutation(len(plan.units), "units", options.seed, epoch)
         in_place = plan.units[places[np.argsort(plan.kinds[places], kind="stable")]]
         rows = Bins(in_place[rows.items], rows.offsets)
-    if options.shuffle and options.order_version == 2:
-        room = room_in(rows, units.slots, (*options.images.values(), max_segments), options)
-        rows = mix(rows, np.vstack([sizes, np.diff(units.offsets)]), room, options.seed, epoch)
+    if options.shuffle and options.order_version > 1:
+        limits = (*options.images.values(), max_segments)
+        rows = mix(rows, np.vstack([sizes, np.diff(units.offsets)]), limits, options, epoch)
+    return _in_steps(rows, sizes, options, epoch)
+
+
+def plan_rest(begun: Epoch, done: int, units: Units, options: Options, epoch: int) -> Epoch:
+    """The rows that follow the first `done` steps, in steps of another number of rows."""
+    left = begun.steps[done:].ravel()
+    rows = begun.rows.chosen(left[np.diff(begun.rows.offsets)[left] > 0])
+    if options.shuffle:
+        rows = whole_steps(rows, units.slots, options.step_rows)
+    else:
+        rows = whole_steps_in_order(rows, options.step_rows)
+    return _in_steps(rows, units.sizes[: 1 + len(options.images)], options, epoch)
+
+
+def _in_steps(rows: Bins, sizes: np.ndarray, options: Options, epoch: int) -> Epoch:
     buckets = buckets_of(rows, sizes, options)
     steps = steps_of(buckets, options, epoch)
     return Epoch(rows, steps, buckets[steps].max(1))

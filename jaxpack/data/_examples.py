@@ -93,8 +93,9 @@ class Source:
         for column in columns:
             self._refuse_other_count("lengths", column)
         self._lengths = columns[0]
-        for record in self.read(_tables.telling_examples(examples)):
-            see(record, self.dtypes, options)
+        telling = _tables.telling_examples(examples)
+        for at, record in zip(telling, self.read(telling), strict=True):
+            see(record, at, self.dtypes, options)
         return np.stack(columns)
 
     def _read_sizes(self) -> np.ndarray:
@@ -104,7 +105,7 @@ class Source:
                 # Earlier examples were counted in images, and not in patches.
                 return self._read_sizes()
             sizes.extend(sizes_of(record, at, options))
-            see(record, self.dtypes, options)
+            see(record, at, self.dtypes, options)
         return np.array(sizes, np.int64).reshape(-1, 1 + len(options.images)).T
 
     def group_numbers(self, groups: Any) -> np.ndarray:
@@ -116,7 +117,11 @@ class Source:
         elif isinstance(groups, str):
             keys = (field_of(record, groups, at) for at, record in enumerate(self))
         elif isinstance(groups, Mapping):
-            keys = _tables.by_label("groups", groups, range(len(examples)))
+            if missing := [at for at in range(len(examples)) if at not in groups]:
+                raise ValueError(
+                    f"groups has no entry for example {missing[0]}. Give one for each."
+                )
+            keys = [groups[at] for at in range(len(examples))]
         elif isinstance(groups, set | frozenset) or not isinstance(groups, Iterable):
             raise TypeError(
                 f"groups must be a field's name or a key for each example, got {groups!r:.60}."
@@ -182,10 +187,20 @@ def snapshot(record: Record, options: Options) -> Record:
     return {name: copied(name, value) for name, value in record.items()}
 
 
-def see(record: Record, dtypes: Dtypes, options: Options) -> None:
+def see(record: Record, example: int, dtypes: Dtypes, options: Options) -> None:
     for name, value in record.items():
         if name not in options.images or name in options.targets:
             dtypes.see(name, value)
+            if dtypes.is_mixed(name) and name not in options.per_example:
+                refuse_mixed(name, example, value)
+
+
+def refuse_mixed(name: str, example: int, value: object) -> NoReturn:
+    raise TypeError(
+        f"{name!r} of example {example} is {value!r:.60}, so the field holds numbers in some "
+        "examples, and None or other objects in others. Replace those values, list the other "
+        "fields in fields=, or name this one in per_example= to get objects."
+    )
 
 
 def _is_plain(tokens: object) -> bool:

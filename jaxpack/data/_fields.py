@@ -1,18 +1,17 @@
 """One field of a batch: each example's value as an array, written into filler."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from jaxpack._core.fills import IGNORED_LABEL, Fill, fill_for
+from jaxpack._core.fills import Fill, fill_for, fill_of
 from jaxpack.data._dtypes import Dtypes, as_numbers, is_unchanged_in
 from jaxpack.data._examples import Record
 from jaxpack.data._options import Options
 
 # Where each value goes: its row, and an index or a slice within that row.
 Places = Sequence[tuple[int, int | slice]]
-_DEFAULT_FILL = {"labels": IGNORED_LABEL}
 
 
 class Segment(NamedTuple):
@@ -109,6 +108,4 @@ def write(
 def _filler(name: str, dtype: np.dtype, fill: Fill | None) -> np.ndarray | None:
     if dtype.kind == "O":
         return None
-    fill = _DEFAULT_FILL if fill is None else fill
-    value = fill.get(name, 0) if isinstance(fill, Mapping) else fill
-    return fill_for(f"fill for {name!r}", value, dtype)
+    return fill_for(f"fill for {name!r}", fill_of([name], fill), dtype)

@@ -36,6 +36,11 @@ class Bins(NamedTuple):
         """For each bin, the sum of `values` over its items."""
         return np.diff(int64_offsets(values[self.items])[self.offsets])
 
+    def chosen(self, numbers: np.ndarray) -> "Bins":
+        """These bins, in this order."""
+        held = np.diff(self.offsets)[numbers]
+        return Bins(self.items[ranges(self.offsets[numbers], held)], int64_offsets(held))
+
 
 def pack_kinds(kinds: Kinds, items: np.ndarray, capacity: int, limits: tuple[int, ...]) -> Bins:
     """Pack `items`, which are listed kind after kind. Each must fit an empty bin.

@@ -27,7 +27,7 @@ def image_fields(
     dtypes: Dtypes,
 ) -> dict[str, np.ndarray]:
     shape = len(rows), capacity
-    read = _ragged if name in options.ragged else _target if name in options.targets else _regular
+    read = _reader_for(name, options)
     owners, image_ids, positions = (np.zeros(shape, np.int32) for _ in range(3))
     used = np.zeros(len(rows), np.int32)
     arrays, holders, places = [], [], []
@@ -47,16 +47,40 @@ def image_fields(
             image_ids[at, : used[at]] = np.arange(1, len(counts) + 1).repeat(counts)
             positions[at, : used[at]] = ranges(np.zeros_like(counts), counts)
     if not holders:
-        model = specimen(name)
-        if name not in options.targets and not _shows_shape(model.record.get(name)):
+        if (entries := _entries_of(name, specimen(name), options)) is None:
             raise ValueError(
                 f"images names {name!r}, but no example so far has any, so their shape is unknown. "
                 "Check the name, or give examples with none an array of shape (0, ...)."
             )
-        arrays = [read(name, model)[0]]
+        arrays = [entries]
     packed = write(name, arrays, holders, places, shape, options, dtypes)
     described = zip(image_keys(name, options), (used, owners, positions, image_ids), strict=False)
     return {name: packed, **dict(described)}
+
+
+def describe_entries(name: str, specimen: Segment, options: Options) -> dict[str, Any] | None:
+    """What a batch with none of this field takes from a specimen, as JSON."""
+    entries = _entries_of(name, specimen, options)
+    return None if entries is None else {"shape": [*entries.shape[1:]], "dtype": entries.dtype.name}
+
+
+def specimen_from(name: str, described: dict[str, Any] | None, options: Options) -> Segment:
+    if described is None:
+        return Segment(0, {}, 0, 0, 0)
+    leading = [0, 0] if name in options.ragged else [0]
+    return Segment(0, {name: np.zeros(leading + described["shape"], described["dtype"])}, 0, 0, 0)
+
+
+def _entries_of(name: str, specimen: Segment, options: Options) -> np.ndarray | None:
+    if name in options.targets or _shows_shape(specimen.record.get(name)):
+        return _reader_for(name, options)(name, specimen)[0]
+    return None
+
+
+def _reader_for(
+    name: str, options: Options
+) -> Callable[[str, Segment], tuple[np.ndarray, list[int]]]:
+    return _ragged if name in options.ragged else _target if name in options.targets else _regular
 
 
 def _regular(name: str, segment: Segment) -> tuple[np.ndarray, list[int]]:

@@ -2,7 +2,7 @@
 
 Best fit gives rows of like lengths. Pairs of rows then trade units at random, and only where both
 still fit. So the number of rows never changes, and no draw can fail.
-Version 2 of the order rests on every choice made here, the constants included.
+Versions 2 and 3 of the order rest on every choice made here, the constants included.
 """
 
 import numpy as np
@@ -10,7 +10,7 @@ import numpy as np
 from jaxpack.data._histogram import Bins
 from jaxpack.data._lengths import int64_offsets, ranges
 from jaxpack.data._options import Options
-from jaxpack.data._steps import permutation, random_bits
+from jaxpack.data._steps import buckets_of, permutation, random_bits
 
 # Rows with no free slot can trade only equal sums, so they are filled to this many in a thousand.
 _FILL = 996
@@ -42,7 +42,23 @@ def with_room(rows: Bins, sizes: np.ndarray, options: Options) -> Bins:
     return Bins(rows.items, np.sort(np.append(rows.offsets, middles)))
 
 
-def room_in(rows: Bins, slots: np.ndarray, limits: tuple[int, ...], options: Options) -> np.ndarray:
+def mix(
+    rows: Bins, sizes: np.ndarray, limits: tuple[int, ...], options: Options, epoch: int
+) -> Bins:
+    """The same units in as many rows. `sizes` has their slots, and then their needs of `limits`."""
+    room = _room_in(rows, sizes[0], limits, options)
+    rows = _mix_within(rows, sizes, room, options.seed, epoch)
+    if options.order_version == 2 or all(len(x.sizes) == 1 for x in options.image_buckets.values()):
+        return rows
+    # Each row now keeps to the buckets that it has, so a trade can only lead to smaller ones.
+    fields = len(options.all_buckets)
+    room[:fields] = buckets_of(rows, sizes[:fields], options).T
+    return _mix_within(rows, sizes, room, options.seed, epoch, 0)
+
+
+def _room_in(
+    rows: Bins, slots: np.ndarray, limits: tuple[int, ...], options: Options
+) -> np.ndarray:
     """What each row may hold, `(1 + limits, rows)`. The emptiest step keeps to its own bucket."""
     loads = rows.sums(slots)
     room = np.array([options.capacity, *limits], np.int64)[:, None].repeat(len(loads), axis=1)
@@ -51,8 +67,8 @@ def room_in(rows: Bins, slots: np.ndarray, limits: tuple[int, ...], options: Opt
     return room
 
 
-def mix(rows: Bins, sizes: np.ndarray, room: np.ndarray, *key: int) -> Bins:
-    """The same units in as many rows. `sizes[k]` of a row's units add up to `room[k]` at most."""
+def _mix_within(rows: Bins, sizes: np.ndarray, room: np.ndarray, *key: int) -> Bins:
+    """Trade units so that `sizes[k]` of a row's units add up to `room[k]` at most."""
     held = np.diff(rows.offsets)
     if not len(held):
         return rows

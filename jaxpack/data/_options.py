@@ -1,8 +1,7 @@
 """The arguments that `PackedBatches`, `pack_stream` and `pack_sequences` share, checked once."""
 
+import copy
 import dataclasses
-import functools
-import logging
 from collections.abc import Iterable, Mapping
 from typing import Any, Literal, get_args
 
@@ -14,12 +13,7 @@ from jaxpack.data._selection import Fields
 Overlong = Literal["error", "truncate", "split", "drop"]
 Capacities = Buckets | Iterable[int] | int
 
-
-class _Default(int):
-    """Equal to the number, but known by its identity from one that the caller gave."""
-
-
-DEFAULT_ORDER: int = _Default(1)
+DEFAULT_ORDER = 3
 
 
 @dataclasses.dataclass
@@ -43,7 +37,9 @@ class Options:
     fields: Fields | Iterable[str] | None = None
     group_field: str | None = None
     shuffle: bool = True
-    order_version: int = 1
+    order_version: Any = None
+    names_order: bool = dataclasses.field(default=False, init=False)
+    """Whether the caller, or a stored state, gave `order_version`."""
     spread: tuple[str, ...] = dataclasses.field(default=(), init=False)
     kept: tuple[str, ...] | None = dataclasses.field(default=None, init=False)
     """With a choice of fields, those chosen and all that another argument names."""
@@ -105,15 +101,22 @@ class Options:
     def _check_order(self) -> None:
         if self.shuffle not in (True, False):
             raise TypeError(f"shuffle must be True or False, got {self.shuffle!r:.60}.")
-        is_default = self.order_version is DEFAULT_ORDER
-        self.order_version = int(static_int("order_version", self.order_version, minimum=1))
-        if self.order_version > 2:
-            raise ValueError(
-                f"order_version is {self.order_version}, but this release has only 1 and 2. "
-                "Upgrade jaxpack."
-            )
-        if is_default and self.shuffle:
-            _tell_of_default_order()
+        self.names_order = self.order_version is not None
+        self.order_version = _known_order(self.order_version) if self.names_order else DEFAULT_ORDER
+
+    def in_order(self, version: int) -> "Options":
+        options = copy.copy(self)
+        options.order_version = _known_order(version)
+        options.names_order = True
+        return options
+
+    def with_step_rows(self, step_rows: int) -> "Options":
+        """The options of one rank that holds all the rows of a step."""
+        options = copy.copy(self)
+        options.rows = step_rows
+        options.rank = 0
+        options.num_ranks = 1
+        return options
 
     def argument_for(self, field: str) -> str:
         """Where the caller gave a field's capacity."""
@@ -145,13 +148,14 @@ class Options:
         return slice(self.rank * (self.rows or 1), (self.rank + 1) * (self.rows or 1))
 
 
-@functools.cache
-def _tell_of_default_order() -> None:
-    logging.getLogger("jaxpack.data").warning(
-        "order_version is 1 by default, which puts examples of like length into the same batch. "
-        "Pass order_version=2 for batches as mixed as a shuffle, or order_version=1 to keep this "
-        "order, as a run that resumes from a stored index must."
-    )
+def _known_order(version: int) -> int:
+    version = int(static_int("order_version", version, minimum=1))
+    if version > DEFAULT_ORDER:
+        raise ValueError(
+            f"order_version is {version}, but this release has only 1 to {DEFAULT_ORDER}. "
+            "Upgrade jaxpack."
+        )
+    return version
 
 
 def _by_field(argument: str, capacities: object, example: str) -> dict[str, Buckets]:

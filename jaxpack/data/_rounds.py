@@ -4,8 +4,7 @@ import numpy as np
 
 from jaxpack.data._histogram import Bins, pack_kinds, sort_into_kinds
 from jaxpack.data._in_order import next_fit, whole_steps_in_order
-from jaxpack.data._lengths import int64_offsets, ranges
-from jaxpack.data._mix import mix, room_in, roomy_rows, with_room
+from jaxpack.data._mix import mix, roomy_rows, with_room
 from jaxpack.data._options import Options
 from jaxpack.data._steps import permutation, whole_steps
 
@@ -19,7 +18,7 @@ def plan_round(sizes: np.ndarray, carried: int, ended: bool, turn: int, options:
     if not options.shuffle:
         rows = next_fit(sizes, options)
         if count := _full_rows(rows, ended, options.step_rows):
-            return _chosen(rows, np.arange(count))
+            return rows.chosen(np.arange(count))
         return whole_steps_in_order(rows, options.step_rows)
     if options.order_version == 1:
         return _fullest(_best_fit(sizes, options), sizes[0], carried, ended, options.step_rows)
@@ -41,7 +40,7 @@ def _mixed(sizes: np.ndarray, carried: int, ended: bool, turn: int, options: Opt
     rows = with_room(
         _fullest(rows, sizes[0], carried, takes_all, options.step_rows), sizes, options
     )
-    return mix(rows, sizes, room_in(rows, sizes[0], options.limits, options), options.seed, turn)
+    return mix(rows, sizes, options.limits, options, turn)
 
 
 def _best_fit(sizes: np.ndarray, options: Options) -> Bins:
@@ -56,14 +55,9 @@ def _fullest(rows: Bins, slots: np.ndarray, carried: int, takes_all: bool, step_
     held = np.diff(rows.offsets)
     oldest = np.full(len(held), carried)
     np.minimum.at(oldest, np.arange(len(held)).repeat(held), rows.items)
-    return _chosen(rows, np.lexsort((-rows.sums(slots), oldest))[:count])
+    return rows.chosen(np.lexsort((-rows.sums(slots), oldest))[:count])
 
 
 def _full_rows(rows: Bins, takes_all: bool, step_rows: int) -> int:
     """The rows of the whole steps that leave one row or more to wait. 0 if none is to wait."""
     return 0 if takes_all else (len(rows.offsets) - 2) // step_rows * step_rows
-
-
-def _chosen(rows: Bins, numbers: np.ndarray) -> Bins:
-    held = np.diff(rows.offsets)[numbers]
-    return Bins(rows.items[ranges(rows.offsets[numbers], held)], int64_offsets(held))

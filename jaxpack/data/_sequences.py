@@ -22,6 +22,7 @@ from jaxpack.data._lengths import describe_slots, int64_offsets
 from jaxpack.data._options import Capacities, Options
 from jaxpack.data._selection import Fields
 from jaxpack.data._steps import buckets_for
+from jaxpack.data._tables import by_position
 
 
 def pack_sequences(
@@ -57,8 +58,8 @@ def pack_sequences(
         ragged: The image fields that hold a list of images of any sizes, each `(patches, ...)`.
         targets: For each token sequence of another length, such as an encoder-decoder's labels, its
             own capacity or buckets. A batch also has `<field>_segment_ids` and `<field>_positions`.
-        fill: A scalar, or a dict by field in which omitted fields get 0. By default, `labels` get
-            -100 and the rest 0.
+        fill: A number, or a dict by field in which omitted fields get 0. `labels` and
+            `shift_labels` get -100, unless a dict names them.
         fields: The names of the fields to keep, or a `Fields`, which can also spread a value over
             its example's tokens. By default, all are kept.
 
@@ -86,7 +87,7 @@ def pack_sequences(
     )
     if isinstance(examples, Mapping | str):
         raise TypeError(f"examples must be a list of examples, got a {type(examples).__name__}.")
-    examples = list(examples)
+    examples = list(by_position(examples))
     if (batch := _pack_lists_of_ints(examples, options)) is not None:
         return batch
     source = Source(examples, options)
@@ -170,7 +171,8 @@ def split_sequences(
 
     Args:
         values: `(*rows, capacity, ...)`, such as a model's output for a packed batch.
-        segment_ids: `(*rows, capacity)` integers that count the sequences from 1. 0 marks filler.
+        segment_ids: `(*rows, capacity)` integers that count the sequences from 1. An id of 0 or
+            below marks filler.
         num_segments: The sequences in each row. By default it is the row's largest id, so pass it
             if the last sequence may be empty.
 
@@ -179,7 +181,7 @@ def split_sequences(
         has gives an empty array.
 
     Raises:
-        ValueError: if the shapes differ, or an id is below 0 or above `num_segments`.
+        ValueError: if the shapes differ, or an id is above `num_segments`.
         TypeError: if `segment_ids` does not hold integers.
     """
     array, ids = np.asarray(values), np.asarray(segment_ids)
@@ -187,13 +189,13 @@ def split_sequences(
         raise TypeError(f"segment_ids must hold integers, got dtype {ids.dtype}.")
     check_tokens_axis("segment_ids", ids.shape)
     check_leading("values", array.shape, ids.shape, "the shape of segment_ids")
-    lowest, highest = int(ids.min(initial=0)), int(ids.max(initial=0))
+    ids = np.maximum(ids, 0)
+    highest = int(ids.max(initial=0))
     count = None if num_segments is None else static_int("num_segments", num_segments)
     refuse_past_int32("the number of sequences", max(highest, count or 0))
-    if lowest < 0 or (count is not None and highest > count):
+    if count is not None and highest > count:
         raise ValueError(
-            f"segment_ids holds {lowest if lowest < 0 else highest}, but ids go from 1 to "
-            f"{'the number of sequences' if count is None else count}, and 0 marks filler."
+            f"segment_ids holds {highest}, but ids go from 1 to {count}, and 0 marks filler."
         )
     grid, sequences = (math.prod(ids.shape[:-1]), ids.shape[-1]), list[np.ndarray]()
     rows = array.reshape(*grid, *array.shape[ids.ndim :])

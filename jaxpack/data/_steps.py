@@ -88,7 +88,7 @@ def buckets_of(rows: Bins, sizes: np.ndarray, options: Options) -> np.ndarray:
 def steps_of(buckets: np.ndarray, options: Options, epoch: int) -> np.ndarray:
     """The rows of each step, `(steps, step_rows)`. Rows that need the same buckets go together.
 
-    In version 2 only the tokens' bucket counts, or the rows with few images would share steps.
+    In version 2 only the tokens' bucket counts, which leaves more of the images' slots empty.
     """
     if not options.shuffle:
         return np.arange(len(buckets)).reshape(-1, options.step_rows)

@@ -1,42 +1,24 @@
 """Packed batches from a stream of examples that need never end."""
 
-import itertools
+import copy
+import dataclasses
 import logging
 from collections.abc import Iterable, Iterator, Mapping
-from typing import NamedTuple
-
-import numpy as np
 
 from jaxpack._core.buckets import Buckets
+from jaxpack._core.compat import is_split_by_node
 from jaxpack._core.fills import Fill
 from jaxpack._core.sizes import static_int
-from jaxpack.data._assemble import Batch, assemble
-from jaxpack.data._bin_pack import as_lists
-from jaxpack.data._dtypes import Dtypes
-from jaxpack.data._examples import (
-    Record,
-    as_record,
-    field_of,
-    group_key,
-    has_batch_axis,
-    notice_ragged_images,
-    refuse_nulls,
-    see,
-    sizes_of,
-    snapshot,
-    tokens_are_rows,
-    without_batch_axis,
-)
-from jaxpack.data._fields import Segment
-from jaxpack.data._options import DEFAULT_ORDER, Capacities, Options, Overlong
-from jaxpack.data._rounds import plan_round
+from jaxpack.data._assemble import Batch
+from jaxpack.data._buffer import Buffer
+from jaxpack.data._options import Capacities, Options, Overlong
+from jaxpack.data._reader import START, Reader
 from jaxpack.data._selection import Fields
-from jaxpack.data._steps import buckets_for, steps_of
-from jaxpack.data._tables import integer_columns
-from jaxpack.data._units import Counts, count_steps, cut_units
+from jaxpack.data._state import State, new_state, options_for, settings_of
+from jaxpack.data._tables import by_position, integer_columns, is_hugging_face_stream
+from jaxpack.data._units import Counts
 
 _log = logging.getLogger("jaxpack.data")
-_STARVED = 0.9
 
 
 def pack_stream(
@@ -61,13 +43,13 @@ def pack_stream(
     counts: Counts | None = None,
     fields: Fields | Iterable[str] | None = None,
     shuffle: bool = True,
-    order_version: int = DEFAULT_ORDER,
-) -> Iterator[Batch]:
+    order_version: int | None = None,
+) -> "PackedStream":
     """Generate the kind of batch that `PackedBatches` holds, from any iterable.
 
     >>> import itertools
     >>> endless = itertools.cycle([[1, 2, 3], [4]])
-    >>> stream = pack_stream(endless, buckets=[4], max_segments=2, order_version=2)
+    >>> stream = pack_stream(endless, buckets=[4], max_segments=2, shuffle=False)
     >>> next(stream)["input_ids"]
     array([1, 2, 3, 4])
 
@@ -82,7 +64,8 @@ def pack_stream(
         rank: Which of the `num_ranks` processes this is.
         num_ranks: Each keeps its own rows of every step.
         seed: Shuffles the examples that leave the buffer together.
-        groups: A field. A run of examples with the same value in it shares a row.
+        groups: A field. A run of examples with the same value in it shares a row. A value that
+            comes back later is an error, unless it repeats a whole group of several examples.
         align: Each segment starts at a multiple of this.
         overlong: What to do with an example that fits no bucket: `"error"`, `"truncate"`, `"split"`
             or `"drop"`.
@@ -93,22 +76,23 @@ def pack_stream(
             example with two sizes in the first buffer is enough to say so.
         targets: For each token sequence of another length, such as an encoder-decoder's labels, its
             own capacity or buckets. A batch also has `<field>_segment_ids` and `<field>_positions`.
-        fill: A scalar, or a dict by field in which omitted fields get 0. By default, `labels` get
-            -100 and the rest 0.
+        fill: A number, or a dict by field in which omitted fields get 0. `labels` and
+            `shift_labels` get -100, unless a dict names them.
         counts: If given, it is added to as the stream is read.
         fields: The names of the fields to keep, or a `Fields`, which can also spread a value over
             its example's tokens. By default, all are kept.
         shuffle: With False, the examples keep their order, whatever the seed and `order_version`.
-        order_version: Pass 2, whose rows are as mixed as a shuffle. 1 puts like lengths together,
-            and a run that gets it by default is told once.
+        order_version: The algorithm that mixes the examples. The default is 3, whose rows are as
+            mixed as a shuffle.
 
     Returns:
         An iterator of dicts of NumPy arrays. `segment_ids`, `positions` and the per-token fields
-        are `(capacity, ...)`. `example_ids` count from the start of the stream.
+        are `(capacity, ...)`. `example_ids` count from the start of the stream. It resumes exactly
+        by `get_state` and `set_state`, or by `state_dict` and `load_state_dict`.
 
     Raises:
-        ValueError: if an example fits no bucket and `overlong` is `"error"`, or the examples'
-            fields do not match.
+        ValueError: if an example fits no bucket and `overlong` is `"error"`, the examples'
+            fields do not match, or the members of a group lie apart.
         TypeError: if an example holds text or anything else that is not numbers.
     """
     max_segments = static_int("max_segments", max_segments, minimum=1)
@@ -122,127 +106,93 @@ def pack_stream(
     buffer_size = static_int("buffer_size", buffer_size, minimum=options.step_rows)
     if isinstance(examples, Mapping | str):
         raise TypeError(f"examples must yield examples, got a {type(examples).__name__}.")
-    records = (snapshot(as_record(x, at, options), options) for at, x in enumerate(examples))
-    buffer = _Buffer(options, counts or Counts(), integer_columns(examples))
-    return buffer.batches(_runs(records, groups), buffer_size)
-
-
-def _runs(records: Iterator[Record], groups: str | None) -> Iterator[list[Record]]:
-    if groups is None:
-        return ([record] for record in records)
-    runs = itertools.groupby(enumerate(records), lambda p: group_key(field_of(p[1], groups, p[0])))
-    return ([record for _, record in run] for _, run in runs)
-
-
-class _Unit(NamedTuple):
-    segments: list[Segment]
-    sizes: list[int]
-
-
-class _Buffer:
-    """The units that wait for a row, oldest first."""
-
-    def __init__(self, options: Options, counts: Counts, integers: set[str]) -> None:
-        self.options, self.counts, self.integers = options, counts, integers
-        self.units: list[_Unit] = []
-        self.specimens: dict[str, Segment] = {}
-        self.dtypes, self.read = Dtypes(), 0
-        self.tokens_are_rows = self.has_warned = False
-
-    def batches(self, runs: Iterator[list[Record]], size: int) -> Iterator[Batch]:
-        for turn in itertools.count():
-            carried, ended = len(self.units), False
-            while not ended and (room := size - sum(len(u.segments) for u in self.units)) > 0:
-                ended = self._admit(runs, room)
-            if not ended:
-                self._warn_if_starved(sum(unit.sizes[0] for unit in self.units), size)
-            if self.units:
-                yield from self._drain(turn, carried, ended)
-            if ended:
-                return
-
-    def _admit(self, runs: Iterator[list[Record]], room: int) -> bool:
-        """Read about `room` examples, and say whether the stream ended first."""
-        options, records, groups = self.options, list[Record](), list[int]()
-        for number, run in enumerate(runs):
-            records += run
-            groups += [number] * len(run)
-            if len(records) >= room:
-                break
-        if not records:
-            return True
-        first, self.read = self.read, self.read + len(records)
-        records = self._inspected(records, first)
-        sizes = np.array([sizes_of(r, at, options) for at, r in enumerate(records, first)]).T
-        units = cut_units(
-            sizes,
-            np.array(groups),
-            options,
-            self.counts,
-            lambda ids: [records[at] for at in ids],
-            first,
+    if options.num_ranks > 1 and is_split_by_node(examples):
+        raise ValueError(
+            "the stream is already split by node, so num_ranks would drop most of each share. "
+            "Give every rank the whole stream, or leave out rank and num_ranks."
         )
-        totals = sizes[0].tolist()
-        for name, column in zip((options.tokens, *options.images), sizes, strict=True):
-            at = int(column.argmax())
-            if column[at] or name not in self.specimens:
-                self.specimens[name] = Segment(first + at, records[at], 0, totals[at], totals[at])
-        pieces = np.stack([units.examples, units.starts, units.lengths], 1).tolist()
-        segments = [Segment(first + i, records[i], start, n, totals[i]) for i, start, n in pieces]
-        members = [segments[a:b] for a, b in itertools.pairwise(units.offsets.tolist())]
-        self.units += map(_Unit, members, units.sizes.T.tolist())
-        return len(records) < room
+    return PackedStream(by_position(examples), buffer_size, options, counts or Counts())
 
-    def _inspected(self, records: list[Record], first: int) -> list[Record]:
-        options = self.options
-        if any(batched := [has_batch_axis(record, options) for record in records]):
-            seen = [*records, *(specimen.record for specimen in self.specimens.values())]
-            self.tokens_are_rows |= any(tokens_are_rows(record, options) for record in seen)
-            records = [
-                without_batch_axis(record, options)
-                if has_axis and not self.tokens_are_rows
-                else record
-                for record, has_axis in zip(records, batched, strict=True)
-            ]
-        for at, record in enumerate(records, first):
-            refuse_nulls(record, at, options, self.integers)
-            see(record, self.dtypes, options)
-            if not first:
-                notice_ragged_images(record, options)
-        return records
 
-    def _warn_if_starved(self, slots: int, size: int) -> None:
-        """The stream goes on, but all that the buffer holds does not fill one step."""
-        step = self.options.step_rows * self.options.capacity
-        has_spare_segments = size < self.options.step_rows * self.options.limits[-1]
-        if slots < _STARVED * step and has_spare_segments and not self.has_warned:
-            self.has_warned = True
+class PackedStream(Iterator[Batch]):
+    """What `pack_stream` returns. Its state holds no examples: the source gives them again."""
+
+    def __init__(
+        self, examples: Iterable[object], buffer_size: int, options: Options, counts: Counts
+    ) -> None:
+        self._examples = examples
+        self._buffer_size = buffer_size
+        self._options = options
+        self._counts = counts
+        self._first_counts = dataclasses.asdict(counts)
+        self._settings = settings_of(options) | {
+            "buffer_size": buffer_size,
+            "rows * num_ranks": options.step_rows,
+            "groups": options.group_field,
+        }
+        self._reader = Reader(examples, buffer_size)
+        self._start(options)
+
+    def _start(self, options: Options) -> Buffer:
+        integers = integer_columns(self._examples)
+        self._buffer = Buffer(self._reader, self._buffer_size, options, self._counts, integers)
+        self._batches = self._buffer.batches()
+        self._failure: Exception | None = None
+        return self._buffer
+
+    def __next__(self) -> Batch:
+        # A generator that has raised would go on as if its examples had ended.
+        if self._failure:
+            raise self._failure
+        try:
+            return next(self._batches)
+        except StopIteration:
+            raise
+        except Exception as error:
+            self._failure = error
+            raise
+
+    def get_state(self) -> State:
+        """A small state, the same on every rank. It is JSON if the source's own state is."""
+        buffer = self._buffer
+        return new_state("pack_stream", buffer.options, self._settings, round=buffer.get_state())
+
+    def set_state(self, state: State) -> None:
+        """Go on with the batch that followed `get_state`.
+
+        A source with a state of its own is set back by a buffer or two. Any other is read from its
+        start, and the examples that have been used are skipped.
+
+        Raises:
+            ValueError: if the state is from other arguments, or the source gives other examples.
+        """
+        options = options_for(state, "pack_stream", self._options, self._settings, ["round"])
+        try:
+            self._restore(state["round"], options)
+        except Exception as error:
+            self._failure = error
+            raise
+
+    state_dict = get_state
+    load_state_dict = set_state
+
+    def _restore(self, saved: State | None, options: Options) -> None:
+        buffer = self._start(options)
+        if saved is None:
+            vars(self._counts).update(copy.deepcopy(self._first_counts))
+            return
+        if buffer.restore(saved, saved["source"]):
+            return
+        if is_hugging_face_stream(self._examples) and saved["source"]["read"]:
             _log.warning(
-                "The buffer of %d examples fills only %.0f%% of one step. For full batches, raise "
-                "buffer_size to about %d.",
-                *(size, 100 * slots / step, 4 * size * step // max(slots, 1)),
+                "The dataset did not resume exactly, as after shuffle(), so its first %d examples "
+                "are read again and skipped. To resume faster, shuffle the examples beforehand.",
+                saved["first_example"],
             )
-
-    def _drain(self, turn: int, carried: int, ended: bool) -> Iterator[Batch]:
-        """Emit whole steps, and keep the other units for the next round."""
-        options, units = self.options, self.units
-        sizes = np.array([unit.sizes for unit in units]).T
-        bins = plan_round(sizes, carried, ended, turn, options)
-        self.units = [units[at] for at in np.setdiff1d(np.arange(len(units)), bins.items).tolist()]
-        rows = [[s for at in members for s in units[at].segments] for members in as_lists(bins)]
-        amounts = np.stack([bins.sums(x) for x in sizes[: 1 + len(options.images)]])
-        buckets = buckets_for(amounts, options)
-        for step in steps_of(buckets, options, turn):
-            capacities = buckets[step].max(0)
-            tokens = sum(segment.length for row in step for segment in rows[row])
-            used = np.append(tokens, amounts[1:, step].sum(1))
-            count_steps(self.counts, capacities[None], used, options)
-            own = [rows[row] for row in step[options.own_rows]]
-            yield assemble(
-                own,
-                capacities.tolist(),
-                options.limits[-1],
-                options,
-                self.specimens.__getitem__,
-                self.dtypes,
-            )
+            if self._start(options).restore(saved, START):
+                return
+        raise ValueError(
+            f"examples {saved['first_example']} to {saved['examples_read'] - 1} of the stream are "
+            "not those that the state was saved with. Give the same source, with the same seed "
+            "and epoch, and leave it to this stream to set the source's state."
+        )

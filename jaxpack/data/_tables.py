@@ -1,59 +1,53 @@
 """What pandas and Hugging Face datasets need. Neither is imported unless the caller uses it."""
 
-import logging
 import sys
 from collections.abc import Collection, Mapping
 from typing import Any
 
 import numpy as np
 
-_log = logging.getLogger("jaxpack.data")
-
 
 def _is(value: object, module: str, *names: str) -> bool:
     return isinstance(value, tuple(getattr(sys.modules.get(module), name, ()) for name in names))
 
 
-def without_labels(examples: Any, **columns: Any) -> list[Any]:
-    """The examples, and then each column that has an entry for each, all indexed by one number.
+def by_position(examples: Any) -> Any:
+    """The rows of a pandas frame or series as a list. Anything else is returned as it is."""
+    if _is(examples, "pandas", "DataFrame"):
+        return examples.to_dict("records")
+    return examples.tolist() if _is(examples, "pandas", "Series") else examples
 
-    A pandas index that is a shuffle of 0, 1, 2 and so on is that number, as in `examples[i]`.
-    Under any other index it is the position.
-    """
+
+def refuse_other_index(examples: Any, name: str, column: object) -> None:
+    """Labels that disagree with positions could mean either."""
     if not _is(examples, "pandas", "Series", "DataFrame"):
-        return [examples, *columns.values()]
+        return
+    if isinstance(column, Mapping):
+        agrees = examples.index.tolist() == list(range(len(examples)))
+    else:
+        agrees = not _is(column, "pandas", "Series") or examples.index.equals(column.index)  # type: ignore[attr-defined]
+    if not agrees:
+        raise ValueError(
+            f"{name} is labelled in another order than the examples, which are read by position. "
+            "Give a list in the examples' order, or a Series with their index."
+        )
+
+
+def refuse_shuffled_index(examples: Any, order_version: int) -> None:
+    """A position stored in order 1 or 2 counts such examples by their labels."""
+    if order_version > 2 or not _is(examples, "pandas", "Series", "DataFrame"):
+        return
     index = examples.index
-    is_shuffle = set(index) == set(range(len(index)))
-    order = (index.argsort() if is_shuffle else np.arange(len(index))).tolist()
-
-    def in_order(name: str, column: Any) -> Any:
-        if name == "lengths" and isinstance(column, Mapping):
-            return {field: in_order(name, values) for field, values in column.items()}
-        if isinstance(column, Mapping):
-            return by_label(name, column, index[order])
-        if isinstance(column, str) or not hasattr(column, "__len__"):
-            return column
-        labels = column.index if _is(column, "pandas", "Series") else None
-        if labels is not None and labels.equals(index):
-            return column.iloc[order].tolist()
-        if labels is not None and not is_shuffle:
-            return by_label(name, column.to_dict(), index)
-        if is_shuffle and not (index if labels is None else labels).is_monotonic_increasing:
-            _log.warning(
-                "Entry i of %s goes with the example whose index is i, but there is a shuffled "
-                "index. To match them row by row, pass a Series with the examples' own index.",
-                name,
-            )
-        return column
-
-    rows = examples.to_dict("records") if examples.ndim == 2 else examples.tolist()
-    return [[rows[at] for at in order], *(in_order(*item) for item in columns.items())]
+    if not index.is_monotonic_increasing and set(index) == set(range(len(index))):
+        raise ValueError(
+            f"the examples have a shuffled index, by which order {order_version} numbers them, but "
+            "they are read by position. To resume a stored run, pass examples.sort_index(). "
+            "Otherwise, pass examples.reset_index(drop=True)."
+        )
 
 
-def by_label(name: str, values: Mapping[Any, object], labels: Any) -> list[object]:
-    if missing := [label for label in labels if label not in values]:
-        raise ValueError(f"{name} has no entry for example {missing[0]!r}. Give one for each.")
-    return [values[label] for label in labels]
+def is_hugging_face_stream(examples: object) -> bool:
+    return _is(examples, "datasets", "IterableDataset")
 
 
 def is_arrow_column(examples: Any, name: str) -> bool:

@@ -95,11 +95,16 @@ def cut_units(
     sizes: np.ndarray,
     groups: np.ndarray | None,
     options: Options,
-    counts: Counts,
+    counts: Counts | None,
     read: Callable[[list[int]], list[Record]],
     first: int = 0,
 ) -> Units:
-    """Apply `options.overlong`, and add to `counts`. Errors number the examples from `first`."""
+    """Apply `options.overlong`, and add to `counts`. Errors number the examples from `first`.
+
+    With no `counts`, these examples have been cut and reported before.
+    """
+    is_new = counts is not None
+    counts = counts or Counts()
     total = sizes.shape[1]
     if groups is None:
         examples, offsets = np.arange(total), np.arange(total + 1)
@@ -125,7 +130,7 @@ def cut_units(
             _truncate(lengths[offsets[unit] : offsets[unit + 1]], options)
         is_cut = lengths < units.lengths
         counts.truncated += int(is_cut.sum())
-        if "labels" not in (*options.per_example, *options.spread, *options.targets):
+        if is_new and "labels" not in (*options.per_example, *options.spread, *options.targets):
             _warn_of_lost_labels(examples[is_cut].tolist(), lengths[is_cut].tolist(), read, first)
     else:
         pieces = np.where(affected, -(-lengths // options.capacity), 1)
@@ -134,10 +139,11 @@ def cut_units(
         offsets = np.union1d(int64_offsets(pieces)[offsets], np.flatnonzero(starts))
         counts.split += int(affected.sum())
     counts.tokens_lost += int(units.lengths.sum() - lengths.sum())
-    _log.warning(
-        "Of %d examples, %d were truncated, %d split and %d dropped. %d tokens were lost.",
-        *(counts.examples, counts.truncated, counts.split, counts.dropped, counts.tokens_lost),
-    )
+    if is_new:
+        _log.warning(
+            "Of %d examples, %d were truncated, %d split and %d dropped. %d tokens were lost.",
+            *(counts.examples, counts.truncated, counts.split, counts.dropped, counts.tokens_lost),
+        )
     return _units(examples, starts, lengths, offsets, sizes, options)
 
 

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-ORDERS = {"1": {"order_version": 1}, "2": {"order_version": 2}, "unshuffled": {"shuffle": False}}
+ORDERS = {f"{n}": {"order_version": n} for n in (1, 2, 3)} | {"unshuffled": {"shuffle": False}}
 each_order = pytest.mark.parametrize("order", ORDERS.values(), ids=ORDERS)
 
 

@@ -99,7 +99,7 @@ def test_seed_and_epoch_change_both_order_and_company():
 
 
 def test_epochs_follow_one_another_and_any_index_resumes():
-    run = PackedBatches(EXAMPLES, buckets=256, epoch=2, num_epochs=3)
+    run = PackedBatches(EXAMPLES, buckets=256, epoch=2, num_epochs=3, order_version=3)
     expected = [b for epoch in (2, 3, 4) for b in PackedBatches(EXAMPLES, buckets=256, epoch=epoch)]
     assert_same_batches(run, expected)
     assert_same_batches(run[20:], expected[20:])
@@ -112,7 +112,8 @@ def test_epochs_follow_one_another_and_any_index_resumes():
 
 def test_with_lengths_only_the_examples_of_the_batch_are_read():
     examples = Watched(EXAMPLES)
-    batches = PackedBatches(examples, buckets=128, lengths=LENGTHS, rank=1, num_ranks=2)[3:]
+    options = {"lengths": LENGTHS, "rank": 1, "num_ranks": 2, "order_version": 3}
+    batches = PackedBatches(examples, buckets=128, **options)[3:]
     repr(batches)
     assert examples.reads == []
     assert ids_of(batches[2]) == examples.reads
@@ -192,7 +193,7 @@ def test_groups_by_field_or_tensor():
         ({"images": ["pixels"]}, TypeError, "the most that a row holds"),
         ({"images": {"pixels": 1}, "lengths": LENGTHS}, ValueError, "the plan needs"),
         ({"per_example": ["input_ids"]}, ValueError, "Name each field once"),
-        ({"order_version": 3}, ValueError, "Upgrade jaxpack"),
+        ({"order_version": 4}, ValueError, "Upgrade jaxpack"),
     ],
 )
 def test_bad_input(options, error, message):

@@ -4,12 +4,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from jaxpack.data import PackedBatches, pack_stream
+from jaxpack.data import PackedBatches, pack_sequences, pack_stream
 from tests.jaxpack.data.examples import ids_of, rows_of
 
 
 def one_batch(examples, **options):
-    (batch,) = PackedBatches(examples, buckets=4, max_segments=3, **options)
+    (batch,) = PackedBatches(examples, buckets=4, max_segments=3, shuffle=False, **options)
     return batch
 
 
@@ -26,11 +26,11 @@ def test_every_kind_of_field():
             "messages": [{"role": "user"}] * n,
         }
 
-    batch = one_batch([example(1), example(2)], per_example=["target", "messages"])
+    batch = one_batch([example(2), example(1)], per_example=["target", "messages"])
     assert {name: array.tolist() for name, array in batch.items()} == {
         "segment_ids": [1, 1, 2, 0],
         "positions": [0, 1, 0, 0],
-        "example_ids": [1, 0, -1],
+        "example_ids": [0, 1, -1],
         "input_ids": [2**32 + 2, 2**32 + 2, 2**32 + 1, 0],
         "weights": [2, 2, 1, 0],
         "axes": [[2] * 3, [2] * 3, [1] * 3, [0] * 3],
@@ -54,11 +54,16 @@ def test_a_row_of_empty_lists_keeps_the_dtype():
 
 
 @pytest.mark.parametrize(
-    ("fill", "ids", "labels"),
-    [(None, 0, -100), (7, 7, 7), ({"input_ids": 9, "labels": -1}, 9, -1), ({"labels": -1}, 0, -1)],
+    "pack", [PackedBatches, pack_stream, lambda *a, **k: [pack_sequences(*a, **k)]]
 )
-def test_fill(fill, ids, labels):
-    batch = one_batch([{"input_ids": [1], "labels": [1]}], fill=fill)
+@pytest.mark.parametrize("targets", [None, {"labels": 4}])
+@pytest.mark.parametrize(
+    ("fill", "ids", "labels"),
+    [(None, 0, -100), (7, 7, -100), ({"input_ids": 9}, 9, -100), ({"labels": -1}, 0, -1)],
+)
+def test_labels_are_filled_with_minus_100_unless_they_are_named(pack, targets, fill, ids, labels):
+    example = {"input_ids": [1], "labels": [1]}
+    (batch,) = pack([example], buckets=4, max_segments=1, targets=targets, fill=fill)
     assert (batch["input_ids"][-1], batch["labels"][-1]) == (ids, labels)
 
 

@@ -5,7 +5,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from flax import nnx
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -120,6 +119,8 @@ def test_bad_input(examples, options, message):
     "transform", [lambda f: f, jax.jit, jax.vmap], ids=["eager", "jit", "vmap"]
 )
 def test_the_merge_takes_a_batch_of_rows_as_it_comes(transform):
+    from flax import nnx
+
     embed = jaxpack.nn.MultimodalEmbed(4, 2, placeholder_token_id=IMAGE, rngs=nnx.Rngs(0))
 
     @transform

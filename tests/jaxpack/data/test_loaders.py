@@ -8,7 +8,6 @@ import grain
 import jax.numpy as jnp
 import numpy as np
 import pytest
-import torch
 
 from jaxpack.data import PackedBatches, pack_stream
 from tests.jaxpack.data.examples import assert_same_batches, make_examples, skewed_lengths
@@ -23,7 +22,8 @@ def packed(examples=EXAMPLES, **options):
 def test_grain_map_dataset_resumes_from_its_own_checkpoint(tmp_path):
     import orbax.checkpoint as ocp
 
-    first, second = (iter(grain.MapDataset.source(packed()).to_iter_dataset()) for _ in range(2))
+    sources = (grain.MapDataset.source(packed(order_version=3)) for _ in range(2))
+    first, second = (iter(source.to_iter_dataset()) for source in sources)
     seen = list(itertools.islice(first, 7))
     checkpointer = ocp.Checkpointer(grain.checkpoint.CheckpointHandler())
     checkpointer.save(tmp_path / "data", args=grain.checkpoint.CheckpointSave(first))
@@ -55,13 +55,15 @@ def test_grain_worker_processes():
 @pytest.mark.filterwarnings("ignore:os.fork")
 @pytest.mark.parametrize(("start", "workers"), [("fork", 2), ("spawn", 1)])
 def test_torch_workers_after_the_parent_has_used_jax(start, workers):
+    import torch
+
     assert jnp.ones(2).sum() == 2
     loader = torch.utils.data.DataLoader(
-        packed()[3:], None, num_workers=workers, multiprocessing_context=start, timeout=120
+        packed(), None, num_workers=workers, multiprocessing_context=start, timeout=120
     )
     batches = list(loader)
     assert isinstance(batches[0]["input_ids"], torch.Tensor)
-    assert_same_batches(batches, list(packed())[3:])
+    assert_same_batches(batches, packed())
 
 
 def test_no_backend_is_started_and_no_framework_imported():

@@ -1,4 +1,4 @@
-"""Version 2 mixes as a shuffle does, and `shuffle=False` not at all."""
+"""The default order mixes as a shuffle does, and `shuffle=False` not at all."""
 
 import itertools
 from functools import partial
@@ -26,7 +26,7 @@ by_name = pytest.mark.parametrize("name", ["PackedBatches", "pack_stream"])
 
 @by_name
 def test_rows_are_full_mixed_and_new_in_each_epoch(name):
-    lengths, order = mixing.log_normal(20_000), mixing.ORDERS[f"{name}, version 2"]
+    lengths, order = mixing.log_normal(20_000), mixing.ORDERS[f"{name}, version 3"]
     rows, later = (mixing.rows_of(order(mixing.examples_of(lengths), e)) for e in (0, 1))
     assert sorted(np.concatenate(rows)) == list(range(len(lengths)))
     assert lengths.sum() / (len(rows) * mixing.CAPACITY) >= 0.995
@@ -39,13 +39,13 @@ def test_rows_are_full_mixed_and_new_in_each_epoch(name):
 def test_truncated_examples_do_not_gather_in_rows_of_their_own(pack):
     """Two in five have 512 tokens, and four of those fill a row exactly."""
     lengths = np.minimum(mixing.log_normal(5000) * 8 // 5, 512)
-    rows = mixing.rows_of(pack(mixing.examples_of(lengths), buckets=2048, order_version=2))
+    rows = mixing.rows_of(pack(mixing.examples_of(lengths), buckets=2048))
     assert np.mean([(lengths[row] == 512).all() for row in rows]) < 0.1
     assert mixing.variance_within(rows, lengths) >= 0.8
 
 
 @by_name
-def test_version_2_ends_what_version_1_does_to_small_sets_and_to_images(name):
+def test_version_3_ends_what_version_1_does_to_small_sets_and_to_images(name):
     def faults(version):
         order = mixing.ORDERS[f"{name}, version {version}"]
         examples = mixing.examples_of(mixing.log_normal(500))
@@ -53,7 +53,17 @@ def test_version_2_ends_what_version_1_does_to_small_sets_and_to_images(name):
         return mixing.recurring(*rows), mixing.steps_without_images(order)
 
     assert min(faults(1)) > 0.05
-    assert faults(2) == (0, 0)
+    assert faults(3) == (0, 0)
+
+
+@by_name
+@pytest.mark.parametrize("field", mixing.BUCKETED)
+def test_version_3_fills_images_and_targets_as_version_1_does_and_stays_mixed(name, field):
+    first, second, third = (
+        mixing.with_buckets(mixing.ORDERS[f"{name}, version {n}"], field) for n in (1, 2, 3)
+    )
+    assert third.fill >= first.fill > second.fill + 0.15
+    assert third.variance_within >= 0.8 > first.variance_within
 
 
 def test_epochs_keep_one_length_and_any_of_them_can_be_resumed():
@@ -68,7 +78,7 @@ def test_epochs_keep_one_length_and_any_of_them_can_be_resumed():
 
 
 @each_packer
-@pytest.mark.parametrize("order", [{"order_version": 2}, {"shuffle": False}], ids=str)
+@pytest.mark.parametrize("order", [{}, {"shuffle": False}], ids=str)
 @settings(max_examples=40)
 @given(st.lists(st.tuples(st.integers(0, 9), st.integers(0, 2), st.integers(1, 6)), max_size=80))
 def test_groups_images_and_targets_stay_with_their_examples(pack, order, sizes):
@@ -102,7 +112,7 @@ def test_with_no_shuffle_the_ranks_give_the_examples_in_their_order(pack, length
 @pytest.mark.parametrize(
     ("order", "error", "message"),
     [
-        ({"order_version": 3}, ValueError, "this release has only 1 and 2"),
+        ({"order_version": 4}, ValueError, "this release has only 1 to 3"),
         ({"order_version": "2"}, TypeError, "order_version must be an int"),
         ({"shuffle": "no"}, TypeError, "shuffle must be True or False"),
     ],

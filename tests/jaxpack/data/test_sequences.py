@@ -49,7 +49,8 @@ def test_there_and_back(sequences, align, make):
 @pytest.mark.parametrize("more", [{}, {"align": 2}, {"fill": 1}])
 def test_it_lays_a_batch_out_as_packed_batches_does(examples, more):
     options = {"buckets": [4, 8], "max_segments": 3, **more}
-    got, (expected,) = pack_sequences(examples, **options), PackedBatches(examples, **options)
+    got = pack_sequences(examples, **options)
+    (expected,) = PackedBatches(examples, shuffle=False, **options)
     assert list(got) == list(expected)
     for key in expected:
         np.testing.assert_array_equal(got[key], expected[key], strict=True)
@@ -70,13 +71,17 @@ def test_it_lays_a_batch_out_as_packed_batches_does(examples, more):
         ([{"input_ids": [1], "p": [1, 2]}], {"images": {"p": 1}}, ValueError, "2 slots of 'p'"),
         (["text"], {}, TypeError, "Tokenize text first"),
         ([1, 2], {}, TypeError, "example 0 must hold lists"),
-        ([[1], [2, None]], {}, TypeError, "of example 1 must be numbers"),
+        ([[1], [2, None]], {}, TypeError, r"of example 1 is \[2, None\]"),
         ({"input_ids": [[1]]}, {}, TypeError, "a list of examples, got a dict"),
     ],
 )
 def test_a_bad_request(examples, options, error, message):
     with pytest.raises(error, match=message):
         pack_sequences(examples, buckets=4, max_segments=2, **options)
+
+
+def test_a_negative_id_marks_filler():
+    assert [x.tolist() for x in split_sequences([5, 6, 7, 8], [1, -1, 1, 2])] == [[5, 7], [8]]
 
 
 def test_splitting_rows_of_jax_arrays_compiles_nothing():
@@ -90,7 +95,6 @@ def test_splitting_rows_of_jax_arrays_compiles_nothing():
 @pytest.mark.parametrize(
     ("ids", "options", "error", "message"),
     [
-        ([1, -1], {}, ValueError, "holds -1"),
         ([1, 2], {"num_segments": 1}, ValueError, "holds 2, but ids go from 1 to 1"),
         ([1, 2**40], {}, ValueError, "the number of sequences"),
         ([1], {}, ValueError, "the shape of segment_ids"),

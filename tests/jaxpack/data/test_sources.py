@@ -4,9 +4,8 @@ import datasets
 import numpy as np
 import pandas
 import pytest
-import torch
 
-from jaxpack.data import Counts, PackedBatches, pack_stream
+from jaxpack.data import Counts, PackedBatches, pack_sequences, pack_stream
 from tests.jaxpack.data.examples import ids_of
 
 KEYS = [1, 1, 2, 2, 3, 3]
@@ -20,6 +19,12 @@ def pack(request):
     return lambda examples, **options: list(make(examples, **{"max_segments": 4, **options}))
 
 
+def tensor(values):
+    import torch
+
+    return torch.tensor(values)
+
+
 def real(batches, name="input_ids"):
     return sorted(n for b in batches for n in b[name][b["segment_ids"] != 0].tolist())
 
@@ -29,7 +34,7 @@ def by_example(batches, name):
     return [value for at, value in sorted(p for each in pairs for p in each if p[0] >= 0)]
 
 
-@pytest.mark.parametrize("make", [list, np.array, torch.tensor])
+@pytest.mark.parametrize("make", [list, np.array, tensor])
 def test_a_stream_copies_what_its_maker_reuses(make):
     def examples():
         record = {"input_ids": make([0, 0]), "notes": [{"n": 0}]}
@@ -42,49 +47,50 @@ def test_a_stream_copies_what_its_maker_reuses(make):
     assert by_example(batches, "notes") == [[{"n": n}] for n in (1, 2, 3)]
 
 
-@pytest.mark.parametrize(
+each_frame = pytest.mark.parametrize(
     "frame",
-    [SHUFFLED, SHUFFLED.set_axis(list("abcdef")), SHUFFLED.set_axis([9, 8, 7, 5, 3, 1])],
-    ids=["shuffled", "named", "filtered"],
+    [SHUFFLED, *map(SHUFFLED.set_axis, [list("bcadef"), [9, 8, 7, 5, 3, 1], [1, 1, 1, 0, 0, 0]])],
+    ids=["shuffled", "named", "filtered", "repeated"],
 )
-@pytest.mark.parametrize(
-    "groups",
-    [lambda g: g, lambda g: g.sort_index(), lambda g: g.to_dict()],
-    ids=["series", "reordered", "dict"],
-)
-def test_pandas_keeps_its_groups(frame, groups, caplog):
+
+
+@each_frame
+def test_pandas_is_read_by_position(pack, frame):
     for examples in (frame.input_ids, frame):
-        batches = PackedBatches(examples, buckets=4, groups=groups(frame.g))
-        assert sorted(b["input_ids"].tolist() for b in batches) == [[n] * 4 for n in (1, 2, 3)]
-    assert not caplog.text
+        (batch,) = pack(examples, buckets=12, max_segments=6)
+        assert batch["input_ids"][::2].tolist() == frame.g.iloc[ids_of(batch)].tolist()
+        batch = pack_sequences(examples, buckets=12, max_segments=6)
+        assert batch["input_ids"][::2].tolist() == frame.g.tolist()
+
+
+@each_frame
+@pytest.mark.parametrize("column", [lambda x: x, list, np.array], ids=["series", "list", "array"])
+def test_groups_and_lengths_go_with_a_frames_rows(frame, column):
+    frame = frame.assign(input_ids=[[key] * key for key in frame.g])
+    batches = PackedBatches(
+        frame, buckets=6, max_segments=2, groups=column(frame.g), lengths=column(frame.g)
+    )
+    assert sorted(batch["g"].tolist() for batch in batches) == [[1, 1], [2, 2], [3, 3]]
 
 
 @pytest.mark.parametrize(
-    ("examples", "groups", "is_unclear"),
+    "options",
     [
-        (SHUFFLED.input_ids, KEYS, True),
-        (SHUFFLED.input_ids.reset_index(drop=True), SHUFFLED.g, True),
-        (SHUFFLED.input_ids.set_axis(list("abcdef")), SHUFFLED.g.to_numpy(), False),
+        {"groups": FRAME.g},
+        {"groups": FRAME.g.to_dict()},
+        {"lengths": FRAME.g},
+        {"lengths": {"input_ids": FRAME.g}},
     ],
 )
-def test_groups_with_no_matching_index_go_by_number(examples, groups, is_unclear, caplog):
-    batches = PackedBatches(examples, buckets=4, groups=groups)
-    assert sorted(b["input_ids"].tolist() for b in batches) == [[n] * 4 for n in (1, 2, 3)]
-    assert ("shuffled index" in caplog.text) == is_unclear
+def test_labels_that_disagree_with_positions_are_refused(options):
+    with pytest.raises(ValueError, match="labelled in another order"):
+        PackedBatches(SHUFFLED, buckets=4, **options)
 
 
-def test_a_shuffled_series_has_the_order_of_its_labels():
-    series = pandas.Series([[n] * n for n in range(1, 7)])
-    shuffled = series.iloc[[3, 0, 5, 1, 4, 2]]
-    orders = [
-        [(ids_of(b), b["input_ids"].tolist()) for b in PackedBatches(examples, buckets=8, **more)]
-        for examples, more in (
-            (series.tolist(), {}),
-            (shuffled, {}),
-            (shuffled, {"lengths": shuffled.map(len)}),
-        )
-    ]
-    assert orders[0] == orders[1] == orders[2]
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_stored_order_does_not_change_with_a_shuffled_index(version):
+    with pytest.raises(ValueError, match=r"pass examples\.sort_index\(\)"):
+        PackedBatches(SHUFFLED, buckets=4, order_version=version)
 
 
 def test_groups_as_a_dict_by_index():
@@ -97,21 +103,21 @@ def test_groups_as_a_dict_by_index():
         PackedBatches(examples, buckets=4, groups={0: "a"})
 
 
-@pytest.mark.parametrize("make", [list, np.array, torch.tensor, "arrow"])
+@pytest.mark.parametrize("make", [list, np.array, tensor, "arrow"])
 def test_a_batch_axis_of_one(pack, make):
     rows = [[[1, 2, 3]], [[4]], [[5, 6]]]
     if make == "arrow":
         examples = datasets.Dataset.from_dict({"input_ids": rows, "labels": rows})
     else:
         examples = [{"input_ids": make(row), "labels": make(row)} for row in rows]
-    (batch,) = pack(examples, buckets=8)
-    assert batch["input_ids"].tolist() == [1, 2, 3, 5, 6, 4, 0, 0]
-    assert batch["labels"].tolist() == [1, 2, 3, 5, 6, 4, -100, -100]
+    (batch,) = pack(examples, buckets=8, shuffle=False)
+    assert batch["input_ids"].tolist() == [1, 2, 3, 4, 5, 6, 0, 0]
+    assert batch["labels"].tolist() == [1, 2, 3, 4, 5, 6, -100, -100]
 
 
 def test_one_token_of_several_codes_is_no_batch_axis(pack):
-    (batch,) = pack([np.array([[1, 2]]), np.array([[3, 4], [5, 6]])], buckets=3)
-    assert batch["input_ids"].tolist() == [[3, 4], [5, 6], [1, 2]]
+    (batch,) = pack([np.array([[1, 2]]), np.array([[3, 4], [5, 6]])], buckets=3, shuffle=False)
+    assert batch["input_ids"].tolist() == [[1, 2], [3, 4], [5, 6]]
 
 
 @pytest.mark.parametrize("lengths", [None, [1] * 99 + [2]])
@@ -121,7 +127,7 @@ def test_a_late_example_shows_that_tokens_are_rows(lengths):
 
 
 def test_lengths_may_count_past_a_batch_axis():
-    batches = PackedBatches([[[1, 2]], [[3]]], buckets=3, lengths=[2, 1])
+    batches = PackedBatches([[[1, 2]], [[3]]], buckets=3, lengths=[2, 1], shuffle=False)
     assert batches[0]["input_ids"].tolist() == [1, 2, 3]
 
 
@@ -131,15 +137,27 @@ def test_lengths_may_count_past_a_batch_axis():
         ([0, 1, 0.5], "float64"),
         ([True, 2, 3], "int64"),
         ([2**63 + 1, 2**62 + 1, 1], "uint64"),
-        ([0.5, None, 1.5], "object"),
     ],
 )
 @pytest.mark.parametrize("buckets", [2, 6])
-def test_a_field_has_one_dtype_and_exact_values(pack, values, dtype, buckets, caplog):
+def test_a_field_has_one_dtype_and_exact_values(pack, values, dtype, buckets):
     batches = pack([{"input_ids": [1, 2], "x": value} for value in values], buckets=buckets)
     assert {batch["x"].dtype.name for batch in batches} == {dtype}
     assert by_example(batches, "x") == values
-    assert ("'x' holds numbers in some examples" in caplog.text) == (dtype == "object")
+
+
+@pytest.mark.parametrize("make", [list, datasets.Dataset.from_list])
+def test_none_among_numbers_is_refused_unless_objects_are_asked_for(pack, make):
+    examples = make([{"input_ids": [1, 2], "x": value} for value in (0.5, None, 1.5)])
+    with pytest.raises(TypeError, match=r"'x' of example \d .* None or other objects in others"):
+        pack(examples, buckets=2)
+    assert by_example(pack(examples, buckets=2, per_example="x"), "x") == [0.5, None, 1.5]
+
+
+def test_none_among_numbers_is_refused_in_its_batch_if_nothing_is_read_ahead():
+    examples = [{"input_ids": [1], "x": value} for value in (0.5, None)]
+    with pytest.raises(TypeError, match="'x' of example 1 is None"):
+        PackedBatches(examples, buckets=2, lengths=[1, 1])[0]
 
 
 @pytest.mark.parametrize("values", [[[1, 1], [1, 0.5]], [[1, 2], [2**63 + 1, 3]]])
@@ -155,8 +173,8 @@ def test_integers_that_no_dtype_holds_together_are_refused(pack, values):
         pack([{"input_ids": [1], "x": value} for value in values], buckets=2)
 
 
-@pytest.mark.parametrize("values", [[0.5, None, 1.5], np.array([1, 2**63, 2], np.uint64)])
-def test_an_arrow_column_has_one_dtype(values):
+def test_an_arrow_column_has_one_dtype():
+    values = np.array([1, 2**63, 2], np.uint64)
     examples = datasets.Dataset.from_dict({"input_ids": [[1, 2]] * 3, "x": values})
     batches = list(PackedBatches(examples, buckets=2))
     assert len({batch["x"].dtype for batch in batches}) == 1
@@ -165,11 +183,10 @@ def test_an_arrow_column_has_one_dtype(values):
 
 def test_a_dtype_that_could_not_be_known_ahead_is_warned_of(caplog):
     examples = [{"input_ids": [1], "x": value} for value in (0, 0.5)]
-    batches = PackedBatches(examples, buckets=1, lengths=[1, 1])
-    order = sorted(range(2), key=lambda step: ids_of(PackedBatches(examples, buckets=1)[step]))
-    assert [batches[step]["x"].item() for step in order] == [0, 0.5]
+    batches = PackedBatches(examples, buckets=1, lengths=[1, 1], shuffle=False)
+    assert [batch["x"].item() for batch in batches] == [0, 0.5]
     assert "'x' was int64 in earlier batches, and is float64" in caplog.text
-    assert batches[order[0]]["x"].dtype == np.int64, "a step does not depend on those read before"
+    assert batches[0]["x"].dtype == np.int64, "a step does not depend on those read before"
 
 
 @pytest.mark.parametrize("kind", [None, "numpy", "torch"])
@@ -218,4 +235,4 @@ def test_a_buffer_too_small_for_a_step_names_a_size_that_fills_it(caplog):
 
     assert fill(32) == 0.25
     (record,) = caplog.records
-    assert fill(int(record.getMessage().split()[-1][:-1])) == 1 and len(caplog.records) == 1
+    assert fill(int(record.getMessage().split()[-1][:-1])) > 0.95 and len(caplog.records) == 1

@@ -1,10 +1,12 @@
 import itertools
 
+import datasets
 import pytest
+from datasets.distributed import split_dataset_by_node
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from jaxpack.data import Counts, pack_stream
+from jaxpack.data import Counts, _runs, pack_stream
 from tests.jaxpack.data.examples import (
     each_order,
     ids_of,
@@ -30,7 +32,7 @@ def test_ranks_move_in_step_and_see_every_example_once(order, lengths, num_ranks
     assert recovered_lengths(itertools.chain(*steps), align=2) == whole(lengths)
 
 
-@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize("version", [1, 3])
 def test_an_endless_stream_is_full_bounded_and_leaves_nobody_waiting(version):
     counts, emitted = Counts(), set()
 
@@ -59,13 +61,53 @@ def test_an_awkward_example_is_not_kept_for_ever(order):
 @each_order
 def test_groups_survive_the_edge_of_the_buffer(order):
     lengths = skewed_lengths(90, longest=10)
-    examples = [{**e, "prompt": at // 3 % 2} for at, e in enumerate(make_examples(lengths))]
+    examples = [{**e, "prompt": at // 3} for at, e in enumerate(make_examples(lengths))]
     batches = list(
         pack_stream(examples, buckets=40, max_segments=7, buffer_size=10, groups="prompt", **order)
     )
     assert recovered_lengths(batches) == whole(lengths)
     for ids in map(ids_of, batches):
         assert ids == [first + n for first in ids[::3] for n in range(3) if first % 3 == 0]
+
+
+@pytest.mark.parametrize("buffer_size", [2, 100])
+@pytest.mark.parametrize(
+    "keys", [[0, 1, 2, 3, 0], [0, 0, 1, 1, 0], [0, 1, 1, 0, 0], [*range(9), 20, 9, 20]], ids=str
+)
+def test_a_group_whose_members_lie_apart_is_refused(keys, buffer_size, monkeypatch):
+    monkeypatch.setattr(_runs, "_REMEMBERED", 2)
+    examples = [{"input_ids": [1], "pair": key} for key in keys]
+    stream = pack_stream(
+        examples, buckets=2, max_segments=2, groups="pair", buffer_size=buffer_size
+    )
+    for _ in range(2):
+        with pytest.raises(ValueError, match=f"both have pair={keys[-1]}, but other groups lie"):
+            list(stream)
+
+
+def test_a_resumed_stream_knows_its_first_groups():
+    examples = [{"input_ids": [at], "pair": at % 50} for at in range(100)]
+    options = {"buckets": 2, "max_segments": 2, "groups": "pair", "buffer_size": 4}
+    first, second = (pack_stream(examples, **options) for _ in range(2))
+    list(itertools.islice(first, 15))
+    second.set_state(first.get_state())
+    with pytest.raises(ValueError, match="examples 0 and 50 both have pair=0"):
+        list(second)
+
+
+def test_whole_groups_may_come_again_in_each_epoch():
+    examples = itertools.cycle({"input_ids": [at], "pair": at // 2} for at in range(6))
+    stream = pack_stream(examples, buckets=2, max_segments=2, groups="pair", buffer_size=20)
+    pairs = {tuple(batch["input_ids"]) for batch in itertools.islice(stream, 30)}
+    assert pairs == {(0, 1), (2, 3), (4, 5)}
+
+
+def test_a_stream_is_not_shared_out_twice():
+    whole = datasets.Dataset.from_dict({"input_ids": [[1]] * 4}).to_iterable_dataset()
+    share = split_dataset_by_node(whole, rank=0, world_size=2)
+    assert len(list(pack_stream(share, buckets=1, max_segments=1))) == 2
+    with pytest.raises(ValueError, match="already split by node"):
+        pack_stream(share, buckets=1, max_segments=1, num_ranks=2)
 
 
 def test_the_seed_decides_the_order():

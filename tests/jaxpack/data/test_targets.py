@@ -29,8 +29,8 @@ EXPECTED = {
 @pytest.mark.parametrize(
     "pack",
     [
-        lambda examples: PackedBatches(examples, **OPTIONS)[0],
-        lambda examples: next(pack_stream(examples, **OPTIONS)),
+        lambda examples: PackedBatches(examples, shuffle=False, **OPTIONS)[0],
+        lambda examples: next(pack_stream(examples, shuffle=False, **OPTIONS)),
         lambda examples: pack_sequences(examples, **OPTIONS),
     ],
 )

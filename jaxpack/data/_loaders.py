@@ -1,0 +1,96 @@
+"""What keeps a position that is only a number, as loaders store it, from meaning another batch."""
+
+import collections
+import os
+import re
+import sys
+import threading
+from typing import NoReturn
+
+from jaxpack.data._options import DEFAULT_ORDER
+
+# How far apart the steps that a loader's threads or workers begin with may lie.
+_AHEAD = 64
+# The seconds that a loader's thread waits for the others to ask for the steps before its own.
+_PATIENCE = 5.0
+# With this many steps read, a run is past what a loader prefetches before it is restored.
+_UNDER_WAY = 4096
+
+
+def refuse_bare_index(index: int) -> NoReturn:
+    raise ValueError(
+        f"step {index} was asked for without the steps before it, and an index does not say which "
+        "order it counts in. To resume a run that began when the default order was 1, pass "
+        f"order_version=1. Otherwise pass order_version={DEFAULT_ORDER}, which is today's default, "
+        "or resume with state_at and resume."
+    )
+
+
+class FromTheStart:
+    """Admits the reads of a run that begins at step 0, and refuses those of one that resumes."""
+
+    def __init__(self, owner: int | None = None) -> None:
+        self._owner = owner or os.getpid()
+        self._last = 0
+        self._has_begun = False
+        self._patience = _PATIENCE
+        self._reads: collections.Counter[int] = collections.Counter()
+        # By process id, since a fork may copy a held lock.
+        self._turns: dict[int, threading.Condition] = {}
+
+    def __reduce__(self) -> tuple[type, tuple[int]]:
+        return type(self), (self._owner,)
+
+    def admit(self, index: int) -> None:
+        is_worker = os.getpid() != self._owner
+        is_alone = threading.current_thread() is threading.main_thread()
+        if is_alone and not is_worker:
+            if index not in (0, self._last, self._last + 1) or (index and not self._has_begun):
+                refuse_bare_index(index)
+            self._has_begun = True
+            self._last = index
+            return
+        is_due = self._is_due_in_worker if is_worker else self._is_due_in_thread
+        with (turn := self._turns.setdefault(os.getpid(), threading.Condition())):
+            if not turn.wait_for(lambda: is_due(index), 0 if is_alone else self._patience):
+                # The hundreds of reads that are queued behind this one fail at once.
+                self._patience = 0
+                refuse_bare_index(index)
+            if len(self._reads) < _UNDER_WAY:
+                self._reads[index] += 1
+            turn.notify_all()
+
+    def _is_due_in_thread(self, index: int) -> bool:
+        """Threads race, so it is enough that this pass has asked for a step shortly before."""
+        reads = self._reads
+        before = reversed(range(max(index - _AHEAD, 0), index))
+        return not index or len(reads) >= _UNDER_WAY or any(reads[x] > reads[index] for x in before)
+
+    def _is_due_in_worker(self, index: int) -> bool:
+        """A worker sees only its own share. torch says which one it is, and Grain does not."""
+        torch_data = sys.modules.get("torch.utils.data")
+        if worker := torch_data and torch_data.get_worker_info():
+            return bool(self._reads or worker.id or not index)
+        return bool(self._reads) or index < _AHEAD
+
+
+def by_step_rows(description: str) -> str:
+    """The repr of `PackedBatches`, with the rows of a step in place of who holds them."""
+    return re.sub(
+        r"rows=(?:None|(\d+)), rank=\d+, num_ranks=(\d+)",
+        lambda found: f"step_rows={int(found[1] or 1) * int(found[2])}",
+        description,
+    )
+
+
+class OnAnyRanks(str):
+    """A repr that equals a stored one whose steps have as many rows, on whichever ranks."""
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, str) and by_step_rows(self[:]) == by_step_rows(other[:])
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
+    def __hash__(self) -> int:
+        return hash(by_step_rows(self[:]))
