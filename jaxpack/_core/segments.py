@@ -6,7 +6,7 @@ one positive id are one segment, in the order of their slots, whether or not the
 
 import math
 from collections.abc import Callable
-from typing import Literal, get_args
+from typing import Literal, TypeVar, get_args
 
 import numpy as np
 
@@ -16,6 +16,7 @@ from jaxpack._core.primitives import count_passed, extreme_by_id, namespace, run
 from jaxpack._core.sizes import refuse_past_int32, static_int
 
 PoolMode = Literal["sum", "mean", "max", "first", "last"]
+AnyArrayT = TypeVar("AnyArrayT", bound=AnyArray)
 
 
 def check_tokens_axis(name: str, shape: Shape) -> None:
@@ -23,7 +24,7 @@ def check_tokens_axis(name: str, shape: Shape) -> None:
         raise ValueError(f"{name} must have shape (..., tokens), got a scalar.")
 
 
-def with_zero_filler(segment_ids: ArrayT) -> ArrayT:
+def with_zero_filler(segment_ids: AnyArrayT) -> AnyArrayT:
     """The same segments, with 0 on all filler."""
     return namespace(segment_ids).maximum(segment_ids, 0)
 

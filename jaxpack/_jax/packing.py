@@ -66,7 +66,7 @@ def pack(
         if check and isinstance(layout, SharedLayout):
             arrays = leaf, indices, fetched_for(leaf, layout.slots)
             is_on_host = all(isinstance(array, np.ndarray) for array in arrays)
-            find = _lost_tokens if is_on_host else _jitted_lost_tokens
+            find: Callable[..., AnyArray] = _lost_tokens if is_on_host else _jitted_lost_tokens
             verify(functools.partial(sharing_faults, name), find(*arrays))
         return _pack(leaf, indices, fill)
 
