@@ -1,6 +1,8 @@
 """What keeps a position that is only a number, as loaders store it, from meaning another batch."""
 
+import bisect
 import collections
+import itertools
 import os
 import re
 import sys
@@ -33,6 +35,8 @@ class FromTheStart:
         self._owner = owner or os.getpid()
         self._last = 0
         self._has_begun = False
+        self._has_begun_in_worker = False
+        self._asked: list[int] = []
         self._patience = _PATIENCE
         self._reads: collections.Counter[int] = collections.Counter()
         # By process id, since a fork may copy a held lock.
@@ -45,33 +49,62 @@ class FromTheStart:
         is_worker = os.getpid() != self._owner
         is_alone = threading.current_thread() is threading.main_thread()
         if is_alone and not is_worker:
-            if index not in (0, self._last, self._last + 1) or (index and not self._has_begun):
-                refuse_bare_index(index)
-            self._has_begun = True
-            self._last = index
-            return
-        is_due = self._is_due_in_worker if is_worker else self._is_due_in_thread
-        with (turn := self._turns.setdefault(os.getpid(), threading.Condition())):
-            if not turn.wait_for(lambda: is_due(index), 0 if is_alone else self._patience):
+            is_due = self._admit_in_turn(index)
+        else:
+            with (turn := self._turns.setdefault(os.getpid(), threading.Condition())):
+                admit = self._admit_in_worker if is_worker else self._admit_in_thread
+                is_due = admit(index, turn, 0 if is_alone else self._patience)
+        if not is_due:
+            if not is_alone:
                 # The hundreds of reads that are queued behind this one fail at once.
                 self._patience = 0
-                refuse_bare_index(index)
-            if len(self._reads) < _UNDER_WAY:
-                self._reads[index] += 1
-            turn.notify_all()
+            refuse_bare_index(index)
 
-    def _is_due_in_thread(self, index: int) -> bool:
+    def _admit_in_turn(self, index: int) -> bool:
+        is_due = not index or (self._has_begun and index - self._last in (0, 1))
+        if is_due:
+            self._has_begun = True
+            self._last = index
+        return is_due
+
+    def _admit_in_thread(self, index: int, turn: threading.Condition, patience: float) -> bool:
         """Threads race, so it is enough that this pass has asked for a step shortly before."""
         reads = self._reads
-        before = reversed(range(max(index - _AHEAD, 0), index))
-        return not index or len(reads) >= _UNDER_WAY or any(reads[x] > reads[index] for x in before)
+        before = range(max(index - _AHEAD, 0), index)[::-1]
 
-    def _is_due_in_worker(self, index: int) -> bool:
-        """A worker sees only its own share. torch says which one it is, and Grain does not."""
+        def is_due() -> bool:
+            is_free = not index or len(reads) >= _UNDER_WAY
+            return is_free or any(reads[x] > reads[index] for x in before)
+
+        if not turn.wait_for(is_due, patience):
+            return False
+        if len(reads) < _UNDER_WAY:
+            reads[index] += 1
+        turn.notify_all()
+        return True
+
+    def _admit_in_worker(self, index: int, turn: threading.Condition, patience: float) -> bool:
+        """Workers take turns, so in a new run each begins within one stride of step 0."""
+        if self._has_begun_in_worker:
+            return True
         torch_data = sys.modules.get("torch.utils.data")
         if worker := torch_data and torch_data.get_worker_info():
-            return bool(self._reads or worker.id or not index)
-        return bool(self._reads) or index < _AHEAD
+            self._has_begun_in_worker = bool(worker.id or not index)
+            return self._has_begun_in_worker
+        # Grain does not tell a source which worker it is in, but its threads show the stride.
+        asked = self._asked
+        bisect.insort(asked, index)
+
+        def is_due() -> bool:
+            strides = (b - a for a, b in itertools.pairwise(asked))
+            self._has_begun_in_worker |= asked[0] <= max(strides, default=0)
+            return self._has_begun_in_worker
+
+        turn.notify_all()
+        has_company = turn.wait_for(lambda: is_due() or len(asked) > 1, patience / 5)
+        if not has_company:
+            self._has_begun_in_worker = index < _AHEAD
+        return turn.wait_for(is_due, patience * has_company)
 
 
 def by_step_rows(description: str) -> str:

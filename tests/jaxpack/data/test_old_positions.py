@@ -108,15 +108,19 @@ def test_an_old_position_needs_its_version(resume):
 
 
 @pytest.mark.slow
-def test_grains_workers_refuse_a_position_past_where_any_of_them_begins():
+@pytest.mark.parametrize("threads", [16, 0])
+def test_grains_workers_begin_a_run_but_refuse_an_old_position(threads):
     def workers(batches):
-        source = grain.MapDataset.source(batches).to_iter_dataset()
+        source = grain.MapDataset.source(batches).to_iter_dataset(grain.ReadOptions(threads))
         return iter(source.mp_prefetch(grain.MultiprocessingOptions(num_workers=2)))
 
-    old = workers(packed(order_version=1, num_epochs=5))
-    list(itertools.islice(old, _loaders._AHEAD))
+    first = workers(packed(num_epochs=5))
+    steps = 7 if threads else _loaders._AHEAD
+    assert_same_batches(itertools.islice(first, steps), packed(num_epochs=5)[:steps])
+    state = first.get_state()
+    assert "PackedBatches" not in json.dumps(state), "so it is just what an old run stored"
     with pytest.raises(ValueError, match="order_version=1"):
-        next(restored(workers(packed(num_epochs=5)), old.get_state()))
+        next(restored(workers(packed(num_epochs=5)), state))
 
 
 WAYS_TO_BEGIN = {
