@@ -1,5 +1,7 @@
 """A stand-in Ascend device, `npu`, with a model of its fused attention kernel."""
 
+import importlib.machinery
+import importlib.util
 import itertools
 import sys
 import types
@@ -104,6 +106,8 @@ def install():
         utils=types.SimpleNamespace(_is_gte_cann_version=_is_gte_cann_version),
     )
     _library.define("npu_fusion_attention(Tensor query, Tensor? sink=None) -> Tensor")
-    sys.modules["torch_npu"] = torch_npu = types.ModuleType("torch_npu")
+    # transformers and Accelerate look the module up by its spec.
+    torch_npu = importlib.util.module_from_spec(importlib.machinery.ModuleSpec("torch_npu", None))
+    sys.modules["torch_npu"] = torch_npu
     torch_npu.npu = torch.npu
     torch_npu.npu_fusion_attention = npu_fusion_attention

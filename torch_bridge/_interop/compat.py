@@ -51,8 +51,9 @@ def outside_torch_func(function: Callable[..., ResultT], *args: object) -> Resul
         while isinstance(value, Tensor) and functorch.is_functorch_wrapped_tensor(value):
             if functorch.is_batchedtensor(value):
                 raise ValueError(
-                    "torch.func.vmap cannot map over a mask or segment ids, because their values "
-                    "are read on the host. Pass all their rows in one call."
+                    "torch.func.vmap cannot map over a mask or segment ids, or over what pack "
+                    "checks on a shared layout, because those values are read on the host. Pass "
+                    "all their rows in one call, or give pack check=False."
                 )
             value = functorch.get_unwrapped(value)
         return value
