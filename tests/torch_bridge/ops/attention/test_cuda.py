@@ -414,7 +414,7 @@ def test_planning_waits_once():
     with recording() as record:
         bridge.plan(mask, align=2)
         assert record.waits == 1
-        bridge.preprocess_packed_seqs(mask, mask, mask, 2)
+        bridge.preprocess_packed_seqs(mask, mask.long(), mask, 2)
     assert record.waits == 2
 
 
