@@ -43,18 +43,25 @@ SMALL = {
 
 
 def llama(device: str) -> Iterator[Figure]:
-    size = ("a 1B Llama", 16, 1024) if device == "cuda" else ("a small Llama", 8, 128)
+    size = ("a 1B Llama", 16, 1024) if device == "cuda" else ("a small Llama", 8, 512)
     return _against_padded(*size, _llama(device), device)
 
 
 def bert(device: str) -> Iterator[Figure]:
-    size = ("BERT base", 256, 512) if device == "cuda" else ("a small BERT", 16, 64)
+    size = ("BERT base", 256, 512) if device == "cuda" else ("a small BERT", 8, 512)
     return _against_padded(*size, _bert(device), device)
 
 
 def jax_decoder(device: str) -> Iterator[Figure]:
-    size = (16, 1024) if device == "cuda" else (8, 128)
+    size = (16, 1024) if device == "cuda" else (8, 512)
     return _against_padded("an 8-layer decoder in JAX", *size, _decoder(device), device)
+
+
+def short_rows(device: str) -> Iterator[Figure]:
+    """Steps so short that fixed costs show."""
+    yield from _against_padded("Llama", 8, 128, _llama(device), device)
+    yield from _against_padded("BERT", 16, 64, _bert(device), device)
+    yield from _against_padded("the decoder in JAX", 8, 128, _decoder(device), device)
 
 
 def _against_padded(name: str, rows: int, width: int, prepare, device: str) -> Iterator[Figure]:
@@ -202,10 +209,10 @@ def preprocessing(device: str) -> Iterator[Figure]:
     masks = [np.arange(2048) < n[:, None] for n in changing_lengths(64, 2048, 0.3)]
     ids, *steps = (torch.tensor(x, device=device).long() for x in (_ids(masks), *masks))
     loop = partial(pack_row_by_row, ids, ids, align=8)
-    ours = partial(torch_bridge.preprocess_packed_seqs, ids, ids, tp_size=8)
+    ours = partial(torch_bridge.preprocess_packed_seqs, ids, ids, tp_size=8, label_pad_value=0)
     contenders = {"per-row loop": in_turn(loop, steps), "bridge": in_turn(ours, steps)}
     raced = race("preprocess_packed_seqs, 64 x 2048", contenders)
     yield raced.speedup("bridge", "per-row loop", at_least=15 if device == "cuda" else None)
 
 
-PARTS = (llama, bert, jax_decoder, preprocessing)
+PARTS = (llama, bert, jax_decoder, short_rows, preprocessing)

@@ -99,23 +99,26 @@ def _slots(labels):
 
 def step(device: str) -> Iterator[Figure]:
     rng = np.random.default_rng(0)
-    model = Model(nnx.Rngs(0))
-    ragged = [_example(rng) for _ in range(EXAMPLES)]
-    yield _raced("vision-language step", model, ragged)
+    yield _raced("vision-language step", [_example(rng) for _ in range(EXAMPLES)])
+
+
+def no_padding(device: str) -> Iterator[Figure]:
+    rng = np.random.default_rng(0)
     image = rng.normal(size=(192, PATCH)).astype(np.float32)
     answer = rng.integers(256, size=64).tolist()
     full = {"input_ids": [IMAGE] * 192 + answer, "labels": [-100] * 192 + answer, "p": [image]}
-    yield _raced("vision-language step with no padding", model, [full] * 8)
+    yield _raced("vision-language step with no padding", [full] * 8)
 
 
-def _raced(work: str, model: Model, examples: list[dict]) -> Figure:
+def _raced(work: str, examples: list[dict]) -> Figure:
+    model = Model(nnx.Rngs(0))
     padded, packed = (partial(*training_step(model, loss)) for loss in (padded_loss, packed_loss))
     _, is_patch, _, is_token, *_ = _pad(examples)
     tokens, patches = (round_up(int(x.sum()), 64) for x in (is_token, is_patch))
 
     def pack_and_step():
         options = {"buckets": tokens, "images": {"p": patches}, "max_segments": EXAMPLES}
-        batch = pack_sequences(examples, **options)
+        batch = pack_sequences(examples, ragged="p", **options)
         return packed(batch, _slots(batch["labels"]))
 
     contenders = {PADDED: lambda: padded(*_pad(examples)), PACKED: pack_and_step}
@@ -126,4 +129,4 @@ def _raced(work: str, model: Model, examples: list[dict]) -> Figure:
     return raced.speedup(PACKED, PADDED, tokens_saved=saved, **goals)
 
 
-PARTS = (step,)
+PARTS = (step, no_padding)

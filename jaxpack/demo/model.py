@@ -13,6 +13,8 @@ from jaxpack.nn import SegmentMask, enable_packing
 
 Mask = jax.Array | SegmentMask
 
+_ADAMW = optax.adamw(1e-3)
+
 
 class Block(nnx.Module):
     def __init__(self, width: int, heads: int, rngs: nnx.Rngs) -> None:
@@ -71,19 +73,25 @@ def pack_batch(
 
 
 def training_step(
-    model: LanguageModel, loss: Callable[..., jax.Array]
-) -> tuple[jax.stages.Wrapped, PyTree]:
-    """A jitted AdamW step, `(state, *batch) -> (state, loss)`, and its first state."""
+    model: nnx.Module, loss: Callable[..., jax.Array]
+) -> tuple[Callable[..., tuple[PyTree, jax.Array]], PyTree]:
+    """An AdamW step, `(state, *batch) -> (state, loss)`, and its first state."""
     structure, parameters = nnx.split(model)
-    optimizer = optax.adamw(1e-3)
 
     @jax.jit
-    def step(state: PyTree, *batch: jax.Array) -> tuple[PyTree, jax.Array]:
-        parameters, moments = state
-        value, gradients = jax.value_and_grad(lambda p: loss(nnx.merge(structure, p), *batch))(
-            parameters
-        )
-        updates, moments = optimizer.update(gradients, moments, parameters)
-        return (optax.apply_updates(parameters, updates), moments), value
+    @jax.value_and_grad
+    def with_gradients(parameters: PyTree, *batch: jax.Array) -> jax.Array:
+        return loss(nnx.merge(structure, parameters), *batch)
 
-    return step, (parameters, optimizer.init(parameters))
+    def step(state: PyTree, *batch: jax.Array) -> tuple[PyTree, jax.Array]:
+        value, gradients = with_gradients(state[0], *batch)
+        return _update(*state, gradients), value
+
+    return step, (parameters, _ADAMW.init(parameters))
+
+
+@jax.jit
+def _update(parameters: PyTree, moments: PyTree, gradients: PyTree) -> PyTree:
+    """Jitted apart, so that it does not compile again for each shape of batch."""
+    updates, moments = _ADAMW.update(gradients, moments, parameters)
+    return optax.apply_updates(parameters, updates), moments

@@ -1,6 +1,5 @@
 """The demo's second half: train one model on the same sequences, padded and packed."""
 
-import dataclasses
 import time
 from collections.abc import Callable, Iterable
 
@@ -19,18 +18,43 @@ ROWS = 16
 MAX_LENGTH = 512
 WIDTH = 128
 TOLERANCE = 1e-3
+PADDED = "padded"
+PACKED = "packed"
+SORTED = "sorted by length"
+FULL = "packed into full batches"
 
 Sequences = list[np.ndarray]
 Arrays = tuple[np.ndarray | jax.Array, ...]
 
 
-@dataclasses.dataclass
 class Run:
-    losses: list[float] = dataclasses.field(default_factory=list)
-    slots: int = 0
-    seconds: float = 0.0
-    compile_seconds: float = 0.0
-    compilations: int = 0
+    """One pass over some batches, a step at a time. Making the batches is timed too."""
+
+    def __init__(
+        self,
+        model: LanguageModel,
+        loss: Callable[..., jax.Array],
+        batches: Callable[[], Iterable[Arrays]],
+    ) -> None:
+        self._step, self._state = training_step(model, loss)
+        shapes = [(arrays[0].shape, arrays) for arrays in batches()]
+        self.steps = len(shapes)
+        self.slots = sum(arrays[0].size for _, arrays in shapes)
+        self.compilations = len(dict(shapes))
+        start = time.perf_counter()
+        for arrays in dict(shapes).values():
+            jax.block_until_ready(self._step(self._state, *arrays))
+        self.compile_seconds = time.perf_counter() - start
+        self._upcoming = iter(batches())
+        self.losses: list[float] = []
+        self.seconds = 0.0
+
+    def advance(self) -> None:
+        start = time.perf_counter()
+        if arrays := next(self._upcoming, None):
+            self._state, value = jax.block_until_ready(self._step(self._state, *arrays))
+            self.losses.append(float(value))
+            self.seconds += time.perf_counter() - start
 
 
 def report(sequences: Sequences, steps: int) -> None:
@@ -40,47 +64,53 @@ def report(sequences: Sequences, steps: int) -> None:
     by_length = _in_batches(sorted(used, key=len))
     np.random.default_rng(0).shuffle(by_length)
     grids = _padded(shuffled, widths=2)
+    sorted_grids = _padded(by_length, widths=4)
     buckets = jaxpack.Buckets.fit([int(mask.sum()) for _, mask, _ in grids], count=2)
     print(
         f"Training a 2-layer language model on {len(used):,} sequences ({tokens:,} tokens), "
-        f"{ROWS} to a batch, split at {MAX_LENGTH}\n"
-        f"  {'':26}real  tokens/s  loss              compile time",
+        f"{ROWS} to a batch, split at {MAX_LENGTH}",
         flush=True,
     )
     model = LanguageModel(vocabulary, MAX_LENGTH, WIDTH, rngs=nnx.Rngs(0))
+    ways: dict[str, tuple[Callable[..., jax.Array], Callable[[], Iterable[Arrays]]]] = {
+        PADDED: (baseline.loss, lambda: grids),
+        PACKED: (packed_loss, lambda: (pack_batch(ids, mask, buckets) for ids, mask, _ in grids)),
+        SORTED: (baseline.loss, lambda: sorted_grids),
+        FULL: (packed_loss, lambda: _full(used, steps)),
+    }
+    with jax.default_matmul_precision("highest"):
+        stock = float(nnx.jit(padded_loss)(model, *grids[0][:2]))
+        runs = {name: Run(model, *ways[name]) for name in tqdm(ways, "  compiling", leave=False)}
+        # The runs take turns, so that whatever else the machine does slows them alike.
+        for _ in tqdm(range(max(run.steps for run in runs.values())), "  training", leave=False):
+            for run in runs.values():
+                run.advance()
+    packed = runs[PACKED].losses
+    gap = np.abs(np.subtract([stock, *runs[PADDED].losses], [packed[0], *packed])).max()
+    if not gap <= TOLERANCE:
+        raise ValueError(f"the packed and padded losses differ by {gap:.1e}, above {TOLERANCE}.")
+    _print_runs(runs, tokens)
+    print(f"The padded and packed losses agree to {gap:.1e} at every step.")
+    _print_gains(runs, tokens)
 
-    def train(name: str, loss: Callable[..., jax.Array], batches: Callable[[], Iterable]) -> Run:
-        run = _train(name, model, loss, batches)
+
+def _print_runs(runs: dict[str, Run], tokens: int) -> None:
+    print(f"  {'':26}real  tokens/s  loss              compile time")
+    for name, run in runs.items():
         print(
             f"  {name:26}{tokens / run.slots:4.0%}{tokens / run.seconds:10,.0f}  "
             f"{run.losses[0]:.4f} -> {run.losses[-1]:.4f}  "
-            f"{run.compile_seconds:.1f} s (compilations: {run.compilations})",
-            flush=True,
+            f"{run.compile_seconds:.1f} s (compilations: {run.compilations})"
         )
-        return run
 
-    with jax.default_matmul_precision("highest"):
-        stock = float(nnx.jit(padded_loss)(model, *grids[0][:2]))
-        padded = train("padded", baseline.loss, lambda: grids)
-        packed = train("packed", packed_loss, lambda: (pack_batch(*x[:2], buckets) for x in grids))
-        gap = np.abs(np.subtract([stock, *padded.losses], [packed.losses[0], *packed.losses])).max()
-        if not gap <= TOLERANCE:
-            raise ValueError(f"packed and padded losses differ by {gap:.1e}, above {TOLERANCE}.")
-        sorted_grids = _padded(by_length, widths=4)
-        ordered = train("sorted by length, padded", baseline.loss, lambda: sorted_grids)
-        full = train("packed into full batches", packed_loss, lambda: _full(used, steps))
 
-    print(f"The padded and packed losses agree to {gap:.1e} at every step.")
-    for ours, run, theirs, other in (
-        ("Packed is", packed, "padded", padded),
-        ("Full batches are", full, "padded", padded),
-        ("Full batches are", full, "sorted ones", ordered),
-    ):
+def _print_gains(runs: dict[str, Run], tokens: int) -> None:
+    print("Speed-up, with the packing timed too, over the fastest padded program that we can write")
+    for ours, theirs in ((PACKED, PADDED), (FULL, PADDED), (FULL, SORTED)):
         print(
-            f"{ours} {other.seconds / run.seconds:.1f}x as fast as {theirs}, "
-            f"where the tokens allow {other.slots / tokens:.1f}x."
+            f"  {runs[theirs].seconds / runs[ours].seconds:.1f}x, where the tokens allow "
+            f"{runs[theirs].slots / tokens:.1f}x: {ours}, against {theirs}"
         )
-    print("Packing is timed too. The padded runs skip their padding in attention and the loss.")
 
 
 def _draw(sequences: Sequences, count: int) -> tuple[Sequences, int]:
@@ -113,27 +143,3 @@ def _full(sequences: Sequences, steps: int) -> Iterable[Arrays]:
     examples = [{"input_ids": sequence} for sequence in sequences]
     for batch in jaxpack.data.PackedBatches(examples, buckets=capacity):
         yield batch["input_ids"], batch["segment_ids"], batch["positions"]
-
-
-def _train(
-    name: str,
-    model: LanguageModel,
-    loss: Callable[..., jax.Array],
-    batches: Callable[[], Iterable[Arrays]],
-) -> Run:
-    """Compile for each shape, then time one pass, with whatever makes its batches."""
-    step, state = training_step(model, loss)
-    shapes = [(arrays[0].shape, arrays) for arrays in batches()]
-    run = Run(slots=sum(arrays[0].size for _, arrays in shapes))
-    start = time.perf_counter()
-    for arrays in dict(shapes).values():
-        jax.block_until_ready(step(state, *arrays))
-        run.compilations += 1
-    run.compile_seconds = time.perf_counter() - start
-    progress = tqdm(batches(), f"  {name}", len(shapes), leave=False, unit="step", mininterval=1)
-    start = time.perf_counter()
-    for arrays in progress:
-        state, value = jax.block_until_ready(step(state, *arrays))
-        run.losses.append(float(value))
-    run.seconds = time.perf_counter() - start
-    return run

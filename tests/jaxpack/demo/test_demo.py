@@ -35,10 +35,10 @@ def test_the_whole_demo(tmp_path, capsys):
         r"compilations\s+1,",
         r"torch parity\s+" + ("exact" if find_spec("torch") else "not checked"),
         r"packed\s+\d+%\s+[\d,]+  [\d.]+ -> ",
-        r"sorted by length, padded\s+\d+%",
+        r"sorted by length\s+\d+%",
         r"losses agree",
-        r"Packed is [\d.]+x as fast as padded, where the tokens allow [\d.]+x",
-        r"as fast as sorted ones, where the tokens allow [\d.]+x",
+        r"[\d.]+x, where the tokens allow 2.\dx: packed, against padded",
+        r"[\d.]+x, where the tokens allow 1.\dx: .* against sorted by length",
     ):
         assert re.search(line, said), said
 
