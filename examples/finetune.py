@@ -1,6 +1,6 @@
 """Fine-tune SmolLM2 on packed batches, to describe the functions of Python's standard library.
 
-Stop it and run it again, and it goes on exactly where its last checkpoint left off.
+Stop it and run it again, on any number of devices, and it goes on from its last checkpoint.
 """
 
 import argparse
@@ -113,17 +113,19 @@ def main(argv: list[str] | None = None) -> np.ndarray:
     del examples[::25]
     shape = {"buckets": options.capacity, "rows": mesh.size, "overlong": "truncate"}
     validation = PackedBatches(held_out, shuffle=False, **shape)
-    training = PackedBatches(examples, order_version=2, num_epochs=options.steps, **shape)
-    data = iter(grain.MapDataset.source(training).batch(options.accumulate).to_iter_dataset())
+    training = PackedBatches(examples, num_epochs=options.steps * options.accumulate, **shape)
 
     saving = ocp.CheckpointManagerOptions(max_to_keep=1)
     with ocp.CheckpointManager(options.folder.absolute(), options=saving) as checkpoints:
         if done := checkpoints.latest_step() or 0:
             saved = ocp.args.Composite(
                 state=ocp.args.StandardRestore(nnx.state((model, optimizer))),
-                data=grain.checkpoint.CheckpointRestore(data),
+                data=ocp.args.JsonRestore(),
             )
-            nnx.update((model, optimizer), checkpoints.restore(done, args=saved).state)
+            restored = checkpoints.restore(done, args=saved)
+            nnx.update((model, optimizer), restored.state)
+            training = training.resume(restored.data)
+        data = iter(grain.MapDataset.source(training).batch(options.accumulate).to_iter_dataset())
         print(f"step {done}: held-out loss {evaluate(model, validation, rows).mean():.4f}")
         for step in range(done + 1, options.steps + 1):
             loss = train_step(model, optimizer, jax.device_put(next(data), stacked_rows))
@@ -131,7 +133,7 @@ def main(argv: list[str] | None = None) -> np.ndarray:
             if step % 5 == 0 or step == options.steps:
                 saved = ocp.args.Composite(
                     state=ocp.args.StandardSave(nnx.state((model, optimizer))),
-                    data=grain.checkpoint.CheckpointSave(data),
+                    data=ocp.args.JsonSave(training.state_at((step - done) * options.accumulate)),
                 )
                 checkpoints.save(step, args=saved)
 

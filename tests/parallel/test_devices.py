@@ -51,7 +51,7 @@ def test_each_device_shares_prefixes_within_its_own_rows(kind, mapped):
         layouts = jax.vmap(functools.partial(jaxpack.plan_shared, capacity=96, check=False))(
             ids, masks
         )
-        packed = jax.vmap(jaxpack.pack)(x, layouts)
+        packed = jax.vmap(functools.partial(jaxpack.pack, check=False))(x, layouts)
         options = {"causal": True, "sinks": sinks, "window": window}
         out = jaxpack.segment_attention(packed, packed, packed, layouts.branches, **options)
         return jax.vmap(jaxpack.unpack)(out, layouts)
@@ -152,3 +152,44 @@ def test_a_concrete_sharded_mask_is_checked_on_the_host():
     assert jaxpack.plan(mask).seqlens.tolist() == job.LENGTHS[:, 0].tolist()
     with pytest.raises(ValueError, match="capacity is 8"):
         jaxpack.plan(mask, capacity=8)
+
+
+@on_eight
+@axis_types
+@pytest.mark.parametrize("mapped", [False, True], ids=["jit", "shard_map"])
+def test_segments_with_gaps_are_found_within_each_devices_rows(kind, mapped):
+    def program(x, ids):
+        def by_row(x):
+            labels = jaxpack.next_token_labels(x, ids)
+            largest = jaxpack.segment_pool(x, ids, num_segments=3, mode="max", check=False)
+            mean = functools.partial(jaxpack.mean_loss, weights=None, by="sequence")
+            owners = {"segment_ids": ids, "embedding_segment_ids": ids[:, :3], "check": False}
+            text = x[..., None]
+            merged = jaxpack.merge_multimodal_embeddings(ids, text, 2 * text[:, :3], 1, **owners)
+            return labels, largest, merged, jax.vmap(mean)(x, ids)
+
+        out, pull = jax.vjp(by_row, x)
+        return jaxpack.segment_positions(ids), out, pull(out)
+
+    arrays = normal(0, 8, 12), np.random.default_rng(0).integers(-1, 4, (8, 12), np.int32)
+    expected = jax.jit(program)(*arrays)
+    mesh, arrays = sharded(kind, *arrays)
+    if mapped:
+        program = jax.shard_map(program, mesh=mesh, in_specs=jax.P("rows"), out_specs=jax.P("rows"))
+    with within(mesh):
+        compiled = jax.jit(program).lower(*arrays).compile()
+        chex.assert_trees_all_close(compiled(*arrays), expected, atol=1e-5)
+    assert not COLLECTIVE.search(compiled.as_text())
+
+
+@on_eight
+@axis_types
+def test_values_on_shared_tokens_are_checked_or_the_program_is_refused(kind):
+    layout = jaxpack.plan_shared(np.ones((8, 2), int), np.ones((8, 2)))
+    mesh, (x,) = sharded(AxisType.Auto, normal(0, 8, 2))
+    with pytest.raises(ValueError, match="differs between rows"):
+        jaxpack.pack(x, layout)
+    stack = jax.tree.map(lambda leaf: np.stack([leaf] * 8), layout)
+    mesh, arrays = sharded(kind, normal(0, 8, 8, 2), stack)
+    with within(mesh), pytest.raises(ValueError, match="8 devices"):
+        jax.jit(jax.vmap(jaxpack.pack))(*arrays)
