@@ -99,9 +99,10 @@ def _narrower(window: Window | None, size: Any) -> Window | None:
     sides = tuple(size) if isinstance(size, tuple | list) else (size, size)
     if window is None:
         return sides
-    pairs = zip(window, sides, strict=True)
-    if is_traced(*jax.tree.leaves((window, sides))):
-        left, right = (jnp.minimum(*map(read_traced_side, pair)) for pair in pairs)
-    else:
-        left, right = map(min, pairs)
+    smaller = _smaller_traced if is_traced(*jax.tree.leaves((window, sides))) else min
+    left, right = (smaller(*pair) for pair in zip(window, sides, strict=True))
     return left, right
+
+
+def _smaller_traced(side: object, other: object) -> jax.Array:
+    return jnp.minimum(read_traced_side(side), read_traced_side(other))

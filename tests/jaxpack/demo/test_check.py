@@ -42,7 +42,11 @@ def test_the_command_passes_and_names_the_machine():
 @pytest.mark.usefixtures("brief")
 def test_a_window_that_is_off_by_one_makes_the_command_fail(monkeypatch, capsys):
     reach = sight.within_reach
-    monkeypatch.setattr(sight, "within_reach", lambda q, k, left, r: reach(q, k, left - 1, r))
+
+    def narrower(queries, keys, left, *rest):
+        return reach(queries, keys, left and left - 1, *rest)
+
+    monkeypatch.setattr(sight, "within_reach", narrower)
     jax.clear_caches()
     with pytest.raises(SystemExit, match=r"jaxpack: \d of \d+ checks failed"):
         main(["check"])
