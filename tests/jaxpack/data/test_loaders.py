@@ -84,7 +84,7 @@ assert jax.device_count("cpu") == 3
     [
         lambda d: d,
         lambda d: d.with_format("numpy"),
-        lambda d: d.with_format("torch"),
+        lambda d: d.with_format(pytest.importorskip("torch").__name__),
         lambda d: d.shuffle(seed=0).select(range(5, 90)),
         lambda d: d.with_transform(
             lambda b: {**b, "input_ids": [[7] for _ in b["pair"]]}, ["pair"]

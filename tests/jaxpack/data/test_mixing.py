@@ -8,7 +8,6 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from benchmarks.suites import mixing
 from jaxpack.data import PackedBatches, pack_stream
 from tests.jaxpack.data.examples import (
     assert_same_batches,
@@ -24,8 +23,16 @@ each_packer = pytest.mark.parametrize("pack", [PackedBatches, pack_stream])
 by_name = pytest.mark.parametrize("name", ["PackedBatches", "pack_stream"])
 
 
+@pytest.fixture
+def mixing():
+    """The benchmark's measures. Its harness imports torch, which the other tests do not need."""
+    from benchmarks.suites import mixing
+
+    return mixing
+
+
 @by_name
-def test_rows_are_full_mixed_and_new_in_each_epoch(name):
+def test_rows_are_full_mixed_and_new_in_each_epoch(mixing, name):
     lengths, order = mixing.log_normal(20_000), mixing.ORDERS[f"{name}, version 3"]
     rows, later = (mixing.rows_of(order(mixing.examples_of(lengths), e)) for e in (0, 1))
     assert sorted(np.concatenate(rows)) == list(range(len(lengths)))
@@ -36,7 +43,7 @@ def test_rows_are_full_mixed_and_new_in_each_epoch(name):
 
 
 @pytest.mark.parametrize("pack", [PackedBatches, partial(pack_stream, max_segments=64)])
-def test_truncated_examples_do_not_gather_in_rows_of_their_own(pack):
+def test_truncated_examples_do_not_gather_in_rows_of_their_own(mixing, pack):
     """Two in five have 512 tokens, and four of those fill a row exactly."""
     lengths = np.minimum(mixing.log_normal(5000) * 8 // 5, 512)
     rows = mixing.rows_of(pack(mixing.examples_of(lengths), buckets=2048))
@@ -45,7 +52,7 @@ def test_truncated_examples_do_not_gather_in_rows_of_their_own(pack):
 
 
 @by_name
-def test_version_3_ends_what_version_1_does_to_small_sets_and_to_images(name):
+def test_version_3_ends_what_version_1_does_to_small_sets_and_to_images(mixing, name):
     def faults(version):
         order = mixing.ORDERS[f"{name}, version {version}"]
         examples = mixing.examples_of(mixing.log_normal(500))
@@ -57,8 +64,8 @@ def test_version_3_ends_what_version_1_does_to_small_sets_and_to_images(name):
 
 
 @by_name
-@pytest.mark.parametrize("field", mixing.BUCKETED)
-def test_version_3_fills_images_and_targets_as_version_1_does_and_stays_mixed(name, field):
+@pytest.mark.parametrize("field", ["images", "targets"])
+def test_version_3_fills_images_and_targets_as_version_1_does_and_stays_mixed(mixing, name, field):
     first, second, third = (
         mixing.with_buckets(mixing.ORDERS[f"{name}, version {n}"], field) for n in (1, 2, 3)
     )

@@ -192,6 +192,7 @@ def test_a_dtype_that_could_not_be_known_ahead_is_warned_of(caplog):
 @pytest.mark.parametrize("kind", [None, "numpy", "torch"])
 @pytest.mark.parametrize("name", ["input_ids", "labels"])
 def test_a_null_token_is_refused(pack, kind, name):
+    pytest.importorskip(kind or "numpy")
     columns = {"input_ids": [[1, 2, 3]], "labels": [[1, 2, 3]], name: [[1, None, 3]]}
     with pytest.raises((TypeError, ValueError), match=f"'{name}' of example 0"):
         pack(datasets.Dataset.from_dict(columns).with_format(kind), buckets=4)
