@@ -45,7 +45,7 @@ bench: $(VENV)/.dev
 api: $(VENV)/.dev
 	$(BIN)/pdoc --docformat google --output-directory $(or $(OUT),docs/api) \
 		jaxpack jaxpack.data jaxpack.nn jaxpack.plot jaxpack.testing \
-		torch_bridge torch_bridge.bert_padding torch_bridge.hf torch_bridge.collate torch_bridge.npu
+		torch_bridge torch_bridge.bert_padding torch_bridge.hf torch_bridge.npu
 
 notebooks: $(VENV)/.dev
 	$(BIN)/jupyter execute --inplace --NbClientApp.log_level=WARN notebooks/*.ipynb

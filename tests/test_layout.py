@@ -32,7 +32,6 @@ MAY_IMPORT = {
     "torch_bridge.hf": ON_TORCH,
     "torch_bridge.bert_padding": ON_TORCH,
     "torch_bridge.npu": ON_TORCH,
-    "torch_bridge.collate": ON_TORCH | {"torch_bridge.hf"},
     "torch_bridge": ON_TORCH | {"torch_bridge.hf"},
 }
 PRIVATE = re.compile(r"^(jax|torch|nn|transformers|sentence_transformers|splash)\b.*\._[^_]")
@@ -112,7 +111,7 @@ def test_each_part_imports_only_what_it_may_and_no_modules_form_a_cycle():
 def test_private_interfaces_are_used_only_inside_the_functions_of_compat():
     for module, tree in TREES.items():
         outside = tree.body
-        if module.endswith(".compat"):
+        if module.endswith("compat"):
             outside = [node for node in outside if not isinstance(node, ast.FunctionDef)]
         assert [use for node in outside for use in private_uses(node)] == [], module
 

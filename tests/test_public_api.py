@@ -13,7 +13,7 @@ from tests.processes import output_of
 
 MODULES = [
     *("jaxpack", "jaxpack.data", "jaxpack.nn", "jaxpack.plot", "jaxpack.testing"),
-    *("torch_bridge", "torch_bridge.bert_padding", "torch_bridge.collate"),
+    *("torch_bridge", "torch_bridge.bert_padding"),
     *("torch_bridge.hf", "torch_bridge.npu"),
 ]
 NEEDS = {"torch": "torch_bridge", "flax": "jaxpack.nn"}

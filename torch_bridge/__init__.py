@@ -84,6 +84,6 @@ def __getattr__(name: str) -> Any:
     """Import on first use what is slow to load."""
     if name == "embed_columns_packed":
         return importlib.import_module(f"{__name__}.hf._columns").embed_columns_packed
-    if name in ("bert_padding", "collate", "hf", "npu"):
+    if name in ("bert_padding", "hf", "npu"):
         return importlib.import_module(f"{__name__}.{name}")
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,17 +1,20 @@
 """Run unmodified transformers models packed. Needs the `transformers` extra."""
 
 from torch_bridge.hf._check import check_packed
-from torch_bridge.hf._enable import disable_packing, enable_packing
+from torch_bridge.hf._enable import disable_packing, enable_packing, stats
 from torch_bridge.hf._forward import packed_forward
 from torch_bridge.hf._responses import ResponseScores, response_log_probs
 from torch_bridge.hf._sentences import encode
+from torch_bridge.hf._stats import Stats
 
 __all__ = [
     "ResponseScores",
+    "Stats",
     "check_packed",
     "disable_packing",
     "enable_packing",
     "encode",
     "packed_forward",
     "response_log_probs",
+    "stats",
 ]

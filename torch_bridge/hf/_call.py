@@ -1,60 +1,79 @@
-"""One packed call of a model, padded in and padded out. Every entry point comes through here."""
+"""One packed call of a model, which sees the caller's grid everywhere but inside its layers."""
 
+import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from jaxpack._core.fills import IGNORED_LABEL
 from torch_bridge._interop import compat
 from torch_bridge._interop.exchange import from_host
 from torch_bridge._ops.moves import filled_unless
+from torch_bridge.hf import _compat
+from torch_bridge.hf._doors import route, routed
 from torch_bridge.hf._head import SCORES_ONLY, PackedHead
-from torch_bridge.hf._inputs import LABELS, MEDIA, Batch
-from torch_bridge.hf._models import Unpackable
-from torch_bridge.hf._routes import Handler, as_usual, follow_route, routed, wrap
+from torch_bridge.hf._hooks import refuse_replaced_parts
+from torch_bridge.hf._inputs import Batch
+from torch_bridge.hf._models import Head, Unpackable
+from torch_bridge.hf._options import Options
 from torch_bridge.hf._stack import Stack
+
+_ON_GRID = ("hidden_states", "last_hidden_state", "logits")
+_POOLED = ("logits", "pooler_output")
+_SPAN_LOGITS = ("start_logits", "end_logits")
 
 
 class Call:
-    """Making one checks the inputs, and runs nothing."""
+    """Making one checks the model and the inputs, and runs nothing."""
 
-    def __init__(
-        self, batch: Batch, *, share_prefixes: bool = False, loss_only: bool = False
-    ) -> None:
-        self.batch, self.target, given = batch, batch.target, batch.given
-        if kept := given.get("logits_to_keep"):
-            is_simple = isinstance(kept, int) and not given.keys() & set(LABELS)
-            if not (is_simple and self.target.has_packed_head):
-                raise Unpackable("logits_to_keep cannot be used packed in this call. Leave it out.")
-        if given.get(SCORES_ONLY) and not self.target.has_packed_head:
+    def __init__(self, batch: Batch, options: Options) -> None:
+        self.batch = batch
+        self.target = target = batch.target
+        self.options = options
+        given = batch.given
+        refuse_replaced_parts(target)
+        kept = given.get("logits_to_keep", 0)
+        if torch.is_tensor(kept) or (kept and (batch.labels or not target.has_packed_head)):
+            raise Unpackable("logits_to_keep cannot be used packed in this call. Leave it out.")
+        if given.get(SCORES_ONLY) and not target.has_packed_head:
             raise Unpackable(f"{SCORES_ONLY} cannot be used packed with this model's head.")
-        self.head = PackedHead(batch, loss_only) if self.target.has_packed_head else None
-        self.inputs = batch.inputs()
-        # Equal values that each need a gradient of their own cannot be shared.
-        is_plain = not any(torch.is_tensor(x) and x.requires_grad for x in given.values())
-        can_share = share_prefixes and (is_plain or not torch.is_grad_enabled())
-        shared_ids = self.inputs.get("input_ids") if can_share else None
-        self.stack = Stack(batch, shared_ids)
-        self._pooled_ids = batch.ids_for_pooling(self.inputs.get("input_ids"))
+        self.inputs = {**given, "attention_mask": batch.mask}
+        self._is_empty = not batch.lengths.any()
+        if self._is_empty:
+            self.inputs |= {x: torch.full_like(given[x], IGNORED_LABEL) for x in batch.labels}
+        # A head that pools needs a token in each row, and every layer must run on every rank.
+        is_run = batch.real
+        if (self._is_empty or target.head is Head.SEQUENCE) and not batch.lengths.all():
+            is_run = is_run.copy()
+            is_run[batch.lengths == 0, 0] = True
+            mask = from_host(is_run, batch.mask).to(batch.mask.dtype)
+            self.inputs["attention_mask"] = mask.view(batch.mask.shape)
+        self.stack = Stack(batch, is_run, self.inputs["attention_mask"], options)
+        self.head = self.make_head() if target.has_packed_head else None
         self.backbone: nn.Module | None = None
         """The model inside that the head calls, once it has."""
 
-    def run(
-        self, forward: Callable[..., Any], routes: Mapping[object, Handler] | None = None
-    ) -> Any:
-        """`forward` is the model's own, and takes keywords. `routes` replace those that pack."""
-        model, inputs = self.target.model, self.inputs | (self.head.inputs if self.head else {})
-        as_dict = inputs.pop("return_dict", model.config.return_dict)
-        if self.target.accepts("use_cache"):
-            inputs["use_cache"] = False
-        if self._pooled_ids is not None:
-            inputs["input_ids"] = self._pooled_ids
-        with routed(routes or self._routes()):
+    def make_head(self) -> PackedHead | None:
+        return PackedHead(self.batch, self.options.loss_only, self.batch.real)
+
+    def run(self, forward: Callable[..., Any]) -> Any:
+        """`forward` is the model's own, and takes keywords."""
+        target = self.target
+        inputs = self.inputs | (self.head.inputs if self.head else {})
+        as_dict = inputs.pop("return_dict", target.model.config.return_dict)
+        with contextlib.ExitStack() as context:
+            context.enter_context(routed(target.as_usual | {(Call, target.model): self}))
+            context.enter_context(self.stack.packing())
+            for model in target.inner:
+                context.enter_context(model.register_forward_pre_hook(self._enter))
+                context.enter_context(model.register_forward_hook(self._spread, prepend=True))
+                context.enter_context(model.register_forward_hook(self._leave))
             output = forward(**inputs, return_dict=True)
-        if not self.target.inner:
+        if not target.inner:
             self.stack.spread_recorded(output)
         if not hasattr(output, "to_tuple"):
             return self.outputs({"": output})[""]
@@ -65,9 +84,9 @@ class Call:
         """What the caller gets in place of the model's own outputs."""
         tree_map = compat.pytree().tree_map
         done = self.head.spread(output) if self.head else {}
-        for name in [name for name in output if name not in done and not MEDIA.search(name)]:
-            done[name] = tree_map(functools.partial(self._moved, name), output[name])
-        if len(self.batch.cells):
+        for name in [name for name in output if name not in done]:
+            done[name] = tree_map(functools.partial(self.returned, name), output[name])
+        if not self._is_empty:
             return done
         return tree_map(functools.partial(_zeroed, self._touch_parameters()), done)
 
@@ -76,64 +95,48 @@ class Call:
         if self.head:
             output["last_hidden_state"] = self.head.select(output["last_hidden_state"])
 
-    def _routes(self) -> dict[object, Handler]:
-        routes = self.stack.routes() | {self.target.model: as_usual}
-        routes |= dict.fromkeys(self.target.inner, self._run_inner)
-        embeddings = self.target.model.get_input_embeddings()
-        if "input_ids" in self.inputs and compat.has_hooks(embeddings):
-            wrap(type(embeddings), "__call__", follow_route)
-            routes[embeddings] = self._embed
-        return routes
+    @property
+    def _is_this_thread(self) -> bool:
+        return route((Call, self.target.model)) is self
 
-    def _run_inner(
-        self, usual: Callable[..., Any], model: Any, /, *args: Any, **kwargs: Any
-    ) -> Any:
+    def _enter(self, model: Any, args: object) -> None:
         # Llama 4 keeps its output layer in a second model, around the backbone.
-        if is_backbone := self.backbone is None and model.get_output_embeddings() is None:
+        if self._is_this_thread and self.backbone is None and not model.get_output_embeddings():
             self.backbone = model
 
-        def embeddable(x: object) -> object:
-            return self.inputs["input_ids"] if x is not None and x is self._pooled_ids else x
+    def _spread(self, model: nn.Module, args: object, output: Any) -> None:
+        if self._is_this_thread:
+            self.stack.spread_recorded(output)
 
-        output = usual(
-            model, *map(embeddable, args), **{k: embeddable(x) for k, x in kwargs.items()}
-        )
-        self.stack.spread_recorded(output)
-        if is_backbone:
+    def _leave(self, model: Any, args: object, output: Any) -> None:
+        if self._is_this_thread and model is self.backbone:
             self.after_backbone(output)
-        return output
 
-    def _embed(
-        self, usual: Callable[..., Any], module: nn.Module, /, *args: Any, **kwargs: Any
-    ) -> Any:
-        """Hooks on the embeddings see the caller's own grid."""
-        batch = self.batch
-        if len(args) != 1 or args[0].shape != batch.inner.shape or not len(batch.cells):
-            return usual(module, *args, **kwargs)
-        ids = batch.given["input_ids"]
-        if args[0] is not self.inputs["input_ids"]:
-            ids = batch.outer.spread(batch.inner.take(args[0]), fill=batch.fill("input_ids"))
-        return batch.inner.spread(batch.outer.take(usual(module, ids, **kwargs)))
-
-    def _moved(self, name: str, x: Any) -> Any:
-        batch, (rows, width) = self.batch, self.batch.inner.shape
-        if not isinstance(x, Tensor) or x.ndim < 2:
+    def returned(self, name: str, x: Any) -> Any:
+        """The same output, with no number that was made of padding."""
+        real = self.batch.real
+        if not isinstance(x, Tensor):
             return x
-        if name == "router_logits" and x.ndim == 2:
-            return batch.outwards(x.unflatten(0, (rows, width))).flatten(0, 1)
-        if x.ndim > 2 and (axis := batch.inner.axis_in_grid(x)) is not None:
-            return batch.outwards(x, axis)
-        if len(x) == rows and not batch.lengths.all():
-            return filled_unless(from_host(batch.lengths[:, None] > 0, x), x, 0)
+        if name in _SPAN_LOGITS and x.shape == real.shape:
+            return filled_unless(self._is_real, x, torch.finfo(x.dtype).min)
+        axis = self.stack.places.axis_in_grid(x)
+        if name in _ON_GRID and axis is not None and x.ndim > axis + 2:
+            return filled_unless(self._is_real.view(*real.shape, *[1] * (x.ndim - axis - 2)), x, 0)
+        if name in _POOLED and x.ndim == 2 and len(x) == len(real) and not real.any(1).all():
+            return filled_unless(self._is_real.any(1, keepdim=True), x, 0)
         return x
+
+    @functools.cached_property
+    def _is_real(self) -> Tensor:
+        return self.batch.mask.reshape(self.batch.real.shape) != 0
 
     def _touch_parameters(self) -> Tensor | int:
         """A zero that depends on the parameters which a batch may not reach, as with no image.
 
-        FSDP gives those a gradient itself, and does not let them be read here.
+        FSDP and ZeRO-3 give those a gradient themselves, and do not let them be read here.
         """
         model = self.target.model
-        if any(map(compat.is_sharded, model.modules())):
+        if any(map(_compat.is_sharded, model.modules())) or _compat.gathers_weights(model):
             return 0
         in_layers = {x for layer in self.target.layers for x in layer.module.parameters()}
         others = (x for x in model.parameters() if x.requires_grad and x not in in_layers)

@@ -1,36 +1,52 @@
 """Compare packed with padded on the user's own model and batch."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+import dataclasses
+import math
+from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
+from jaxpack._core.fills import IGNORED_LABEL
 from torch_bridge._interop import compat
+from torch_bridge._ops.attention.choice import Implementation
+from torch_bridge.hf import _hooks
 from torch_bridge.hf._call import Call
-from torch_bridge.hf._entry import served
+from torch_bridge.hf._doors import routed
 from torch_bridge.hf._forward import run_packed
-from torch_bridge.hf._inputs import MEDIA, Batch, read_mask
-from torch_bridge.hf._models import VERDICT, Head, Packable, is_vouched_for, packable, unwrap
-
-_POOLED = ("pooler_output", "rope_deltas")
+from torch_bridge.hf._inputs import LABELS, SPANS, Batch, read_mask
+from torch_bridge.hf._models import (
+    VERDICT,
+    Head,
+    Packable,
+    Unpackable,
+    Verdict,
+    is_stock,
+    packable,
+    unwrap,
+    verdict_on,
+)
+from torch_bridge.hf._options import Options
+from torch_bridge.hf._padding import refuse_reading_padding
 
 
 def check_packed(
     model: nn.Module,
-    input_ids: torch.Tensor | None,
-    attention_mask: torch.Tensor,
+    input_ids: Tensor | None,
+    attention_mask: Tensor,
     *,
     tolerance: float | None = None,
+    implementation: Implementation | None = None,
     **inputs: Any,
 ) -> dict[str, float]:
-    """Run a batch padded and packed, to confirm that your model gives the same numbers.
+    """Confirm that your model gives the same numbers packed as it does untouched.
 
-    Both runs have dropout and gradients off. The padded one has its padding on the right, where a
-    model gives each sequence the positions it would have alone. A model that is not listed, such as
-    a subclass or remote code, may be packed once it has passed. Give it sequences of different
-    lengths, some longer than its attention windows.
+    Both runs have dropout and gradients off, and leave out labels that are predicted from padding.
+    A model that is not listed, such as a subclass or remote code, may be packed once it has passed,
+    and so may one whose hooks change tensors inside its layers. Give it sequences of different
+    lengths, some longer than its attention windows, and every input that it will get later.
 
     >>> import torch, transformers
     >>> model = transformers.GPT2LMHeadModel(transformers.GPT2Config(n_layer=1, n_embd=8, n_head=2))
@@ -44,6 +60,7 @@ def check_packed(
         input_ids: `(batch, seq_len)`, or `None` with `inputs_embeds`.
         attention_mask: `(batch, seq_len)`, with the padding on any side.
         tolerance: by default 1e-4, or 8 roundings of a 16-bit dtype.
+        implementation: the attention kernel, as in `segment_attention`.
         **inputs: the model's own, such as `labels`, `token_type_ids` or `pixel_values`.
 
     Returns:
@@ -51,79 +68,137 @@ def check_packed(
         is above 1.
 
     Raises:
-        ValueError: if a difference is past the tolerance, or the model cannot run packed.
+        ValueError: if a difference is past the tolerance, or this call cannot run packed.
     """
     inputs |= {"input_ids": input_ids, "attention_mask": attention_mask, "return_dict": True}
-    if is_vouched_for(model):
-        return _compare(model, packable(model), inputs, tolerance)
-    targets = [packable(model, by_segment) for by_segment in (True, False)]
-    if len(set(read_mask(attention_mask).sum(1).tolist()) - {0}) < 2:
+    inputs = {name: x for name, x in inputs.items() if x is not None}
+    whole = unwrap(model)
+    try:
+        known = verdict_on(whole)
+    except Unpackable:
+        known = None
+    target = packable(model, known or Verdict())
+    options = Options(implementation).check(target)
+    hooks = {key for _, key in _hooks.users_hooks(target)}
+    own_inputs = () if is_stock(whole) else inputs.keys() - target.stock_parameters
+    verdict = dataclasses.replace(
+        target.verdict,
+        hooks=target.verdict.hooks.union(hooks),
+        inputs=target.verdict.inputs.union(own_inputs),
+    )
+
+    def compare(verdict: Verdict, mask: Tensor = attention_mask) -> dict[str, float]:
+        given = inputs | {"attention_mask": mask}
+        return _compare(model, packable(model, verdict), given, options, tolerance)
+
+    if verdict == known:
+        return compare(verdict)
+    if len(set(read_mask(attention_mask, target.head).sum(1).tolist()) - {0}) < 2:
         raise ValueError(
-            f"{type(unwrap(model)).__name__} is not listed, and this batch cannot show that it is "
+            f"{type(whole).__name__} is not listed as it is, and this batch cannot show that it is "
             "exact. Give at least two sequences of different lengths."
         )
     # Unknown code may fail in any way on what stands in for its mask.
-    with contextlib.suppress(Exception):
-        differences = _compare(model, targets[0], inputs, tolerance)
-        vars(unwrap(model))[VERDICT] = True
-        return differences
-    differences = _compare(model, targets[1], inputs, tolerance)
-    vars(unwrap(model))[VERDICT] = False
+    try:
+        differences = compare(verdict)
+    except Exception:
+        verdict = dataclasses.replace(verdict, by_segment=False)
+        differences = compare(verdict)
+    try:
+        for mask in _other_sides(attention_mask):
+            compare(verdict, mask)
+    except Exception:
+        verdict = dataclasses.replace(verdict, any_side=False)
+    vars(whole)[VERDICT] = verdict
     return differences
 
 
-def _compare(
-    model: nn.Module, target: Packable, inputs: dict[str, Any], tolerance: float | None
-) -> dict[str, float]:
-    dtypes, grids = {target.model.dtype}, []
+def _other_sides(mask: Tensor) -> list[Tensor]:
+    """The same lengths with the padding on the left, and in the middle."""
+    columns = torch.arange(mask.shape[-1], device=mask.device)
+    lengths = (mask != 0).sum(-1, keepdim=True)
+    left = columns >= len(columns) - lengths
+    middle = (columns < lengths // 2) | (columns >= len(columns) - (lengths + 1) // 2)
+    return [left.to(mask.dtype), middle.to(mask.dtype)]
 
-    def padded(forward: Callable[..., Any], given: dict[str, Any]) -> Any:
-        call = Call(Batch(target, given))
-        call.head = None
-        grids.append(call.batch.inner.shape)
-        return call.run(forward, target.as_usual)
+
+def _compare(
+    model: nn.Module,
+    target: Packable,
+    inputs: dict[str, Any],
+    options: Options,
+    tolerance: float | None,
+) -> dict[str, float]:
+    real = torch.from_numpy(read_mask(inputs["attention_mask"], target.head))
+    if target.model is unwrap(model):
+        inputs = _scoring_real_tokens(target, inputs, real)
+    dtypes = {target.model.dtype}
+
+    def make_call(batch: Batch) -> Call:
+        refuse_reading_padding(batch)
+        return Call(batch, options)
 
     def note_autocast(module: nn.Module, args: object) -> None:
         if torch.is_autocast_enabled(kind := target.model.device.type):
             dtypes.add(torch.get_autocast_dtype(kind))
 
     with torch.no_grad(), _evaluating(model):
-        got = run_packed(model, target, inputs)
+        got = _tensors(run_packed(model, target, inputs, make_call))
         with (
-            served(target, padded),
+            routed(target.as_usual),
             target.layers[0].module.register_forward_pre_hook(note_autocast),
         ):
-            expected = model(**{name: x for name, x in inputs.items() if x is not None})
-    differences, ours, (rows, width) = {}, _tensors(got), grids[0]
-    for name, theirs in _tensors(expected).items():
-        is_pooled = target.head is Head.SEQUENCE if name == "logits" else name in _POOLED
-        if not is_pooled and theirs.shape in ((rows, width), (rows, width - 1)):
-            raise ValueError(
-                f"the output {name} seems to have one number for each token, and a packed call "
-                "could not tell it from one with features for each row. Give it a last axis."
-            )
+            expected = _tensors(model(**inputs))
+    differences = {}
+    for name, theirs in expected.items():
+        ours = got.get(name)
+        if ours is None or ours.shape != theirs.shape:
+            differences[name] = math.inf
+            continue
+        ours, theirs = (
+            _on_real_tokens(target, name, x.float().cpu(), real) for x in (ours, theirs)
+        )
         if theirs.numel():
-            scale = theirs.float().abs().max().clamp(min=1)
-            difference = ours[name].float() - theirs.float()
-            differences[name] = float(difference.abs().max() / scale)
+            differences[name] = float((ours - theirs).abs().max() / theirs.abs().max().clamp(min=1))
     if tolerance is None:
         tolerance = max(1e-4, *(8 * torch.finfo(dtype).eps for dtype in dtypes))
     if wrong := [f"{k} by {v:.2g}" for k, v in differences.items() if not v <= tolerance]:
         raise ValueError(
             f"packed and padded differ past the tolerance of {tolerance:.2g}: {', '.join(wrong)}. "
-            "If they do in float32 too, something in this model mixes tokens without taking a "
-            "mask. Run it padded."
+            "If they do in float32 too, something in this model reads the padding, or mixes tokens "
+            "without taking a mask. Run it padded."
         )
     return differences
 
 
-def _tensors(output: Any) -> dict[str, torch.Tensor]:
+def _scoring_real_tokens(target: Packable, inputs: dict[str, Any], real: Tensor) -> dict[str, Any]:
+    """The inputs without what would score padding, since such a call is never packed."""
+    inputs = {name: x for name, x in inputs.items() if name not in SPANS}
+    for name in LABELS:
+        if name in inputs and inputs[name].shape == real.shape:
+            is_next = target.head is Head.NEXT_TOKEN and name == "labels"
+            is_scored = real & nn.functional.pad(real, (1, -1)) if is_next else real
+            inputs[name] = inputs[name].where(is_scored.to(inputs[name].device), IGNORED_LABEL)
+    return inputs
+
+
+def _on_real_tokens(target: Packable, name: str, x: Tensor, real: Tensor) -> Tensor:
+    pools = target.head in (Head.SEQUENCE, Head.CHOICE)
+    if not (name == "pooler_output" or (name == "logits" and pools)):
+        if x.shape[:2] == real.shape:
+            return x[real]
+        if x.shape[1:3] == real.shape:
+            return x[:, real]
+    return x[real.any(1)] if x.shape[:1] == real.shape[:1] else x
+
+
+def _tensors(output: Any) -> dict[str, Tensor]:
     named = (
         output.items()
         if isinstance(output, dict)
         else enumerate(compat.pytree().tree_leaves(output))
     )
-    return {str(k): x for k, x in named if torch.is_tensor(x) and not MEDIA.search(str(k))}
+    return {str(name): x for name, x in named if torch.is_tensor(x)}
 
 
 @contextlib.contextmanager

@@ -1,32 +1,38 @@
 """`enable_packing`, after which a model packs the padded batches that it is called with."""
 
-import importlib
-import importlib.util
 from typing import TypeVar
 
 from torch import nn
 
+from torch_bridge._ops.attention.choice import Implementation
 from torch_bridge.hf import _sentences
-from torch_bridge.hf._entry import SETTINGS, Settings, install, kinds_of
+from torch_bridge.hf._entry import SETTINGS, Settings, install, uninstall
 from torch_bridge.hf._models import packable
+from torch_bridge.hf._options import Options
+from torch_bridge.hf._stats import Stats
 
 ModelT = TypeVar("ModelT", bound=nn.Module)
 
 
 def enable_packing(
-    model: ModelT, *, share_prefixes: bool = False, loss_only: bool = False
+    model: ModelT,
+    *,
+    share_prefixes: bool = False,
+    loss_only: bool = False,
+    implementation: Implementation | None = None,
 ) -> ModelT:
     """Make a model run every padded batch packed, whoever calls it. It is changed in place.
 
-    The model is called as before, padded in and padded out, so any trainer gains. `generate`, and a
-    call that asks for a cache or cannot be packed, run as before. In training, that warns once.
+    The model is called as before, padded in and padded out, so any trainer gains. A call that would
+    give other numbers packed runs padded, with one warning for each reason.
 
     >>> import torch, transformers
     >>> config = transformers.GPT2Config(n_layer=1, n_embd=8, n_head=2)
-    >>> model = enable_packing(transformers.GPT2LMHeadModel(config).eval())
+    >>> model = transformers.GPT2LMHeadModel(config).eval()
     >>> ids = torch.tensor([[0, 0, 5, 6], [1, 2, 3, 4]])
-    >>> logits = model(ids, attention_mask=ids != 0).logits
-    >>> torch.allclose(logits[:1, 2:], model(ids[:1, 2:]).logits, atol=1e-5)
+    >>> padded = model(ids, attention_mask=ids != 0).logits
+    >>> packed = enable_packing(model)(ids, attention_mask=ids != 0).logits
+    >>> torch.allclose(packed[ids != 0], padded[ids != 0], atol=1e-5)
     True
 
     Args:
@@ -35,24 +41,25 @@ def enable_packing(
             or GRPO, once. Those rows then also share that prefix's dropout.
         loss_only: in training mode, a language model that is given labels returns no logits, and
             runs its output layer only where there is a label.
+        implementation: the attention kernel, as in `segment_attention`.
 
     Returns:
-        `model`. On real tokens, its results and gradients are those of each sequence run alone.
-        Padding holds zeros, and its labels count for nothing.
+        `model`. Its loss, its gradients and its results on real tokens are those that it gave
+        before, apart from dropout's draws. Padding holds zeros.
 
     Raises:
-        ValueError: if the model is not listed as exact, and has not passed `check_packed`.
+        ValueError: if the model is not listed as exact and has not passed `check_packed`, or has
+            no use for an option.
         TypeError: if it is none of these kinds.
     """
+    options = Options(implementation, share_prefixes, loss_only)
     targets = [packable(x) for x in _sentences.backbones(model) or [model]]
-    if importlib.util.find_spec("peft"):
-        # A trainer may put the model into a PeftModel later, and that must be met too.
-        importlib.import_module("peft")
     for target in targets:
-        settings = Settings(kinds_of(target), target.by_segment, share_prefixes, loss_only)
-        install(settings.kinds)
+        options.check(target)
+    for target in targets:
+        settings = Settings(target.verdict, options)
         for part in (target.model, *target.inner):
-            vars(part)[SETTINGS] = settings
+            install(part, settings)
     return model
 
 
@@ -66,5 +73,36 @@ def disable_packing(model: ModelT) -> ModelT:
         `model`.
     """
     for module in model.modules():
-        vars(module).pop(SETTINGS, None)
+        uninstall(module)
     return model
+
+
+def stats(model: nn.Module) -> Stats:
+    """Count the calls since `enable_packing`, to see whether they run packed, and if not, why.
+
+    >>> import torch, transformers
+    >>> config = transformers.GPT2Config(n_layer=1, n_embd=8, n_head=2)
+    >>> model = enable_packing(transformers.GPT2LMHeadModel(config))
+    >>> ids = torch.tensor([[5, 6, 0, 0], [1, 2, 3, 4]])
+    >>> _ = model(ids, attention_mask=ids != 0), model(ids[1:], attention_mask=ids[1:] != 0)
+    >>> print(stats(model))
+    calls: 1 packed, 1 padded
+    the layers ran 10 tokens for 12 slots (83%)
+    1 padded: it has no padding.
+
+    Args:
+        model: what `enable_packing` was given, or anything that holds it.
+
+    Returns:
+        The counts so far, for this process.
+
+    Raises:
+        ValueError: if packing is not enabled on it.
+    """
+    settings = (vars(module).get(SETTINGS) for module in model.modules())
+    counts = {id(one): one.stats for one in settings if one is not None}
+    if not counts:
+        raise ValueError(
+            f"Packing is not enabled on this {type(model).__name__}. Call hf.enable_packing first."
+        )
+    return sum(counts.values(), Stats())

@@ -3,23 +3,38 @@
 import contextlib
 import dataclasses
 import functools
-import sys
+import inspect
+import math
 import warnings
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import nn
 
 from jaxpack._core.extras import require
-from torch_bridge._interop import compat
-from torch_bridge.hf._attention import look_up_attention
+from torch_bridge.hf import _compat
 from torch_bridge.hf._call import Call
-from torch_bridge.hf._inputs import CACHES, ROW, Batch, read_mask
+from torch_bridge.hf._doors import Door, door, restore, route, routed
+from torch_bridge.hf._inputs import CACHES, Batch, read_mask
 from torch_bridge.hf._layers import parameters
-from torch_bridge.hf._masks import look_up_mask
-from torch_bridge.hf._models import Packable, Unpackable, packable
-from torch_bridge.hf._routes import any_routes, as_usual, route, routed, wrap
+from torch_bridge.hf._models import (
+    AS_USUAL,
+    VERDICT,
+    Packable,
+    Unpackable,
+    Verdict,
+    head_of,
+    packable,
+)
+from torch_bridge.hf._options import Options
+from torch_bridge.hf._padding import (
+    callers,
+    refuse_callers_reading_padding,
+    refuse_keeping_padding,
+    refuse_reading_padding,
+)
+from torch_bridge.hf._stats import Stats
 
 SETTINGS = "jaxpack_settings"
 """The attribute that marks a model on which `enable_packing` was called."""
@@ -30,150 +45,146 @@ Serve = Callable[[Callable[..., Any], dict[str, Any]], Any]
 
 @dataclasses.dataclass
 class Settings:
-    kinds: list[type]
-    by_segment: bool
-    share_prefixes: bool
-    loss_only: bool
-    has_warned: bool = False
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        """A pickled model may be opened in a process that has wrapped nothing yet."""
-        vars(self).update(state)
-        install(self.kinds)
+    verdict: Verdict
+    options: Options
+    stats: Stats = dataclasses.field(default_factory=Stats)
 
 
-def kinds_of(target: Packable) -> list[type]:
-    """The classes that define the `forward` of the model, and of those inside it."""
-    return [
-        next(kind for kind in type(model).__mro__ if "forward" in vars(kind))
-        for model in (target.model, *target.inner)
-    ]
+class _NothingToGain(Unpackable):
+    """A call that runs padded, and deserves no warning."""
 
 
-def install(kinds: Iterable[type] = ()) -> None:
-    """Wrap what a call of such models passes through.
+def install(model: nn.Module, settings: Settings) -> None:
+    attributes = vars(model)
+    attributes[SETTINGS] = settings
+    attributes[_compat.REPLICATE] = functools.partial(_replicate, model)
+    if not isinstance(attributes.get("forward"), Door):
+        attributes["forward"] = Door(model, _meet, attributes.get("forward"))
 
-    `__call__` comes before whatever a trainer puts in place of `forward`, and `forward` is for
-    those who skip `__call__`, as PEFT and sentence-transformers do.
-    """
-    transformers = require("transformers", "transformers")
-    wrap(transformers.AttentionInterface, "get_interface", look_up_attention)
-    wrap(transformers.AttentionMaskInterface, "__getitem__", look_up_mask)
-    wrap(transformers.GenerationMixin, "generate", _generate)
-    wrap(transformers.PreTrainedModel, "__call__", _meet)
-    if peft := sys.modules.get("peft"):
-        wrap(peft.PeftModel, "__call__", _meet)
-    for kind in kinds:
-        wrap(kind, "forward", _meet)
+
+def uninstall(model: nn.Module) -> None:
+    """A door that other code has wrapped cannot be taken out, but does nothing from now on."""
+    attributes = vars(model)
+    if attributes.pop(SETTINGS, None):
+        del attributes[_compat.REPLICATE]
+        while isinstance(attributes.get("forward"), Door):
+            restore(attributes, "forward", attributes["forward"].previous)
+
+
+def _replicate(model: nn.Module) -> nn.Module:
+    """`DataParallel` copies attributes as they are, so a replica's door would lead to `model`."""
+    replica = getattr(type(model), _compat.REPLICATE)(model)
+    uninstall(replica)
+    install(replica, vars(model)[SETTINGS])
+    return replica
 
 
 @contextlib.contextmanager
 def served(target: Packable, serve: Serve) -> Iterator[None]:
     """Let `serve` answer this thread's calls of the model, through whatever wraps it."""
-    install(kinds_of(target))
-
-    def handler(usual: Callable[..., Any], model: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        return serve(functools.partial(usual, model), _by_name(model, args, kwargs))
-
-    with routed({target.model: handler}):
+    with door(target.model, _meet), routed({target.model: serve}):
         yield
 
 
-def _meet(usual: Callable[..., Any], model: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-    """The compiler can trace this as long as the call is not ours."""
+def _meet(model: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """The compiler can trace this as long as the call is an export, or a step of decoding."""
     has_cache = any(kwargs.get(name) is not None for name in CACHES)
-    is_enabled = getattr(model, SETTINGS, None) is not None and (model.training or not has_cache)
-    # PEFT hands these to its layers by hooks, one for each row, which an encoder would not see.
-    if "adapter_names" in kwargs:
-        is_enabled = any(SETTINGS in vars(x) for x in model.modules())
-    if is_enabled or ROW in kwargs or (any_routes() and not has_cache):
-        return _dispatch(usual, model, args, kwargs)
-    return usual(model, *args, **kwargs)
+    if torch.compiler.is_exporting() or (torch.compiler.is_compiling() and has_cache):
+        return forward(*args, **kwargs)
+    return _dispatch(model, forward, args, kwargs)
 
 
-@compat.pausing_the_compiler
+@_compat.pausing_the_compiler
 def _dispatch(
-    usual: Callable[..., Any], model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
+    model: nn.Module, forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> Any:
-    # A PeftModel leaves the call to a route of the model inside it.
-    base = _base(model)
-    if handler := route(base):
-        return (handler if base is model else as_usual)(usual, model, *args, **kwargs)
-    settings, call = getattr(model, SETTINGS, None), None
-    if ROW in kwargs:
-        call = _from_collator(model, _by_name(model, args, kwargs), settings)
-    elif settings is not None:
-        try:
-            call = _if_worth_packing(model, _by_name(model, args, kwargs), settings)
-        except Unpackable as reason:
-            if model.training and torch.is_grad_enabled() and not settings.has_warned:
-                settings.has_warned = True
-                warnings.warn(f"This training call runs padded: {reason}", stacklevel=1)
-    elif "adapter_names" not in kwargs:
-        return usual(model, *args, **kwargs)
-    if call is not None:
-        return call.run(functools.partial(usual, model))
-    with _left_alone(base):
-        return usual(model, *args, **kwargs)
+    serve = route(model)
+    settings = vars(model).get(SETTINGS)
+    if serve is AS_USUAL or not (serve or settings):
+        return forward(*args, **kwargs)
+    inputs = dict(zip(parameters(model)[: len(args)], args, strict=True)) | kwargs
+    if "segment_ids" in inputs and "segment_ids" not in parameters(model):
+        raise ValueError(
+            f"{type(model).__name__} takes no segment_ids, so the sequences of this packed batch "
+            "would see each other. Give it a padded batch and its attention_mask."
+        )
+    if serve:
+        return serve(forward, inputs)
+    stats = settings.stats
+    slots = _count_slots(inputs)
+    stats.slots += slots
+    try:
+        call = _plan(model, inputs, settings)
+    except Unpackable as error:
+        _note_padded(stats, error, slots)
+    else:
+        output = call.run(forward)
+        if call.stack.tokens:
+            stats.packed += 1
+            stats.tokens += call.stack.tokens
+        else:
+            reason = "the shapes that its layers get do not show where each token is."
+            _note_padded(stats, Unpackable(reason), slots)
+        return output
+    with routed({x: AS_USUAL for x in model.modules() if SETTINGS in vars(x)}):
+        return _compat.resuming_the_compiler(forward, *args, **kwargs)
 
 
-def _if_worth_packing(model: nn.Module, inputs: dict[str, Any], settings: Settings) -> Call | None:
-    mask, ids = inputs.get("attention_mask"), inputs.get("input_ids")
-    loss_only = settings.loss_only and model.training
-    gains_anyway = settings.share_prefixes or loss_only
-    # Position ids on a batch with no padding may describe a row that is packed already.
-    gains_anyway = gains_anyway and inputs.get("position_ids") is None
+def _note_padded(stats: Stats, error: Unpackable, slots: int) -> None:
+    reason = str(error)
+    is_new = reason not in stats.padded
+    stats.padded[reason] += 1
+    stats.tokens += slots
+    if is_new and not isinstance(error, _NothingToGain):
+        warnings.warn(f"This call runs padded: {reason}", stacklevel=1)
+
+
+def _plan(model: nn.Module, inputs: dict[str, Any], settings: Settings) -> Call:
+    mask = inputs.get("attention_mask")
+    ids = inputs.get("input_ids")
+    if any(inputs.get(name) is not None for name in CACHES):
+        raise _NothingToGain("it is given a cache, as in generation.")
+    if require("transformers.utils.import_utils", "transformers").is_tracing(mask):
+        raise _NothingToGain("it is being traced.")
+    options = settings.options
+    if not model.training:
+        options = dataclasses.replace(options, loss_only=False)
+    gains_anyway = options.share_prefixes or options.loss_only
     if mask is None:
         if not gains_anyway or ids is None:
-            return None
+            raise _NothingToGain("it has no attention_mask.")
         mask = torch.ones_like(ids)
     try:
-        real = read_mask(mask)
+        real = read_mask(mask, head_of(model))
     except (TypeError, ValueError) as error:
-        raise Unpackable(str(error)) from None
-    is_a_later_step = ids is not None and real.shape[1] > ids.shape[-1]
-    if is_a_later_step and all(inputs.get(name) is None for name in CACHES):
-        warnings.warn(
-            "attention_mask is wider than input_ids, but there is no cache. A packed call returns "
-            "none: pass use_cache=True to the call before this one.",
-            stacklevel=1,
-        )
+        raise Unpackable("its attention_mask is not a 2-D tensor of zeros and ones.") from error
     if real.all() and not gains_anyway:
-        return None
-    target = packable(model, settings.by_segment)
+        raise _NothingToGain("it has no padding.")
+    if real.all() and inputs.get("position_ids") is not None:
+        raise Unpackable("it has position_ids and no padding, so its rows may be packed already.")
+    target = packable(model, vars(model).get(VERDICT, settings.verdict))
     batch = Batch(target, {**inputs, "attention_mask": mask}, real)
-    return Call(batch, share_prefixes=settings.share_prefixes, loss_only=loss_only)
+    _move_doors_outwards(model)
+    if real.any():
+        refuse_reading_padding(batch)
+        refuse_callers_reading_padding(batch)
+        refuse_keeping_padding(batch)
+    return Call(batch, options)
 
 
-def _from_collator(model: nn.Module, inputs: dict[str, Any], settings: Settings | None) -> Call:
-    target = packable(model, settings.by_segment if settings else None)
-    batch = Batch(target, inputs)
-    if not (model.training or torch.is_grad_enabled()) and len(batch.lengths) > len(inputs[ROW]):
-        warnings.warn(
-            "A batch from FlatteningCollator is one row, so a trainer's predictions and metrics "
-            "get a row for each batch, not for each example. The loss is right. To get rows for "
-            "examples, pad the batches and call hf.enable_packing(model).",
-            stacklevel=1,
-        )
-    return Call(batch, loss_only=bool(settings and settings.loss_only and model.training))
+def _move_doors_outwards(model: nn.Module) -> None:
+    """trl's trainers give a model a `forward` that skips the one before it, and so our door."""
+    for caller, _ in callers(model):
+        is_theirs = inspect.unwrap(caller.forward) is inspect.unwrap(type(caller).forward)
+        if SETTINGS in vars(caller) and is_theirs:
+            install(caller, vars(caller)[SETTINGS])
 
 
-def _generate(usual: Callable[..., Any], model: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-    with _left_alone(model):
-        return usual(model, *args, **kwargs)
-
-
-def _left_alone(model: nn.Module) -> contextlib.AbstractContextManager[None]:
-    """Keep the models inside this one from packing the call themselves."""
-    marked = [x for x in model.modules() if SETTINGS in vars(x)]
-    return routed(dict.fromkeys(marked, as_usual)) if marked else contextlib.nullcontext()
-
-
-def _by_name(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
-    names = parameters(model) or parameters(_base(model))
-    return dict(zip(names[: len(args)], args, strict=True)) | kwargs
-
-
-def _base(model: Any) -> nn.Module:
-    """The model inside a `PeftModel`, or any other model itself."""
-    return model.get_base_model() if hasattr(type(model), "get_base_model") else model
+def _count_slots(inputs: dict[str, Any]) -> int:
+    ids = inputs.get("input_ids")
+    embeddings = inputs.get("inputs_embeds")
+    if torch.jit.is_tracing():
+        return 0
+    if torch.is_tensor(ids):
+        return ids.numel()
+    return math.prod(embeddings.shape[:-1]) if torch.is_tensor(embeddings) else 0

@@ -6,11 +6,14 @@ from typing import Any
 import torch
 from torch import nn
 
+from torch_bridge._ops.attention.choice import Implementation
+from torch_bridge.hf._alone import Alone
 from torch_bridge.hf._call import Call
 from torch_bridge.hf._entry import served
 from torch_bridge.hf._inputs import CACHES, LABELS, TOKEN_TYPES, Batch
 from torch_bridge.hf._layers import parameters
 from torch_bridge.hf._models import Head, Packable, Unpackable, packable, unwrap
+from torch_bridge.hf._options import Options
 
 _FOR_ANY_MODEL = (
     *("logits_to_keep", "num_items_in_batch", "output_attentions", "output_hidden_states"),
@@ -20,7 +23,12 @@ _FOR_ANY_MODEL = (
 
 @torch.compiler.disable
 def packed_forward(
-    model: nn.Module, input_ids: torch.Tensor | None, attention_mask: torch.Tensor, **inputs: object
+    model: nn.Module,
+    input_ids: torch.Tensor | None,
+    attention_mask: torch.Tensor,
+    *,
+    implementation: Implementation | None = None,
+    **inputs: object,
 ) -> Any:
     """Run an unmodified transformers model packed, and return its usual output, padded again.
 
@@ -33,10 +41,11 @@ def packed_forward(
     True
 
     Args:
-        model: a transformers model, bare or inside `DistributedDataParallel`, FSDP,
-            `torch.compile` or a `PeftModel`.
+        model: a transformers model, bare or inside `DistributedDataParallel`, FSDP, DeepSpeed's
+            engine, `torch.compile` or a `PeftModel`.
         input_ids: `(batch, seq_len)`, or `None` with `inputs_embeds`.
         attention_mask: `(batch, seq_len)`, with the padding on any side.
+        implementation: the attention kernel, as in `segment_attention`.
         **inputs: the model's own, such as `labels`, `token_type_ids` or `pixel_values`.
 
     Returns:
@@ -46,19 +55,21 @@ def packed_forward(
     Raises:
         ValueError: if the model or an input is not known to be exact when packed.
     """
+    target = packable(model)
+    options = Options(implementation).check(target)
     inputs = {"input_ids": input_ids, "attention_mask": attention_mask, **inputs}
-    return run_packed(model, packable(model), inputs)
+    return run_packed(model, target, inputs, lambda batch: Alone(batch, options))
 
 
 def run_packed(
     model: nn.Module,
     target: Packable,
     inputs: Mapping[str, Any],
-    make_call: Callable[[Batch], Call] = Call,
+    make_call: Callable[[Batch], Call],
 ) -> Any:
     """Call `model` through its wrappers, and have the call packed once it is inside them."""
     whole = unwrap(model)
-    known = {*parameters(whole), *_FOR_ANY_MODEL} - set(CACHES)
+    known = {*parameters(whole), *_FOR_ANY_MODEL, *target.verdict.inputs} - set(CACHES)
     if target.head is not Head.NONE:
         known.update(LABELS)
     for name, value in inputs.items():
@@ -67,11 +78,12 @@ def run_packed(
                 f"{name} is not an input that {type(whole).__name__} takes when packed. "
                 "Leave it out, or run the model padded."
             )
-    calls = []
+    calls = 0
 
     def serve(forward: Callable[..., Any], given: dict[str, Any]) -> Any:
-        calls.append(make_call(Batch(target, given)))
-        return calls[-1].run(forward)
+        nonlocal calls
+        calls += 1
+        return make_call(Batch(target, given)).run(forward)
 
     with served(target, serve):
         output = model(**{name: x for name, x in inputs.items() if x is not None})

@@ -30,7 +30,7 @@ def in_groups(
     counts, widths = np.diff(edges), lengths[order[edges[:-1]]]
     room, starts = widths.repeat(counts), np.zeros_like(lengths)
     starts[order] = room.cumsum() - room
-    cells = starts[:, None] + np.arange(real.shape[1])
+    cells = starts[:, None] + real.cumsum(1) - 1
     places = Places((1, int(room.sum())), cells[real], like)
     flat = places.spread(like.new_ones(1, int(lengths.sum())))[0].split((counts * widths).tolist())
     if tree is not None:

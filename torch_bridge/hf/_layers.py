@@ -11,7 +11,8 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
-from torch_bridge._interop import compat
+from torch_bridge.hf import _compat
+from torch_bridge.hf._doors import Door
 
 # With these, attention counts the columns of its input itself.
 _COUNTS_COLUMNS = {"arange", "position_bias"}
@@ -20,6 +21,8 @@ _COUNTS_COLUMNS = {"arange", "position_bias"}
 class Layer(NamedTuple):
     module: nn.Module
     """As it stands in the model's list, perhaps inside a wrapper."""
+    place: tuple[nn.Module, str]
+    """The module that holds that list, and its name there."""
     parameters: tuple[str, ...]
     mixers: list[nn.Module]
     can_use_segments: bool
@@ -39,14 +42,17 @@ def find_layers(module: nn.Module, config: object) -> Iterator[Layer]:
 
     A part with another kind of config than the text's, such as a vision tower, is passed over.
     """
-    for child in module.children():
-        if not isinstance(module, nn.ModuleList):
-            if type(vars(child).get("config", config)) is type(config):
-                yield from find_layers(child, config)
-        elif inner := next(_taking_masks(child), None):
-            mixers = list(_mixers(inner))
-            can_use_segments = bool(mixers) and all(map(_only_attends, mixers))
-            yield Layer(child, parameters(inner), mixers, can_use_segments, _mixes_itself(inner))
+    for name, child in module.named_children():
+        if type(child) is nn.ModuleList:
+            for member in child.children():
+                if inner := next(_taking_masks(member), None):
+                    mixers = list(_mixers(inner))
+                    attends = bool(mixers) and all(map(_only_attends, mixers))
+                    place = (module, name)
+                    mixes = _mixes_itself(inner)
+                    yield Layer(member, place, parameters(inner), mixers, attends, mixes)
+        elif type(vars(child).get("config", config)) is type(config):
+            yield from find_layers(child, config)
 
 
 def is_mask(name: str) -> bool:
@@ -54,13 +60,13 @@ def is_mask(name: str) -> bool:
 
 
 def parameters(module: nn.Module) -> tuple[str, ...]:
-    return _parameters(type(module).__mro__)
+    return parameters_of(type(module))
 
 
 @functools.cache
-def _parameters(kinds: tuple[type, ...]) -> tuple[str, ...]:
+def parameters_of(kind: type) -> tuple[str, ...]:
     """The named parameters of `forward`, or of its parent's if it only passes them on."""
-    for owner in kinds:
+    for owner in kind.__mro__:
         if "forward" in vars(owner):
             found = list(inspect.signature(vars(owner)["forward"]).parameters.values())[1:]
             if names := [x.name for x in found if x.kind not in (x.VAR_POSITIONAL, x.VAR_KEYWORD)]:
@@ -96,7 +102,7 @@ def _mixes_itself(module: nn.Module) -> bool:
 
 def _holds_mixing(module: nn.Module) -> bool:
     """Whether it has a convolution or the like, other than in a part that takes a mask."""
-    mixing = (*compat.convolutions_and_batch_norms(), nn.RNNBase, nn.MultiheadAttention)
+    mixing = (*_compat.convolutions_and_batch_norms(), nn.RNNBase, nn.MultiheadAttention)
     return any(
         isinstance(child, mixing) or _holds_mixing(child)
         for child in module.children()
@@ -106,12 +112,13 @@ def _holds_mixing(module: nn.Module) -> bool:
 
 def _only_attends(mixer: nn.Module) -> bool:
     names = names_in(type(mixer).forward)
-    # Accelerate's hooks wrap the class's forward. Anything else in its place is unknown code.
-    current = inspect.unwrap(mixer.forward)
+    current = vars(mixer).get(_compat.forward_slot(mixer))
+    while isinstance(current, Door):
+        current = current.previous
     return (
         "get_interface" in names
         and not names & _COUNTS_COLUMNS
-        and getattr(current, "__func__", current) is inspect.unwrap(type(mixer).forward)
+        and (current is None or getattr(current, "__func__", None) is type(mixer).forward)
         and not _holds_mixing(mixer)
         and not any(part for child in mixer.children() for part in _taking_masks(child))
     )

@@ -1,6 +1,6 @@
 """The model types that are exact when packed, as the sweep in the tests writes them."""
 
-_NAMES = """
+_EXACT = """
 afmoe albert apertus apertus1p5_text arcee aria_text axk1 bailing_hybrid bamba bart beam bert
 bert-generation bigbird_pegasus biogpt bitnet blenderbot blenderbot-small bloom camembert
 codegen cohere cohere2 cohere2_moe ctrl cwm data2vec-text deberta deberta-v2 deepseek_v2
@@ -24,4 +24,8 @@ roberta-prelayernorm roc_bert roformer sarvam_mla sarvam_moe seed_oss smollm3 sm
 stablelm starcoder2 t5 tapas trocr ultrabert ultravbert umt5 vaultgemma whisper xglm xlm-roberta
 xlm-roberta-xl youtu zamba zamba2 zaya
 """
-EXACT = frozenset(_NAMES.split())
+_RIGHT_PADDED_ONLY = """
+recurrent_gemma
+"""
+EXACT = frozenset(_EXACT.split())
+RIGHT_PADDED_ONLY = frozenset(_RIGHT_PADDED_ONLY.split())

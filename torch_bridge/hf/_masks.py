@@ -1,7 +1,8 @@
 """Who sees whom, read from the rule that the model hands to transformers' mask functions."""
 
+import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,11 +11,10 @@ from torch import Tensor
 
 from jaxpack._core.extras import require
 from torch_bridge._interop.exchange import to_host
-from torch_bridge.hf._routes import route
+from torch_bridge.hf import _compat
+from torch_bridge.hf._doors import replaced, route, routed
 
-MASKS = "masks"
-"""The key of the route that is asked for a mask."""
-
+_MASKS = "masks"
 _PAIRS_AT_A_TIME = 1 << 24
 
 
@@ -27,7 +27,7 @@ class Reach(NamedTuple):
 
 
 class Rule:
-    """One of a model's masks, for a grid whose `real` tokens are padded on the right."""
+    """One of a model's masks, for a grid with these `real` tokens."""
 
     def __init__(
         self, make: Callable[..., Any], arguments: dict[str, Any], real: np.ndarray
@@ -42,12 +42,17 @@ class Rule:
     @functools.cached_property
     def reach(self) -> Reach | None:
         """`None` if no segments and window give this rule, as with an image in causal text."""
-        real, lengths = self._real, self._real.sum(1, keepdims=True)
-        first, last, count = np.broadcast_to(self._seen(), (3, *real.shape))
+        real = self._real
+        columns = np.flatnonzero(real.any(0))
+        real = real[:, columns[0] : columns[-1] + 1]
+        seen = self._seen(int(columns[0]), real.shape[1])
+        first, last, count = np.broadcast_to(seen, (3, *real.shape))
         if (count != last - first + 1)[real].any():
             return None
-        offsets = lengths.cumsum(0) - lengths
-        first, last = (first + offsets)[real], (np.minimum(last, lengths - 1) + offsets)[real]
+        # From columns to slots of the packed row, which has no padding.
+        through = real.cumsum().reshape(real.shape)
+        first = np.take_along_axis(through - real, first, 1)[real]
+        last = np.take_along_axis(through - 1, last, 1)[real]
         slots = np.arange(len(first))
         # A segment starts where nothing looks across, in either direction.
         starts = np.minimum.accumulate(first[::-1])[::-1] == slots
@@ -61,26 +66,43 @@ class Rule:
         hides = (first != start).any() or (right and (last != end).any())
         return Reach(ids, not right, (left, right) if hides else None)
 
-    def _seen(self) -> np.ndarray:
+    def _seen(self, offset: int, width: int) -> np.ndarray:
         """Each query's first key, last key and number of keys: `(3, batch or 1, width)`.
 
         Every pair is tried, a few queries at a time, so that no rule can be misread.
         """
         evaluate = require("transformers.masking_utils", "transformers").sdpa_mask
-        rows, width = self._real.shape
-        step, found = max(1, _PAIRS_AT_A_TIME // (rows * width)), []
+        step = max(1, _PAIRS_AT_A_TIME // (len(self._real) * width))
+        found = []
+        keys = {"kv_offset": offset, "kv_length": width, "attention_mask": None}
         whole = {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False}
         for start in range(0, width, step):
-            part = {"q_offset": start, "q_length": min(step, width - start), "attention_mask": None}
-            seen: Tensor = evaluate(**{**self._arguments, **whole, **part})[:, 0]
-            seen = (seen if seen.stride(0) else seen[:1]).to(torch.uint8)
+            queries = {"q_offset": offset + start, "q_length": min(step, width - start)}
+            seen: Tensor = evaluate(**self._arguments | whole | keys | queries)[:, 0]
+            # Ascend has no fast argmax of bytes.
+            dtype = torch.uint8 if seen.is_cpu else torch.int32
+            seen = (seen if seen.stride(0) else seen[:1]).to(dtype)
             last = width - 1 - seen.flip(2).argmax(2)
             found.append(torch.stack([seen.argmax(2), last, seen.sum(2)]))
         return to_host(torch.cat(found, 2))
 
 
-def look_up_mask(usual: Callable[..., Any], /, *args: Any) -> Callable[..., Any]:
-    """The handler of `AttentionMaskInterface[name]`."""
-    if torch.compiler.is_compiling() or (handler := route(MASKS)) is None:
-        return usual(*args)
-    return functools.partial(handler, usual(*args))
+@contextlib.contextmanager
+def making_masks(config: Any, handler: Callable[..., Any]) -> Iterator[None]:
+    """Have this thread's masks made by `handler(the usual function, **arguments)`."""
+    name = _compat.attention_implementation(config)
+    usual = require("transformers", "transformers").AttentionMaskInterface().get(name)
+    if usual is None:
+        yield
+        return
+
+    def override(previous: Callable[..., Any] | None) -> Callable[..., Any]:
+        return functools.partial(_make_mask, previous or usual)
+
+    with replaced(_compat.mask_overrides(), name, override), routed({_MASKS: handler}):
+        yield
+
+
+def _make_mask(usual: Callable[..., Any], /, *args: Any, **arguments: Any) -> Any:
+    handler = route(_MASKS)
+    return usual(*args, **arguments) if handler is None or args else handler(usual, **arguments)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import enum
+import functools
 import inspect
 import sys
 from typing import TYPE_CHECKING, Any, NoReturn, cast
@@ -9,16 +10,32 @@ from typing import TYPE_CHECKING, Any, NoReturn, cast
 from torch import nn
 
 from jaxpack._core.extras import require
-from torch_bridge._interop import compat
-from torch_bridge.hf._layers import Layer, find_layers, names_in, parameters
-from torch_bridge.hf._listed import EXACT
-from torch_bridge.hf._routes import Handler, as_usual
+from torch_bridge.hf import _compat
+from torch_bridge.hf._layers import Layer, find_layers, names_in, parameters, parameters_of
+from torch_bridge.hf._listed import EXACT, RIGHT_PADDED_ONLY
 
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig, PreTrainedModel
 
-VERDICT = "jaxpack_by_segment"
-"""The attribute of a model that is vouched for, though not listed: whether it may use segments."""
+VERDICT = "jaxpack_verdict"
+"""The attribute of a model that has passed `check_packed`."""
+
+AS_USUAL = "as usual"
+"""The route of a model that is not to pack this call itself."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Verdict:
+    """What the list of types, or `check_packed`, has shown to be exact."""
+
+    by_segment: bool = True
+    """Whether its attention may run packed."""
+    any_side: bool = True
+    """Whether padding may lie on the left, or in holes."""
+    inputs: frozenset[str] = frozenset()
+    """The tensors that it may take beyond those of transformers' own `forward`."""
+    hooks: frozenset[int] = frozenset()
+    """The hooks that may change tensors inside its layers."""
 
 
 class Unpackable(ValueError):
@@ -31,7 +48,13 @@ class Head(enum.Enum):
     MASKED_TOKEN = enum.auto()
     EACH_TOKEN = enum.auto()
     SEQUENCE = enum.auto()
+    CHOICE = enum.auto()
+    SPAN = enum.auto()
     OTHER = enum.auto()
+
+    @property
+    def scores_tokens(self) -> bool:
+        return self in (Head.NONE, Head.NEXT_TOKEN, Head.MASKED_TOKEN, Head.EACH_TOKEN)
 
 
 HEADS = {
@@ -41,6 +64,8 @@ HEADS = {
     "ForMaskedLM": Head.MASKED_TOKEN,
     "ForTokenClassification": Head.EACH_TOKEN,
     "ForSequenceClassification": Head.SEQUENCE,
+    "ForMultipleChoice": Head.CHOICE,
+    "ForQuestionAnswering": Head.SPAN,
 }
 
 _REFUSED_OPTIONS = {
@@ -61,7 +86,7 @@ class Packable:
     """The models inside it that hold its layers, the outermost first."""
     head: Head
     layers: list[Layer]
-    by_segment: bool
+    verdict: Verdict
     max_positions: int | None
 
     @property
@@ -71,19 +96,24 @@ class Packable:
     @property
     def has_packed_head(self) -> bool:
         """Whether its output layer and loss are transformers' own, which work on one long row."""
-        shifts = self.head is Head.NEXT_TOKEN and "loss_function" in names_in(
-            type(self.model).forward
-        )
-        return (
-            bool(self.inner)
-            and _is_stock(self.model)
-            and (shifts or self.head is Head.MASKED_TOKEN)
-        )
+        is_known = self.head is Head.MASKED_TOKEN or shifts_labels(self.model)
+        return bool(self.inner) and is_stock(self.model) and is_known
 
     @property
-    def as_usual(self) -> dict[object, Handler]:
+    def as_usual(self) -> dict[object, str]:
         """The routes under which the model packs nothing."""
-        return dict.fromkeys((self.model, *self.inner), as_usual)
+        return dict.fromkeys((self.model, *self.inner), AS_USUAL)
+
+    @functools.cached_property
+    def modules_in_layers(self) -> list[nn.Module]:
+        return [module for layer in self.layers for module in layer.module.modules()]
+
+    @functools.cached_property
+    def stock_parameters(self) -> set[str]:
+        """The names in transformers' own signatures, of the model and of those inside it."""
+        kinds = (kind for model in (self.model, *self.inner) for kind in type(model).__mro__)
+        stock = (kind for kind in kinds if kind.__module__.startswith("transformers."))
+        return {name for kind in stock for name in parameters_of(kind)}
 
     def accepts(self, name: str) -> bool:
         return name in parameters(self.model)
@@ -96,13 +126,12 @@ class Packable:
             )
 
 
-def packable(outer: nn.Module, by_segment: bool | None = None) -> Packable:
-    """Describe a model. Give `by_segment` to try one that nothing vouches for."""
+def packable(outer: nn.Module, verdict: Verdict | None = None) -> Packable:
+    """Describe a model. Give a `verdict` to try one that nothing vouches for."""
     pretrained = require("transformers", "transformers").PreTrainedModel
     whole = unwrap(outer)
-    if by_segment is None:
-        by_segment = _verdict(whole)
-    model = whole.get_encoder() if _has_decoder(whole) else whole
+    verdict = verdict or verdict_on(whole)
+    model = whole.get_encoder() if has_decoder(whole) else whole
     _check_options(whole)
     config = model.config.get_text_config()
     text = model if config is model.config else model.get_decoder()
@@ -112,21 +141,27 @@ def packable(outer: nn.Module, by_segment: bool | None = None) -> Packable:
     for index, layer in enumerate(layers):
         if layer.mixes_itself:
             _refuse(whole, f"layer {index} mixes tokens outside the modules that take a mask")
-    if not by_segment:
+    if not verdict.by_segment:
         layers = [layer._replace(can_use_segments=False) for layer in layers]
     path = next(name for name, x in model.named_modules() if x is layers[0].module).split(".")
     above = (model.get_submodule(".".join(path[:depth])) for depth in range(1, len(path)))
     inner = [module for module in above if isinstance(module, pretrained)]
-    return Packable(model, inner, _head(model), layers, by_segment, _max_positions(whole, config))
+    return Packable(model, inner, head_of(model), layers, verdict, _max_positions(whole, config))
 
 
-def is_vouched_for(model: nn.Module) -> bool:
-    """Whether it is listed, or has passed `check_packed`."""
-    try:
-        _verdict(unwrap(model))
-    except Unpackable:
-        return False
-    return True
+def shifts_labels(model: "PreTrainedModel") -> bool:
+    """Whether its loss is transformers' own for the next token."""
+    return head_of(model) is Head.NEXT_TOKEN and "loss_function" in _names_in_forward(model)
+
+
+def pools_last_token(model: "PreTrainedModel") -> bool:
+    """Whether its head finds the last token of each row, by the ids."""
+    return bool(_names_in_forward(model) & {"score", "last_non_pad_token"})
+
+
+def _names_in_forward(model: "PreTrainedModel") -> frozenset[str]:
+    forwards = (vars(kind)["forward"] for kind in type(model).__mro__ if "forward" in vars(kind))
+    return frozenset().union(*map(names_in, forwards))
 
 
 def refuse_long_positions(max_positions: int | None, needed: int) -> None:
@@ -142,10 +177,11 @@ def unwrap(model: Any) -> "PreTrainedModel":
     pretrained = require("transformers", "transformers").PreTrainedModel
     peft, fsdp = sys.modules.get("peft"), sys.modules.get("torch.distributed.fsdp")
     sharded = () if fsdp is None else (fsdp.FullyShardedDataParallel,)
+    engine = getattr(sys.modules.get("deepspeed"), "DeepSpeedEngine", ())
     while not isinstance(model, pretrained):
-        if isinstance(model, (nn.parallel.DistributedDataParallel, *sharded)):
+        if isinstance(model, (nn.parallel.DistributedDataParallel, *sharded, engine)):
             model = cast(Any, model).module
-        elif (inner := compat.uncompiled(model)) is not None:
+        elif (inner := _compat.uncompiled(model)) is not None:
             model = inner
         elif peft is not None and isinstance(model, peft.PeftModel):
             _check_adapters(model)
@@ -153,16 +189,17 @@ def unwrap(model: Any) -> "PreTrainedModel":
         else:
             raise TypeError(
                 "model must be a transformers model, bare or inside DistributedDataParallel, FSDP, "
-                f"torch.compile or PeftModel, got {type(model).__name__}. Pass the model inside it."
+                f"DeepSpeedEngine, torch.compile or PeftModel, got {type(model).__name__}. "
+                "Pass the model inside it."
             )
     _check_adapters(model)
     return model
 
 
-def _verdict(model: "PreTrainedModel") -> bool:
-    """Whether the model may attend by segment. It is an error if nothing vouches for it."""
+def verdict_on(model: "PreTrainedModel") -> Verdict:
+    """It is an error if nothing vouches for it."""
     if VERDICT in vars(model):
-        return bool(vars(model)[VERDICT])
+        return vars(model)[VERDICT]
     advice = "If hf.check_packed passes on it, it may be packed"
     release = require("transformers", "transformers").__version__
     if tuple(map(int, release.split(".")[:2])) < _OLDEST_RELEASE:
@@ -174,18 +211,20 @@ def _verdict(model: "PreTrainedModel") -> bool:
     for kind in kinds:
         if kind not in EXACT:
             _refuse(model, f"the model type {kind!r} is not known to be exact. {advice}")
-    if not _is_stock(model):
+    if not is_stock(model):
         _refuse(model, f"its forward is not transformers' own. {advice}")
-    if _head(model) is Head.OTHER:
+    if head_of(model) is Head.OTHER:
         _refuse(model, f"its head is not known to be exact, as {', '.join(HEADS)} are. {advice}")
-    return True
+    return Verdict(any_side=RIGHT_PADDED_ONLY.isdisjoint(kinds))
 
 
-def _is_stock(model: "PreTrainedModel") -> bool:
-    return inspect.unwrap(type(model).forward).__module__.startswith("transformers.")
+def is_stock(model: "PreTrainedModel") -> bool:
+    owner = next(kind for kind in type(model).__mro__ if "forward" in vars(kind))
+    homes = (owner.__module__, inspect.unwrap(vars(owner)["forward"]).__module__)
+    return all(home.startswith("transformers.") for home in homes)
 
 
-def _has_decoder(model: "PreTrainedModel") -> bool:
+def has_decoder(model: "PreTrainedModel") -> bool:
     return bool(model.config.is_encoder_decoder) and "decoder_input_ids" in parameters(model)
 
 
@@ -198,7 +237,7 @@ def _check_adapters(model: nn.Module) -> None:
             )
 
 
-def _head(model: "PreTrainedModel") -> Head:
+def head_of(model: "PreTrainedModel") -> Head:
     for kind in type(model).__mro__:
         for suffix, head in HEADS.items():
             if kind.__name__.endswith(suffix):
@@ -214,7 +253,7 @@ def _check_options(model: "PreTrainedModel") -> None:
     for option, reason in _REFUSED_OPTIONS.items():
         if value := getattr(config, option, None) or getattr(model.config, option, None):
             _refuse(model, f"its config has {option}={value!r}, and {reason}")
-    attention = compat.attention_implementation(config)
+    attention = _compat.attention_implementation(config)
     if getattr(config, "attn_logit_softcapping", None) and attention == "sdpa":
         _refuse(model, "sdpa does not cap its scores. Load it with attn_implementation='eager'")
     if getattr(config, "reorder_and_upcast_attn", False) and attention == "eager":

@@ -31,6 +31,11 @@ class Places:
         """The axis of the rows, if `x` has a value for each cell or for each column."""
         return _find(x, (self.shape, (1, self.shape[1])))
 
+    def is_ambiguous(self, x: Tensor) -> bool:
+        """Whether its first axis may be the rows, or one of position kinds or of streams."""
+        rows, width = self.shape
+        return rows == width <= 4 and x.shape[:3] == (rows,) * 3
+
     def axis_in_row(self, x: object) -> int | None:
         return _find(x, ((1, self.sources.shape[0]),))
 

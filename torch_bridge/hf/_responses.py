@@ -12,12 +12,16 @@ from torch.utils.checkpoint import checkpoint
 
 from jaxpack._core.sizes import static_int
 from torch_bridge._interop.exchange import from_host, to_host
+from torch_bridge._ops.attention.choice import Implementation
 from torch_bridge._ops.moves import repeat_rows, take_rows
+from torch_bridge.hf import _compat
+from torch_bridge.hf._alone import Alone
 from torch_bridge.hf._call import Call
+from torch_bridge.hf._doors import Redirected
 from torch_bridge.hf._forward import run_packed
 from torch_bridge.hf._inputs import Batch
 from torch_bridge.hf._models import Packable, packable
-from torch_bridge.hf._routes import routed
+from torch_bridge.hf._options import Options
 
 # The output layer is fastest on many rows, and a softmax on as few as stay in the cache.
 _CPU_SOFTMAX_ROWS, _CPU_SOFTMAX_LOGITS = 16, 1 << 19
@@ -49,6 +53,7 @@ def response_log_probs(
     entropy: bool = False,
     chunk_size: int = 512,
     share_prefixes: bool = False,
+    implementation: Implementation | None = None,
     **inputs: object,
 ) -> ResponseScores:
     """Score the response tokens of a padded batch of prompts plus responses, running packed.
@@ -67,7 +72,7 @@ def response_log_probs(
 
     Args:
         model: a causal language model, bare or inside `DistributedDataParallel`, FSDP,
-            `torch.compile` or a `PeftModel`.
+            DeepSpeed's engine, `torch.compile` or a `PeftModel`.
         input_ids: `(batch, seq_len)`.
         attention_mask: `(batch, seq_len)`, with the padding on any side.
         response_mask: `(batch, seq_len)`, 1 on the tokens to score.
@@ -77,6 +82,7 @@ def response_log_probs(
         share_prefixes: run a beginning that several rows have in common, such as a prompt, once.
             Their positions, token types and images must be equal too. Those rows then also share
             that prefix's dropout.
+        implementation: the attention kernel, as in `segment_attention`.
         **inputs: the model's own, such as `position_ids` or `pixel_values`.
 
     Returns:
@@ -88,6 +94,7 @@ def response_log_probs(
     """
     target = packable(model)
     target.refuse_unless_language_model("Load it with AutoModelForCausalLM.")
+    options = Options(implementation, share_prefixes).check(target)
     chunk_size = static_int("chunk_size", chunk_size, minimum=1)
     if not 0 < temperature < math.inf:
         raise ValueError(f"temperature must be above 0 and finite, got {temperature}.")
@@ -103,9 +110,7 @@ def response_log_probs(
     score = functools.partial(_from_logits, temperature=temperature, entropy=entropy)
 
     def make_call(batch: Batch) -> Call:
-        return _Scoring(
-            batch, _response_slots(response_mask, batch), score, chunk_size, share_prefixes
-        )
+        return _Scoring(batch, options, _response_slots(response_mask, batch), score, chunk_size)
 
     inputs |= {"input_ids": input_ids, "attention_mask": attention_mask, "return_dict": True}
     (scores,) = run_packed(model, target, inputs, make_call)["hidden_states"]
@@ -113,7 +118,7 @@ def response_log_probs(
     return ResponseScores(grids[0], grids[1] if entropy else None)
 
 
-class _Scoring(Call):
+class _Scoring(Alone):
     """Scores the tokens at `slots` as soon as the backbone returns, which is inside every wrapper.
 
     The scores leave the model as its `hidden_states`, so that DDP and FSDP find them in its output.
@@ -122,18 +127,23 @@ class _Scoring(Call):
     def __init__(
         self,
         batch: Batch,
+        options: Options,
         slots: np.ndarray,
         score: Callable[[torch.Tensor, torch.Tensor], torch.Tensor],
         chunk_size: int,
-        share_prefixes: bool,
     ) -> None:
-        super().__init__(batch, share_prefixes=share_prefixes)
-        self._slots, self._score, self._chunk_size = slots, score, chunk_size
-        self.head = None
+        super().__init__(batch, options)
+        self._slots = slots
+        self._score = score
+        self._chunk_size = chunk_size
+
+    def make_head(self) -> None:
+        return None
 
     def after_backbone(self, output: Any) -> None:
-        batch, tree, states = self.batch, self.stack.tree, output["last_hidden_state"]
-        cells = np.flatnonzero(batch.is_run)[self._slots]
+        tree = self.stack.tree
+        states = output["last_hidden_state"]
+        cells = np.flatnonzero(self.batch.real)[self._slots]
         alike = cells if tree is None else tree.slots.ravel()[cells]
         _, first, ranks = np.unique(alike, return_index=True, return_inverse=True)
         # One upload holds the cells to score, and the score that goes to each cell of the grid.
@@ -153,6 +163,11 @@ class _Scoring(Call):
         if torch.is_grad_enabled():
             score = functools.partial(checkpoint, score, use_reentrant=False)
         count = math.ceil(len(scored) / self._chunk_size)
+        if _compat.gathers_weights(self.target.model.get_output_embeddings()):
+            # Each call of the output layer waits for the other ranks.
+            most = torch.tensor(count, device=states.device)
+            torch.distributed.all_reduce(most, torch.distributed.ReduceOp.MAX)
+            count = int(most)
         chunks = zip(hidden.tensor_split(count), targets.tensor_split(count), strict=True)
         scores = torch.cat([score(*chunk) for chunk in chunks])
         grid = repeat_rows(torch.cat([scores, scores.new_zeros(1, scores.shape[1])]), sources)
@@ -169,22 +184,23 @@ def _response_slots(response_mask: object, batch: Batch) -> np.ndarray:
         raise TypeError(
             f"response_mask must be a tensor, got {type(response_mask).__name__}. Use torch.tensor."
         )
-    if response_mask.shape != batch.outer.shape:
+    if response_mask.shape != batch.real.shape:
         raise ValueError(
             f"response_mask has shape {tuple(response_mask.shape)}, but attention_mask has "
-            f"{batch.outer.shape}. Give it zeros for the prompt's columns."
+            f"{batch.real.shape}. Give it zeros for the prompt's columns."
         )
     marks = to_host(response_mask).ravel()
     if ((marks != 0) & (marks != 1)).any():
         raise ValueError("response_mask holds values other than 0 and 1. Apply weights afterwards.")
-    slots = np.flatnonzero(marks[batch.cells])
+    slots = np.flatnonzero(marks[batch.real.ravel()])
     if on_padding := np.count_nonzero(marks) - len(slots):
         raise ValueError(
             f"response_mask marks {on_padding} columns that are padding. "
             "Multiply it by attention_mask."
         )
-    if len(first := slots[batch.ranks[slots] == 0]):
-        row = batch.cells[first[0]] // batch.outer.shape[1]
+    is_first = batch.real & (batch.real.cumsum(1) == 1)
+    if len(first := np.flatnonzero(marks * is_first.ravel())):
+        row = first[0] // batch.real.shape[1]
         raise ValueError(
             f"response_mask marks the first token of row {row}, which nothing predicts. "
             "Give every response a prompt of at least one token."
@@ -202,14 +218,25 @@ def _score(
 ) -> torch.Tensor:
     """The model's own `forward` makes the logits, from a backbone that only hands it `hidden`."""
     states = output_kind(last_hidden_state=hidden[None])
-    model = target.model
-    with routed(target.as_usual | {backbone: lambda *_, **__: states}):
-        output = type(model).forward(model, input_ids=targets[None], return_dict=True)
+    head = _with_stub(target.model, backbone, target.model.get_output_embeddings(), states)
+    output = head(input_ids=targets[None], return_dict=True)
     logits = output.logits.squeeze(0)
     fitting = max(_CPU_SOFTMAX_ROWS, _CPU_SOFTMAX_LOGITS // logits.shape[1])
     rows = fitting if logits.is_cpu else len(logits)
     blocks = zip(logits.split(rows), targets.split(rows), strict=True)
     return torch.cat([score(*block) for block in blocks])
+
+
+def _with_stub(module: nn.Module, backbone: object, output_layer: object, states: Any) -> Any:
+    """A copy of `module` without its hooks, in which the backbone returns `states` at once."""
+    if output_layer not in module.modules():
+        return Redirected(module, lambda *_, **__: states)
+    twin = object.__new__(type(module))
+    vars(twin).update(vars(module))
+    for name, child in module.named_children():
+        if backbone in child.modules():
+            vars(twin)[name] = _with_stub(child, backbone, output_layer, states)
+    return Redirected(module, functools.partial(type(module).forward, twin))
 
 
 def _from_logits(

@@ -15,12 +15,16 @@ from torch import Tensor, nn
 from jaxpack._core.columns.entries import MASK, OFFSETS, Features, Model
 from jaxpack._core.columns.packed import check_packable
 from torch_bridge._interop import compat
+from torch_bridge._ops.attention.choice import Implementation
 from torch_bridge._ops.columns import TORCH
+from torch_bridge.hf import _compat
 from torch_bridge.hf._call import Call
+from torch_bridge.hf._doors import routed
 from torch_bridge.hf._entry import served
 from torch_bridge.hf._inputs import Batch
-from torch_bridge.hf._models import packable
-from torch_bridge.hf._routes import routed
+from torch_bridge.hf._models import Packable, packable, refuse_long_positions
+from torch_bridge.hf._options import Options
+from torch_bridge.hf._padding import refuse_other_sides
 
 if TYPE_CHECKING:
     from sentence_transformers.sentence_transformer.modules import Transformer
@@ -36,7 +40,12 @@ _NOT_FOR_THE_BACKBONE = {
 
 
 def encode(
-    model: nn.Module, sentences: str | Sequence[str], *, batch_size: int = 128, **options: Any
+    model: nn.Module,
+    sentences: str | Sequence[str],
+    *,
+    batch_size: int = 128,
+    implementation: Implementation | None = None,
+    **options: Any,
 ) -> Any:
     """Embed sentences as `model.encode` does, without computing on padding.
 
@@ -49,6 +58,7 @@ def encode(
         model: a `SentenceTransformer` on text.
         sentences: a string, or a list of them.
         batch_size: how many are tokenised and pooled at a time.
+        implementation: the attention kernel, as in `segment_attention`.
         **options: the other keywords of `model.encode`.
 
     Returns:
@@ -72,13 +82,16 @@ def encode(
         )
 
     target = packable(transformer.model)
+    choices = Options(implementation).check(target)
 
     def serve(forward: Callable[..., Any], inputs: dict[str, Any]) -> Any:
         if OFFSETS in inputs:
             with routed(target.as_usual):
                 return forward(**inputs)
-        _check_column(transformer, {k: x for k, x in inputs.items() if torch.is_tensor(x)})
-        passes = [Call(Batch(target, part)).run(forward) for part in _in_passes(inputs)]
+        _check_column({k: x for k, x in inputs.items() if torch.is_tensor(x)})
+        is_whole = not inputs[MASK].is_cpu or _compat.gathers_weights(target.model)
+        parts = [inputs] if is_whole else _in_passes(inputs)
+        passes = [_run(target, part, choices, forward) for part in parts]
         return passes[0] if len(passes) == 1 else compat.pytree().tree_map(_joined, *passes)
 
     with served(target, serve):
@@ -91,9 +104,9 @@ def embed_packed(model: Model, columns: Sequence[Features]) -> list[Tensor]:
         return [model(column)["sentence_embedding"] for column in columns]
     transformer = _packable_transformer(unwrap(model))
     for column in columns:
-        _check_column(transformer, column)
+        _check_column(column)
     target = packable(transformer.model)
-    keys = [key for key in _PER_TOKEN if target.accepts(key) and any(key in c for c in columns)]
+    keys = [key for key in _PER_TOKEN if any(key in c for c in columns)]
     if missing := [key for key in keys if not all(key in column for column in columns)]:
         _refuse(f"only some of the columns have {missing}")
     outputs: list[Any] = []
@@ -102,11 +115,14 @@ def embed_packed(model: Model, columns: Sequence[Features]) -> list[Tensor]:
     def serve(index: int, forward: Callable[..., Any], inputs: dict[str, Any]) -> Any:
         for key in (MASK, *keys):
             got, given = inputs.get(key), columns[index][key]
+            if got is None and not target.accepts(key):
+                continue
             if got is not given and (got is None or not TORCH.equal(got, given)):
                 _refuse(f"{key!r} is changed or moved on its way to the backbone")
         if not outputs:
-            merged = {key: _stacked([column[key] for column in columns]) for key in (MASK, *keys)}
-            outputs.append(Call(Batch(target, inputs | merged)).run(forward))
+            used = [key for key in (MASK, *keys) if inputs.get(key) is not None]
+            merged = {key: _stacked([column[key] for column in columns]) for key in used}
+            outputs.append(_run(target, inputs | merged, Options(), forward))
         start = sum(len(column[MASK]) for column in columns[:index])
         rows, width = columns[index][MASK].shape
         return compat.pytree().tree_map(
@@ -120,12 +136,21 @@ def embed_packed(model: Model, columns: Sequence[Features]) -> list[Tensor]:
     return embeddings
 
 
+def _run(
+    target: Packable, inputs: dict[str, Any], options: Options, forward: Callable[..., Any]
+) -> Any:
+    """The backbone's output, of which the modules after it read only the real tokens' states."""
+    if target.accepts("use_cache"):
+        inputs = inputs | {"use_cache": False}
+    batch = Batch(target, inputs)
+    refuse_other_sides(batch)
+    refuse_long_positions(target.max_positions, batch.real.shape[1])
+    return Call(batch, options).run(forward)
+
+
 def _in_passes(inputs: dict[str, Any]) -> Iterator[dict[str, Any]]:
-    """On a CPU, runs of rows with about `_CPU_TOKENS` real tokens each."""
+    """Runs of rows with about `_CPU_TOKENS` real tokens each."""
     mask = inputs[MASK]
-    if not mask.is_cpu:
-        yield inputs
-        return
     ends = mask.sum(1).cumsum(0)
     count = max(1, round(int(ends[-1]) / _CPU_TOKENS))
     _, sizes = ((ends - 1).clamp(min=0) * count // ends[-1].clamp(min=1)).unique(return_counts=True)
@@ -164,7 +189,7 @@ def unwrap(model: object) -> Any:
     while isinstance(inner, nn.Module) and not isinstance(inner, base):
         if isinstance(inner, nn.DataParallel) and unwrap(inner.module) is not None:
             _refuse("DataParallel copies it into threads; use DistributedDataParallel")
-        inner = compat.uncompiled(inner) or getattr(inner, "module", None)
+        inner = _compat.uncompiled(inner) or getattr(inner, "module", None)
     return inner if isinstance(inner, base) else None
 
 
@@ -217,21 +242,12 @@ def _transformers(model: nn.Module, library: Any) -> list["Transformer"]:
     return found
 
 
-def _check_column(transformer: "Transformer", column: Features) -> None:
+def _check_column(column: Features) -> None:
     check_packable(TORCH, column)
     if unknown := column.keys() - {MASK, *_PER_TOKEN, *_NOT_FOR_THE_BACKBONE}:
         _refuse(f"only text is packed, and the features include {sorted(unknown)}")
     if "input_ids" not in column:
         _refuse("the features have no 'input_ids'")
-
-    # Packed, every sequence counts its positions from 0. Padded, it counts them from column 0.
-    real = TORCH.to_host(column[MASK].bool())
-    late_starts = (real[:, 1:] > real[:, :-1]).sum(axis=1)
-    if late_starts.any():
-        if (late_starts + real[:, 0] > 1).any():
-            _refuse(f"{MASK!r} has holes, and closing them would move the positions")
-        if not ("position_ids" in column or getattr(transformer.config, "rope_parameters", None)):
-            _refuse("with absolute positions, its results on left padding depend on the batch")
 
 
 def _refuse(reason: str) -> NoReturn:

@@ -1,43 +1,78 @@
-"""Run a model's layers packed, while the code between them sees a grid padded on the right."""
+"""Run a model's layers packed, while the code between them sees the padded grid."""
 
+import contextlib
 import functools
 import warnings
-from collections.abc import Callable
-from typing import Any
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
+from jaxpack._core.extras import require
 from jaxpack._core.shared_layout import Branches, SharedLayout
 from torch_bridge._interop import compat
-from torch_bridge.hf._attention import BySegment, PadAgain, pad_again
+from torch_bridge._interop.exchange import from_host
+from torch_bridge.hf import _attention, _compat, _hooks
+from torch_bridge.hf._attention import BySegment, PackedMask, PadAgain
+from torch_bridge.hf._cache import PackedCache
+from torch_bridge.hf._doors import door, routed, routed_list
 from torch_bridge.hf._groups import Groups, in_groups
-from torch_bridge.hf._inputs import Batch
+from torch_bridge.hf._inputs import Batch, is_cache
 from torch_bridge.hf._layers import Layer, is_mask
-from torch_bridge.hf._masks import MASKS, Rule
-from torch_bridge.hf._routes import Handler, follow_route, wrap
+from torch_bridge.hf._masks import Rule, making_masks
+from torch_bridge.hf._options import Options
+from torch_bridge.hf._places import Places
 from torch_bridge.hf._shared import tree_of
+
+MaskT = TypeVar("MaskT", bound=PackedMask)
+
+
+class _Lease:
+    """The mixers keep their doors for as long as one of these lives."""
 
 
 class Stack:
     """The layers' part of one call."""
 
-    def __init__(self, batch: Batch, shared_ids: Tensor | None) -> None:
-        """With `shared_ids`, the grid's ids, common prefixes run once."""
-        self._target, self._real, self._mask = batch.target, batch.is_run, batch.mask
-        self.places, self._shared_ids = batch.run, shared_ids
+    def __init__(self, batch: Batch, real: np.ndarray, mask: Tensor, options: Options) -> None:
+        """The layers work on the `real` cells, which `mask` marks for the model."""
+        self._batch = batch
+        self._target = batch.target
+        self._real = real
+        self._mask = mask
+        self._options = options
+        self._is_to_share = options.share_prefixes
+        self.places = Places(real.shape, np.flatnonzero(real), mask)
         self.tree: SharedLayout[np.ndarray] | None = None
+        self.tokens = 0
+        """How many tokens a packed layer has worked on."""
         self._rules: list[Rule] = []
         self._notes: dict[Rule, BySegment | None] = {}
         self._taken: dict[Tensor, Tensor] = {}
+        self._lease: _Lease | None = None
 
-    def routes(self) -> dict[object, Handler]:
-        routes: dict[object, Handler] = {MASKS: self._make_mask}
-        for layer in self._target.layers:
-            wrap(type(layer.module), "__call__", follow_route)
-            routes[layer.module] = functools.partial(self._run_layer, layer)
-        return routes
+    @contextlib.contextmanager
+    def packing(self) -> Iterator[None]:
+        """In this block, this thread's call of the model runs its layers packed."""
+        target = self._target
+        interface = require("transformers", "transformers").AttentionInterface
+        interface.register(_attention.ATTENTION, _attention.attend)
+        with contextlib.ExitStack() as context, contextlib.ExitStack() as doors:
+            context.callback(self._forget)
+            for place in {layer.place for layer in target.layers}:
+                context.enter_context(routed_list(*place))
+            for guard in _hooks.guards(target):
+                context.enter_context(guard)
+            for mixer in {mixer for layer in target.layers for mixer in layer.mixers}:
+                doors.enter_context(door(mixer, _attention.mix, _compat.forward_slot(mixer)))
+            routes = {x.module: functools.partial(self._run_layer, x) for x in target.layers}
+            self._lease = _Lease()
+            with routed(routes), making_masks(target.text_config, self._make_mask):
+                yield
+            weakref.finalize(self._lease, doors.pop_all().close)
 
     def spread_recorded(self, output: Any) -> None:
         """Put back on the grid what transformers' hooks recorded inside the layers."""
@@ -52,53 +87,58 @@ class Stack:
             if isinstance(output, dict) and output.get(name) is not None:
                 output[name] = compat.pytree().tree_map(on_grid, output[name])
 
+    def _forget(self) -> None:
+        self._lease = None
+        for held in (self._rules, self._notes, self._taken):
+            held.clear()
+
     def _make_mask(self, make: Callable[..., Any], /, **arguments: Any) -> Any:
         """A stand-in for a mask. It is empty, so any use but ours fails and none mixes rows."""
         rows, width = self.places.shape
         sizes = tuple(arguments[name] for name in ("batch_size", "q_length", "kv_length"))
         kind = arguments["config"].get_text_config().model_type
-        if sizes != (rows, width, width) or kind != self._target.text_config.model_type:
+        is_ours = sizes == (rows, width, width) and kind == self._target.text_config.model_type
+        if not is_ours or arguments["attention_mask"] is None:
             return make(**arguments)
-        self._rules.append(rule := Rule(make, arguments, self._real))
+        rule = Rule(make, arguments, self._real)
+        self._rules.append(rule)
         if not any(layer.can_use_segments for layer in self._target.layers):
             return rule.dense
         # Its second axis numbers the rule, which so outlasts a slice or a change of dtype.
         return self.places.cells.new_empty((1, len(self._rules), 0, 0), dtype=torch.bool)
 
-    def _run_layer(
-        self,
-        layer: Layer,
-        usual: Callable[..., Any],
-        module: nn.Module,
-        /,
-        *args: Any,
-        **kwargs: Any,
-    ) -> Any:
+    def _run_layer(self, layer: Layer, /, *args: Any, **kwargs: Any) -> Any:
         names = layer.parameters[: len(args)]
         given = dict(zip(names, args, strict=True)) | kwargs
         masks = {name: given.pop(name) for name in list(given) if is_mask(name)}
 
         def run(inputs: dict[str, Any]) -> Any:
             first = [inputs.pop(name) for name in names]
-            return compat.resuming_the_compiler(usual, module, *first, **inputs)
+            return _compat.resuming_the_compiler(layer.module, *first, **inputs)
 
         hidden = given.pop(layer.parameters[0])
-        if self._shared_ids is not None:
-            self._share([hidden, *given.values()])
+        tensors = [x for x in compat.pytree().tree_leaves([hidden, given]) if torch.is_tensor(x)]
         axis = self.places.axis_in_grid(hidden)
-        if axis is None or not masks:
+        if axis is None or not masks or any(map(self.places.is_ambiguous, tensors)):
+            self._is_to_share = False
             dense = {name: self._dense(mask) for name, mask in masks.items()}
             return run({layer.parameters[0]: hidden, **given, **dense})
+        if self._is_to_share:
+            self._share(tensors)
+        self.tokens = len(self.places.sources)
         notes = {name: self._note(mask) for name, mask in masks.items() if mask is not None}
         by_segment = layer.can_use_segments and notes and all(notes.values())
+        caches = {}
         if by_segment:
-            given = {name: self._take(x) for name, x in given.items()} | masks | notes
+            caches = {name: PackedCache(x) for name, x in given.items() if is_cache(x)}
+            given = {name: self._take(x) for name, x in given.items()} | masks | notes | caches
         else:
-            for mixer in layer.mixers:
-                wrap(type(mixer), "__call__", pad_again)
             given |= {name: self._take(given[name]) for name in layer.own_inputs if name in given}
             given |= {name: self._pad_again(x) for name, x in masks.items()}
-        output = run({layer.parameters[0]: self.places.take(hidden, axis), **given})
+        with routed({_attention.IN_PACKED_LAYER: True}):
+            output = run({layer.parameters[0]: self.places.take(hidden, axis), **given})
+        for cache in caches.values():
+            cache.write(self.places)
         if isinstance(output, Tensor):
             return self._spread(output)
         rest = map(self._spread, output[1:]) if by_segment else output[1:]
@@ -121,15 +161,24 @@ class Stack:
         is_stand_in = isinstance(mask, Tensor) and mask.ndim == 4 and not mask.numel()
         return self._rules[mask.shape[1] - 1] if is_stand_in else None  # type: ignore[attr-defined]
 
+    def _leased(self, mask: MaskT) -> MaskT:
+        mask.lease = self._lease
+        return mask
+
     def _pad_again(self, mask: object) -> PadAgain:
         """A recurrent or convolving module takes the batch's own mask, and may run in groups."""
         is_plain = (
             isinstance(mask, Tensor) and mask.ndim == 2 and mask.data_ptr() == self._mask.data_ptr()
         )
-        return PadAgain(self.places, self._dense(mask), self._groups if is_plain else None)
+        groups = self._groups if is_plain else None
+        return self._leased(PadAgain(self.places, self._dense(mask), groups))
 
     @functools.cached_property
     def _groups(self) -> Groups | None:
+        """How many there are depends on the data, which ranks that gather weights cannot allow."""
+        mixers = (mixer for layer in self._target.layers for mixer in layer.mixers)
+        if self._batch.has_holes or any(map(_compat.gathers_weights, mixers)):
+            return None
         return in_groups(self._real, self.tree, self._mask)
 
     def _dense(self, mask: object) -> object:
@@ -145,29 +194,47 @@ class Stack:
     def _read(self, rule: Rule) -> BySegment | None:
         if (reach := rule.reach) is None:
             return None
-        if self.tree is None:
-            return BySegment(torch.from_numpy(reach.segment_ids), *reach[1:])
-        if reach.segment_ids[-1] != self._real[:, 0].sum():
+        is_by_row = reach.segment_ids[-1] == self._real.any(1).sum()
+        # Across a hole, some of transformers' kernels count columns, and others tokens.
+        if self._batch.has_holes and (reach.window or not is_by_row):
             return None
-        branches = Branches(*map(torch.from_numpy, vars(self.tree.branches).values()))
-        return BySegment(branches, *reach[1:])
+        ids: Tensor | Branches[Tensor] = torch.from_numpy(reach.segment_ids)
+        if self.tree is not None:
+            if not is_by_row:
+                return None
+            ids = Branches(*map(torch.from_numpy, vars(self.tree.branches).values()))
+        return self._leased(
+            BySegment(ids, reach.causal, reach.window, self._options.implementation)
+        )
 
-    def _share(self, inputs: list[Any]) -> None:
+    def _share(self, inputs: list[Tensor]) -> None:
         """Find the common prefixes from all that the first layer is given."""
-        ids, self._shared_ids = self._shared_ids, None
-        assert ids is not None
-        reaches = [rule.reach for rule in self._rules]
-        if not reaches or not all(reach and reach.causal for reach in reaches):
-            warnings.warn(
-                f"share_prefixes shares nothing here, because {type(self._target.model).__name__} "
-                "does not show that its tokens see only those before them.",
-                stacklevel=1,
-            )
+        self._is_to_share = False
+        if obstacle := self._obstacle_to_sharing():
+            warnings.warn(f"share_prefixes shares nothing here, because {obstacle}.", stacklevel=1)
             return
+        grids = [self._batch.given["input_ids"], *inputs]
+        if not all(x.can_use_segments for x in self._target.layers) or self._batch.has_holes:
+            # A module that is padded again may count columns.
+            grids.append(from_host(np.arange(self._real.shape[1])[None], self._mask))
         rows = [
             self.places.take(x, axis).movedim(axis + 1, 0)
-            for x in compat.pytree().tree_leaves([ids, *inputs])
+            for x in grids
             if (axis := self.places.axis_in_grid(x)) is not None
         ]
         if tree := tree_of(rows, self._real):
-            self.tree, self.places = tree, self.places.shared(tree.indices, tree.slots[self._real])
+            self.tree = tree
+            self.places = self.places.shared(tree.indices, tree.slots[self._real])
+
+    def _obstacle_to_sharing(self) -> str | None:
+        given = self._batch.given
+        if "input_ids" not in given or given["input_ids"].shape != self._real.shape:
+            return "the call has no input_ids of shape (batch, seq_len)"
+        wants_gradient = any(torch.is_tensor(x) and x.requires_grad for x in given.values())
+        if wants_gradient and torch.is_grad_enabled():
+            return "equal inputs each need a gradient of their own"
+        reaches = [rule.reach for rule in self._rules]
+        if not reaches or not all(reach and reach.causal for reach in reaches):
+            name = type(self._target.model).__name__
+            return f"{name} does not show that its tokens see only those before them"
+        return None

@@ -52,6 +52,7 @@ OPTIONS = {
     **{kind: {"head_dim": 8} for kind in ("hunyuan_v1_dense", "hunyuan_v1_moe", "ministral")},
     **{kind: {"global_head_dim": 16} for kind in ("gemma4_text", "gemma4_unified_text")},
     "deepseek_v2": {"num_experts_per_tok": 2},
+    "dory": {"initializer_range": 0.5},
     "dots1": {"n_routed_experts": 4, "n_shared_experts": 1, "num_experts_per_tok": 2},
     "esm": {"vocab_size": VOCAB, "pad_token_id": 1},
     "esmc": {"num_key_value_heads": 4},

@@ -1,23 +1,22 @@
-"""Find the model types that are exact when packed, by comparing with each sequence alone.
+"""Find the model types that are exact when packed, by comparing with the untouched model.
 
 `python -m tests.torch_bridge.hf.sweep` writes the result to the code and to docs/models.md.
 With types as its arguments, it only says how those fare.
 """
 
-import functools
+import contextlib
 import sys
 import textwrap
 import warnings
 from concurrent.futures import ProcessPoolExecutor
 
-from torch.nn.utils.rnn import pad_sequence
 from transformers.models.auto import modeling_auto
 
 from tests.processes import ROOT
 from tests.torch_bridge.hf import pictures, shrink, tiny
 from tests.torch_bridge.hf.tiny import torch, transformers
-from torch_bridge.hf import packed_forward
-from torch_bridge.hf._models import VERDICT, packable
+from torch_bridge import hf
+from torch_bridge.hf._models import VERDICT, Verdict, packable
 
 HAVING = {
     "CausalLM": modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
@@ -26,6 +25,8 @@ HAVING = {
     "Seq2SeqLM": modeling_auto.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES,
     "SequenceClassification": modeling_auto.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES,
     "TokenClassification": modeling_auto.MODEL_FOR_TOKEN_CLASSIFICATION_MAPPING_NAMES,
+    "QuestionAnswering": modeling_auto.MODEL_FOR_QUESTION_ANSWERING_MAPPING_NAMES,
+    "MultipleChoice": modeling_auto.MODEL_FOR_MULTIPLE_CHOICE_MAPPING_NAMES,
     "": modeling_auto.MODEL_MAPPING_NAMES,
 }
 _OTHERS = ["embedding_gemma2_text", "mt5", "t5", "umt5"]
@@ -49,50 +50,98 @@ def examples(model, kind, head):
     return [{"input_ids": row, "decoder_input_ids": row[:, :2]} for row in rows]
 
 
-def padded(kind, examples, side):
-    """One batch, with labels for each token."""
-    pad = functools.partial(pad_sequence, batch_first=True, padding_side=side)
-    rows = {name: [one[name][0] for one in examples] for name in examples[1]}
-    batch = {name: pad(values, padding_value=name == "input_ids") for name, values in rows.items()}
-    mask = pad([torch.ones_like(row) for row in rows["input_ids"]])
-    return batch | pictures.joined(kind, examples) | {"attention_mask": mask}
-
-
-def with_labels(batch, head):
-    ids = batch["input_ids"]
+def padded(kind, head, examples, side):
+    """One batch, with a label on each token that is predicted from a real one."""
+    lengths = torch.tensor([one["input_ids"].shape[1] for one in examples])[:, None]
+    # Longformer packs only a width that its window divides.
+    columns = torch.arange(int(lengths.max()) + 4)
+    # A hole comes after the first token, and so parts no image.
+    real = {
+        "right": columns < lengths,
+        "left": columns >= len(columns) - lengths,
+        "holes": (columns == 0) | (columns > len(columns) - lengths),
+    }[side]
+    batch = pictures.joined(kind, examples) | {"attention_mask": real.long()}
+    for name in examples[1]:
+        values = torch.cat([one[name] for one in examples], int(name != "decoder_input_ids"))
+        if name != "decoder_input_ids":
+            values = torch.full(real.shape, int(name == "input_ids")).masked_scatter(real, values)
+        batch[name] = values
+    if head == "MultipleChoice":
+        return {name: x[None] for name, x in batch.items()} | {"labels": torch.tensor([1])}
     if head == "SequenceClassification":
-        return batch | {"labels": torch.arange(len(ids)) % 2}
-    if head and "decoder_input_ids" not in batch:
-        return batch | {"labels": (ids % 2).masked_fill(batch["attention_mask"] == 0, -100)}
+        return batch | {"labels": torch.arange(len(real)) % 2}
+    if head not in ("", "QuestionAnswering") and "decoder_input_ids" not in batch:
+        is_scored = real & real.roll(1, 1) & (columns > 0)
+        return batch | {"labels": (batch["input_ids"] % 2).masked_fill(~is_scored, -100)}
     return batch
 
 
-def difference(got, expected):
-    return float((got - expected).abs().max().nan_to_num(9) / expected.abs().max().clamp(min=1))
+def on_real_tokens(output, mask):
+    x = next(output[x] for x in ("logits", "start_logits", "last_hidden_state") if x in output)
+    return x[mask == 1] if x.shape[:2] == mask.shape else x.flatten(0, -2)
 
 
-def compare(model, kind, head, run):
-    """Assert that outputs and gradients are those of each sequence alone, and the loss is right."""
+def weighed(x):
+    return (x * torch.randn(x.shape, generator=torch.Generator().manual_seed(0))).sum() / len(x)
+
+
+def assert_alike(got, expected):
+    def difference(name):
+        ours = got.get(name, 0 * expected[name])
+        gap = (ours - expected[name]).abs().max().nan_to_num(9)
+        # Gradients gather more rounding.
+        return float(gap / expected[name].abs().max().clamp(min=1)) / (5 if "." in name else 1)
+
+    worst = max(expected, key=difference)
+    assert difference(worst) < 2e-4, f"{worst} differs by {difference(worst):.2g}"
+
+
+def results(model, batch, head):
+    """The outputs on real tokens, the loss and the gradients."""
+    routes = hasattr(model.config.get_text_config(), "output_router_logits") and head == "CausalLM"
+    output = model(**batch, use_cache=False, **{"output_router_logits": True} if routes else {})
+    found = {"output": on_real_tokens(output, batch["attention_mask"])}
+    found |= {name: output[name] for name in ("loss", "pooler_output") if name in output}
+    return found | tiny.gradients(model, weighed(found["output"]))
+
+
+@torch.no_grad()
+def next_step(model, batch):
+    """The logits of one step of decoding, from the cache of a first call."""
+    ids = batch["input_ids"]
+    mask = batch["attention_mask"]
+    output = model(input_ids=ids, attention_mask=mask)
+    caches = {x: output[x] for x in ("cache", "cache_params", "past_key_values") if x in output}
+    if not caches:
+        return {}
+    mask = torch.nn.functional.pad(mask, (0, 1), value=1)
+    return {"next step": model(input_ids=ids[:, :1], attention_mask=mask, **caches).logits}
+
+
+def compare(model, kind, head, side):
+    """Assert that `enable_packing` changes no number. Return its counts."""
+    batch = padded(kind, head, examples(model, kind, head), side)
+    expected = results(model, batch, head)
+    # Some tiny models cannot decode even untouched.
+    with contextlib.suppress(Exception):
+        expected |= next_step(model, batch) if head == "CausalLM" else {}
+    try:
+        got = results(hf.enable_packing(model), batch, head)
+        assert_alike(got | (next_step(model, batch) if "next step" in expected else {}), expected)
+        return hf.stats(model)
+    finally:
+        hf.disable_packing(model)
+
+
+def compare_alone(model, kind, head):
+    """Assert that `packed_forward` gives the outputs of each sequence alone."""
     rows = examples(model, kind, head)
-    outputs = [model(**row, use_cache=False) for row in rows]
-    name = "logits" if "logits" in outputs[0] else "last_hidden_state"
-    alone = torch.cat([output[name].flatten(0, -2) for output in outputs])
-    weights = torch.randn(alone.shape, generator=torch.Generator().manual_seed(0)) / len(alone)
-    gradients = tiny.gradients(model, (alone * weights).sum())
+    batch = padded(kind, head, rows, "left")
     with torch.no_grad():
-        loss = model(**with_labels(padded(kind, rows, "right"), head), use_cache=False).get("loss")
-    batch = with_labels(padded(kind, rows, "left"), head)
-    output = run(model, **batch)
-    real = batch["attention_mask"] == 1
-    got = (
-        output[name][real] if output[name].shape[:2] == real.shape else output[name].flatten(0, -2)
-    )
-    found = tiny.gradients(model, (got * weights).sum())
-    errors = {name: difference(got, alone), "loss": (loss and difference(output.loss, loss)) or 0}
-    # Gradients gather more rounding.
-    errors |= {name: difference(found[name], gradient) / 5 for name, gradient in gradients.items()}
-    worst = max(errors, key=errors.get)
-    assert errors[worst] < 2e-4, f"{worst} differs by {errors[worst]:.2g}"
+        alone = [on_real_tokens(model(**x, use_cache=False), torch.ones(0)) for x in rows]
+        got = on_real_tokens(hf.packed_forward(model, **batch), batch["attention_mask"])
+    assert_alike({"alone": got}, {"alone": torch.cat(alone)})
 
 
 def built(kind, head):
@@ -102,28 +151,39 @@ def built(kind, head):
     row = {"input_ids": torch.full((1, 9), 5)}
     if model.config.is_encoder_decoder:
         row["decoder_input_ids"] = row["input_ids"]
+    if head == "MultipleChoice":
+        row = {name: x[None] for name, x in row.items()}
     model(**row, use_cache=False)
     return model
 
 
-def obstacle(kind):
-    """Why the type is not to be listed, or None if each of its heads that runs at all is exact."""
+def obstacles(kind):
+    """Why the type is not to be listed, and else why only with padding on the right, or None."""
+    other_sides = None
     for head in heads_of(kind):
         try:
             model = built(kind, head)
         except Exception as error:
             if head == heads_of(kind)[0] or head == "ImageTextToText":
-                return f"no tiny model: {error!r}"
+                return f"no tiny model: {error!r}", None
             continue
         if "index_topk" in vars(model.config.get_text_config()):
             # These pass on some batches and fail on others.
-            return "it attends to its best keys, and which of equal ones those are varies"
-        setattr(model, VERDICT, True)
+            return "it attends to its best keys, and which of equal ones those are varies", None
+        setattr(model, VERDICT, Verdict())
         try:
-            compare(model, kind, head, packed_forward)
+            counts = compare(model, kind, head, "right")
+            assert counts.packed or "summary_type" in str(counts), "it ran padded"
+            if head not in ("QuestionAnswering", "MultipleChoice"):
+                compare_alone(model, kind, head)
         except Exception as error:
-            return f"{type(model).__name__}: {error!r}"
-    return None
+            return f"{type(model).__name__}: {error!r}", None
+        try:
+            for side in ("left", "holes"):
+                compare(model, kind, head, side)
+        except Exception as error:
+            other_sides = f"{type(model).__name__}, {side}: {error!r}"
+    return None, other_sides
 
 
 def _quiet():
@@ -132,17 +192,21 @@ def _quiet():
     torch.set_num_threads(1)
 
 
-def write(exact):
-    words = textwrap.fill(" ".join(exact), 96, break_on_hyphens=False)
+def write(exact, right_only):
+    exact_words, right_words = (
+        textwrap.fill(" ".join(kinds), 96, break_on_hyphens=False) for kinds in (exact, right_only)
+    )
     (ROOT / "torch_bridge/hf/_listed.py").write_text(
         '"""The model types that are exact when packed, as the sweep in the tests writes them."""'
-        f'\n\n_NAMES = """\n{words}\n"""\nEXACT = frozenset(_NAMES.split())\n'
+        f'\n\n_EXACT = """\n{exact_words}\n"""\n_RIGHT_PADDED_ONLY = """\n{right_words}\n"""\n'
+        "EXACT = frozenset(_EXACT.split())\n"
+        "RIGHT_PADDED_ONLY = frozenset(_RIGHT_PADDED_ONLY.split())\n"
     )
     page = ROOT / "docs/models.md"
-    page.write_text(page.read_text().partition("## Types")[0] + section(exact))
+    page.write_text(page.read_text().partition("## Types")[0] + section(exact, right_only))
 
 
-def section(exact):
+def section(exact, right_only):
     """The part of docs/models.md that lists the types."""
     causal = set(HAVING["CausalLM"])
     groups = {
@@ -150,6 +214,7 @@ def section(exact):
         "Encoders": set(HAVING["MaskedLM"]) - causal | {"embedding_gemma2_text"},
         "Tested with images": set(pictures.OPTIONS),
         "Encoder-decoders": set(HAVING["Seq2SeqLM"]),
+        "Packed only with the padding on the right": set(right_only),
     }
     lists = {
         title: ", ".join(f"`{x}`" for x in exact if x in kinds) for title, kinds in groups.items()
@@ -164,9 +229,9 @@ def section(exact):
 if __name__ == "__main__":
     kinds = sys.argv[1:] or KINDS
     with ProcessPoolExecutor(2, initializer=_quiet) as pool:
-        found = dict(zip(kinds, pool.map(obstacle, kinds), strict=True))
-    for kind, why in found.items():
-        if why:
-            print(f"{kind}: {why[:200]}")
+        found = dict(zip(kinds, pool.map(obstacles, kinds), strict=True))
+    for kind, (at_all, other_sides) in found.items():
+        if at_all or other_sides:
+            print(f"{kind}: {(at_all or other_sides)[:200]}")
     if not sys.argv[1:]:
-        write([kind for kind, why in found.items() if not why])
+        write([x for x in kinds if not found[x][0]], [x for x in kinds if found[x][1]])

@@ -1,4 +1,4 @@
-"""Two real processes get the mean of their padded gradients, under DDP and both kinds of FSDP."""
+"""Two real processes get the mean of their padded gradients, however weights are held."""
 
 import datetime
 import itertools
@@ -14,7 +14,7 @@ from tests.torch_bridge.hf.tiny import torch
 from torch_bridge import hf
 
 # For each step, the lengths on the two ranks. In the last, one rank has run out of data.
-STEPS = [[(7, 3, 12), (9, 4)], [(5, 5), (3, 11, 6)], [(0, 0), (4, 8)]]
+STEPS = [[(7, 3, 12), (9, 4)], [(60, 2, 3, 2, 2), (4, 3)], [(5, 5), (3, 11, 6)], [(0, 0), (4, 8)]]
 
 
 def with_ddp(model):
@@ -35,13 +35,38 @@ def with_fsdp1(model):
     )
 
 
+def with_units_inside(model):
+    """The output layer and the convolutions gather their own weights, each time they are called."""
+    mesh = torch.distributed.init_device_mesh("cpu", (2,))
+    for module in (model.lm_head, *(x.conv for x in model.model.layers if hasattr(x, "conv"))):
+        fsdp.fully_shard(module, mesh=mesh, reshard_after_forward=True)
+    return with_fsdp2(model)
+
+
+def like_zero_3(model):
+    """As in DeepSpeed, weights have an id, and all ranks meet when a module is called."""
+
+    def meet(index):
+        indices = [torch.tensor(0), torch.tensor(0)]
+        torch.distributed.all_gather(indices, torch.tensor(index))
+        assert indices == [index, index], "the ranks gather different weights"
+
+    for index, module in enumerate(model.modules()):
+        for weight in module.parameters(recurse=False):
+            weight.ds_id = index
+            module.register_forward_pre_hook(lambda *_, index=index: meet(index))
+    return with_ddp(model)
+
+
 def batch(lengths):
     ids, mask = (x.cpu() for x in tiny.batch("right", lengths))
     return ids, mask, mask * (mask.cumsum(1) > 1)
 
 
 def plain_loss(model, ids, mask, scored):
-    return model(ids, mask, labels=ids.masked_fill(scored == 0, -100), num_items_in_batch=1).loss
+    return model(
+        ids, mask, labels=ids.masked_fill(scored == 0, -100), num_items_in_batch=1, use_cache=False
+    ).loss
 
 
 def response_loss(model, ids, mask, scored):
@@ -65,7 +90,7 @@ def train(model, loss_of_step):
 
 
 def compare(rank, wrap, loss, checkpointing):
-    padded, packed = (shrink.model("lfm2").train() for _ in range(2))
+    padded, packed = (shrink.model("lfm2", tie_word_embeddings=False).train() for _ in range(2))
     expected = train(
         padded, lambda step: sum(plain_loss(padded, *batch(x)) for x in step if any(x)) / 2
     )
@@ -84,7 +109,8 @@ def run_rank(rank, store):
     torch.set_num_threads(1)
     timeout = datetime.timedelta(seconds=90)
     torch.distributed.init_process_group("gloo", store, timeout, world_size=2, rank=rank)
-    ways = (with_ddp, with_fsdp2, with_fsdp1), (plain_loss, response_loss), (False, True)
+    wrappers = with_ddp, with_fsdp2, with_fsdp1, with_units_inside, like_zero_3
+    ways = wrappers, (plain_loss, response_loss), (False, True)
     for case in itertools.product(*ways):
         compare(rank, *case)
     torch.distributed.destroy_process_group()

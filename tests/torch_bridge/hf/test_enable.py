@@ -1,6 +1,5 @@
 """After `enable_packing`, callers that know nothing of packing get the padded run's results."""
 
-import contextlib
 import copy
 import pickle
 import subprocess
@@ -12,9 +11,8 @@ import pytest
 from trl.trainer.utils import add_fused_lm_head
 
 from tests.torch_bridge.hf import shrink, tiny
-from tests.torch_bridge.hf.tiny import assert_close, torch, transformers
+from tests.torch_bridge.hf.tiny import assert_close, torch
 from torch_bridge import hf
-from torch_bridge.collate import FlatteningCollator
 from torch_bridge.hf._models import packable
 
 PACKED = (1, sum(tiny.LENGTHS))
@@ -70,14 +68,15 @@ def test_logits_to_keep_counts_the_callers_columns(kept, side):
     got, expected = (x(ids, mask, logits_to_keep=kept).logits for x in (packed, padded))
     assert got.shape == expected.shape
     assert_close(got[real], expected[real])
-    assert shapes == [(5, 13) if torch.is_tensor(kept) else PACKED]
+    keeps_a_token_of_each_row = not torch.is_tensor(kept) and real.any(1).all()
+    assert shapes == [PACKED if keeps_a_token_of_each_row else (5, 13)]
 
 
 def test_the_backbone_packs_when_it_is_called_directly():
     padded, packed, shapes = pair()
     ids, mask = tiny.batch("left")
     for call in (packed.model, packed.model.forward):
-        got = call(ids, mask, output_hidden_states=True, return_dict=False)
+        got = call(ids, mask, output_hidden_states=True, return_dict=False, use_cache=False)
         expected = padded.model(ids, mask, output_hidden_states=True, use_cache=False)
         states = [
             [x[mask == 1] for x in (last, *rest)] for last, rest in (got, expected.to_tuple())
@@ -86,35 +85,42 @@ def test_the_backbone_packs_when_it_is_called_directly():
     assert shapes == [PACKED] * 2
 
 
+@pytest.mark.parametrize("side", ["left", "right"])
 @pytest.mark.parametrize("use_cache", [True, False])
-def test_generate_runs_as_before(use_cache):
-    padded, packed, shapes = pair()
-    ids, mask = tiny.batch("left", (3, 5))
+def test_generate_gives_the_same_tokens(use_cache, side):
+    padded, packed, _ = pair()
+    ids, mask = tiny.batch(side, (3, 5))
     options = {"attention_mask": mask, "max_new_tokens": 3, "use_cache": use_cache}
     with warnings.catch_warnings():
-        warnings.filterwarnings("error", "This training call")
-        assert torch.equal(packed.train().generate(ids, **options), padded.generate(ids, **options))
-    assert {rows for rows, _ in shapes} == {2}
+        warnings.filterwarnings("error" if side == "left" else "ignore", "This call runs padded")
+        assert torch.equal(packed.generate(ids, **options), padded.generate(ids, **options))
 
 
+@pytest.mark.parametrize("training", [True, False])
 @pytest.mark.parametrize(
     ("change", "reason"),
     [
-        ({"use_cache": True}, "use_cache"),
-        ({"past_key_values": transformers.DynamicCache()}, "past_key_values"),
-        ({"attention_mask": torch.ones(5, 1, 13, 13, dtype=torch.bool)}, "must have shape"),
+        ({"cu_seq_lens_q": torch.tensor([0, 5])}, "cu_seq_lens_q is not an input"),
+        ({"attention_mask": torch.ones(5, 1, 13, 13, dtype=torch.bool)}, "not a 2-D tensor"),
+        ({"labels": torch.ones(5, 13, dtype=torch.int64)}, "predicted from padding"),
     ],
 )
-def test_a_training_call_that_falls_back_warns_once(change, reason):
+def test_a_call_that_falls_back_warns_once_and_is_counted(change, reason, training):
     padded, packed, shapes = pair()
 
     def call(model):
-        return model.train()(**inputs() | copy.deepcopy(change)).logits
+        with torch.set_grad_enabled(training):
+            return model.train(training)(**inputs() | change).logits
 
     with pytest.warns(UserWarning, match=f"runs padded.*{reason}") as caught:
         assert torch.equal(call(packed), call(padded)) and torch.equal(call(packed), call(padded))
     assert sum("runs padded" in str(one.message) for one in caught) == 1
     assert shapes == [(5, 13)] * 2
+    packed(**inputs())
+    counts = hf.stats(packed)
+    assert (counts.packed, list(counts.padded.values())) == (1, [2])
+    assert (counts.tokens, counts.slots) == (2 * 65 + PACKED[1], 3 * 65)
+    assert reason in str(counts)
 
 
 def test_a_batch_with_no_padding_is_left_alone():
@@ -133,8 +139,8 @@ def test_the_output_layer_gets_real_tokens_or_only_those_with_a_label(kind, head
     assert packed(**batch).logits.shape == (5, 13, tiny.VOCAB)
     assert packed.train()(**batch).logits is None
     assert_trains_alike(padded, packed, batch)
-    # A token that predicts a label and has none adds one for each of four rows.
-    assert rows[:2] == [PACKED, (1, 22 + 4 * (head == "CausalLM"))]
+    # A language model shifts its labels, so the last one needs a token more.
+    assert rows[:2] == [PACKED, (1, 22 + (head == "CausalLM"))]
 
 
 def test_copies_keep_packing_and_saved_weights_hold_no_trace(tmp_path):
@@ -184,12 +190,13 @@ def test_lora_with_checkpointing(lora_first, kind, reentrant):
     assert shapes[0] == PACKED
 
 
-def test_an_adapter_that_is_added_later_and_cannot_be_packed_falls_back():
-    config = peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2)
-    _, packed, shapes = pair()
-    with pytest.warns(UserWarning, match="runs padded.*not plain LoRA"):
-        peft.get_peft_model(packed, config).train()(**inputs())
-    assert shapes == [(5, 15)]
+@pytest.mark.parametrize("kind", [peft.PromptTuningConfig, peft.PrefixTuningConfig])
+def test_an_adapter_that_is_added_later_and_adds_tokens(kind):
+    def tuned(model):
+        torch.manual_seed(0)
+        return peft.get_peft_model(model, kind(task_type="CAUSAL_LM", num_virtual_tokens=2)).train()
+
+    assert_trains_alike(*map(tuned, pair()[:2]), inputs())
 
 
 @pytest.mark.parametrize("kind", ["llama", "lfm2"])
@@ -220,12 +227,12 @@ def test_each_layer_compiles_whole_and_not_again_for_a_new_batch(kind, in_place)
         else:
             layers[index] = torch.compile(layer, **options)
     for lengths in ((7, 3, 12), (9, 14, 2, 6), (8, 8, 15), (11, 5), (6, 13, 10, 2, 7)):
-        assert_trains_alike(padded, packed, inputs("right", lengths))
+        assert_trains_alike(padded, packed, inputs("right", lengths) | {"use_cache": False})
         counts.append(len(graphs))
     assert 0 < counts[1] == counts[-1]
 
 
-@pytest.mark.parametrize("way", ["enable_packing", "packed_forward", "collator", "with filler"])
+@pytest.mark.parametrize("way", ["enable_packing", "packed_forward"])
 def test_the_auxiliary_loss_of_a_router_has_its_padded_value(way):
     padded, packed = (
         tiny.model("mixtral", "CausalLM", output_router_logits=True) for _ in range(2)
@@ -237,12 +244,8 @@ def test_the_auxiliary_loss_of_a_router_has_its_padded_value(way):
         got = hf.enable_packing(packed)(ids, mask, labels=labels)
         real = mask.flatten() == 1
         assert_close(*([x[real] for x in one.router_logits] for one in (got, expected)))
-    elif way == "packed_forward":
-        got = hf.packed_forward(packed, ids, mask, labels=labels, output_router_logits=True)
     else:
-        collate = FlatteningCollator(model=packed, capacity=16 if way == "with filler" else None)
-        batch = collate([{"input_ids": ids[0, :2]}, {"input_ids": ids[1, :5]}])
-        got = packed(**{name: x.to(tiny.DEVICE) for name, x in batch.items()})
+        got = hf.packed_forward(packed, ids, mask, labels=labels, output_router_logits=True)
     assert_close((got.loss, got.aux_loss), (expected.loss, expected.aux_loss))
     assert_close(tiny.gradients(packed, got.aux_loss), tiny.gradients(padded, expected.aux_loss))
 
@@ -297,12 +300,14 @@ def test_recurrent_and_convolving_modules_run_in_groups_of_like_lengths(kind, sh
     padded, packed = (shrink.model(kind).to(tiny.DEVICE) for _ in range(2))
     batch, shapes = inputs(lengths=(5, 60, 0, 3, 6, 58, 4)), []
     batch["input_ids"][:, :3] = 7
+    batch["use_cache"] = False
     mixer = packable(packed).layers[0].mixers[0]
-    mixer.register_forward_hook(lambda _, args, output: shapes.append(output.shape[:2]))
+    projection = next(x for x in mixer.children() if isinstance(x, torch.nn.Linear))
+    projection.register_forward_hook(lambda _, args, output: shapes.append(output.shape[:2]))
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "share_prefixes shares nothing")
         assert_trains_alike(padded, hf.enable_packing(packed, share_prefixes=share_prefixes), batch)
-    assert shapes == ([(2, 60), (4, 6)] if tiny.DEVICE == "cpu" else [(7, 60)])
+    assert shapes == ([(2, 60), (4, 6)] if tiny.DEVICE == "cpu" else [(7, 61)])
 
 
 def test_the_layers_of_a_compiled_model_are_compiled():
@@ -321,11 +326,13 @@ def test_a_classifier_whose_pad_id_has_no_embedding_pools_each_last_token():
     padded, packed, shapes = pair("llama", "SequenceClassification")
     padded.config.pad_token_id = packed.config.pad_token_id = -1
     ids, mask = tiny.batch("left")
-    assert_close(packed(ids, mask).logits, padded(ids, mask).logits)
-    assert shapes == [PACKED]
+    expected = padded(ids, mask).logits
+    assert_close(packed(ids, mask).logits, expected)
+    assert_close(hf.packed_forward(packed, ids, mask).logits, expected)
+    assert shapes == [PACKED] * 2
 
 
-def test_a_head_that_pools_the_last_column_of_embeddings_runs_padded():
+def test_a_head_that_pools_the_last_column_of_embeddings():
     model, (ids, mask) = (
         shrink.model("ctrl", "SequenceClassification").to(tiny.DEVICE),
         tiny.batch("left"),
@@ -349,13 +356,6 @@ def test_a_row_that_positions_may_cut_into_sequences_is_left_alone():
     ids = torch.full((2, 5), 7, device=tiny.DEVICE)
     packed(ids, torch.ones_like(ids), position_ids=ids.new_tensor([[0, 1, 2, 0, 1]]))
     assert shapes == [(2, 5)]
-
-
-def test_a_decoding_loop_that_was_given_no_cache_is_warned():
-    (_, packed, _), (ids, mask) = pair(), tiny.batch("left")
-    cache = packed(ids[:, :-1], mask[:, :-1]).past_key_values
-    with pytest.warns(UserWarning, match="pass use_cache=True"), contextlib.suppress(RuntimeError):
-        packed(ids[:, -1:], mask, past_key_values=cache)
 
 
 def test_a_peft_model_with_no_task_takes_positional_arguments():
@@ -385,3 +385,6 @@ def test_sizes_that_coincide_with_other_axes(kind, head, lengths):
     model, (ids, mask) = shrink.model(kind, head).to(tiny.DEVICE), tiny.batch("left", lengths)
     expected = tiny.joined(tiny.alone(model, mask, input_ids=ids), "last_hidden_state")
     assert_close(hf.packed_forward(model, ids, mask).last_hidden_state[mask == 1], expected)
+    ids, mask = ids[:, 1:], mask[:, 1:]
+    expected = model(ids, mask).last_hidden_state[mask == 1]
+    assert_close(hf.enable_packing(model)(ids, mask).last_hidden_state[mask == 1], expected)

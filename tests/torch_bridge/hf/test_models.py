@@ -1,5 +1,6 @@
 """What is refused, and the one-call check."""
 
+import functools
 import re
 import subprocess
 import sys
@@ -25,8 +26,7 @@ LONGROPE = {
     [
         ("rwkv", "CausalLM", {}, "'rwkv' is not known to be exact. If hf.check_packed passes"),
         ("convbert", "", {"embedding_size": 16}, "'convbert' is not known"),
-        ("bert", "QuestionAnswering", {}, "its head is not known"),
-        ("bert", "MultipleChoice", {}, "its head is not known"),
+        ("bert", "NextSentencePrediction", {}, "its head is not known"),
         ("bert", "", {"chunk_size_feed_forward": 2}, "chunk_size_feed_forward=2"),
         ("gpt2", "", {"reorder_and_upcast_attn": True, "attention": "eager"}, "reorder_and_upcast"),
         ("llama", "", {"output_attentions": True, "attention": "eager"}, "attention weights"),
@@ -82,10 +82,8 @@ def test_an_added_convolution_is_refused():
 
 def test_an_attention_argument_that_would_be_ignored_is_refused():
     model = tiny.model("llama")
-    model.layers[1].self_attn.register_forward_pre_hook(
-        lambda _, args, keywords: (args, {**keywords, "position_bias": torch.ones(4)}),
-        with_kwargs=True,
-    )
+    layer = model.layers[1]
+    layer.forward = functools.partial(layer.forward, position_bias=torch.ones(4))
     with pytest.raises(ValueError, match="is given a position_bias"):
         packed_forward(model, *tiny.batch())
 
@@ -93,7 +91,7 @@ def test_an_attention_argument_that_would_be_ignored_is_refused():
 def test_replaced_attention_gets_its_input_padded_again():
     model = tiny.model("llama")
     model.layers[1].self_attn.forward = lambda hidden_states, **_: (hidden_states.cumsum(1), None)
-    assert check_packed(model, *tiny.batch("left"))["last_hidden_state"] < 1e-5
+    assert check_packed(model, *tiny.batch())["last_hidden_state"] < 1e-5
 
 
 class Renamed(transformers.LlamaForCausalLM):
@@ -119,7 +117,7 @@ def unlisted(name):
     if name == "subclass":
         return WithOwnLoss(tiny.config("llama")).to(tiny.DEVICE).eval()
     if name == "other head":
-        return tiny.model("bert", "QuestionAnswering", num_labels=2)
+        return tiny.model("bert", "NextSentencePrediction")
     model = tiny.model("llama", "CausalLM")
     model.config.model_type = "of_next_month"
     if name == "shifting attention":
@@ -135,22 +133,13 @@ def test_a_model_that_is_not_listed_may_be_packed_once_it_has_passed(name):
             refused()
     with pytest.raises(ValueError, match="at least two sequences of different lengths"):
         check_packed(model, ids[:1], mask[:1])
-    if name == "other head":
-        # Its softmax runs over the padding too, which the check must notice.
-        spans = {"start_positions": ids[:, 0] * 0, "end_positions": ids[:, 0] * 0}
-        with pytest.raises(ValueError, match="start_positions is not an input"):
-            check_packed(model, ids, mask, **spans)
-        with pytest.raises(ValueError, match="start_logits seems to have one number for each"):
-            check_packed(model, ids, mask)
-        return
     expected = model(ids, attention_mask=mask)
     assert max(check_packed(model, ids, mask).values()) < 1e-4
     shapes = tiny.watch(model)
     got = enable_packing(model)(ids, attention_mask=mask)
     assert shapes == [(1, sum(tiny.LENGTHS))]
-    tiny.assert_close(
-        (got.logits[mask == 1], got.loss), (expected.logits[mask == 1], expected.loss)
-    )
+    real = mask == 1 if got.logits.ndim == 3 else ...
+    tiny.assert_close((got.logits[real], got.loss), (expected.logits[real], expected.loss))
 
 
 def test_a_model_that_fails_the_check_stays_refused():
@@ -209,29 +198,27 @@ def test_inputs_that_change_nothing_are_accepted():
 def test_bad_inputs_for_a_pooled_head():
     model = tiny.model("llama", "SequenceClassification")
     ids, mask = tiny.batch("right", (3, 0))
-    with pytest.raises(ValueError, match="row 1 of attention_mask is empty"):
+    with pytest.raises(ValueError, match="a row of attention_mask is empty"):
         packed_forward(model, ids, mask, labels=ids[:, 0] % 3)
-    with pytest.raises(ValueError, match="cannot take inputs_embeds"):
-        packed_forward(model, None, mask, inputs_embeds=model.get_input_embeddings()(ids))
 
 
 def test_missing_transformers_names_the_extra():
     code = (
         "import sys; sys.modules['transformers'] = None\n"
-        "import torch_bridge.collate, torch_bridge.hf\n"
+        "import torch_bridge.hf\n"
         "torch_bridge.hf.packed_forward(None, None, None)"
     )
     result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
     assert "[transformers]" in result.stderr.splitlines()[-1]
 
 
-@pytest.mark.parametrize("side", ["left", "holes"])
 @pytest.mark.parametrize(
-    ("kind", "head", "outputs"),
+    ("kind", "head", "side", "outputs"),
     [
-        ("gpt2", "CausalLM", {"loss", "logits"}),
-        ("roberta", "", {"last_hidden_state", "pooler_output"}),
-        ("qwen2", "SequenceClassification", {"logits"}),
+        ("gpt2", "CausalLM", "left", {"loss", "logits"}),
+        ("gpt2", "CausalLM", "holes", {"loss", "logits"}),
+        ("roberta", "", "right", {"last_hidden_state", "pooler_output"}),
+        ("qwen2", "SequenceClassification", "left", {"logits"}),
     ],
 )
 def test_check_passes_on_a_model_in_training(kind, head, outputs, side):

@@ -142,7 +142,6 @@ def test_threads_may_share_a_model_packed_and_padded():
         ({"device": ["cpu", "cpu"]}, "other processes"),
         ({"batch_size": 0}, "batch_size"),
         ({"colour": "red"}, "colour"),
-        ({"processing_kwargs": {"text": {"padding_side": "left"}}}, "absolute positions"),
         ({"processing_kwargs": {"text": {"return_length": True}}}, "length"),
     ],
 )
@@ -323,7 +322,6 @@ def test_the_trainer_learns_the_same_weights(tmp_path):
     [
         (lambda column: column.update(pixel_values=torch.ones(3, 2)), "pixel_values"),
         (lambda column: column.pop("token_type_ids"), "only some of the columns"),
-        (lambda column: column["attention_mask"][:, 1].zero_(), "holes"),
     ],
 )
 def test_columns_that_would_give_other_numbers_are_refused(change, message):
@@ -332,6 +330,23 @@ def test_columns_that_would_give_other_numbers_are_refused(change, message):
     change(columns[1])
     with pytest.raises(ValueError, match=message):
         embed_columns_packed(model, columns)
+
+
+@pytest.mark.parametrize("kind", ["bert", "llama"])
+@pytest.mark.parametrize("change", ["left", "hole", "token types"])
+def test_columns_get_the_models_own_numbers(change, kind):
+    model = sentence_model(kind=kind)
+    model.tokenizer.padding_side = "left" if change == "left" else "right"
+    columns = columns_for(model)
+    for column in columns:
+        if change == "hole":
+            column["attention_mask"][:, 1] = 0
+        if change == "token types":
+            column["token_type_ids"] = column["input_ids"] % 2
+    expected = [model(dict(column))["sentence_embedding"] for column in columns]
+    shapes = watch(model)
+    assert_close(embed_columns_packed(model, columns), expected)
+    assert [rows for rows, _ in shapes] == [1]
 
 
 def test_a_hook_that_changes_the_ids_is_refused():

@@ -9,7 +9,6 @@ from tests.torch_bridge.hf.tiny import torch
 from tests.torch_bridge.ops.attention.test_cuda import kernel_calls
 from torch_bridge import hf
 from torch_bridge._ops.attention import placed
-from torch_bridge.collate import FlatteningCollator
 
 pytestmark = pytest.mark.skipif(STAND_IN != "gpu", reason="runs in the stand-in's process")
 
@@ -34,13 +33,9 @@ def through_shared(model, ids, mask):
     )
 
 
-def through_collator(model, ids, mask):
-    examples = [
-        {"input_ids": row[real == 1]} for row, real in zip(ids.cpu(), mask.cpu(), strict=True)
-    ]
-    batch = FlatteningCollator(model=model, capacity=40)(examples)
-    batch = {k: v.to(ids.device) if torch.is_tensor(v) else v for k, v in batch.items()}
-    return lambda: model(**batch).loss
+def through_the_line(model, ids, mask):
+    labels = ids.masked_fill(mask.cumsum(1) < 2, -100)
+    return lambda: hf.enable_packing(model)(ids, mask, labels=labels).loss
 
 
 # The last two are a step's waits and uploads. They come from planning and from checking the inputs.
@@ -48,7 +43,7 @@ STEPS = {
     "llama": ("llama", "CausalLM", through_forward, 2, 5),
     "llama, responses": ("llama", "CausalLM", through_responses, 3, 5),
     "llama, shared": ("llama", "CausalLM", through_shared, 4, 14),
-    "llama, collated": ("llama", "CausalLM", through_collator, 2, 5),
+    "llama, enabled": ("llama", "CausalLM", through_the_line, 2, 5),
     "mistral, in a window": ("mistral", "CausalLM", through_forward, 2, 5),
     "bert": ("bert", "MaskedLM", through_forward, 2, 4),
     "bert, classifying": ("bert", "SequenceClassification", through_classifier, 2, 3),

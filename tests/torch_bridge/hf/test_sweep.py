@@ -5,7 +5,7 @@ import pytest
 from tests.processes import ROOT
 from tests.torch_bridge.hf import sweep
 from torch_bridge import hf
-from torch_bridge.hf._listed import EXACT
+from torch_bridge.hf._listed import EXACT, RIGHT_PADDED_ONLY
 
 newest = pytest.mark.skipif(sweep.tiny.IS_OLDER, reason="this transformers lacks some listed types")
 PROMISED = [
@@ -20,19 +20,18 @@ PROMISED = [
 def test_a_plain_call_is_exact_and_packed_after_one_line(kind):
     head = "ImageTextToText" if kind in sweep.pictures.OPTIONS else sweep.heads_of(kind)[0]
     model = sweep.built(kind, head)
-    shapes = sweep.tiny.watch(model)
-    sweep.compare(model, kind, head, lambda model, **batch: hf.enable_packing(model)(**batch))
-    assert shapes[-1] == (
-        1,
-        sum(row["input_ids"].numel() for row in sweep.examples(model, kind, head)),
-    )
+    side = "right" if kind in RIGHT_PADDED_ONLY else "left"
+    counts = sweep.compare(model, kind, head, side)
+    assert counts.packed and counts.tokens < 0.8 * counts.slots
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", sweep.KINDS)
 def test_each_type_is_exact_or_refused(kind):
     if kind in EXACT:
-        assert sweep.obstacle(kind) is None
+        at_all, other_sides = sweep.obstacles(kind)
+        assert at_all is None
+        assert other_sides is None or kind in RIGHT_PADDED_ONLY
         return
     try:
         model = sweep.built(kind, sweep.heads_of(kind)[0])
@@ -45,5 +44,9 @@ def test_each_type_is_exact_or_refused(kind):
 @newest
 def test_the_page_lists_the_types_of_the_code():
     assert EXACT.issubset(sweep.KINDS)
-    assert len(EXACT & set(sweep.HAVING["CausalLM"])) >= 130
-    assert (ROOT / "docs/models.md").read_text().endswith(sweep.section(sorted(EXACT)))
+    assert len(EXACT & set(sweep.HAVING["CausalLM"])) >= 175
+    assert (
+        (ROOT / "docs/models.md")
+        .read_text()
+        .endswith(sweep.section(sorted(EXACT), RIGHT_PADDED_ONLY))
+    )

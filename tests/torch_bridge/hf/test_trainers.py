@@ -17,7 +17,7 @@ from tests.jaxpack.core.columns import sentence_models
 from tests.torch_bridge.hf import tiny
 from tests.torch_bridge.hf.tiny import torch, transformers
 from torch_bridge import hf
-from torch_bridge.collate import FlatteningCollator
+from torch_bridge.hf._doors import Door
 
 ROWS = 24
 SETTINGS = {
@@ -115,13 +115,12 @@ def test_trainer_trains_evaluates_and_predicts(task, tmp_path):
     tiny.assert_close(*results)
 
 
-def tuning(kind="llama", lora=False, collator=False, **options):
+def tuning(kind="llama", lora=False, **options):
     def make_trainer(model, settings):
         data = Dataset.from_dict({"prompt": texts(0), "completion": texts(1)})
         adapter = peft.LoraConfig(task_type="CAUSAL_LM", init_lora_weights=False) if lora else None
-        collate = FlatteningCollator(model=model, capacity=64) if collator else None
         config = trl.SFTConfig(**settings, **options)
-        return trl.SFTTrainer(model, config, collate, data, None, tokenizer(), peft_config=adapter)
+        return trl.SFTTrainer(model, config, None, data, None, tokenizer(), peft_config=adapter)
 
     return language_model(kind), make_trainer
 
@@ -135,12 +134,51 @@ def test_sft_trainer(options, tmp_path):
     assert_trains_alike(functools.partial(tuning, **options), tmp_path)
 
 
-def test_sft_trainer_with_the_collator(tmp_path):
-    runs = (
-        trained(functools.partial(tuning, collator=x), tmp_path, None)[1] for x in (True, False)
+@pytest.mark.parametrize("lora", [False, True])
+def test_the_sft_trainers_own_forward_packs_every_call_and_then_goes_through_the_door(
+    lora, tmp_path
+):
+    trainer, _, _ = trained(functools.partial(tuning, lora=lora), tmp_path, {})
+    counts = hf.stats(trainer.model)
+    assert counts.packed == 6 and not counts.padded
+    model = trainer.model.get_base_model() if lora else trainer.model
+    assert isinstance(model.forward, Door)
+
+
+@pytest.mark.parametrize("trainer", ["Trainer", "SFTTrainer"])
+@pytest.mark.filterwarnings("ignore:This call runs padded")
+def test_labels_on_padding_give_the_stock_loss(trainer, tmp_path):
+    ids, mask = (x.cpu() for x in tiny.batch())
+    batch = {"input_ids": ids, "attention_mask": mask, "labels": ids}
+    data = Dataset.from_dict({"input_ids": [[5, 6]] * ROWS})
+
+    def make_trainer(model, settings):
+        if trainer == "Trainer":
+            arguments = transformers.TrainingArguments(**settings)
+            return transformers.Trainer(model, arguments, lambda _: dict(batch), data)
+        config = trl.SFTConfig(**settings)
+        return trl.SFTTrainer(model, config, lambda _: dict(batch), data, None, tokenizer())
+
+    expected, got = (
+        trained(lambda: (language_model(), make_trainer), tmp_path, x)[1] for x in (None, {})
     )
-    for ours, theirs in zip(*runs, strict=True):
-        assert ours == pytest.approx(theirs, rel=1e-3, abs=1e-4)
+    assert [x["loss"] for x in got] == pytest.approx([x["loss"] for x in expected], rel=1e-4)
+
+
+def test_distillation_trainer(tmp_path):
+    def run(enable):
+        student, teacher = language_model(), language_model(initializer_range=0.2)
+        config = trl.DistillationConfig(str(tmp_path), **SETTINGS, max_completion_length=3)
+        data = Dataset.from_dict({"prompt": texts(0, 30)})
+        transformers.set_seed(0)
+        trainer = trl.DistillationTrainer(
+            enable(student), enable(teacher), config, data, processing_class=tokenizer()
+        )
+        return trainer.train().training_loss, student, teacher
+
+    loss, student, teacher = run(hf.enable_packing)
+    assert loss == pytest.approx(run(lambda model: model)[0], rel=1e-3)
+    assert hf.stats(student).packed == hf.stats(teacher).packed == 6
 
 
 def pairs():

@@ -1,0 +1,128 @@
+"""The private interfaces that `hf` uses. Each is looked up when needed."""
+
+import functools
+import sys
+from collections.abc import Callable, MutableMapping
+from contextvars import ContextVar
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from jaxpack._core.extras import require
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedConfig
+
+ResultT = TypeVar("ResultT")
+Functions = MutableMapping[Any, Callable[..., Any]]
+
+REPLICATE = "_replicate_for_data_parallel"
+"""The method with which `DataParallel` copies a module."""
+
+_PAUSED: ContextVar[Any] = ContextVar("jaxpack.paused_compiler", default=None)
+
+
+def uncompiled(module: object) -> object:
+    """The module that `torch.compile` wrapped, or None if this is no such wrapper."""
+    return module._orig_mod if isinstance(module, torch._dynamo.OptimizedModule) else None
+
+
+def pausing_the_compiler(function: Callable[..., ResultT]) -> Callable[..., ResultT]:
+    """As `torch.compiler.disable`, except for what `function` runs by `resuming_the_compiler`."""
+    reason = "Packing reads the mask. Compile each layer, or call hf.disable_packing(model)."
+    disabled = torch.compiler.disable(function)
+
+    def paused(*args: object) -> ResultT:
+        callback = torch._C._dynamo.eval_frame.get_eval_frame_callback()
+        token = _PAUSED.set(callback or _PAUSED.get())
+        try:
+            return disabled(*args)
+        finally:
+            _PAUSED.reset(token)
+
+    return torch.compiler.disable(paused, recursive=False, reason=reason)
+
+
+def resuming_the_compiler(
+    function: Callable[..., ResultT], /, *args: object, **kwargs: object
+) -> ResultT:
+    set_callback = torch._C._dynamo.eval_frame.set_eval_frame
+    before = set_callback(_PAUSED.get())
+    try:
+        return function(*args, **kwargs)
+    finally:
+        set_callback(before)
+
+
+def convolutions_and_batch_norms() -> tuple[type[nn.Module], ...]:
+    return nn.modules.conv._ConvNd, nn.modules.batchnorm._NormBase
+
+
+def hooks(module: nn.Module) -> tuple[Functions, Functions]:
+    """The hooks before and after `forward`, each by an id of its own."""
+    return module._forward_pre_hooks, module._forward_hooks
+
+
+def hooks_on_keywords(module: nn.Module) -> list[Callable[..., Any]]:
+    return [module._forward_pre_hooks[key] for key in module._forward_pre_hooks_with_kwargs]
+
+
+def write_count(x: Tensor) -> int:
+    return 0 if x.is_inference() else x._version
+
+
+def forward_slot(module: nn.Module) -> str:
+    """The attribute that holds `forward`, inside the hook with which Accelerate moves weights."""
+    return "_old_forward" if "_old_forward" in vars(module) else "forward"
+
+
+def gathers_weights(module: nn.Module) -> bool:
+    """Whether a call of it makes all ranks exchange weights, as under ZeRO-3 or in an FSDP unit."""
+    fsdp = sys.modules.get("torch.distributed.fsdp")
+    units = (fsdp.FSDPModule, fsdp.FullyShardedDataParallel) if fsdp else ()
+    return any(isinstance(part, units) for part in module.modules()) or any(
+        hasattr(weight, "ds_id") for weight in module.parameters()
+    )
+
+
+def is_sharded(module: nn.Module) -> bool:
+    """Whether FSDP, in either version, manages this module."""
+    return getattr(module, "_is_fsdp_managed_module", False)
+
+
+def is_sdpa_replaced() -> bool:
+    """torch's context parallelism does that, to join the ranks' parts of each sequence."""
+    stock = torch._C._nn.scaled_dot_product_attention
+    return nn.functional.scaled_dot_product_attention is not stock
+
+
+def attention_implementation(config: "PreTrainedConfig") -> str | None:
+    return config._attn_implementation
+
+
+class WithAttention:
+    """A config that names another attention function."""
+
+    _config: Any = None
+
+    def __init__(self, config: "PreTrainedConfig", name: str) -> None:
+        self._config = config
+        self._attn_implementation = name
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._config, name)
+
+
+def mask_overrides() -> Functions:
+    """What `ALL_MASK_ATTENTION_FUNCTIONS[name] = function` writes to."""
+    masking = require("transformers.masking_utils", "transformers")
+    return masking.ALL_MASK_ATTENTION_FUNCTIONS._local_mapping
+
+
+def package_of(function: Callable[..., Any]) -> str:
+    """The package whose code this is, whatever `functools.wraps` has written on it."""
+    while isinstance(function, functools.partial):
+        function = function.func
+    home = getattr(function, "__globals__", {}).get("__name__", type(function).__module__)
+    return home.partition(".")[0]
