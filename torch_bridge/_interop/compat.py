@@ -4,20 +4,14 @@ import contextlib
 import functools
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from contextvars import ContextVar
 from types import ModuleType
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 
-if TYPE_CHECKING:
-    from transformers import PreTrainedConfig
-
-
 ResultT = TypeVar("ResultT")
 _THEIR_COLUMNS = "sentence_transformers.base.losses.merged_forward"
-_PAUSED: ContextVar[Any] = ContextVar("jaxpack.paused_compiler", default=None)
 
 
 def pytree() -> ModuleType:
@@ -60,54 +54,6 @@ def outside_torch_func(function: Callable[..., ResultT], *args: object) -> Resul
 
     with torch._functorch.pyfunctorch.temporarily_clear_interpreter_stack():
         return function(*map(plain, args))
-
-
-def uncompiled(module: object) -> object:
-    """The module that `torch.compile` wrapped, or None if this is no such wrapper."""
-    return module._orig_mod if isinstance(module, torch._dynamo.OptimizedModule) else None
-
-
-def pausing_the_compiler(function: Callable[..., ResultT]) -> Callable[..., ResultT]:
-    """As `torch.compiler.disable`, except for what `function` runs by `resuming_the_compiler`."""
-    disabled = torch.compiler.disable(function)
-
-    def paused(*args: object) -> ResultT:
-        callback = torch._C._dynamo.eval_frame.get_eval_frame_callback()
-        token = _PAUSED.set(callback or _PAUSED.get())
-        try:
-            return disabled(*args)
-        finally:
-            _PAUSED.reset(token)
-
-    return torch.compiler.disable(paused, recursive=False)
-
-
-def resuming_the_compiler(
-    function: Callable[..., ResultT], /, *args: object, **kwargs: object
-) -> ResultT:
-    set_callback = torch._C._dynamo.eval_frame.set_eval_frame
-    before = set_callback(_PAUSED.get())
-    try:
-        return function(*args, **kwargs)
-    finally:
-        set_callback(before)
-
-
-def convolutions_and_batch_norms() -> tuple[type[torch.nn.Module], ...]:
-    return torch.nn.modules.conv._ConvNd, torch.nn.modules.batchnorm._NormBase
-
-
-def has_hooks(module: torch.nn.Module) -> bool:
-    return bool(module._forward_pre_hooks or module._forward_hooks)
-
-
-def is_sharded(module: torch.nn.Module) -> bool:
-    """Whether FSDP, in either version, manages this module."""
-    return getattr(module, "_is_fsdp_managed_module", False)
-
-
-def attention_implementation(config: "PreTrainedConfig") -> str | None:
-    return config._attn_implementation
 
 
 def their_column_switch() -> Callable[[], contextlib.AbstractContextManager[None]] | None:

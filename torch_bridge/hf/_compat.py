@@ -7,7 +7,7 @@ from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from jaxpack._core.extras import require
 
@@ -66,10 +66,6 @@ def hooks(module: nn.Module) -> tuple[Functions, Functions]:
 
 def hooks_on_keywords(module: nn.Module) -> list[Callable[..., Any]]:
     return [module._forward_pre_hooks[key] for key in module._forward_pre_hooks_with_kwargs]
-
-
-def write_count(x: Tensor) -> int:
-    return 0 if x.is_inference() else x._version
 
 
 def forward_slot(module: nn.Module) -> str:

@@ -99,7 +99,7 @@ def _dispatch(
     model: nn.Module, forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> Any:
     serve = route(model)
-    settings = vars(model).get(SETTINGS)
+    settings: Any = vars(model).get(SETTINGS)
     if serve is AS_USUAL or not (serve or settings):
         return forward(*args, **kwargs)
     inputs = dict(zip(parameters(model)[: len(args)], args, strict=True)) | kwargs
@@ -139,7 +139,7 @@ def _note_padded(stats: Stats, error: Unpackable, slots: int) -> None:
         warnings.warn(f"This call runs padded: {reason}", stacklevel=1)
 
 
-def _plan(model: nn.Module, inputs: dict[str, Any], settings: Settings) -> Call:
+def _plan(model: Any, inputs: dict[str, Any], settings: Settings) -> Call:
     mask = inputs.get("attention_mask")
     ids = inputs.get("input_ids")
     if any(inputs.get(name) is not None for name in CACHES):

@@ -74,4 +74,5 @@ def _guarded(hook: Callable[..., Any], module: torch.nn.Module, *given: Any) -> 
 
 def _write_counts(tree: object) -> dict[int, int]:
     leaves = compat.pytree().tree_leaves(tree)
-    return {id(x): _compat.write_count(x) for x in leaves if torch.is_tensor(x)}
+    tensors = filter(torch.is_tensor, leaves)
+    return {id(x): 0 if x.is_inference() else compat.write_count(x) for x in tensors}

@@ -60,7 +60,8 @@ def is_mask(name: str) -> bool:
 
 
 def parameters(module: nn.Module) -> tuple[str, ...]:
-    return parameters_of(type(module))
+    kind: type = type(module)
+    return parameters_of(kind)
 
 
 @functools.cache

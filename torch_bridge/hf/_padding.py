@@ -75,7 +75,7 @@ def refuse_labels_of_empty_rows(inputs: Mapping[str, Any], real: np.ndarray) -> 
         )
 
 
-def callers(model: nn.Module) -> Iterator[tuple[nn.Module, Mapping[str, Any]]]:
+def callers(model: nn.Module) -> Iterator[tuple[Any, Mapping[str, Any]]]:
     """Each transformers model around `model` that is now calling it, with that call's variables.
 
     A module does not know what holds it, so only the call stack shows that.

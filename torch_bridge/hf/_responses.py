@@ -227,7 +227,7 @@ def _score(
     return torch.cat([score(*block) for block in blocks])
 
 
-def _with_stub(module: nn.Module, backbone: object, output_layer: object, states: Any) -> Any:
+def _with_stub(module: nn.Module, backbone: Any, output_layer: Any, states: Any) -> Any:
     """A copy of `module` without its hooks, in which the backbone returns `states` at once."""
     if output_layer not in module.modules():
         return Redirected(module, lambda *_, **__: states)
