@@ -51,9 +51,7 @@ def _spread(x, indices, batch, seq_len, fill):
     return padded
 
 
-def preprocess_packed_seqs(ids, labels, mask, tp_size, *, label_pad_value=None):
-    if label_pad_value is None and labels is not None:
-        label_pad_value = 0 if labels.dtype.kind == "f" else -100
+def preprocess_packed_seqs(ids, labels, mask, tp_size, *, label_pad_value=0):
     layout = plan(mask, align=tp_size)
     positions = [i for size in np.diff(layout.cu_seqlens_padded) for i in range(size)]
     return (

@@ -59,9 +59,9 @@ def _contenders(device: str, rows: int, width: int, fill: float, with_peers: boo
 
     contenders = {
         LOOP: partial(pack_row_by_row, *tensors, ALIGN),
-        UNCHECKED: jitted(jaxpack.preprocess_packed_seqs, label_pad_value=0, check=False),
-        CHECKED: jitted(jaxpack.preprocess_packed_seqs, label_pad_value=0),
-        BRIDGE: partial(torch_bridge.preprocess_packed_seqs, *tensors, ALIGN, label_pad_value=0),
+        UNCHECKED: jitted(jaxpack.preprocess_packed_seqs, check=False),
+        CHECKED: jitted(jaxpack.preprocess_packed_seqs),
+        BRIDGE: partial(torch_bridge.preprocess_packed_seqs, *tensors, ALIGN),
     }
     if not with_peers:
         return contenders

@@ -209,7 +209,7 @@ def preprocessing(device: str) -> Iterator[Figure]:
     masks = [np.arange(2048) < n[:, None] for n in changing_lengths(64, 2048, 0.3)]
     ids, *steps = (torch.tensor(x, device=device).long() for x in (_ids(masks), *masks))
     loop = partial(pack_row_by_row, ids, ids, align=8)
-    ours = partial(torch_bridge.preprocess_packed_seqs, ids, ids, tp_size=8, label_pad_value=0)
+    ours = partial(torch_bridge.preprocess_packed_seqs, ids, ids, tp_size=8)
     contenders = {"per-row loop": in_turn(loop, steps), "bridge": in_turn(ours, steps)}
     raced = race("preprocess_packed_seqs, 64 x 2048", contenders)
     yield raced.speedup("bridge", "per-row loop", at_least=15 if device == "cuda" else None)

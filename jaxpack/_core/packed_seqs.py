@@ -1,18 +1,10 @@
-"""What `preprocess_packed_seqs` fills and `postprocess_packed_seqs` keeps, for both backends."""
+"""Which slots of a packed output `postprocess_packed_seqs` keeps, for both backends."""
 
 import numpy as np
 
 from jaxpack._core.arrays import ArrayT, Shape
 from jaxpack._core.checks import Faults
-from jaxpack._core.fills import IGNORED_LABEL, Scalar
 from jaxpack._core.sizes import refuse_past_int32
-
-
-def label_fill(label_pad_value: Scalar | None, are_floats: bool) -> Scalar:
-    """Floats here are values such as advantages, which no loss compares with -100."""
-    if label_pad_value is not None:
-        return label_pad_value
-    return 0 if are_floats else IGNORED_LABEL
 
 
 def check_span_shapes(

@@ -2,7 +2,6 @@
 
 import functools
 
-import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Integer, Shaped
 
@@ -27,7 +26,7 @@ def preprocess_packed_seqs(
     tp_size: int,
     *,
     capacity: int | Buckets | None = None,
-    label_pad_value: Scalar | None = None,
+    label_pad_value: Scalar = 0,
     check: bool = True,
 ) -> tuple[Array, Array, Array | None, Array, Array]:
     """Pack a batch into one row, with each sequence filled to a multiple of `tp_size`.
@@ -47,8 +46,8 @@ def preprocess_packed_seqs(
         tp_size: the multiple that each sequence is filled to, for tensor parallelism.
         capacity: the buffer's length, `Buckets` to pick it from, or `None` for the exact total. The
             last two read the mask's values, so they cannot be used under `jit`.
-        label_pad_value: what the labels hold on filler. By default that is -100, or 0 if they are
-            floats, such as advantages.
+        label_pad_value: what the labels hold on filler. The default is an id that `gather` can
+            take. Pass -100 if a loss is to read the packed labels.
         check: stop on a mask that is not 0/1 or does not fit.
 
     Returns:
@@ -67,8 +66,7 @@ def preprocess_packed_seqs(
         return _preprocess(ids, None, None, mask, request)
     targets = in_jax_dtype("labels", labels)
     check_same_shape("labels", targets.shape, "input_ids", ids.shape)
-    value = core.label_fill(label_pad_value, jnp.issubdtype(targets.dtype, jnp.floating))
-    fill = fill_for("label_pad_value", value, targets.dtype)
+    fill = fill_for("label_pad_value", label_pad_value, targets.dtype)
     return _preprocess(ids, targets, fill, mask, request)
 
 

@@ -40,8 +40,8 @@ def test_values_shapes_and_dtypes(backend):
 
 
 @every_backend
-@pytest.mark.parametrize(("options", "filler"), [({}, -100), ({"label_pad_value": 0}, 0)])
-def test_labels_are_ignored_on_filler_unless_a_value_is_given(backend, options, filler):
+@pytest.mark.parametrize(("options", "filler"), [({}, 0), ({"label_pad_value": -100}, -100)])
+def test_label_pad_value(backend, options, filler):
     labels = preprocess(backend, IDS, IDS, IDS != 0, 2, 6, **options)[2]
     assert labels.tolist() == [[1, 2, 3, filler, 4, filler]]
 

@@ -23,7 +23,7 @@ def preprocess_packed_seqs(
     attention_mask_1d: Tensor,
     tp_size: int,
     *,
-    label_pad_value: Scalar | None = None,
+    label_pad_value: Scalar = 0,
 ) -> tuple[Tensor, Tensor, Tensor | None, Tensor, Tensor]:
     """Pack a batch into one row, with each sequence filled to a multiple of `tp_size`.
 
@@ -39,8 +39,8 @@ def preprocess_packed_seqs(
         attention_mask_1d: `(batch, seq_len)`, bool or 0/1 in any dtype. Padding may be on the left,
             on the right or in holes.
         tp_size: the multiple that each sequence is filled to, for tensor parallelism.
-        label_pad_value: what the labels hold on filler. By default that is -100, or 0 if they are
-            floats, such as advantages.
+        label_pad_value: what the labels hold on filler. The default is an id that `gather` can
+            take. Pass -100 if a loss is to read the packed labels.
 
     Returns:
         The ids, positions and labels, each `(1, packed length)`, then the lengths `(batch,)` and
@@ -56,8 +56,7 @@ def preprocess_packed_seqs(
     if labels is not None:
         labels = tensor("labels", labels)
         check_same_shape("labels", labels.shape, "input_ids", ids.shape)
-        value = core.label_fill(label_pad_value, labels.is_floating_point())
-        fill = fill_for("label_pad_value", value, labels.dtype)
+        fill = fill_for("label_pad_value", label_pad_value, labels.dtype)
     fields: list[Field] = [
         "sources",
         "filler_slots",
