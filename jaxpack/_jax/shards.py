@@ -4,6 +4,7 @@ The compiler cannot split a loop well: it gathers what the loop slices, and comm
 step. Here the arrays are placed once, and the function makes its own collectives.
 """
 
+import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -100,7 +101,7 @@ def _on_automatic_shards(split: Split, arrays: Arrays) -> Arrays:
         specs = [_spec_in(mesh, x) for x in inputs]
         placement, *in_and_out = _placed(split, mesh, specs, inputs)
         ins, outs = (tuple(NamedSharding(mesh, spec) for spec in each) for each in in_and_out)
-        return mesh, lambda *shards: split.local(placement, *shards), outs, ins
+        return mesh, functools.partial(_outside_any_mesh, split.local, placement), outs, ins
 
     def sharding_rule(
         mesh: object, inputs: Sequence[mlir.ir.ShapedType], outputs: Sequence[mlir.ir.ShapedType]
@@ -120,6 +121,16 @@ def _on_automatic_shards(split: Split, arrays: Arrays) -> Arrays:
         infer_sharding_from_operands=lambda *arguments: partition(*arguments)[2],
     )
     return where_partitioned(partitioned, whole, *arrays)
+
+
+def _outside_any_mesh(local: Callable[..., Arrays], placement: Placement, *shards: Array) -> Arrays:
+    """The compiler traces this once it has partitioned the program, perhaps inside `jax.set_mesh`.
+
+    With explicit axes there, each operation would get a sharding that nothing is left to apply.
+    """
+    device = jax.sharding.get_abstract_mesh().abstract_device
+    with jax.sharding.use_abstract_mesh(AbstractMesh((), (), abstract_device=device)):
+        return local(placement, *shards)
 
 
 def _spec_in(mesh: Mesh, array: jax.ShapeDtypeStruct) -> list[list[str]]:

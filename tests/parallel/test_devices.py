@@ -193,3 +193,23 @@ def test_values_on_shared_tokens_are_checked_or_the_program_is_refused(kind):
     mesh, arrays = sharded(kind, normal(0, 8, 8, 2), stack)
     with within(mesh), pytest.raises(ValueError, match="8 devices"):
         jax.jit(jax.vmap(jaxpack.pack))(*arrays)
+
+
+@on_eight
+@pytest.mark.parametrize(
+    ("other", "spec"),
+    [(AxisType.Explicit, jax.P()), (AxisType.Auto, jax.P()), (AxisType.Auto, jax.P("other"))],
+    ids=str,
+)
+def test_arrays_that_no_explicit_axis_of_the_current_mesh_splits(other, spec):
+    def program(x, ids):
+        out = jaxpack.segment_attention(x, x, x, ids, causal=True)
+        return jaxpack.token_log_probs(out[:, :, 0], normal(1, 4, 3), ids, check=False).sum()
+
+    step = jax.jit(jax.value_and_grad(program))
+    arrays = normal(0, 2, 6, 1, 4), np.int32([[1, 1, 2, 2, 2, 0], [1, 2, 2, 2, 2, 2]])
+    expected = step(*arrays)
+    mesh = jax.make_mesh((4, 2), ("unused", "other"), (AxisType.Explicit, other))
+    with jax.set_mesh(mesh):
+        got = step(*jax.device_put(arrays, NamedSharding(mesh, spec)))
+    chex.assert_trees_all_close(jax.device_get(got), jax.device_get(expected), atol=1e-5)
