@@ -66,7 +66,8 @@ def test_the_examples_of_a_class(name, doctest_namespace):
     value = DOCUMENTED[name]
     names = {**vars(inspect.getmodule(value)), **doctest_namespace}
     example = doctest.DocTestParser().get_doctest(value.__doc__, names, name, None, None)
-    assert not doctest.DocTestRunner().run(example).failed
+    report = []
+    assert not doctest.DocTestRunner().run(example, out=report.append).failed, "".join(report)
 
 
 def test_public_classes_report_their_public_module():

@@ -187,6 +187,9 @@ class PackedBatches(Sequence[Batch]):
         Args:
             index: How many of these batches have been used. What `resume` returns counts from 0.
 
+        Returns:
+            A dict to store in the checkpoint.
+
         Raises:
             ValueError: if there are fewer batches than `index`, or this is a slice with a stride.
         """
@@ -206,6 +209,12 @@ class PackedBatches(Sequence[Batch]):
 
         `rows` and `num_ranks` may differ from those of the run that saved it: no example is missed
         or repeated. If their product is the same, so are the steps. The order is the state's.
+
+        Args:
+            state: What `state_at` returned.
+
+        Returns:
+            The batches that are left, counted from 0.
 
         Raises:
             ValueError: if the state is from other examples or arguments, or from another epoch than

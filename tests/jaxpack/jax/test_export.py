@@ -8,7 +8,12 @@ import numpy as np
 import pytest
 
 import jaxpack
-from tests.jaxpack.jax.attention.interpreter import assert_close, inputs, with_gradients
+from tests.jaxpack.jax.attention.interpreter import (
+    assert_close,
+    inputs,
+    needs_triton,
+    with_gradients,
+)
 from tests.jaxpack.jax.attention.test_choice import kernels_in, mesh_for
 
 X = jax.ShapeDtypeStruct((2, 8, 4), jnp.float32)
@@ -148,6 +153,7 @@ def test_a_checked_function_does_not_export():
         exported(lambda ids: jaxpack.plan(ids, capacity=4), ["cpu"], TOKENS)
 
 
+@needs_triton
 def test_the_gpu_kernel_exports_by_name_once_its_check_is_waived():
     waived = [jax.export.DisabledSafetyCheck.custom_call(call) for call in TRITON_CALLS]
     arguments = (TOKENS, *inputs(TOKENS.shape))
