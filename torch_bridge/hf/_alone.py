@@ -36,13 +36,14 @@ class Alone(Call):
         if target.accepts("use_cache"):
             given["use_cache"] = False
         real = np.arange(_width(batch)) < batch.lengths[:, None]
-        self._theirs = Places(batch.real.shape, np.flatnonzero(batch.real), batch.mask)
+        self._theirs = batch.places
         self._ours = Places(real.shape, np.flatnonzero(real), batch.mask)
         given["attention_mask"] = batch.mask
         if target.head is not Head.CHOICE:
             for name in ["attention_mask", *filter(batch.is_per_token, batch.given)]:
                 given[name] = self._inwards(name, given[name])
         inner = Batch(target, given, real)
+        inner.places = self._ours
         if target.max_positions is not None:
             positions = given.get("position_ids")
             needed = real.shape[1] if positions is None else int(positions.max()) + 1

@@ -14,6 +14,7 @@ from jaxpack._core.extras import require
 from jaxpack._core.masks import check_grid, mask_faults
 from torch_bridge._interop.exchange import to_host
 from torch_bridge.hf._models import Head, Packable, Unpackable
+from torch_bridge.hf._places import Places
 
 CACHES = ("cache", "cache_params", "past_key_values")
 LABELS = ("labels", "shift_labels")
@@ -61,6 +62,10 @@ class Batch:
     def has_holes(self) -> bool:
         runs = self.real[:, 0] + (self.real[:, 1:] > self.real[:, :-1]).sum(1)
         return bool((runs > 1).any())
+
+    @functools.cached_property
+    def places(self) -> Places:
+        return Places(self.real.shape, np.flatnonzero(self.real), self.mask)
 
     @functools.cached_property
     def labels(self) -> dict[str, np.ndarray]:

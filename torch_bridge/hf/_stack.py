@@ -45,7 +45,8 @@ class Stack:
         self._mask = mask
         self._options = options
         self._is_to_share = options.share_prefixes
-        self.places = Places(real.shape, np.flatnonzero(real), mask)
+        is_same = real is batch.real
+        self.places = batch.places if is_same else Places(real.shape, np.flatnonzero(real), mask)
         self.tree: SharedLayout[np.ndarray] | None = None
         self.tokens = 0
         """How many tokens a packed layer has worked on."""

@@ -35,17 +35,17 @@ def through_shared(model, ids, mask):
 
 def through_the_line(model, ids, mask):
     labels = ids.masked_fill(mask.cumsum(1) < 2, -100)
-    return lambda: hf.enable_packing(model)(ids, mask, labels=labels).loss
+    return lambda: hf.enable_packing(model)(ids, mask, labels=labels, use_cache=False).loss
 
 
 # The last two are a step's waits and uploads. They come from planning and from checking the inputs.
 STEPS = {
-    "llama": ("llama", "CausalLM", through_forward, 2, 5),
-    "llama, responses": ("llama", "CausalLM", through_responses, 3, 5),
-    "llama, shared": ("llama", "CausalLM", through_shared, 4, 14),
-    "llama, enabled": ("llama", "CausalLM", through_the_line, 2, 5),
-    "mistral, in a window": ("mistral", "CausalLM", through_forward, 2, 5),
-    "bert": ("bert", "MaskedLM", through_forward, 2, 4),
+    "llama": ("llama", "CausalLM", through_forward, 3, 5),
+    "llama, responses": ("llama", "CausalLM", through_responses, 3, 4),
+    "llama, shared": ("llama", "CausalLM", through_shared, 4, 13),
+    "llama, enabled": ("llama", "CausalLM", through_the_line, 3, 4),
+    "mistral, in a window": ("mistral", "CausalLM", through_forward, 3, 5),
+    "bert": ("bert", "MaskedLM", through_forward, 3, 5),
     "bert, classifying": ("bert", "SequenceClassification", through_classifier, 2, 3),
 }
 
