@@ -4,7 +4,9 @@ Both sides are described by their owners: a segment id, or 0 for what takes no p
 each row is the case of one segment a row.
 """
 
+import itertools
 import math
+import operator
 from collections import Counter
 
 import numpy as np
@@ -12,7 +14,7 @@ import numpy as np
 from jaxpack._core.arrays import AnyArray, ArrayT, HasShape, Shape
 from jaxpack._core.checks import Faults
 from jaxpack._core.primitives import lookup, namespace, written
-from jaxpack._core.segments import with_zero_filler
+from jaxpack._core.segments import widened
 
 
 def is_by_segment(segment_ids: object, owners: object, count: Shape) -> bool:
@@ -28,8 +30,7 @@ def check_one_count(name: str, rows: Shape, parts: list[Shape]) -> None:
     count = math.prod(rows)
     if count < 2 or not parts:
         return
-    leading = parts[0][:-2]
-    if len(parts) > 1 or leading[: len(rows)] == rows or leading[:1] == (count,):
+    if len(parts) > 1 or count in itertools.accumulate(parts[0][:-2], operator.mul):
         raise ValueError(
             f"{name} is one number, which counts through all {count} rows, but "
             "multimodal_embeddings may have a part for each row. If it has, pass one array with "
@@ -80,10 +81,11 @@ def embeddings_per_row(
 
 def placeholder_owners(is_placeholder: ArrayT, segment_ids: ArrayT | None) -> ArrayT:
     """`(rows, tokens)`."""
-    owners = (
-        is_placeholder if segment_ids is None else is_placeholder * with_zero_filler(segment_ids)
-    )
-    return owners.astype("int32").reshape(math.prod(owners.shape[:-1]), owners.shape[-1])
+    if segment_ids is None:
+        owners = is_placeholder.astype("int32")
+    else:
+        owners = is_placeholder * widened(segment_ids)
+    return owners.reshape(math.prod(owners.shape[:-1]), owners.shape[-1])
 
 
 def embedding_owners(like: ArrayT, size: int, ids: ArrayT | None, counts: ArrayT | None) -> ArrayT:
@@ -91,8 +93,7 @@ def embedding_owners(like: ArrayT, size: int, ids: ArrayT | None, counts: ArrayT
     xp, rows = namespace(like), len(like)
     owners = xp.ones((rows, size), "int32")
     if ids is not None and owners.size:
-        by_row = with_zero_filler(ids).astype("int32").reshape(rows, -1)
-        owners = by_row.repeat(owners.size // ids.size, axis=1)
+        owners = widened(ids).reshape(rows, -1).repeat(owners.size // ids.size, axis=1)
     return owners if counts is None else owners * (xp.arange(size)[None] < counts.reshape(-1, 1))
 
 

@@ -29,6 +29,12 @@ def with_zero_filler(segment_ids: AnyArrayT) -> AnyArrayT:
     return namespace(segment_ids).maximum(segment_ids, 0)
 
 
+def widened(segment_ids: ArrayT) -> ArrayT:
+    """The same segments in 32 bits or more, with 0 on filler. Narrowing could join two ids."""
+    dtype = "int64" if segment_ids.dtype.itemsize > 4 else "int32"
+    return with_zero_filler(segment_ids).astype(dtype)
+
+
 def is_start(segment_ids: ArrayT) -> ArrayT:
     """True where a run of equal ids starts."""
     xp = namespace(segment_ids)
@@ -121,8 +127,8 @@ def pool_targets(segment_ids: ArrayT, num_segments: int) -> ArrayT:
     """Each token's row among all pooled rows, flattened. Filler gets one spare row, the last."""
     xp = namespace(segment_ids)
     rows = math.prod(segment_ids.shape[:-1])
-    ids = with_zero_filler(segment_ids).reshape(rows, segment_ids.shape[-1]).astype("int32")
-    targets = xp.arange(rows, dtype="int32")[:, None] * num_segments + ids - 1
+    ids = widened(segment_ids).reshape(rows, segment_ids.shape[-1])
+    targets = xp.arange(rows, dtype="int32")[:, None] * num_segments + ids.astype("int32") - 1
     return xp.where((ids > 0) & (ids <= num_segments), targets, rows * num_segments).ravel()
 
 

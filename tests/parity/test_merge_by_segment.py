@@ -1,3 +1,6 @@
+import importlib
+
+import jax
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -68,6 +71,7 @@ def test_each_row_gets_its_own(backend, options):
         (ROWS, BY_ROW[:, :, None], {"num_embeddings": 3}),
         (ROWS, list(BY_ROW), {"num_embeddings": 3}),
         (ROWS[None], BY_ROW, {"num_embeddings": 3}),
+        (ROWS, BY_ROW[None], {"num_embeddings": 3}),
         (ROWS, BY_ROW, {"offset": 0}),
     ],
 )
@@ -81,6 +85,28 @@ def test_one_count_for_flat_embeddings_or_one_row(backend):
     flat = column(10, 20, 21, np.nan)
     assert merge(backend, ROWS, flat, 9, num_embeddings=3) == [[10, 5, 5], [5, 20, 21]]
     assert merge(backend, ROWS[:1], column(7, 8), 9, num_embeddings=ints([1])) == [[7, 5, 5]]
+
+
+@pytest.mark.parametrize("library", ["jaxpack", "torch_bridge"])
+def test_ids_that_differ_only_past_32_bits_are_two_segments(library):
+    lib = importlib.import_module(library)
+    array = np.array if library == "jaxpack" else importlib.import_module("torch").tensor
+    ids = [2**32 + 1, 1]
+    values = [[10.0], [20.0]]
+    with jax.enable_x64(True):
+        merged = lib.merge_multimodal_embeddings(
+            array([9, 9]),
+            array([[0.0], [0.0]]),
+            array(values),
+            9,
+            segment_ids=array(ids),
+            embedding_segment_ids=array(ids[::-1]),
+        )
+        pooled = lib.segment_pool(
+            array(values), array(ids), num_segments=1, mode="sum", check=False
+        )
+    assert merged.tolist() == [[20], [10]]
+    assert pooled.tolist() == [[20]]
 
 
 @product_backends
