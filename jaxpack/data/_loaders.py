@@ -33,8 +33,8 @@ class FromTheStart:
 
     def __init__(self, owner: int | None = None) -> None:
         self._owner = owner or os.getpid()
-        self._last = 0
-        self._has_begun = False
+        # The step that each pass on the main thread has reached.
+        self._reached: set[int] = set()
         self._has_begun_in_worker = False
         self._asked: list[int] = []
         self._patience = _PATIENCE
@@ -61,10 +61,11 @@ class FromTheStart:
             refuse_bare_index(index)
 
     def _admit_in_turn(self, index: int) -> bool:
-        is_due = not index or (self._has_begun and index - self._last in (0, 1))
+        """A look at step 0 begins another pass, and the earlier one may still go on."""
+        is_due = not index or not self._reached.isdisjoint((index - 1, index))
         if is_due:
-            self._has_begun = True
-            self._last = index
+            self._reached.discard(index - 1)
+            self._reached.add(index)
         return is_due
 
     def _admit_in_thread(self, index: int, turn: threading.Condition, patience: float) -> bool:

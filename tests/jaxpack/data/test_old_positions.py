@@ -126,6 +126,7 @@ def test_grains_workers_begin_a_run_but_refuse_an_old_position(threads):
 WAYS_TO_BEGIN = {
     "iteration": iter,
     "indices": lambda b: [b[step] for step in range(len(b))],
+    "indices, with looks at the first": lambda b: [after_a_look(b)[step] for step in range(len(b))],
     "leading slice": lambda b: b[: len(b)],
     "MapDataset": map_dataset,
     "MapDataset in pairs": lambda b: itertools.chain.from_iterable(
