@@ -12,6 +12,8 @@ from typing import Any
 import torch
 import transformers
 
+from torch_bridge import hf
+
 BY_ROW = "sdpa_by_row"
 
 
@@ -86,3 +88,9 @@ def watching(embeddings: torch.nn.Embedding) -> Iterator[list[torch.Tensor]]:
         lambda _, args: masks.append(args[0] != embeddings.padding_idx)
     ):
         yield masks
+
+
+def check_ran_packed(model: Any) -> None:
+    """After `enable_packing`, a call may run padded, and its figure would then be mislabelled."""
+    if not (counts := hf.stats(model)).packed:
+        raise RuntimeError(f"No call ran packed:\n{counts}")

@@ -176,6 +176,7 @@ def _against_flattening(model: Any, batch: list[list[int]]) -> Figure:
     rival = "DataCollatorWithFlattening"
     contenders = {rival: _step(model, theirs), "enable_packing": _step(model, ours)}
     timed = race(_title(pad(batch, "cpu")[1]), contenders, tolerance=1e-4, min_rounds=5)
+    padded.check_ran_packed(packing)
     lengths = list(map(len, batch))
     saved = sum(lengths) ** 2 / pairs(lengths, causal=True)
     return timed.speedup("enable_packing", rival, tokens_saved=1.0, pairs_saved=saved, at_least=1)

@@ -96,7 +96,7 @@ def training(device: str, rows: int = 8) -> Iterator[Figure]:
             embeddings.append(model(batch)["sentence_embedding"])
         return list(torch.cat(embeddings)[order.argsort()].split(rows))
 
-    in_order = {f"sorted batches of {n}": functools.partial(by_length, n) for n in (4, 8)}
+    in_order = {f"sorted batches of {n}": functools.partial(by_length, n) for n in (4, 8, 16)}
     ways = {
         THEIRS: theirs.embed_columns,
         **in_order,

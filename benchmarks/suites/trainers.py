@@ -21,7 +21,7 @@ from sentence_transformers.sentence_transformer.losses import CachedMultipleNega
 
 from benchmarks.batches import tokens_saved
 from benchmarks.harness import Figure, Race, limited, wait
-from benchmarks.padded import watching
+from benchmarks.padded import check_ran_packed, watching
 from benchmarks.suites.models import SMOL_LM, draw, pretrained
 from jaxpack.demo.corpus import docstrings
 from torch_bridge import hf
@@ -41,8 +41,10 @@ def settings(device: str) -> dict[str, Any]:
 class Steps(transformers.TrainerCallback):
     """Runs a trainer for one step at a time, and notes that step's seconds and peak memory."""
 
-    def __init__(self, trainer: Any, prepare: Callable[[Any], Any]) -> None:
-        self.trainer, self.prepare = trainer, prepare
+    def __init__(self, trainer: Any, prepare: Callable[[Any], Any], packs: bool = False) -> None:
+        self.trainer = trainer
+        self.prepare = prepare
+        self.packs = packs
         self.seconds: list[float] = []
 
     def step(self) -> float:
@@ -54,6 +56,8 @@ class Steps(transformers.TrainerCallback):
         with mock.patch("trl.trainer.utils._use_triton", lambda device: True):
             self.trainer.train()
         self.trainer.remove_callback(self)
+        if self.packs:
+            check_ran_packed(self.trainer.model)
         return self.trainer.state.log_history[0]["grad_norm"]
 
     def on_step_begin(self, *_: Any, **__: Any) -> None:
@@ -81,9 +85,9 @@ def _peak() -> int:
     return 1024 * int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0])
 
 
-def both_ways(trainer: Any, **options: Any) -> dict[str, Steps]:
+def both_ways(trainer: Any, packs: bool = True, **options: Any) -> dict[str, Steps]:
     enable = functools.partial(hf.enable_packing, **options)
-    return {PADDED: Steps(trainer, hf.disable_packing), PACKED: Steps(trainer, enable)}
+    return {PADDED: Steps(trainer, hf.disable_packing), PACKED: Steps(trainer, enable, packs)}
 
 
 def race(work: str, contenders: Mapping[str, Steps], rounds: int) -> Race:
@@ -129,7 +133,8 @@ def sft(device: str) -> Iterator[Figure]:
     own = (ours.peak - ours.before) / (padded.peak - padded.before)
     yield Figure(work, "the step's own memory against the padded step", own, tokens_saved=ratio)
     full = [x[:128] for x in sequences if len(x) >= 128][:2]
-    timed = race("SFTTrainer, SmolLM2-135M, 2 x 128, no padding", both_ways(trainer(full)), 7)
+    contenders = both_ways(trainer(full), packs=False)
+    timed = race("SFTTrainer, SmolLM2-135M, 2 x 128, no padding", contenders, 7)
     yield timed.cost(PACKED, PADDED, tokens_saved=1.0, at_most=1.03)
 
 
@@ -159,11 +164,11 @@ def dpo(device: str) -> Iterator[Figure]:
         [x[real == 1].tolist() for x, real in zip(ids, mask, strict=True)]
     )
 
-    def on_both(change: Callable[[Any], Any]) -> Steps:
-        return Steps(trainer, lambda model: (change(model), change(reference)))
+    def on_both(change: Callable[[Any], Any], packs: bool = False) -> Steps:
+        return Steps(trainer, lambda model: (change(model), change(reference)), packs)
 
     enable = functools.partial(hf.enable_packing, share_prefixes=True)
-    contenders = {PADDED: on_both(hf.disable_packing), PACKED: on_both(enable)}
+    contenders = {PADDED: on_both(hf.disable_packing), PACKED: on_both(enable, packs=True)}
     work = f"DPOTrainer, SmolLM2-135M, 3 pairs, {1 / ratio:.0%} distinct"
     yield race(work, contenders, 2).speedup(
         PACKED, PADDED, tokens_saved=ratio, at_least=0.8 * ratio

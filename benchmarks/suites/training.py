@@ -72,10 +72,13 @@ def against_sorted(device: str) -> Iterator[Figure]:
     capacity = round_up(lengths.sum() // 16 + 8, 8)
     batches = jaxpack.data.PackedBatches(examples, buckets=capacity)
 
-    grids = []
-    for rows in np.argsort(lengths).reshape(-1, ROWS):
-        real = mask[rows, : round_up(lengths[rows].max(), 64)]
-        grids.append((ids[rows, : real.shape[1]], real, labelled_slots(real, real.sum())))
+    in_order = np.argsort(lengths).reshape(-1, ROWS)
+    widths = [round_up(lengths[rows].max(), 64) for rows in in_order]
+    most = dict(zip(widths, lengths[in_order].sum(1), strict=True))
+    grids = [
+        (ids[rows, :width], mask[rows, :width], labelled_slots(mask[rows, :width], most[width]))
+        for rows, width in zip(in_order, widths, strict=True)
+    ]
 
     def by_length():
         for grid in grids:

@@ -79,7 +79,7 @@ def report(sequences: Sequences, steps: int) -> None:
         FULL: (packed_loss, lambda: _full(used, steps)),
     }
     with jax.default_matmul_precision("highest"):
-        stock = float(nnx.jit(padded_loss)(model, *grids[0][:2]))
+        stock = float(jax.jit(padded_loss)(model, *grids[0][:2]))
         runs = {name: Run(model, *ways[name]) for name in tqdm(ways, "  compiling", leave=False)}
         # The runs take turns, so that whatever else the machine does slows them alike.
         for _ in tqdm(range(max(run.steps for run in runs.values())), "  training", leave=False):
