@@ -15,8 +15,8 @@ from torch_bridge._interop.exchange import from_host
 from torch_bridge._ops.moves import filled_unless
 from torch_bridge.hf import _compat
 from torch_bridge.hf._doors import route, routed
+from torch_bridge.hf._foreign import refuse_foreign_parts
 from torch_bridge.hf._head import SCORES_ONLY, PackedHead
-from torch_bridge.hf._hooks import refuse_replaced_parts
 from torch_bridge.hf._inputs import Batch
 from torch_bridge.hf._models import Head, Unpackable
 from torch_bridge.hf._options import Options
@@ -35,7 +35,7 @@ class Call:
         self.target = target = batch.target
         self.options = options
         given = batch.given
-        refuse_replaced_parts(target)
+        refuse_foreign_parts(target)
         kept = given.get("logits_to_keep", 0)
         if torch.is_tensor(kept) or (kept and (batch.labels or not target.has_packed_head)):
             raise Unpackable("logits_to_keep cannot be used packed in this call. Leave it out.")

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from jaxpack._core.fills import IGNORED_LABEL
 from torch_bridge._interop import compat
 from torch_bridge._ops.attention.choice import Implementation
-from torch_bridge.hf import _hooks
+from torch_bridge.hf import _foreign
 from torch_bridge.hf._call import Call
 from torch_bridge.hf._doors import routed
 from torch_bridge.hf._forward import run_packed
@@ -45,7 +45,7 @@ def check_packed(
 
     Both runs have dropout and gradients off, and leave out labels that are predicted from padding.
     A model that is not listed, such as a subclass or remote code, may be packed once it has passed,
-    and so may one whose hooks change tensors inside its layers. Give it sequences of different
+    and so may one with modules, patches or hooks of your own. Give it sequences of different
     lengths, some longer than its attention windows, and every input that it will get later.
 
     >>> import torch, transformers
@@ -79,12 +79,13 @@ def check_packed(
         known = None
     target = packable(model, known or Verdict())
     options = Options(implementation).check(target)
-    hooks = {key for _, key in _hooks.users_hooks(target)}
+    hooks = {key for _, key in _foreign.users_hooks(target)}
     own_inputs = () if is_stock(whole) else inputs.keys() - target.stock_parameters
     verdict = dataclasses.replace(
         target.verdict,
         hooks=target.verdict.hooks.union(hooks),
         inputs=target.verdict.inputs.union(own_inputs),
+        code=target.verdict.code.union(_foreign.foreign_code(target)),
     )
 
     def compare(verdict: Verdict, mask: Tensor = attention_mask) -> dict[str, float]:

@@ -1,6 +1,5 @@
 """The private interfaces that `hf` uses. Each is looked up when needed."""
 
-import functools
 import sys
 from collections.abc import Callable, MutableMapping
 from contextvars import ContextVar
@@ -64,6 +63,14 @@ def hooks(module: nn.Module) -> tuple[Functions, Functions]:
     return module._forward_pre_hooks, module._forward_hooks
 
 
+def global_hooks() -> tuple[Functions, Functions]:
+    return nn.modules.module._global_forward_pre_hooks, nn.modules.module._global_forward_hooks
+
+
+def backward_hooks(module: nn.Module) -> list[Callable[..., Any]]:
+    return [*module._backward_pre_hooks.values(), *module._backward_hooks.values()]
+
+
 def hooks_on_keywords(module: nn.Module) -> list[Callable[..., Any]]:
     return [module._forward_pre_hooks[key] for key in module._forward_pre_hooks_with_kwargs]
 
@@ -116,9 +123,8 @@ def mask_overrides() -> Functions:
     return masking.ALL_MASK_ATTENTION_FUNCTIONS._local_mapping
 
 
-def package_of(function: Callable[..., Any]) -> str:
-    """The package whose code this is, whatever `functools.wraps` has written on it."""
-    while isinstance(function, functools.partial):
-        function = function.func
-    home = getattr(function, "__globals__", {}).get("__name__", type(function).__module__)
-    return home.partition(".")[0]
+def loss_function(model: nn.Module) -> Callable[..., Any]:
+    """What `model.loss_function` gives, without the message that it may log."""
+    losses = require("transformers.loss.loss_utils", "transformers").LOSS_MAPPING
+    usual = losses.get(getattr(model, "loss_type", None), losses["ForCausalLM"])
+    return vars(model).get("_loss_function", usual)

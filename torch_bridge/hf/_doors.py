@@ -6,6 +6,7 @@ nothing for a thread that has no route for it. So another thread can run the mod
 
 import contextlib
 import dataclasses
+import functools
 import inspect
 import threading
 import types
@@ -95,6 +96,20 @@ class Door:
         if self.previous is not None:
             return self.previous(*args, **kwargs)
         return type(self.module).forward(self.module, *args, **kwargs)
+
+    @property
+    def __func__(self) -> Handler:
+        """Accelerate binds this to the model again, so that a copy of it runs its own weights."""
+        handler = self.handler
+        previous = self.previous
+        unbound = getattr(previous, "__func__", None)
+
+        @functools.wraps(unbound or previous or type(self.module).forward)
+        def forward(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+            inner = previous if unbound is None else types.MethodType(unbound, module)
+            return Door(module, handler, inner)(*args, **kwargs)
+
+        return forward
 
     @property
     def __wrapped__(self) -> Handler:

@@ -29,6 +29,7 @@ from torch_bridge.hf._models import (
 )
 from torch_bridge.hf._options import Options
 from torch_bridge.hf._padding import (
+    Callers,
     callers,
     refuse_callers_reading_padding,
     refuse_keeping_padding,
@@ -69,6 +70,8 @@ def uninstall(model: nn.Module) -> None:
         del attributes[_compat.REPLICATE]
         while isinstance(attributes.get("forward"), Door):
             restore(attributes, "forward", attributes["forward"].previous)
+        # Accelerate keeps the `forward` that it wraps under another name.
+        attributes |= {name: x.__wrapped__ for name, x in attributes.items() if isinstance(x, Door)}
 
 
 def _replicate(model: nn.Module) -> nn.Module:
@@ -164,19 +167,19 @@ def _plan(model: Any, inputs: dict[str, Any], settings: Settings) -> Call:
         raise Unpackable("it has position_ids and no padding, so its rows may be packed already.")
     target = packable(model, vars(model).get(VERDICT, settings.verdict))
     batch = Batch(target, {**inputs, "attention_mask": mask}, real)
-    _move_doors_outwards(model)
+    found = callers(model)
+    _move_doors_outwards(found)
     if real.any():
         refuse_reading_padding(batch)
-        refuse_callers_reading_padding(batch)
+        refuse_callers_reading_padding(batch, found)
         refuse_keeping_padding(batch)
     return Call(batch, options)
 
 
-def _move_doors_outwards(model: nn.Module) -> None:
+def _move_doors_outwards(found: Callers) -> None:
     """trl's trainers give a model a `forward` that skips the one before it, and so our door."""
-    for caller, _ in callers(model):
-        is_theirs = inspect.unwrap(caller.forward) is inspect.unwrap(type(caller).forward)
-        if SETTINGS in vars(caller) and is_theirs:
+    for caller in (caller for caller, _ in found if SETTINGS in vars(caller)):
+        if inspect.unwrap(caller.forward) is inspect.unwrap(type(caller).forward):
             install(caller, vars(caller)[SETTINGS])
 
 

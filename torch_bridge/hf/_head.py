@@ -26,7 +26,8 @@ class PackedHead:
         ignored = given.get("ignore_index", IGNORED_LABEL)
         self._shifts = batch.target.head is Head.NEXT_TOKEN and "shift_labels" not in given
         self._scores_only = bool(given.get(SCORES_ONLY))
-        self._drops_logits = bool(batch.labels) and (loss_only or self._scores_only)
+        self._drops_logits = bool(batch.labels) and self._scores_only
+        self._drops_logits |= loss_only and "labels" in given
 
         # What the state of each token has to predict.
         targets = np.full(batch.real.shape, ignored)

@@ -35,7 +35,9 @@ class Verdict:
     inputs: frozenset[str] = frozenset()
     """The tensors that it may take beyond those of transformers' own `forward`."""
     hooks: frozenset[int] = frozenset()
-    """The hooks that may change tensors inside its layers."""
+    """The hooks that may change tensors from its first layer on."""
+    code: frozenset[str] = frozenset()
+    """The names of the functions from other packages that it may run."""
 
 
 class Unpackable(ValueError):
@@ -151,7 +153,9 @@ def packable(outer: nn.Module, verdict: Verdict | None = None) -> Packable:
 
 def shifts_labels(model: "PreTrainedModel") -> bool:
     """Whether its loss is transformers' own for the next token."""
-    return head_of(model) is Head.NEXT_TOKEN and "loss_function" in _names_in_forward(model)
+    stock = require("transformers.loss.loss_utils", "transformers").ForCausalLMLoss
+    calls_it = head_of(model) is Head.NEXT_TOKEN and "loss_function" in _names_in_forward(model)
+    return calls_it and _compat.loss_function(model) is stock
 
 
 def pools_last_token(model: "PreTrainedModel") -> bool:
@@ -209,7 +213,7 @@ def verdict_on(model: "PreTrainedModel") -> Verdict:
     if (text := model.config.get_text_config().model_type) and not text.startswith(kinds[0]):
         kinds.append(text)
     for kind in kinds:
-        if kind not in EXACT:
+        if kind.removesuffix("_text_model") not in EXACT:
             _refuse(model, f"the model type {kind!r} is not known to be exact. {advice}")
     if not is_stock(model):
         _refuse(model, f"its forward is not transformers' own. {advice}")

@@ -1,7 +1,8 @@
 """Find the calls whose results depend on the states of padding, which packing does not compute."""
 
 import inspect
-from collections.abc import Iterator, Mapping
+import sys
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -23,6 +24,9 @@ from torch_bridge.hf._models import (
     shifts_labels,
 )
 
+Callers = list[tuple[Any, Mapping[str, Any]]]
+"""Objects, each with the variables of its method that is running."""
+
 
 def refuse_other_sides(batch: Batch) -> None:
     target = batch.target
@@ -43,16 +47,18 @@ def refuse_reading_padding(batch: Batch) -> None:
     _check_head(target.model, batch.given, batch.labels, batch.real)
 
 
-def refuse_callers_reading_padding(batch: Batch) -> None:
-    """The same for a model around this one, whose own call we have not seen."""
-    for model, inputs in callers(batch.target.model):
-        if has_decoder(model):
+def refuse_callers_reading_padding(batch: Batch, found: Callers) -> None:
+    """The same for a model around this one, whose own call we have not seen, and for a trainer."""
+    for model, inputs in found:
+        if not isinstance(model, nn.Module):
+            # To smooth the labels, or for a loss of the user's, it keeps them from the model.
+            if batch.target.head is not Head.NONE and not batch.labels:
+                _check_head(batch.target.model, *_with_labels(inputs, batch), batch.real)
+        elif has_decoder(model):
             if not batch.lengths.all():
                 raise Unpackable("a row of attention_mask is empty, so its decoder reads padding.")
         elif VERDICT in vars(model) or (is_stock(model) and head_of(model) is not Head.OTHER):
-            grids = {x: inputs[x] for x in LABELS if torch.is_tensor(inputs.get(x))}
-            labels = {name: to_host(x) for name, x in grids.items() if x.shape == batch.real.shape}
-            _check_head(model, inputs, labels, batch.real)
+            _check_head(model, *_with_labels(inputs, batch), batch.real)
         else:
             raise Unpackable(
                 f"it is called by {type(model).__name__}, which may read the padding. "
@@ -75,21 +81,34 @@ def refuse_labels_of_empty_rows(inputs: Mapping[str, Any], real: np.ndarray) -> 
         )
 
 
-def callers(model: nn.Module) -> Iterator[tuple[Any, Mapping[str, Any]]]:
-    """Each transformers model around `model` that is now calling it, with that call's variables.
+def callers(model: nn.Module) -> Callers:
+    """Each `Trainer`, and each transformers model around `model`, that is now calling it.
 
     A module does not know what holds it, so only the call stack shows that.
     """
     pretrained = require("transformers", "transformers").PreTrainedModel
-    seen = [model]
+    trainer = getattr(sys.modules.get("transformers.trainer"), "Trainer", ())
+    found: Callers = []
     frame = inspect.currentframe()
     while frame := frame and frame.f_back:
         in_torch = frame.f_globals.get("__name__", "").startswith("torch.")
         if "self" in frame.f_code.co_varnames and not in_torch:
             caller = frame.f_locals.get("self")
-            if isinstance(caller, pretrained) and caller not in seen and model in caller.modules():
-                seen.append(caller)
-                yield caller, frame.f_locals
+            is_new = all(caller is not x for x in (model, *(x for x, _ in found)))
+            holds = isinstance(caller, pretrained) and model in caller.modules()
+            has_labels = isinstance(caller, trainer) and "labels" in frame.f_locals
+            if is_new and (holds or has_labels):
+                found.append((caller, frame.f_locals))
+    return found
+
+
+def _with_labels(
+    variables: Mapping[str, Any], batch: Batch
+) -> tuple[Mapping[str, Any], dict[str, np.ndarray]]:
+    """A caller's inputs, and those of its labels that lie on the batch's grid."""
+    grids = {name: variables[name] for name in LABELS if torch.is_tensor(variables.get(name))}
+    labels = {name: to_host(x) for name, x in grids.items() if x.shape == batch.real.shape}
+    return {**batch.given, **variables}, labels
 
 
 def _check_head(

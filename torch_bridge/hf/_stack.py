@@ -15,7 +15,7 @@ from jaxpack._core.extras import require
 from jaxpack._core.shared_layout import Branches, SharedLayout
 from torch_bridge._interop import compat
 from torch_bridge._interop.exchange import from_host
-from torch_bridge.hf import _attention, _compat, _hooks
+from torch_bridge.hf import _attention, _compat, _foreign
 from torch_bridge.hf._attention import BySegment, PackedMask, PadAgain
 from torch_bridge.hf._cache import PackedCache
 from torch_bridge.hf._doors import door, routed, routed_list
@@ -65,11 +65,12 @@ class Stack:
             context.callback(self._forget)
             for place in {layer.place for layer in target.layers}:
                 context.enter_context(routed_list(*place))
-            for guard in _hooks.guards(target):
+            for guard in _foreign.guards(target):
                 context.enter_context(guard)
             for mixer in {mixer for layer in target.layers for mixer in layer.mixers}:
                 doors.enter_context(door(mixer, _attention.mix, _compat.forward_slot(mixer)))
             routes = {x.module: functools.partial(self._run_layer, x) for x in target.layers}
+            context.enter_context(routed({_foreign.HAS_PACKED: lambda: self.tokens}))
             self._lease = _Lease()
             with routed(routes), making_masks(target.text_config, self._make_mask):
                 yield

@@ -100,6 +100,8 @@ def assert_alike(got, expected):
 def results(model, batch, head):
     """The outputs on real tokens, the loss and the gradients."""
     routes = hasattr(model.config.get_text_config(), "output_router_logits") and head == "CausalLM"
+    # In older releases some models fail on that option even untouched.
+    routes = routes and not tiny.IS_OLDER
     output = model(**batch, use_cache=False, **{"output_router_logits": True} if routes else {})
     found = {"output": on_real_tokens(output, batch["attention_mask"])}
     found |= {name: output[name] for name in ("loss", "pooler_output") if name in output}

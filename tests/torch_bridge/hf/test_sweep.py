@@ -31,6 +31,7 @@ def test_each_type_is_exact_or_refused(kind):
     if kind in EXACT:
         at_all, other_sides = sweep.obstacles(kind)
         assert at_all is None
+        hf.enable_packing(sweep.built(kind, sweep.heads_of(kind)[0]))
         assert other_sides is None or kind in RIGHT_PADDED_ONLY
         return
     try:

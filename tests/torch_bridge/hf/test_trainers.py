@@ -145,7 +145,7 @@ def test_the_sft_trainers_own_forward_packs_every_call_and_then_goes_through_the
     assert isinstance(model.forward, Door)
 
 
-@pytest.mark.parametrize("trainer", ["Trainer", "SFTTrainer"])
+@pytest.mark.parametrize("trainer", ["Trainer", "smoothing", "SFTTrainer"])
 @pytest.mark.filterwarnings("ignore:This call runs padded")
 def test_labels_on_padding_give_the_stock_loss(trainer, tmp_path):
     ids, mask = (x.cpu() for x in tiny.batch())
@@ -153,8 +153,9 @@ def test_labels_on_padding_give_the_stock_loss(trainer, tmp_path):
     data = Dataset.from_dict({"input_ids": [[5, 6]] * ROWS})
 
     def make_trainer(model, settings):
-        if trainer == "Trainer":
-            arguments = transformers.TrainingArguments(**settings)
+        if trainer != "SFTTrainer":
+            smoothing = 0.1 * (trainer == "smoothing")
+            arguments = transformers.TrainingArguments(**settings, label_smoothing_factor=smoothing)
             return transformers.Trainer(model, arguments, lambda _: dict(batch), data)
         config = trl.SFTConfig(**settings)
         return trl.SFTTrainer(model, config, lambda _: dict(batch), data, None, tokenizer())

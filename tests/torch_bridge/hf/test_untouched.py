@@ -6,8 +6,10 @@ import inspect
 import warnings
 
 import pytest
+from accelerate import Accelerator
 from accelerate.big_modeling import _attach_context_parallel_hooks
 from accelerate.hooks import AlignDevicesHook, add_hook_to_module
+from accelerate.state import AcceleratorState
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS, sdpa_mask
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
@@ -214,15 +216,18 @@ def steer_in_place(module, args, output):
     output[:, -1] += 1
 
 
+@pytest.mark.parametrize("part", ["model.layers.0.mlp", "model.norm", "lm_head"])
 @pytest.mark.parametrize("hook", [steer, steer_in_place])
-def test_a_hook_that_changes_a_packed_row_must_pass_the_check(hook):
+def test_a_hook_that_changes_packed_states_must_pass_the_check(hook, part):
     padded, packed, _ = pair()
     batch = inputs("left")
     for model in (padded, packed):
-        model.model.layers[0].mlp.register_forward_hook(hook)
-    with pytest.raises(ValueError, match="A hook on LlamaMLP changes tensors"):
-        packed(**batch)
-    if hook is steer_in_place:
+        model.get_submodule(part).register_forward_hook(hook)
+    for mode in (torch.enable_grad, torch.inference_mode):
+        with mode(), pytest.raises(ValueError, match=r"A hook on .* changes tensors"):
+            packed(**batch)
+    # On the grid, the last column of this batch holds only real tokens.
+    if hook is steer_in_place and part != "model.norm":
         with pytest.raises(ValueError, match="differ past the tolerance"):
             hf.check_packed(packed, **batch)
     else:
@@ -230,11 +235,111 @@ def test_a_hook_that_changes_a_packed_row_must_pass_the_check(hook):
         assert_trains_alike(padded, packed, batch)
 
 
+def test_a_hook_on_every_module_is_held_to_that_too():
+    _, packed, _ = pair()
+
+    def summed(module, args, output):
+        return output.cumsum(1) if type(module).__name__ == "LlamaMLP" else None
+
+    hook = torch.nn.modules.module.register_module_forward_hook(summed)
+    with hook, pytest.raises(ValueError, match="A hook on LlamaMLP changes tensors"):
+        packed(**inputs())
+
+
+class Wrapped(torch.nn.Module):
+    def __init__(self, inner, change):
+        super().__init__()
+        self.inner = inner
+        self.change = change
+
+    def forward(self, x):
+        return self.change(self.inner(x))
+
+
+def with_a_module_that_mixes(model):
+    layer = model.model.layers[0]
+    layer.mlp = Wrapped(layer.mlp, lambda x: x.cumsum(1))
+
+
+def with_a_patched_forward(model):
+    mlp = model.model.layers[0].mlp
+    mlp.forward = lambda x: type(mlp).forward(mlp, x).cumsum(1)
+
+
+def with_a_norm_that_reads_the_padding(model):
+    model.model.norm = Wrapped(model.model.norm, lambda x: x - x.mean(1, keepdim=True))
+
+
+def with_a_loss_for_each_row(model):
+    model.loss_function = lambda logits, **_: logits.mean((1, 2)).square().sum()
+
+
+def with_a_backward_hook(model):
+    model.model.layers[0].mlp.register_full_backward_pre_hook(
+        lambda _, grads: (grads[0] / (1 + grads[0].norm(dim=(1, 2), keepdim=True)),)
+    )
+
+
+@pytest.mark.parametrize(
+    ("change", "reason"),
+    [
+        (with_a_module_that_mixes, "Wrapped.forward, which may mix tokens"),
+        (with_a_patched_forward, "<lambda>, which may mix tokens"),
+        (with_a_norm_that_reads_the_padding, "Wrapped.forward, which may mix tokens"),
+        (with_a_loss_for_each_row, "<lambda>, which may mix tokens"),
+        (with_a_backward_hook, "a backward hook"),
+    ],
+)
+def test_code_of_the_users_own_runs_padded(change, reason):
+    padded, packed, _ = pair()
+    for model in (padded, packed):
+        change(model)
+    assert_trains_alike(padded, packed, inputs())
+    assert_ran(packed, reason)
+    if change is not with_a_backward_hook:
+        with pytest.raises(ValueError, match="differ past the tolerance"):
+            hf.check_packed(packed, **inputs())
+
+
+def test_a_module_of_the_users_own_is_packed_once_it_has_passed():
+    padded, packed, _ = pair()
+    for layer in (padded.model.layers[0], packed.model.layers[0]):
+        layer.mlp = Wrapped(layer.mlp, torch.tanh)
+    hf.check_packed(packed, **inputs())
+    assert_trains_alike(padded, packed, inputs())
+    assert_ran(packed)
+
+
+def test_another_of_transformers_losses_keeps_the_output_layer_on_the_grid():
+    padded, packed, _ = pair()
+    padded.loss_type = packed.loss_type = "ForMaskedLM"
+    assert_trains_alike(padded, packed, inputs())
+    assert_ran(packed)
+
+
+def test_loss_only_keeps_the_logits_where_no_loss_is_computed():
+    _, packed, _ = pair(packing={"loss_only": True})
+    batch = inputs()
+    assert packed.train()(shift_labels=batch.pop("labels"), **batch).logits is not None
+
+
+def test_a_copy_of_a_model_under_mixed_precision_runs_its_own_weights():
+    model = hf.enable_packing(tiny.model("llama", "CausalLM").cpu())
+    try:
+        twin = copy.deepcopy(Accelerator(mixed_precision="bf16", cpu=True).prepare(model))
+    finally:
+        AcceleratorState._reset_state(reset_partial_state=True)
+    twin.lm_head.weight.data.zero_()
+    batch = {name: x.cpu() for name, x in inputs().items()}
+    assert model(**batch).logits.any() and not twin(**batch).logits.any()
+    assert hf.stats(twin).packed == hf.stats(model).packed == 1
+
+
 def test_a_mask_that_is_lost_on_its_way_to_attention_is_an_error():
     _, packed, _ = pair()
     layer = packed.model.layers[0]
-    layer.forward = lambda states, **kwargs: type(layer).forward(
-        layer, states, **kwargs | {"attention_mask": None}
+    layer.self_attn.register_forward_pre_hook(
+        lambda _, args, kwargs: (args, kwargs | {"attention_mask": None}), with_kwargs=True
     )
     with pytest.raises(ValueError, match="LlamaAttention did not get its layer's mask"):
         packed(**inputs())
@@ -253,6 +358,11 @@ def under_a_new_name(model, monkeypatch):
 def like_ulysses(model, monkeypatch):
     """DeepSpeed writes its function over the one that the model names."""
     monkeypatch.setitem(ALL_ATTENTION_FUNCTIONS._local_mapping, "sdpa", sharp)
+
+
+def with_eager_attention_patched(model, monkeypatch):
+    model.set_attn_implementation("eager")
+    monkeypatch.setattr(transformers.models.llama.modeling_llama, "eager_attention_forward", sharp)
 
 
 def with_another_mask(model, monkeypatch):
@@ -278,6 +388,7 @@ def with_accelerates_hooks(model, monkeypatch):
     [
         (under_a_new_name, "attention function 'sharp' is not"),
         (like_ulysses, "attention function 'sdpa' is not"),
+        (with_eager_attention_patched, "attention function 'eager' is not"),
         (with_another_mask, "mask function 'sdpa' is not"),
         (like_torchs_context_parallelism, "context parallelism"),
         (with_accelerates_hooks, "context parallelism"),
