@@ -42,7 +42,8 @@ def pack_with_jnp_nonzero(ids, labels, mask, align, capacity):
 def restore_row_by_row(output, lengths, offsets, seq_len):
     padded = output.new_zeros(len(lengths), seq_len, *output.shape[2:])
     for row in range(len(lengths)):
-        start, length = offsets[row].item(), lengths[row].item()
+        start = offsets[row].item()
+        length = lengths[row].item()
         padded[row, :length] = output[0, start : start + length]
     return padded
 
@@ -75,7 +76,8 @@ def pad_by_indexing(x, indices, batch, seq_len):
 
 
 def merge_by_boolean_assignment(ids, embeds, images, placeholder):
-    is_image, rows = ids == placeholder, images.flatten(0, -2)
+    is_image = ids == placeholder
+    rows = images.flatten(0, -2)
     if is_image.sum().item() != len(rows):
         raise ValueError("the counts differ")
     embeds[is_image] = rows
@@ -97,12 +99,14 @@ def pack_row_by_row(ids, labels, mask, align):
     def copy_rows(grid):
         packed = torch.zeros(total, dtype=grid.dtype, **like)
         for row in range(len(grid)):
-            start, length = offsets[row].item(), lengths[row].item()
+            start = offsets[row].item()
+            length = lengths[row].item()
             packed[start : start + length] = grid[row, :length]
         return packed[None]
 
     positions = torch.zeros(total, dtype=torch.int32, **like)
     for row in range(len(ids)):
-        start, stop = offsets[row].item(), offsets[row + 1].item()
+        start = offsets[row].item()
+        stop = offsets[row + 1].item()
         positions[start:stop] = torch.arange(stop - start, dtype=torch.int32, **like)
     return copy_rows(ids), positions[None], copy_rows(labels), lengths, offsets

@@ -44,7 +44,8 @@ def normal(seed: int, *shape: int) -> np.ndarray:
 
 def changing_lengths(rows: int, width: int, fill: float) -> list[np.ndarray]:
     """Lengths for more steps than any cache holds. Each has one full row, and about this fill."""
-    random, typical = np.random.default_rng(2), skewed_lengths(rows, width, fill)
+    random = np.random.default_rng(2)
+    typical = skewed_lengths(rows, width, fill)
     steps = (typical * random.uniform(0.9, 1.1, rows) for _ in range(STEPS))
     return [
         random.permutation(np.where(typical == width, width, step.clip(1, width).astype(int)))
@@ -54,7 +55,8 @@ def changing_lengths(rows: int, width: int, fill: float) -> list[np.ndarray]:
 
 def lengths_that_fill(tokens: int, median: int) -> list[np.ndarray]:
     """For each step, log-normal lengths that add up to `tokens`."""
-    random, steps = np.random.default_rng(3), []
+    random = np.random.default_rng(3)
+    steps = []
     for _ in range(STEPS):
         ends = np.ceil(random.lognormal(np.log(median), 0.8, tokens)).astype(int).cumsum()
         steps.append(np.diff([0, *ends[ends < tokens], tokens]))

@@ -99,7 +99,9 @@ def race(
     `tolerance`. `limits` are timed too, but do other work (a plain copy), so are not compared.
     """
     everyone = {**contenders, **(limits or {})}
-    first, steady, expected = {}, {}, None
+    first = {}
+    steady = {}
+    expected = None
     for name, call in everyone.items():
         start = time.perf_counter()
         result = wait(call())
@@ -113,7 +115,9 @@ def race(
                 )
         steady[name] = first[name] if first[name] > 2 else _sample(call, 1)
     samples: dict[str, list[float]] = {name: [] for name in everyone}
-    order, shuffler, rounds = list(everyone), random.Random(0), 0
+    order = list(everyone)
+    shuffler = random.Random(0)
+    rounds = 0
     deadline = time.perf_counter() + seconds
     while rounds < limited(min_rounds) or time.perf_counter() < deadline:
         shuffler.shuffle(order)

@@ -1,7 +1,7 @@
 """The fastest padded programs that we can write for a transformers model.
 
-They follow `jaxpack.demo.baseline`: the layers run on every slot, attention may be told each row's
-length, and the output layer runs on the tokens that are scored. The padding is on the right.
+They follow `jaxpack._cli.demo.baseline`: the layers run on every slot, attention may be told each
+row's length, and the output layer runs on the tokens that are scored. The padding is on the right.
 """
 
 import contextlib

@@ -19,27 +19,37 @@ def rotated(x: jax.Array, positions: jax.Array, base: float) -> jax.Array:
     half = x.shape[-1] // 2
     angles = jnp.outer(positions, base ** (-jnp.arange(half) / half))
     cos, sin = (f(angles).reshape(*positions.shape, 1, half) for f in (jnp.cos, jnp.sin))
-    first, second = x[..., :half], x[..., half:]
+    first = x[..., :half]
+    second = x[..., half:]
     return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], -1)
 
 
 class Layer(nnx.Module):
     def __init__(self, config: transformers.LlamaConfig, rngs: nnx.Rngs) -> None:
-        self.dim, self.base = config.head_dim, config.rope_parameters["rope_theta"]
-        width, inner = config.hidden_size, config.intermediate_size
-        queries, keys = config.num_attention_heads * self.dim, config.num_key_value_heads * self.dim
+        self.dim = config.head_dim
+        self.base = config.rope_parameters["rope_theta"]
+        width = config.hidden_size
+        inner = config.intermediate_size
+        queries = config.num_attention_heads * self.dim
+        keys = config.num_key_value_heads * self.dim
         linear = functools.partial(nnx.Linear, use_bias=False, rngs=rngs)
         norm = functools.partial(nnx.RMSNorm, width, epsilon=config.rms_norm_eps, rngs=rngs)
-        self.input_layernorm, self.post_attention_layernorm = norm(), norm()
-        self.q_proj, self.o_proj = linear(width, queries), linear(queries, width)
-        self.k_proj, self.v_proj = linear(width, keys), linear(width, keys)
-        self.gate_proj, self.up_proj = linear(width, inner), linear(width, inner)
+        self.input_layernorm = norm()
+        self.post_attention_layernorm = norm()
+        self.q_proj = linear(width, queries)
+        self.o_proj = linear(queries, width)
+        self.k_proj = linear(width, keys)
+        self.v_proj = linear(width, keys)
+        self.gate_proj = linear(width, inner)
+        self.up_proj = linear(width, inner)
         self.down_proj = linear(inner, width)
 
     def __call__(self, x: jax.Array, positions: jax.Array, mask: object) -> jax.Array:
-        normed, projections = self.input_layernorm(x), (self.q_proj, self.k_proj, self.v_proj)
+        normed = self.input_layernorm(x)
+        projections = (self.q_proj, self.k_proj, self.v_proj)
         q, k, v = (each(normed).reshape(*x.shape[:-1], -1, self.dim) for each in projections)
-        q, k = rotated(q, positions, self.base), rotated(k, positions, self.base)
+        q = rotated(q, positions, self.base)
+        k = rotated(k, positions, self.base)
         attended = dot_product_attention(q, k, v, mask=mask, is_causal=True)
         x += self.o_proj(attended.reshape(*x.shape[:-1], -1))
         normed = self.post_attention_layernorm(x)

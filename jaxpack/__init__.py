@@ -9,6 +9,7 @@ from jaxpack._core.columns.switch import column_merging_disabled
 from jaxpack._core.layout import Layout
 from jaxpack._core.shared_layout import SharedLayout
 from jaxpack._jax.attention.api import segment_attention
+from jaxpack._jax.attention.mask import segment_mask
 from jaxpack._jax.columns import (
     chunked_padded_forward,
     embed_columns,
@@ -30,7 +31,6 @@ from jaxpack._jax.segments import (
     segment_pool,
     segment_positions,
 )
-from jaxpack._jax.sight import segment_mask
 from jaxpack._jax.unpadding import pad_input, unpad_input
 from jaxpack._jax.zigzag import zigzag_join, zigzag_split
 

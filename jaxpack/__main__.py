@@ -3,8 +3,8 @@
 import argparse
 import sys
 
-from jaxpack.demo import buckets, corpus
-from jaxpack.demo.check import command as check
+from jaxpack._cli import buckets, corpus
+from jaxpack._cli.check import command as check
 
 
 def demo(argv: list[str]) -> None:
@@ -22,7 +22,7 @@ def demo(argv: list[str]) -> None:
     sequences, description = corpus.from_arguments(arguments)
 
     # Flax and torch take seconds to import, which a bad file should not have to wait for.
-    from jaxpack.demo import packing, training
+    from jaxpack._cli.demo import packing, training
 
     print(description)
     packing.report(sequences)

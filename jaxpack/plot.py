@@ -8,14 +8,14 @@ import jax.numpy as jnp
 import numpy as np
 from numpy.typing import ArrayLike
 
-from jaxpack._core.extras import require
 from jaxpack._core.layout import Layout, check_layout
+from jaxpack._core.runtime.extras import require
 from jaxpack._core.segments import is_start
 from jaxpack._core.shared_layout import PrefixTree, SharedLayout, check_any_layout
 from jaxpack._core.sizes import static_int
-from jaxpack._core.waste import waste_curve
+from jaxpack._jax.attention.mask import make_jax_mask
 from jaxpack._jax.attention.ranges import Schedule
-from jaxpack._jax.sight import read_jax_sight
+from jaxpack.data._waste import waste_curve
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -156,18 +156,20 @@ def attention_tiles(
         ValueError: if `segment_ids` is not one row.
     """
     tile = static_int("tile", tile, minimum=1)
-    sight = read_jax_sight(segment_ids, key_segment_ids, block_ids, causal, window)
-    if sight.ids.ndim != 1 or not sight.ids.size or not sight.ids_of_keys.size:
-        raise ValueError(f"segment_ids must be one row, of shape (tokens,), got {sight.ids.shape}.")
-    height, width = len(sight.ids), len(sight.ids_of_keys)
+    mask = make_jax_mask(segment_ids, key_segment_ids, block_ids, causal, window)
+    if mask.ids.ndim != 1 or not mask.ids.size or not mask.ids_of_keys.size:
+        raise ValueError(f"segment_ids must be one row, of shape (tokens,), got {mask.ids.shape}.")
+    height = len(mask.ids)
+    width = len(mask.ids_of_keys)
     queries, keys = (jnp.arange(0, n, -(-n // _MOST_PIXELS)) for n in (height, width))
-    queries, keys = queries[:, None], keys[None]
-    seen = sight.sees(lambda x: x[queries], lambda x: x[keys], queries, keys)
+    queries = queries[:, None]
+    keys = keys[None]
+    seen = mask.sees(lambda x: x[queries], lambda x: x[keys], queries, keys)
     figure, axes = _canvas(figsize=(4.5, 4.5))
     style = {"cmap": "Blues", "interpolation": "nearest", "vmin": 0, "vmax": 1.5}
-    axes.imshow(seen & (sight.ids[queries] != 0), extent=(0, width, height, 0), **style)
+    axes.imshow(seen & (mask.ids[queries] != 0), extent=(0, width, height, 0), **style)
     rectangle = require("matplotlib.patches", "plot").Rectangle
-    schedule = Schedule(sight, tile)
+    schedule = Schedule(mask, tile)
     for row, query in enumerate(range(0, height, tile)):
         steps, first_key = schedule.visits(jax.tree.map(itemgetter(row), schedule.entries))
         for key in first_key(jnp.arange(width // tile + 1)).tolist()[: int(steps)]:

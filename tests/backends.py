@@ -65,17 +65,20 @@ class Reference(Backend):
         found = [np.zeros(x.shape, np.float32) for x in floats]
         for x, gradient in zip(floats, found, strict=True):
             for at in np.ndindex(x.shape):
-                middle, sides = x[at], []
+                middle = x[at]
+                sides = []
                 for step in (1e-6, -1e-6):
                     x[at] = middle + step
                     sides.append((self.run(program, *floats, *others) * d_out).sum())
-                x[at], gradient[at] = middle, (sides[0] - sides[1]) / 2e-6
+                x[at] = middle
+                gradient[at] = (sides[0] - sides[1]) / 2e-6
         return found
 
 
 class Jax(Backend):
     def __init__(self, name, is_traced):
-        self.name, self.is_traced = name, is_traced
+        self.name = name
+        self.is_traced = is_traced
 
     def _apply(self, function, *arrays):
         result = (jax.jit(function) if self.is_traced else function)(
@@ -95,7 +98,9 @@ class Jax(Backend):
 
 class Torch(Backend):
     def __init__(self, name, device="cpu", route="numpy"):
-        self.name, self.device, self.route = name, device, route
+        self.name = name
+        self.device = device
+        self.route = route
 
     def _tensors(self, tree):
         return _each(lambda x: torch.tensor(x).to(self.device), tree, np.ndarray)

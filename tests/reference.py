@@ -8,7 +8,9 @@ import numpy as np
 
 def plan(mask, *, capacity=None, align=1):
     batch, seq_len = mask.shape
-    slots, seqlens, offsets = [], [], [0]
+    slots = []
+    seqlens = []
+    offsets = [0]
     for row in range(batch):
         columns = [column for column in range(seq_len) if mask[row, column]]
         slots += [(row * seq_len + column, row + 1, rank) for rank, column in enumerate(columns)]
@@ -115,7 +117,8 @@ def merge_multimodal_embeddings(ids, embeds, embeddings, token_ids=None, *, mask
             own = embeddings[row][options["embedding_segment_ids"][row] == segment]
             merged[row][[at for at in slots if ids[row][at] in wanted]] = own
         return merged
-    merged, vectors = embeds.copy(), _vectors(embeddings)[options.get("offset") or 0 :]
+    merged = embeds.copy()
+    vectors = _vectors(embeddings)[options.get("offset") or 0 :]
     for at in np.ndindex(embeds.shape[:-1]):
         if (token_ids is None or ids[at] in wanted) and (mask is None or mask[at]):
             merged[at] = vectors.pop(0)

@@ -9,13 +9,12 @@ import pytest
 
 from tests.processes import ROOT
 
-CORE, JAX, INTEROP, OPS = (
-    "jaxpack._core",
-    "jaxpack._jax",
-    "torch_bridge._interop",
-    "torch_bridge._ops",
-)
-ON_JAX, ON_TORCH = {CORE, JAX, "jaxpack.data"}, {CORE, "jaxpack", INTEROP, OPS}
+CORE = "jaxpack._core"
+JAX = "jaxpack._jax"
+INTEROP = "torch_bridge._interop"
+OPS = "torch_bridge._ops"
+ON_JAX = {CORE, JAX, "jaxpack.data"}
+ON_TORCH = {CORE, "jaxpack", INTEROP, OPS}
 MAY_IMPORT = {
     CORE: set(),
     JAX: {CORE},
@@ -24,8 +23,8 @@ MAY_IMPORT = {
     "jaxpack.plot": ON_JAX,
     "jaxpack.testing": ON_JAX,
     # The commands call both packages as a user would, by their public names.
-    "jaxpack.demo": ON_JAX | {"jaxpack", "jaxpack.nn", "torch_bridge"},
-    "jaxpack.__main__": {"jaxpack.demo"},
+    "jaxpack._cli": ON_JAX | {"jaxpack", "jaxpack.nn", "torch_bridge"},
+    "jaxpack.__main__": {"jaxpack._cli"},
     "jaxpack": {CORE, JAX},
     INTEROP: {CORE, "jaxpack"},
     OPS: {CORE, "jaxpack", INTEROP},
@@ -133,7 +132,7 @@ def test_only_the_layers_and_the_demo_import_flax():
         for module, tree in TREES.items()
         if any(name.partition(".")[0] == "flax" for name in imported_names(tree))
     }
-    assert users == {"jaxpack.nn", "jaxpack.demo"}
+    assert users == {"jaxpack.nn", "jaxpack._cli"}
 
 
 @pytest.mark.parametrize("code", ["from jax._src import core", "torch.ops.aten._softmax(x)"])

@@ -17,7 +17,8 @@ def plots(notebook):
 
 @pytest.mark.parametrize("path", sorted(ROOT.glob("notebooks/*.ipynb")), ids=lambda path: path.stem)
 def test_a_notebook_runs_and_is_stored_with_small_outputs(path):
-    stored, fresh = nbformat.read(path, 4), nbformat.read(path, 4)
+    stored = nbformat.read(path, 4)
+    fresh = nbformat.read(path, 4)
     NotebookClient(fresh, timeout=900).execute()
     assert plots(stored) == plots(fresh) > 0
     assert path.stat().st_size < 200_000

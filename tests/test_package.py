@@ -38,7 +38,8 @@ def test_the_array_functions_need_no_flax(library, arrays):
 @pytest.mark.slow
 def test_the_wheel_is_whole_and_runs_without_torch(tmp_path):
     output_of("-m", "build", "--no-isolation", "--outdir", tmp_path)
-    (wheel,), (_,) = tmp_path.glob("*.whl"), tmp_path.glob("*.tar.gz")
+    (wheel,) = tmp_path.glob("*.whl")
+    (_,) = tmp_path.glob("*.tar.gz")
     with zipfile.ZipFile(wheel) as archive:
         archive.extractall(tmp_path / "site")
         shipped = {name for name in archive.namelist() if ".dist-info/" not in name}

@@ -12,9 +12,15 @@ from tests.absent import ABSENT
 from tests.processes import output_of
 
 MODULES = [
-    *("jaxpack", "jaxpack.data", "jaxpack.nn", "jaxpack.plot", "jaxpack.testing"),
-    *("torch_bridge", "torch_bridge.bert_padding"),
-    *("torch_bridge.hf", "torch_bridge.npu"),
+    "jaxpack",
+    "jaxpack.data",
+    "jaxpack.nn",
+    "jaxpack.plot",
+    "jaxpack.testing",
+    "torch_bridge",
+    "torch_bridge.bert_padding",
+    "torch_bridge.hf",
+    "torch_bridge.npu",
 ]
 NEEDS = {"torch": "torch_bridge", "flax": "jaxpack.nn"}
 IMPORTABLE = [name for name in MODULES if not any(name.startswith(NEEDS[x]) for x in ABSENT)]

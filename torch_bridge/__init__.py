@@ -6,7 +6,7 @@ import os
 from typing import TYPE_CHECKING, Any
 
 from jaxpack import __version__ as __version__
-from jaxpack._core.extras import require
+from jaxpack._core.runtime.extras import require
 
 require("torch", "torch")
 # On a GPU, JAX would otherwise take three quarters of the memory when it starts.

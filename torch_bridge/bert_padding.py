@@ -50,12 +50,15 @@ def unpad_input(
     Raises:
         ValueError: if the shapes differ, or the masks, alone or added, are not 0/1.
     """
-    states, mask = tensor("hidden_states", hidden_states), tensor("attention_mask", attention_mask)
-    name, kept = "attention_mask", mask
+    states = tensor("hidden_states", hidden_states)
+    mask = tensor("attention_mask", attention_mask)
+    name = "attention_mask"
+    kept = mask
     if unused_mask is not None:
         unused = tensor("unused_mask", unused_mask)
         check_same_shape("unused_mask", unused.shape, "attention_mask", mask.shape)
-        name, kept = "attention_mask + unused_mask", mask + unused
+        name = "attention_mask + unused_mask"
+        kept = mask + unused
     indices, offsets, lengths = planned(name, kept, ["indices", "cu_seqlens", "seqlens"])
     check_leading("hidden_states", states.shape, mask.shape, "the shape of attention_mask")
     (used,) = [lengths] if unused_mask is None else planned("attention_mask", mask, ["seqlens"])
@@ -68,7 +71,8 @@ def unpad_input_for_concatenated_sequences(
 ) -> tuple[Tensor, Tensor, Tensor, int]:
     """Drop the padding of a batch in which each row holds several sequences, from its left end.
 
-    >>> ids, lengths = torch.tensor([[5, 6, 7], [8, 0, 0]]), torch.tensor([[2, 1, 0], [1, 0, 0]])
+    >>> ids = torch.tensor([[5, 6, 7], [8, 0, 0]])
+    >>> lengths = torch.tensor([[2, 1, 0], [1, 0, 0]])
     >>> unpad_input_for_concatenated_sequences(ids, lengths)[2]
     tensor([0, 2, 3, 4], dtype=torch.int32)
 
@@ -84,11 +88,13 @@ def unpad_input_for_concatenated_sequences(
     Raises:
         ValueError: if the shapes differ, a length is negative, or a row's lengths pass `seqlen`.
     """
-    name, states = "attention_mask_in_length", tensor("hidden_states", hidden_states)
+    name = "attention_mask_in_length"
+    states = tensor("hidden_states", hidden_states)
     given = integers(name, attention_mask_in_length)
     check_grid(name, given.shape, 1)
     check_leading("hidden_states", states.shape, given.shape, f"the shape of {name}")
-    table, width = to_host(given), given.shape[1]
+    table = to_host(given)
+    width = given.shape[1]
     totals = table.sum(1)
     if (is_wrong := (totals > width) | (table < 0).any(1)).any():
         row = is_wrong.argmax()
@@ -97,7 +103,8 @@ def unpad_input_for_concatenated_sequences(
             f"but they must be positive, and add up to at most {width}."
         )
     (indices,) = planned(name, torch.from_numpy(np.arange(width) < totals[:, None]), ["indices"])
-    indices, lengths = indices.to(given.device), table[table > 0].astype(np.int32)
+    indices = indices.to(given.device)
+    lengths = table[table > 0].astype(np.int32)
     offsets = from_host(int32_offsets(lengths), given)
     return take_tokens(states, indices), indices, offsets, int(lengths.max(initial=0))
 
@@ -122,7 +129,8 @@ def pad_input(hidden_states: Tensor, indices: Tensor, batch: int, seqlen: int) -
         ValueError: if there is not one row for each index.
         IndexError: if an index lies outside the grid. An accelerator reports that in its own way.
     """
-    batch, seqlen = static_int("batch", batch), static_int("seqlen", seqlen)
+    batch = static_int("batch", batch)
+    seqlen = static_int("seqlen", seqlen)
     padded = _put("hidden_states", hidden_states, indices, batch * seqlen)
     return padded.view(batch, seqlen, *padded.shape[1:])
 
@@ -143,7 +151,8 @@ def index_first_axis(input: Tensor, indices: Tensor) -> Tensor:
     Raises:
         IndexError: if an index lies outside `input`. An accelerator reports that in its own way.
     """
-    rows, slots = tensor("input", input), _read_indices(indices)
+    rows = tensor("input", input)
+    slots = _read_indices(indices)
     if slots.shape[0] and not rows.shape[0]:
         raise IndexError("input has no rows to take.")
     return take_rows(rows, slots)
@@ -197,7 +206,8 @@ def _read_indices(indices: Tensor) -> Tensor:
 
 
 def _put(name: str, values: Tensor, indices: Tensor, size: int) -> Tensor:
-    rows, slots = tensor(name, values), _read_indices(indices)
+    rows = tensor(name, values)
+    slots = _read_indices(indices)
     check_leading(name, rows.shape, slots.shape, "the shape of indices")
     refuse_past_int32("the padded result", size)
     result = filled(rows, (size, *rows.shape[1:]), 0)

@@ -4,8 +4,8 @@ from typing import Any
 
 from torch import Tensor
 
+from jaxpack._core.attention import read_window
 from jaxpack._core.layout import Layout
-from jaxpack._core.sight import read_window
 from torch_bridge._ops.attention import npu
 from torch_bridge._ops.packing import check_tensor_layout
 
@@ -37,9 +37,9 @@ def fusion_attention_args(
             limits. `segment_attention` handles both.
     """
     check_tensor_layout(layout)
-    reach = read_window(window, causal)
+    sides = read_window(window, causal)
     offsets = layout.cu_seqlens_padded.tolist()
-    if reach[1] != 0 and offsets != layout.cu_seqlens.tolist():
+    if sides[1] != 0 and offsets != layout.cu_seqlens.tolist():
         raise ValueError(
             "this layout has alignment filler, which the kernel would attend to when "
             "causal=False. Plan with align=1, or use torch_bridge.segment_attention."
@@ -52,4 +52,4 @@ def fusion_attention_args(
             f"{npu.MAX_TOKENS} tokens, but the layout has {len(lengths)} and "
             f"{layout.capacity}. Use torch_bridge.segment_attention, which splits the batch."
         )
-    return npu.arguments(lengths, lengths, reach, layout.indices.device)
+    return npu.arguments(lengths, lengths, sides, layout.indices.device)

@@ -13,9 +13,10 @@ import torch_bridge
 from benchmarks.batches import FILLS, normal, padded_batch, pairs, tokens_saved
 from benchmarks.harness import Figure, race
 from benchmarks.padded import attend_by_row
-from jaxpack.demo.baseline import along_one_axis, dense_causal_attention
+from jaxpack._cli.demo.baseline import along_one_axis, dense_causal_attention
 
-HEADS, DIM = 4, 64
+HEADS = 4
+DIM = 64
 OURS = "segment_attention"
 WORK = "causal attention, 16 x 512"
 
@@ -141,7 +142,8 @@ def output_layer(device: str) -> Iterator[Figure]:
 
     labels = np.random.default_rng(0).integers(50_000, size=4096)
     arrays = jax.device_put((normal(0, 4096, 256), normal(1, 256, 50_000) / 16, labels))
-    ours, theirs = with_gradients(jaxpack.token_log_probs), with_gradients(full)
+    ours = with_gradients(jaxpack.token_log_probs)
+    theirs = with_gradients(full)
     work = "4,096 tokens, width 256, vocabulary 50,000"
     raced = race(
         work, {"full logits": theirs, "token_log_probs": ours}, tolerance=1e-4, min_rounds=3

@@ -100,7 +100,8 @@ def _seqpacker(lengths: np.ndarray) -> Iterator[Seqpacker | None]:
 
 
 def filling(device: str) -> Iterator[Figure]:
-    work, lengths = "bin_pack, 100,000 lengths", _lengths(100_000)
+    work = "bin_pack, 100,000 lengths"
+    lengths = _lengths(100_000)
     bins = bin_pack(lengths, capacity=CAPACITY)
     assert sorted(at for b in bins for at in b) == list(range(len(lengths)))
     assert max(lengths[b].sum() for b in bins) <= CAPACITY
@@ -112,7 +113,8 @@ def filling(device: str) -> Iterator[Figure]:
 
 
 def against_trl(device: str) -> Iterator[Figure]:
-    work, lengths = "bin_pack, 1,000,000 lengths", _lengths(1_000_000)
+    work = "bin_pack, 1,000,000 lengths"
+    lengths = _lengths(1_000_000)
     timed = race(work, {"jaxpack": _ours(lengths), "trl": _trl(lengths)}, min_rounds=3)
     yield timed.speedup("jaxpack", "trl", at_least=5)
 
@@ -124,7 +126,8 @@ def against_seqpacker(device: str) -> Iterator[Figure]:
             return
         more = _ours(lengths)() - pack("obfd")[0]
     yield Figure("bin_pack, 100,000 lengths", "bins more than seqpacker", more, "", at_most=0)
-    work, lengths = "bin_pack, 1,000,000 lengths", _lengths(1_000_000)
+    work = "bin_pack, 1,000,000 lengths"
+    lengths = _lengths(1_000_000)
     with _seqpacker(lengths) as pack:
         inside: dict[str, list[float]] = {name: [] for name in STRATEGIES}
 
@@ -146,7 +149,8 @@ def against_seqpacker(device: str) -> Iterator[Figure]:
 
 
 def scaling(device: str) -> Iterator[Figure]:
-    work, lengths = "bin_pack, 10,000,000 lengths", _lengths(10_000_000)
+    work = "bin_pack, 10,000,000 lengths"
+    lengths = _lengths(10_000_000)
     timed = race(work, {"jaxpack": _ours(lengths)}, limits={"a tenth": _ours(lengths[:1_000_000])})
     yield timed.cost("jaxpack", "a tenth", at_most=12)
     command = [sys.executable, "-c", _PEAK_MEMORY, str(CAPACITY)]
@@ -158,7 +162,8 @@ def scaling(device: str) -> Iterator[Figure]:
         return lambda: bin_pack(lengths, capacity=2**17)
 
     def many_ranks(count: int) -> Callable[[], object]:
-        lengths, parts = _lengths(count), count // 32
+        lengths = _lengths(count)
+        parts = count // 32
         capacity = int(lengths.sum() / parts * 1.02)
         return lambda: balance(lengths, parts=parts, costs=lengths**2, capacity=capacity)
 
@@ -173,7 +178,8 @@ def scaling(device: str) -> Iterator[Figure]:
 def balancing(device: str) -> Iterator[Figure]:
     def excess(seed: int, power: int, headroom: float | None) -> float:
         lengths = _lengths(512, seed)
-        costs, capacity = lengths**power, headroom and int(lengths.sum() / 8 * headroom)
+        costs = lengths**power
+        capacity = headroom and int(lengths.sum() / 8 * headroom)
         shares = balance(lengths, parts=8, costs=costs, capacity=capacity)
         return 100 * (max(costs[share].sum() for share in shares) / (costs.sum() / 8) - 1)
 
@@ -214,7 +220,8 @@ def requests(device: str) -> Iterator[Figure]:
 
 def epoch(device: str) -> Iterator[Figure]:
     """One shuffled epoch, planning included. Grain runs without threads, its fastest in memory."""
-    work, lengths = "PackedBatches, an epoch of 10,000 examples", _lengths(10_000)
+    work = "PackedBatches, an epoch of 10,000 examples"
+    lengths = _lengths(10_000)
     rng = np.random.default_rng(0)
     sequences = [rng.integers(1, 50_000, length, np.int32) for length in lengths]
     examples = [{"input_ids": tokens, "labels": tokens} for tokens in sequences]

@@ -8,13 +8,19 @@ import jax.numpy as jnp
 import jaxpack
 from benchmarks.harness import Figure
 
-TOKENS, HEADS, DIM, WIDTH, VOCABULARY = 2**16, 8, 64, 1024, 2**17
+TOKENS = 2**16
+HEADS = 8
+DIM = 64
+WIDTH = 1024
+VOCABULARY = 2**17
 COUNTS = (2, 4, 8)
 
 
 def memory(device: str) -> Iterator[Figure]:
     jax.config.update("jax_num_cpu_devices", max(COUNTS))
-    along, across, whole = jax.P("devices"), jax.P(None, "devices"), jax.P()
+    along = jax.P("devices")
+    across = jax.P(None, "devices")
+    whole = jax.P()
     for key_heads in (HEADS, 1):
         keys = (TOKENS, key_heads, DIM), along
         yield from _against_one_device(

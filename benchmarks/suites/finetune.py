@@ -14,13 +14,17 @@ import jaxpack
 from benchmarks.batches import tokens_saved
 from benchmarks.harness import Figure, race
 from examples import finetune, llama
+from jaxpack._cli.demo.baseline import along_one_axis
 from jaxpack._core.sizes import round_up
 from jaxpack.data import PackedBatches, pack_sequences
-from jaxpack.demo.baseline import along_one_axis
 from jaxpack.nn import SegmentMask
 
-NAME, PACKED = "HuggingFaceTB/SmolLM2-135M-Instruct", "packed"
-ROWS, STEPS, LONGEST, ROUNDING = 8, 8, 512, 32
+NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
+PACKED = "packed"
+ROWS = 8
+STEPS = 8
+LONGEST = 512
+ROUNDING = 32
 
 
 def one_step(device: str) -> Iterator[Figure]:

@@ -75,9 +75,17 @@ def in_torch(title: str, work: Work, steps: list, device: str, has_flash: bool) 
 
     def flash(lengths):
         offsets = torch.from_numpy(np.cumsum([0, *lengths], dtype=np.int32))
-        offsets, longest = offsets.to(device, non_blocking=True), int(lengths.max())
+        offsets = offsets.to(device, non_blocking=True)
+        longest = int(lengths.max())
         return torch.ops.aten._flash_attention_forward(
-            *(*qkv, offsets, offsets, longest, longest, 0.0, work.causal, False),
+            *qkv,
+            offsets,
+            offsets,
+            longest,
+            longest,
+            0.0,
+            work.causal,
+            False,
             scale=work.dim**-0.5,
         )[0]
 
@@ -110,7 +118,8 @@ def in_jax(title: str, work: Work, steps: list, has_cudnn: bool) -> Iterator[Fig
         return contender(attend, ids_of)
 
     if has_cudnn:
-        name, spans = "cuDNN's packed kernel", partial(cudnn_spans, max(2, *map(len, steps)))
+        name = "cuDNN's packed kernel"
+        spans = partial(cudnn_spans, max(2, *map(len, steps)))
         contenders = {name: contender(partial(cudnn, work.causal), spans), '"xla"': ours("xla")}
     else:
         name = "a dense mask"
@@ -145,7 +154,15 @@ def cudnn(causal: bool, q, k, v, spans):
         k, v = (x.repeat(q.shape[1] // x.shape[1], axis=1) for x in (k, v))
     lengths, offsets = spans
     return dot_product_attention(
-        *(q[None], k[None], v[None], None, None, lengths, lengths, offsets, offsets),
+        q[None],
+        k[None],
+        v[None],
+        None,
+        None,
+        lengths,
+        lengths,
+        offsets,
+        offsets,
         scale=q.shape[-1] ** -0.5,
         mask_type=MaskType.PADDING_CAUSAL if causal else MaskType.PADDING,
     )[0]

@@ -14,7 +14,7 @@ import torch_bridge
 from benchmarks import padded
 from benchmarks.batches import pairs, tokens_saved
 from benchmarks.harness import Figure, race
-from jaxpack.demo.corpus import as_tokens, docstrings
+from jaxpack._cli.corpus import as_tokens, docstrings
 from torch_bridge.hf import enable_packing, packed_forward, response_log_probs
 
 SMOL_LM = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -103,11 +103,13 @@ def image_prompts(texts: list[str], processor: Any) -> Any:
 def merging(device: str) -> Iterator[Figure]:
     model, processor = pretrained(SMOL_VLM, device)
     inputs = image_prompts(docstrings(), processor).to(model.device)
-    ids, image_id = inputs.input_ids, model.config.image_token_id
+    ids = inputs.input_ids
+    image_id = model.config.image_token_id
     work = "SmolVLM-256M-Instruct, merging 3 images into 2 prompts"
     with torch.no_grad():
         features = model.get_image_features(inputs.pixel_values, inputs.pixel_attention_mask)
-        images, embed = features.pooler_output, model.get_input_embeddings()
+        images = features.pooler_output
+        embed = model.get_input_embeddings()
         contenders = {
             "the model's own": lambda: model.model.inputs_merger(
                 ids, embed(ids), torch.cat(images)

@@ -15,7 +15,9 @@ from benchmarks.batches import FILLS, THIRD, normal, padded_batch
 from benchmarks.harness import Figure, race
 from torch_bridge import bert_padding
 
-BASELINE, COPY, JIT_COPY = "the torch baseline", "a plain copy", "a plain jitted copy"
+BASELINE = "the torch baseline"
+COPY = "a plain copy"
+JIT_COPY = "a plain jitted copy"
 UNCHECKED = "jit, unchecked"
 
 
@@ -124,7 +126,8 @@ def _works(device: str, rows: int, width: int, features: tuple, fill: float) -> 
     )
     if not features:
         return
-    images, target = packed + 1, packed.clone()
+    images = packed + 1
+    target = packed.clone()
 
     def merge(x, ids, images, check=True):
         return jaxpack.merge_multimodal_embeddings(ids, x, images, 1, check=check)
@@ -149,10 +152,8 @@ def _array(tensor: torch.Tensor) -> jax.Array:
 
 
 def _donating(function, *tensors):
-    jitted, arrays = (
-        jax.jit(function, donate_argnums=0, keep_unused=True),
-        list(map(_array, tensors)),
-    )
+    jitted = jax.jit(function, donate_argnums=0, keep_unused=True)
+    arrays = list(map(_array, tensors))
 
     def call():
         arrays[0] = jitted(*arrays)

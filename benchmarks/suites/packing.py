@@ -17,7 +17,10 @@ from benchmarks.harness import Figure, race
 from tests.compilations import compilations
 
 ALIGN = 8
-LOOP, UNCHECKED, CHECKED, BRIDGE = "per-row loop", "jit, unchecked", "jit", "bridge"
+LOOP = "per-row loop"
+UNCHECKED = "jit, unchecked"
+CHECKED = "jit"
+BRIDGE = "bridge"
 
 
 def compiling(device: str) -> Iterator[Figure]:
@@ -101,8 +104,10 @@ def fixed_cost(device: str) -> Iterator[Figure]:
         return lambda: [call() for _ in range(100)][-1]
 
     _, mask = padded_batch(8, 16)
-    array, tensor = jnp.asarray(mask != 0), torch.tensor(mask != 0, device=device)
-    bare, wrapped = jax.jit(jnp.logical_not), torch_bridge.wrap(jnp.logical_not)
+    array = jnp.asarray(mask != 0)
+    tensor = torch.tensor(mask != 0, device=device)
+    bare = jax.jit(jnp.logical_not)
+    wrapped = torch_bridge.wrap(jnp.logical_not)
     planning = jax.jit(partial(jaxpack.plan, capacity=int(mask.sum()), check=False))
     for name, ours, theirs in (
         ("wrap", lambda: wrapped(tensor), lambda: bare(array).block_until_ready()),

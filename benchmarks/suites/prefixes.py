@@ -17,14 +17,16 @@ from benchmarks.harness import Figure, Race, race
 from benchmarks.padded import log_probs as padded_log_probs
 from benchmarks.padded import with_each_attention
 from benchmarks.suites.models import SMOL_LM, pretrained
+from jaxpack._cli.corpus import docstrings
+from jaxpack._cli.demo.baseline import along_one_axis
+from jaxpack._cli.demo.model import LanguageModel
 from jaxpack._core.sizes import round_up
-from jaxpack.demo.baseline import along_one_axis
-from jaxpack.demo.corpus import docstrings
-from jaxpack.demo.model import LanguageModel
 from jaxpack.nn import SegmentMask
 from torch_bridge.hf import response_log_probs
 
-SHARED, PACKED, PADDED = "shared", "packed without sharing", "the padded step"
+SHARED = "shared"
+PACKED = "packed without sharing"
+PADDED = "the padded step"
 Pair = tuple[list[int], list[int]]
 
 
@@ -55,7 +57,9 @@ def grids(pairs: list[Pair]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     mask, scored = np.zeros((2, *ids.shape), bool)
     for row, (prompt, response) in enumerate(pairs):
         end = len(prompt) + len(response)
-        ids[row, :end], mask[row, :end], scored[row, len(prompt) : end] = prompt + response, 1, 1
+        ids[row, :end] = prompt + response
+        mask[row, :end] = 1
+        scored[row, len(prompt) : end] = 1
     return ids, mask, scored
 
 

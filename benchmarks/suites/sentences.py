@@ -14,7 +14,7 @@ import torch_bridge
 from benchmarks import padded
 from benchmarks.batches import tokens_saved
 from benchmarks.harness import Figure, race
-from jaxpack.demo.corpus import docstrings
+from jaxpack._cli.corpus import docstrings
 from torch_bridge import hf
 
 THEIRS = "sentence-transformers"

@@ -18,9 +18,9 @@ from benchmarks import padded
 from benchmarks.baselines import pack_row_by_row
 from benchmarks.batches import changing_lengths, in_turn, normal, tokens_saved
 from benchmarks.harness import Figure, race
+from jaxpack._cli.demo import baseline
+from jaxpack._cli.demo.padding import labelled_slots
 from jaxpack._core.sizes import round_up
-from jaxpack.demo import baseline
-from jaxpack.demo.padding import labelled_slots
 from torch_bridge import hf
 
 PACKED = "packed"

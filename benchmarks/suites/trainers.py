@@ -23,10 +23,11 @@ from benchmarks.batches import tokens_saved
 from benchmarks.harness import Figure, Race, limited, wait
 from benchmarks.padded import check_ran_packed, watching
 from benchmarks.suites.models import SMOL_LM, draw, pretrained
-from jaxpack.demo.corpus import docstrings
+from jaxpack._cli.corpus import docstrings
 from torch_bridge import hf
 
-PADDED, PACKED = "the padded step", "enable_packing"
+PADDED = "the padded step"
+PACKED = "enable_packing"
 FOLDER = tempfile.TemporaryDirectory()
 
 
@@ -120,12 +121,15 @@ def sft(device: str) -> Iterator[Figure]:
             model, config, None, data, None, tokenizer, optimizers=(optimizer, None)
         )
 
-    batch, theirs = draw(sequences, 12, 256, fill=0.3), "trl's padding_free"
+    batch = draw(sequences, 12, 256, fill=0.3)
+    theirs = "trl's padding_free"
     ratio = 12 * 256 / sum(map(len, batch))
     contenders = both_ways(trainer(batch))
     contenders[theirs] = Steps(trainer(batch, padding_free=True), hf.disable_packing)
     work = "SFTTrainer, SmolLM2-135M, 12 x 256, 30% real"
-    timed, ours, padded = race(work, contenders, 2), contenders[PACKED], contenders[PADDED]
+    timed = race(work, contenders, 2)
+    ours = contenders[PACKED]
+    padded = contenders[PADDED]
     yield timed.speedup(PACKED, PADDED, tokens_saved=ratio, at_least=0.8 * ratio)
     yield timed.speedup(PACKED, theirs, tokens_saved=1.0, at_least=1)
     peak = ours.peak / padded.peak
@@ -153,13 +157,12 @@ def dpo(device: str) -> Iterator[Figure]:
     prompts, responses = _prompt_and_responses(tokenizer(docstrings()).input_ids, 6)
     columns = {"prompt": prompts[:3], "chosen": responses[:3], "rejected": responses[3:]}
     data = Dataset.from_dict({name: tokenizer.batch_decode(x) for name, x in columns.items()})
-    config, reference = (
-        trl.DPOConfig(per_device_train_batch_size=3, **settings(device)),
-        pretrained(SMOL_LM, device)[0],
-    )
+    config = trl.DPOConfig(per_device_train_batch_size=3, **settings(device))
+    reference = pretrained(SMOL_LM, device)[0]
     trainer = trl.DPOTrainer(model, reference, config, None, data, None, tokenizer)
     batch = next(iter(trainer.get_train_dataloader()))
-    ids, mask = batch["input_ids"], batch["attention_mask"]
+    ids = batch["input_ids"]
+    mask = batch["attention_mask"]
     ratio = ids.numel() / _distinct(
         [x[real == 1].tolist() for x, real in zip(ids, mask, strict=True)]
     )

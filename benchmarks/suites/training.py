@@ -10,13 +10,15 @@ from flax import nnx
 import jaxpack
 from benchmarks.batches import FILLS, padded_batch, tokens_saved
 from benchmarks.harness import Figure, race
+from jaxpack._cli.demo import baseline
+from jaxpack._cli.demo.model import LanguageModel, pack_batch, packed_loss, training_step
+from jaxpack._cli.demo.padding import labelled_slots
 from jaxpack._core.sizes import round_up
-from jaxpack.demo import baseline
-from jaxpack.demo.model import LanguageModel, pack_batch, packed_loss, training_step
-from jaxpack.demo.padding import labelled_slots
 
-ROWS, WIDTH = 16, 512
-PACKED, PADDED = "packed", "the padded step"
+ROWS = 16
+WIDTH = 512
+PACKED = "packed"
+PADDED = "the padded step"
 
 
 def _steps():

@@ -10,15 +10,19 @@ from flax import nnx
 import jaxpack
 from benchmarks.batches import tokens_saved
 from benchmarks.harness import Figure, race
+from jaxpack._cli.demo.baseline import along_one_axis, labelled_loss
+from jaxpack._cli.demo.model import Block, training_step
+from jaxpack._cli.demo.padding import labelled_slots
 from jaxpack._core.sizes import round_up
 from jaxpack.data import pack_sequences
-from jaxpack.demo.baseline import along_one_axis, labelled_loss
-from jaxpack.demo.model import Block, training_step
-from jaxpack.demo.padding import labelled_slots
 from jaxpack.nn import MultimodalEmbed, SegmentMask, enable_packing
 
-IMAGE, WIDTH, PATCH, EXAMPLES = 256, 256, 192, 12
-PACKED, PADDED = "packed", "images and text both padded"
+IMAGE = 256
+WIDTH = 256
+PATCH = 192
+EXAMPLES = 12
+PACKED = "packed"
+PADDED = "images and text both padded"
 
 
 class Model(nnx.Module):
@@ -57,7 +61,8 @@ def padded_loss(model, patches, is_patch, ids, is_token, labels, sources, slots)
 
 
 def packed_loss(model, batch, slots):
-    ids, owners = batch["segment_ids"], batch["p_segment_ids"]
+    ids = batch["segment_ids"]
+    owners = batch["p_segment_ids"]
     seen = model.see(batch["p"], batch["p_positions"], SegmentMask(batch["p_image_ids"]))
     merged = model.tokens(batch["input_ids"], seen, segment_ids=ids, embedding_segment_ids=owners)
     labels = jaxpack.next_token_labels(batch["labels"], ids)

@@ -81,8 +81,8 @@ class Buckets:
             raise ValueError(f"max_waste must lie between 0 and 1, got {max_waste}.")
         sizes = [min(smallest, largest)]
         while sizes[-1] < largest:
-            reach = int((sizes[-1] + 1) / (1 - max_waste)) // multiple * multiple
-            sizes.append(min(max(reach, sizes[-1] + multiple), largest))
+            widest = int((sizes[-1] + 1) / (1 - max_waste)) // multiple * multiple
+            sizes.append(min(max(widest, sizes[-1] + multiple), largest))
         return cls(sizes)
 
     @classmethod
@@ -184,18 +184,22 @@ def _least_filler(sizes: list[int], below: list[int], count: int) -> list[int]:
     slots = [0] + [size * batches for size, batches in zip(sizes, below[1:], strict=True)]
     cuts = [[0] * len(slots)]
     for _ in range(count - 1):
-        before, slots, cut = slots, [0], [0]
+        before = slots
+        slots = [0]
+        cut = [0]
         envelope: deque[int] = deque()
         for new, size in enumerate(sizes):
             while len(envelope) > 1:
-                a, b = envelope[-2], envelope[-1]
+                a = envelope[-2]
+                b = envelope[-1]
                 rise = (before[new] - before[b]) * (below[b] - below[a])
                 if rise > (before[b] - before[a]) * (below[new] - below[b]):
                     break
                 envelope.pop()
             envelope.append(new)
             while len(envelope) > 1:
-                a, b = envelope[0], envelope[1]
+                a = envelope[0]
+                b = envelope[1]
                 if before[b] - before[a] > size * (below[b] - below[a]):
                     break
                 envelope.popleft()
@@ -203,7 +207,8 @@ def _least_filler(sizes: list[int], below: list[int], count: int) -> list[int]:
             slots.append(before[best] + size * (below[new + 1] - below[best]))
             cut.append(best)
         cuts.append(cut)
-    chosen, end = [], len(sizes)
+    chosen = []
+    end = len(sizes)
     while end:
         chosen.append(sizes[end - 1])
         end = cuts.pop()[end]

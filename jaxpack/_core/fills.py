@@ -74,9 +74,12 @@ def fill_for(name: str, value: Scalar, dtype: DTypeLike) -> np.ndarray:
     """`value` as a scalar of a JAX dtype."""
     whole = not jnp.issubdtype(dtype, jnp.inexact)
     if dtype == np.bool_:
-        low, high = 0.0, 1.0
+        low = 0.0
+        high = 1.0
     elif whole:
-        low, high = jnp.iinfo(dtype).min, jnp.iinfo(dtype).max
+        low = jnp.iinfo(dtype).min
+        high = jnp.iinfo(dtype).max
     else:
-        low, high = float(jnp.finfo(dtype).min), float(jnp.finfo(dtype).max)
+        low = float(jnp.finfo(dtype).min)
+        high = float(jnp.finfo(dtype).max)
     return np.asarray(checked_fill(name, value, dtype, whole, low, high), dtype)

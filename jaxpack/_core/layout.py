@@ -61,10 +61,12 @@ class Layout(Generic[IntsT]):
     capacity: int = dataclasses.field(metadata={"static": True})
 
     def __repr__(self) -> str:
-        grid, seqlens = f"batch={self.batch}, seq_len={self.seq_len}", self.seqlens
+        grid = f"batch={self.batch}, seq_len={self.seq_len}"
+        seqlens = self.seqlens
         if is_traced(seqlens) or not hasattr(seqlens, "tolist") or seqlens.shape != (self.batch,):
             return f"Layout({grid}, capacity={self.capacity})"
-        tokens, lost = sum(seqlens.tolist()), self.overflow.tolist()
+        tokens = sum(seqlens.tolist())
+        lost = self.overflow.tolist()
         fill = f"fill={tokens / max(self.capacity, 1):.1%}" + (f", overflow={lost}" if lost else "")
         return f"Layout({grid}, tokens={tokens}, capacity={self.capacity}, {fill})"
 

@@ -65,7 +65,8 @@ def choose_capacity(lengths: np.ndarray, align: int, capacity: Capacity, check: 
         needed = int(np.add.reduce(round_up(lengths, align)))
         if capacity is None:
             return needed
-        capacity, check = capacity.size_for(min(needed, capacity.sizes[-1])), True
+        capacity = capacity.size_for(min(needed, capacity.sizes[-1]))
+        check = True
     capacity = fixed_capacity(capacity)
     if check:
         raise_first(capacity_faults(lengths, align, capacity))

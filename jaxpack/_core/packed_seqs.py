@@ -44,8 +44,11 @@ def kept_spans(
 def span_targets(starts: np.ndarray, kept: np.ndarray, slots: int, seq_len: int) -> np.ndarray:
     """For each slot, its flat index in the padded output; `batch * seq_len` if it is not kept."""
     filler = len(kept) * seq_len
-    cuts, shifts = np.zeros(2 * len(kept) + 2, np.int64), np.full(2 * len(kept) + 1, filler)
-    cuts[1:-1:2], cuts[2:-1:2], cuts[-1] = starts, starts + kept, slots
+    cuts = np.zeros(2 * len(kept) + 2, np.int64)
+    shifts = np.full(2 * len(kept) + 1, filler)
+    cuts[1:-1:2] = starts
+    cuts[2:-1:2] = starts + kept
+    cuts[-1] = slots
     shifts[1::2] = np.arange(len(kept)) * seq_len - starts
     targets = shifts.repeat(cuts[1:] - cuts[:-1])
     targets += np.arange(slots)

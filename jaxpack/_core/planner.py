@@ -31,7 +31,9 @@ class Planner(Generic[ArrayT]):
         self._rows: RowStats[ArrayT] = rows
         self.seqlens: ArrayT = rows.lengths
         self._starts: ArrayT = int32_offsets(round_up(rows.lengths, align))
-        self._align, self.capacity, self._is_widened = align, capacity, grid is not None
+        self._align = align
+        self.capacity = capacity
+        self._is_widened = grid is not None
         self._grid: Shape | ArrayT = mask.shape if grid is None else grid
         kind = HostSlots if isinstance(rows.lengths, np.ndarray) else TracedSlots
         self.slots: Slots[ArrayT] = kind(self._starts, rows.lengths, align, capacity, mask.shape[1])
@@ -80,7 +82,9 @@ class Planner(Generic[ArrayT]):
     @cached_property
     def _located(self) -> ArrayT:
         """The flat index of the token in each slot. On filler it is arbitrary."""
-        slots, ranks, width = self.slots, self.slots.ranks, self._mask.shape[1]
+        slots = self.slots
+        ranks = self.slots.ranks
+        width = self._mask.shape[1]
         first, all_unbroken = find_runs(self._mask, self._rows)
 
         def from_first_token() -> ArrayT:

@@ -7,13 +7,15 @@ one row after another, those tokens list the tree depth first.
 
 from typing import Generic, NamedTuple
 
+import jax
+import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 from jaxpack._core import masks
 from jaxpack._core.arrays import AnyArray, ArrayT
 from jaxpack._core.buckets import Buckets
 from jaxpack._core.checks import Faults, raise_first
-from jaxpack._core.grids import dictionary_order, prefix_slots, rearranged
 from jaxpack._core.planner import Planner
 from jaxpack._core.primitives import int32_offsets, lookup, namespace, true_indices, written
 from jaxpack._core.shared_layout import Branches, SharedLayout
@@ -36,13 +38,15 @@ class Tree(NamedTuple, Generic[ArrayT]):
 
 
 def find_tree(input_ids: ArrayT, real: ArrayT) -> Tree[ArrayT]:
-    xp, rows = namespace(real), masks.measure_rows(real)
+    xp = namespace(real)
+    rows = masks.measure_rows(real)
     seqlens = rows.lengths
     if not real.size:
         return Tree(real, rows, xp.arange(len(real), dtype="int32"), seqlens)
     tokens = rearranged(input_ids, real, _left_of(seqlens, real), 0)
     order = dictionary_order(tokens, seqlens)
-    tokens, lengths = tokens[order], seqlens[order]
+    tokens = tokens[order]
+    lengths = seqlens[order]
     differs = tokens[1:] != tokens[:-1]
     first = xp.where(differs.any(axis=1), differs.argmax(axis=1), real.shape[1])
     common = xp.minimum(first, xp.minimum(lengths[1:], lengths[:-1]))
@@ -52,17 +56,21 @@ def find_tree(input_ids: ArrayT, real: ArrayT) -> Tree[ArrayT]:
 def lay_out(tree: Tree[ArrayT], capacity: int) -> SharedLayout[ArrayT]:
     """Tokens past `capacity` are counted in `overflow`, and become padding."""
     real, (seqlens, _), order, common = tree
-    xp, starts = namespace(real), int32_offsets(tree.own)[:-1]
+    xp = namespace(real)
+    starts = int32_offsets(tree.own)[:-1]
     kept = (capacity - starts).clip(0, tree.own)
     sizes = seqlens, (tree.own - kept).sum(dtype="int32"), len(real), real.shape[1], capacity
     if not real.size or not capacity:
-        zeros, padding = xp.zeros(capacity, "int32"), xp.full(real.shape, capacity, "int32")
+        zeros = xp.zeros(capacity, "int32")
+        padding = xp.full(real.shape, capacity, "int32")
         branches = Branches(zeros, zeros, zeros)
         return SharedLayout(zeros + real.size, padding, zeros + capacity, branches, *sizes)
     planner = Planner(real, masks.RowStats(kept), 1, capacity)
-    slots, shifts = planner.slots, starts - common
+    slots = planner.slots
+    shifts = starts - common
     unmasked = slots.numbers() - slots.spread(shifts)
-    ids, positions = planner.segment_ids, slots.with_filler(unmasked, 0)
+    ids = planner.segment_ids
+    positions = slots.with_filler(unmasked, 0)
     by_position = prefix_slots(shifts, common, order, real.shape[1], capacity)
 
     # A token's parent is in the slot before it, except where a row leaves the tree.
@@ -85,7 +93,8 @@ def _located(tree: Tree[ArrayT], slots: Slots[ArrayT], positions: ArrayT) -> Arr
     """The flat index in the grid of each slot's token. On filler it is arbitrary."""
     real, rows, order, _ = tree
     first, all_unbroken = masks.find_runs(real, rows)
-    firsts, offsets = order * real.shape[1] + first[order], int32_offsets(rows.lengths)[order]
+    firsts = order * real.shape[1] + first[order]
+    offsets = int32_offsets(rows.lengths)[order]
 
     def from_first_token() -> ArrayT:
         return slots.spread(firsts) + positions
@@ -131,8 +140,64 @@ def plan_on_host(
         raise_first(masks.mask_faults("mask", mask))
     tree = find_tree(input_ids, mask.astype(bool, copy=False))
     if isinstance(capacity, Buckets):
-        capacity, check = capacity.size_for(min(int(tree.own.sum()), capacity.sizes[-1])), True
+        capacity = capacity.size_for(min(int(tree.own.sum()), capacity.sizes[-1]))
+        check = True
     size = masks.choose_capacity(tree.own, 1, capacity, check=False)
     if check:
         raise_first(capacity_faults(size, tree.own))
     return lay_out(tree, size)
+
+
+def rearranged(values: ArrayT, sources: ArrayT, targets: ArrayT, fill: int) -> ArrayT:
+    """The values that one mask marks, in order, at the places that another marks."""
+    if isinstance(values, np.ndarray):
+        moved = np.full(targets.shape, fill, values.dtype)
+        if np.array_equal(sources, targets):
+            np.copyto(moved, values, where=targets)
+        else:
+            moved[targets] = values[sources]
+        return moved
+    listed = lookup(values.ravel(), true_indices(sources, sources.size))
+    ranks = targets.ravel().cumsum(dtype=jnp.int32).reshape(targets.shape) - 1
+    return jnp.where(targets, lookup(listed, jnp.maximum(ranks, 0)), fill)
+
+
+def prefix_slots(shifts: ArrayT, common: ArrayT, order: ArrayT, width: int, most: int) -> ArrayT:
+    """`(batch, width)`: the slot of each row's token at each position, cut to at `most`.
+
+    Row `order[i]` takes its first `common[i]` from row `order[i - 1]`, and adds `shifts[i]` to
+    its other positions.
+    """
+    if isinstance(shifts, np.ndarray):
+        slots = shifts[order.argsort()][:, None] + np.arange(width, dtype=np.int32)
+        for at in np.flatnonzero(common).tolist():
+            slots[order[at], : common[at]] = slots[order[at - 1], : common[at]]
+        return np.minimum(slots, most, out=slots)
+    columns = jnp.arange(width, dtype=jnp.int32)[None]
+    own = jnp.where(columns < common[:, None], 0, shifts[:, None] + columns)
+    return jnp.minimum(lax.cummax(own, axis=0), most)[jnp.argsort(order)]
+
+
+def dictionary_order(tokens: ArrayT, lengths: ArrayT) -> ArrayT:
+    """The stable order of rows that are padded on the right with 0. Ids compare as unsigned."""
+    size = max(4, tokens.dtype.itemsize)
+    if isinstance(tokens, np.ndarray):
+        # Big-endian bytes compare as their numbers do.
+        keys = np.empty((len(tokens), tokens.shape[1] + 1), f">u{size}")
+        keys[:, :-1] = tokens
+        keys[:, -1] = lengths
+        return keys.view(f"V{keys.strides[0]}")[:, 0].argsort(kind="stable").astype(np.int32)
+    ranks = jnp.concatenate([x.astype(f"u{size}") for x in (tokens, lengths[:, None])], axis=1)
+    while ranks.shape[1] > 1:
+        ranks = _ranks_of_pairs(jnp.pad(ranks, ((0, 0), (0, ranks.shape[1] % 2))))
+    return jnp.argsort(ranks[:, 0], stable=True).astype(jnp.int32)
+
+
+def _ranks_of_pairs(values: jax.Array) -> jax.Array:
+    """Half as many columns, which order the rows as each pair of neighbouring columns does."""
+    pairs = values[:, 0::2], values[:, 1::2]
+    rows = lax.broadcasted_iota(jnp.int32, pairs[0].shape, 0)
+    first, second, rows = lax.sort((*pairs, rows), dimension=0, num_keys=2, is_stable=False)
+    is_new = (first[1:] != first[:-1]) | (second[1:] != second[:-1])
+    ranks = jnp.pad(is_new.cumsum(axis=0, dtype=jnp.int32), ((1, 0), (0, 0)))
+    return jnp.put_along_axis(ranks, rows, ranks, axis=0, inplace=False)

@@ -37,7 +37,8 @@ def lookup(table: ArrayT, indices: ArrayT) -> ArrayT:
 def written(table: ArrayT, indices: ArrayT, rows: ArrayT, unique: bool = False) -> ArrayT:
     """A copy of `table` with `rows` at `indices`. An index outside the table writes nothing."""
     if isinstance(table, np.ndarray):
-        inside, table = (indices >= 0) & (indices < len(table)), table.copy()
+        inside = (indices >= 0) & (indices < len(table))
+        table = table.copy()
         table[indices[inside]] = rows[inside]
         return table
     at = table.at[indices]

@@ -92,24 +92,24 @@ def ids_from_positions(positions: ArrayT) -> ArrayT:
     return namespace(positions).where(is_real, ids, 0)
 
 
-def ids_from_offsets(offsets: ArrayT, capacity: int) -> ArrayT:
-    passed = count_passed(offsets, capacity)
-    return namespace(offsets).where(passed < len(offsets), passed, 0)
+def ids_from_cu_seqlens(cu_seqlens: ArrayT, capacity: int) -> ArrayT:
+    passed = count_passed(cu_seqlens, capacity)
+    return namespace(cu_seqlens).where(passed < len(cu_seqlens), passed, 0)
 
 
-def check_offsets_shape(shape: Shape) -> None:
+def check_cu_seqlens_shape(shape: Shape) -> None:
     if len(shape) != 1 or not shape[0]:
         raise ValueError(f"cu_seqlens must have shape (segments + 1,), got {tuple(shape)}.")
 
 
-def offset_faults(capacity: int, offsets: AnyArray) -> Faults:
+def cu_seqlens_faults(capacity: int, cu_seqlens: AnyArray) -> Faults:
     yield (
-        (offsets[0] != 0) | (offsets[1:] < offsets[:-1]).any(),
-        lambda: f"cu_seqlens must start at 0 and never fall, got {offsets}.",
+        (cu_seqlens[0] != 0) | (cu_seqlens[1:] < cu_seqlens[:-1]).any(),
+        lambda: f"cu_seqlens must start at 0 and never fall, got {cu_seqlens}.",
     )
     yield (
-        offsets[-1] > np.int32(capacity),
-        lambda: f"cu_seqlens ends at {offsets[-1]}, but capacity is {capacity}. Raise capacity.",
+        cu_seqlens[-1] > np.int32(capacity),
+        lambda: f"cu_seqlens ends at {cu_seqlens[-1]}, but capacity is {capacity}. Raise capacity.",
     )
 
 
@@ -134,7 +134,8 @@ def pool_targets(segment_ids: ArrayT, num_segments: int) -> ArrayT:
 
 def end_tokens(targets: ArrayT, size: int, *, last: bool) -> ArrayT:
     """The first or last token of each of `size` pooled rows; `len(targets)` for an empty one."""
-    xp, tokens = namespace(targets), len(targets)
+    xp = namespace(targets)
+    tokens = len(targets)
     slots = xp.arange(tokens, dtype="int32")
     found = extreme_by_id(slots, targets, size + 1, largest=last, empty=-1 if last else tokens)
     return xp.where(found < 0, tokens, found)[:size]

@@ -85,10 +85,12 @@ class SharedLayout(Generic[IntsT]):
         return self.branches.positions
 
     def __repr__(self) -> str:
-        grid, seqlens = f"batch={self.batch}, seq_len={self.seq_len}", self.seqlens
+        grid = f"batch={self.batch}, seq_len={self.seq_len}"
+        seqlens = self.seqlens
         if is_traced(seqlens) or not hasattr(seqlens, "tolist") or seqlens.shape != (self.batch,):
             return f"SharedLayout({grid}, capacity={self.capacity})"
-        distinct, lost = sum(map(bool, self.branches.ids.tolist())), self.overflow.tolist()
+        distinct = sum(map(bool, self.branches.ids.tolist()))
+        lost = self.overflow.tolist()
         sizes = f"tokens={sum(seqlens.tolist())}, distinct={distinct}, capacity={self.capacity}"
         return f"SharedLayout({grid}, {sizes}{f', overflow={lost}' if lost else ''})"
 

@@ -27,7 +27,9 @@ class Slots(ABC, Generic[ArrayT]):
     def __init__(self, starts: ArrayT, lengths: ArrayT, align: int, size: int, width: int) -> None:
         self.starts: ArrayT = starts
         self.lengths: ArrayT = lengths
-        self.align, self.size, self.width = align, size, width
+        self.align = align
+        self.size = size
+        self.width = width
 
     @cached_property
     def ranks(self) -> ArrayT:

@@ -40,9 +40,11 @@ def shard_slots(offsets: ArrayT, parts: int, capacity: int) -> ArrayT:
     bounds = xp.append(offsets, xp.int32(capacity))
     local = xp.arange(capacity // parts, dtype="int32")[None]
     row = count_passed(bounds[1:] // parts, capacity // parts)[None]
-    start, end = lookup(bounds, row), lookup(bounds, row + 1)
+    start = lookup(bounds, row)
+    end = lookup(bounds, row + 1)
     share = (end - start) // parts
-    front, within = share // 2, local - start // parts
+    front = share // 2
+    within = local - start // parts
     back = share - front
     rank = xp.arange(parts, dtype="int32")[:, None]
     return xp.where(

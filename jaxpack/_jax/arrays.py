@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxpack._core.arrays import AnyArray, is_traced
-from jaxpack._core.forks import refuse_after_fork
+from jaxpack._core.runtime.forks import refuse_after_fork
 
 Arrays = tuple[jax.Array, ...]
 

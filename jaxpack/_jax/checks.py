@@ -11,9 +11,9 @@ from jax.extend.core import Primitive
 from jax.interpreters import batching, mlir
 from jaxtyping import Array, ArrayLike
 
-from jaxpack._core import compat
 from jaxpack._core.arrays import AnyArray, is_traced
 from jaxpack._core.checks import Faults, raise_first
+from jaxpack._core.runtime import compat
 from jaxpack._jax.explicit import across_shards
 
 

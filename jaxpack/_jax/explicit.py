@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 import jax
 from jax.sharding import NamedSharding, PartitionSpec
 
-from jaxpack._core.compiling import ResultT
+from jaxpack._core.runtime.compiling import ResultT
 
 
 def across_shards(
@@ -17,7 +17,8 @@ def across_shards(
     """
     for array in arrays:
         if isinstance(array, jax.Array) and array.ndim > axis:
-            mesh, spec = jax.typeof(array).sharding.mesh, jax.typeof(array).sharding.spec
+            mesh = jax.typeof(array).sharding.mesh
+            spec = jax.typeof(array).sharding.spec
             if spec[axis]:
                 placed = NamedSharding(mesh, PartitionSpec(*spec[:kept]))
                 return jax.sharding.auto_axes(function, out_sharding=placed)(*arrays)

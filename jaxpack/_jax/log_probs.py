@@ -76,7 +76,8 @@ def token_log_probs(  # type: ignore[misc]
             the vocabulary, or there are too many labels.
         TypeError: if `soft_cap` or `temperature` is traced.
     """
-    states, matrix = in_jax_dtype("hidden", hidden), in_jax_dtype("kernel", kernel)
+    states = in_jax_dtype("hidden", hidden)
+    matrix = in_jax_dtype("kernel", kernel)
     targets = integers("labels", labels)
     if matrix.ndim != 2 or states.shape[-1:] != matrix.shape[:1] or not matrix.shape[1]:
         raise ValueError(
@@ -142,8 +143,8 @@ def _scores(scoring: Scoring, layer: Layer) -> Arrays:
 
 
 def _forward(scoring: Scoring, layer: Layer) -> tuple[Arrays, tuple[Layer, Arrays]]:
-    top, log_total, *scores = _run(logits.forward, scoring, [0] * (3 + scoring.entropy), layer)
-    return tuple(scores), (layer, (top, log_total, *scores[1:]))
+    top, logsumexp, *scores = _run(logits.forward, scoring, [0] * (3 + scoring.entropy), layer)
+    return tuple(scores), (layer, (top, logsumexp, *scores[1:]))
 
 
 def _backward(scoring: Scoring, saved: tuple[Layer, Arrays], d_scores: Arrays) -> tuple[Layer]:

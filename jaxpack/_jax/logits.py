@@ -47,7 +47,8 @@ class _Scored:
     """The tokens that have a label. Under `max_labels` they are moved to the front of their row."""
 
     def __init__(self, scoring: Scoring, labels: Array) -> None:
-        self._counts, self._bound = labels != np.int32(scoring.ignored), scoring.max_labels
+        self._counts = labels != np.int32(scoring.ignored)
+        self._bound = scoring.max_labels
         self._are_moved = self._bound is not None and self._bound < (1, *labels.shape)[-1]
 
     def taken(self, x: Array) -> Array:
@@ -73,7 +74,9 @@ class _Chunks:
     """The logits of the scored tokens, for one device's columns of the kernel."""
 
     def __init__(self, scoring: Scoring, axes: Axes, layer: Layer) -> None:
-        self.scoring, self.layer, self.scored = scoring, layer, _Scored(scoring, layer.labels)
+        self.scoring = scoring
+        self.layer = layer
+        self.scored = _Scored(scoring, layer.labels)
         self.hidden = self.scored.taken(layer.hidden)
         self.wide = jnp.promote_types(self.hidden.dtype, jnp.float32)
         self.dot = functools.partial(
@@ -91,19 +94,22 @@ class _Chunks:
 
     def logits(self, i: Array) -> Arrays:
         """Chunk `i`: its first column, all its columns, their logits, and the logits' slopes."""
-        (soft_cap, temperature), (*_, kernel, bias) = self.scoring[:2], self.layer
+        soft_cap, temperature = self.scoring[:2]
+        *_, kernel, bias = self.layer
         # The last chunk steps back to stay inside, and hides the columns that it would repeat.
         start = jnp.minimum(i * self.size, self.columns - self.size)
         columns = start + jnp.arange(self.size, dtype=jnp.int32)
         columns = jnp.expand_dims(columns, range(self.labels.ndim))
-        is_new, part = columns >= i * self.size, self.read(kernel, start)
+        is_new = columns >= i * self.size
+        part = self.read(kernel, start)
         logits = self.dot("...w,wv->...v", self.hidden, part)
         slopes = is_new.astype(self.wide) / temperature
         if bias is not None:
             logits += self.read(bias, start).reshape(columns.shape).astype(self.wide)
         if soft_cap is not None:
             ratios = jnp.tanh(logits / soft_cap)
-            logits, slopes = soft_cap * ratios, slopes * (1 - ratios**2)
+            logits = soft_cap * ratios
+            slopes = slopes * (1 - ratios**2)
         return start, columns, jnp.where(is_new, logits / temperature, -jnp.inf), slopes
 
 
@@ -138,7 +144,8 @@ def forward(scoring: Scoring, axes: Axes, layer: Layer) -> Arrays:
         start, _, logits, _ = chunks.logits(i)
         top, chosen, total, moment = sums.under(jnp.maximum(sums.top, logits.max(-1)))
         lowered = logits - top[..., None]
-        weights, column = jnp.exp(lowered), chunks.labels - start
+        weights = jnp.exp(lowered)
+        column = chunks.labels - start
         at_label = jnp.take_along_axis(logits, column[..., None], -1, mode="clip")[..., 0]
         is_here = (chunks.labels >= i * chunks.size) & (column < chunks.size)
         if moment is not None:
@@ -148,14 +155,15 @@ def forward(scoring: Scoring, axes: Axes, layer: Layer) -> Arrays:
         ), None
 
     zeros = jnp.zeros_like(chunks.labels, chunks.wide)
-    lowest, moment = zeros + jnp.finfo(chunks.wide).min, zeros if scoring.entropy else None
+    lowest = zeros + jnp.finfo(chunks.wide).min
+    moment = zeros if scoring.entropy else None
     sums, _ = lax.scan(step, _Sums(lowest, zeros - jnp.inf, zeros, moment), chunks.numbers)
     if axes.vocabulary:
         sums = _of_all_devices(sums, axes.vocabulary)
-    log_total = jnp.log(sums.total)
-    results = [sums.top, log_total, sums.chosen - sums.top - log_total]
+    logsumexp = jnp.log(sums.total)
+    results = [sums.top, logsumexp, sums.chosen - sums.top - logsumexp]
     if sums.moment is not None:
-        results.append(log_total - sums.moment / sums.total)
+        results.append(logsumexp - sums.moment / sums.total)
     return tuple(map(chunks.scored.put_back, results))
 
 
@@ -172,11 +180,11 @@ def backward(scoring: Scoring, axes: Axes, layer: Layer, kept: Arrays, d_scores:
     """
     chunks = _Chunks(scoring, axes, layer)
     hidden = chunks.hidden
-    top, log_total, *entropy = (chunks.scored.taken(x)[..., None] for x in kept)
+    top, logsumexp, *entropy = (chunks.scored.taken(x)[..., None] for x in kept)
     d_log_prob, *d_entropy = (chunks.scored.taken(x)[..., None] for x in d_scores)
     # A slot with no label kept no top logit, and the exponential of its logits could overflow.
-    log_total = jnp.where(
-        chunks.scored.taken(jnp.ones_like(kept[0]))[..., None], log_total, jnp.inf
+    logsumexp = jnp.where(
+        chunks.scored.taken(jnp.ones_like(kept[0]))[..., None], logsumexp, jnp.inf
     )
 
     def added(gradient: Array, update: Array, start: Array) -> Array:
@@ -186,8 +194,9 @@ def backward(scoring: Scoring, axes: Axes, layer: Layer, kept: Arrays, d_scores:
     def step(gradients: Arrays, i: Array) -> tuple[Arrays, None]:
         d_hidden, d_kernel, *d_bias = gradients
         start, columns, logits, slopes = chunks.logits(i)
-        logs = logits - top - log_total
-        probabilities, is_label = jnp.exp(logs), columns == chunks.labels[..., None]
+        logs = logits - top - logsumexp
+        probabilities = jnp.exp(logs)
+        is_label = columns == chunks.labels[..., None]
         d_logits = (is_label.astype(chunks.wide) - probabilities) * d_log_prob
         if scoring.entropy:
             d_logits -= _times(probabilities, logs + entropy[0]) * d_entropy[0]

@@ -25,7 +25,8 @@ def mean_loss(
 ) -> Float[Array, ""]:
     """The weighted mean of per-token losses.
 
-    >>> losses, ids = [4.0, 1.0, 1.0, 1.0, 9.0], [1, 2, 2, 2, 0]
+    >>> losses = [4.0, 1.0, 1.0, 1.0, 9.0]
+    >>> ids = [1, 2, 2, 2, 0]
     >>> [float(mean_loss(losses, ids, weights=None, by=by)) for by in ("token", "sequence")]
     [1.75, 2.5]
 
@@ -81,7 +82,8 @@ def loss_sum_and_count(
         ValueError: if the shapes differ, or `by` is unknown.
     """
     check_choice("by", by, get_args(MeanBy))
-    values, ids = in_jax_dtype("losses", losses), read_ids(segment_ids)
+    values = in_jax_dtype("losses", losses)
+    ids = read_ids(segment_ids)
     check_same_shape("losses", values.shape, "segment_ids", ids.shape)
     factors = ids != 0 if weights is None else in_jax_dtype("weights", weights)
     check_same_shape("weights", factors.shape, "segment_ids", ids.shape)

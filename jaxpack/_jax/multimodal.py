@@ -10,7 +10,6 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Integer, PyTree, Shaped
 
-from jaxpack._core import merge_by_segment as by_segment
 from jaxpack._core import multimodal as core
 from jaxpack._core.arrays import AnyArray, ArrayT, is_number_list, is_traced
 from jaxpack._core.checks import Faults
@@ -68,7 +67,8 @@ def merge_multimodal_embeddings(
     Under a `jit` that donates `inputs_embeds`, only the replaced rows are written. `num_embeddings`
     and `offset` may be traced.
 
-    >>> ids, text = np.array([8, 9, 8, 1]), np.full((4, 1), 5)
+    >>> ids = np.array([8, 9, 8, 1])
+    >>> text = np.full((4, 1), 5)
     >>> merge_multimodal_embeddings(ids, text, {8: [[10], [11]], 9: [[20]]}).ravel()
     Array([10, 20, 11,  5], dtype=int32)
 
@@ -128,7 +128,7 @@ def merge_multimodal_embeddings(
         skipped = _integers("offset", modality.offset)
         owners = _integers("embedding_segment_ids", modality.embedding_segment_ids)
         shared = where, modality.parts, valid, skipped, counts, check
-        if by_segment.is_by_segment(segments, owners, () if valid is None else valid.shape):
+        if core.is_by_segment(segments, owners, () if valid is None else valid.shape):
             writes.append(_by_segment(*shared, segments, owners))
         else:
             writes.append(_in_order(*shared))
@@ -161,9 +161,9 @@ def _in_order(
         raise ValueError(f"offset must be one int, got shape {offset.shape}.")
     if valid is not None:
         valid = valid.reshape(())
-        by_segment.check_one_count("num_embeddings", where.shape[:-1], shapes)
+        core.check_one_count("num_embeddings", where.shape[:-1], shapes)
     if offset is not None:
-        by_segment.check_one_count("offset", where.shape[:-1], shapes)
+        core.check_one_count("offset", where.shape[:-1], shapes)
     if check:
         found = where.sum(axis=-1, dtype=np.int32)
         _verify(functools.partial(core.count_faults, shapes), found, valid, offset, counts)
@@ -181,13 +181,13 @@ def _by_segment(
     ids: AnyArray | None,
 ) -> _BySegment:
     shapes = [part.shape for part in parts]
-    size = by_segment.embeddings_per_row(where.shape, shapes, segments, ids, valid, offset)
+    size = core.embeddings_per_row(where.shape, shapes, segments, ids, valid, offset)
     xp = jnp if is_traced(where, segments, ids, valid) else np
     where, segments, ids, valid = jax.tree.map(xp.asarray, (where, segments, ids, valid))
-    placeholders = by_segment.placeholder_owners(where, segments)
-    owners = by_segment.embedding_owners(placeholders, size, ids, valid)
+    placeholders = core.placeholder_owners(where, segments)
+    owners = core.embedding_owners(placeholders, size, ids, valid)
     if check:
-        faults = functools.partial(by_segment.segment_faults, has_segments=segments is not None)
+        faults = functools.partial(core.segment_faults, has_segments=segments is not None)
         _verify(faults, placeholders, owners, valid)
         if counts is not None:
             _verify(core.row_faults, where.sum(axis=-1, dtype=np.int32), counts)
@@ -233,11 +233,12 @@ def _overwrite_rows(
 ) -> ArrayT:
     if not owners.size or not embeds.size:
         return embeds
-    shape, xp = (len(owners), -1, embeds.shape[-1]), namespace(embeds)
+    shape = (len(owners), -1, embeds.shape[-1])
+    xp = namespace(embeds)
     values = xp.concatenate([part.reshape(shape) for part in parts if part.size], axis=1)
 
     def one_row(row: ArrayT, values: ArrayT, placeholders: ArrayT, owners: ArrayT) -> ArrayT:
-        return written(row, by_segment.row_targets(placeholders, owners), values, unique=True)
+        return written(row, core.row_targets(placeholders, owners), values, unique=True)
 
     rows = embeds.reshape(shape), values.astype(embeds.dtype), placeholders, owners
     if isinstance(embeds, np.ndarray):
@@ -248,7 +249,9 @@ def _overwrite_rows(
 def _overwrite(
     embeds: ArrayT, where: ArrayT, parts: list[ArrayT], valid: ArrayT | None, offset: ArrayT | None
 ) -> ArrayT:
-    tokens, hidden, xp = where.size, embeds.shape[-1], namespace(embeds)
+    tokens = where.size
+    hidden = embeds.shape[-1]
+    xp = namespace(embeds)
     pieces = [
         part.reshape(math.prod(part.shape[:-1]), hidden).astype(embeds.dtype)
         for part in parts
@@ -260,7 +263,8 @@ def _overwrite(
     count = len(rows) if valid is None else valid
     order = xp.arange(min(len(rows), tokens), dtype="int32")
     if offset is None:
-        rows, sources = rows[: len(order)], order
+        rows = rows[: len(order)]
+        sources = order
     else:
         sources = order + offset.astype("int32")
         rows = take_rows(rows, sources)

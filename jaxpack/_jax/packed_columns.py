@@ -27,7 +27,8 @@ def split_like_rows(mask: AnyArray, packed: AnyArray) -> AnyArray:
     """`packed`, with its slots split between the devices that hold the rows of `mask`."""
     if not isinstance(mask, jax.Array) or not mask.size or not packed.size:
         return packed
-    mesh, rows = jax.typeof(mask).sharding.mesh, jax.typeof(mask).sharding.spec[0]
+    mesh = jax.typeof(mask).sharding.mesh
+    rows = jax.typeof(mask).sharding.spec[0]
     if rows:
         is_even = not len(packed) % math.prod(mesh.shape[axis] for axis in jax.tree.leaves(rows))
         placed = NamedSharding(mesh, PartitionSpec(rows if is_even else None))
@@ -46,7 +47,8 @@ def split_like_rows(mask: AnyArray, packed: AnyArray) -> AnyArray:
 
 def with_faults_marked(embeddings: AnyArray, mask: AnyArray, layout: Layout[Array]) -> Array:
     """NaN for each sequence that lost a token, or whose mask is not all 0 and 1."""
-    embeddings, mask = as_array("sentence_embedding", embeddings), gathered(mask)
+    embeddings = as_array("sentence_embedding", embeddings)
+    mask = gathered(mask)
     is_sound = ((mask != 0).sum(1) == layout.seqlens) & ((mask == 0) | (mask == 1)).all(1)
     # This is what a gather fills with: NaN, or the extreme value of a dtype that has none.
     loud = jnp.zeros(1, embeddings.dtype).at[1].get(mode="fill")

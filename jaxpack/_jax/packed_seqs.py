@@ -136,7 +136,8 @@ def postprocess_packed_seqs(
 
 @on_host_or_jitted("postprocess_packed_seqs", 2)
 def _postprocess(output: ArrayT, spans: list[ArrayT], seq_len: int) -> ArrayT:
-    (starts, kept), xp = core.kept_spans(*spans), namespace(output)
+    starts, kept = core.kept_spans(*spans)
+    xp = namespace(output)
     columns = xp.arange(seq_len, dtype="int32")[None]
     sources = xp.where(columns < kept[:, None], starts[:, None] + columns, output.shape[1])
     return take_rows(output[0], sources.ravel()).reshape(*sources.shape, *output.shape[2:])

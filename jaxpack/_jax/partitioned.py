@@ -15,7 +15,7 @@ from jax.interpreters import ad, batching, mlir
 from jax.sharding import Mesh
 from jaxtyping import Array
 
-from jaxpack._core import compat
+from jaxpack._core.runtime import compat
 from jaxpack._jax.arrays import Arrays
 
 
@@ -33,7 +33,8 @@ def _lower(
     partitioned: Callable[..., Arrays],
     whole: ClosedJaxpr,
 ) -> Sequence[mlir.ir.Value]:
-    count, is_refused = compat.device_count(ctx), compat.is_exported(ctx)
+    count = compat.device_count(ctx)
+    is_refused = compat.is_exported(ctx)
     if is_refused or compat.platform(ctx) == "tpu" or not 1 < count <= jax.device_count():
         return mlir.lower_fun(jaxpr_as_fun(whole))(ctx, *operands)
     meshes = (x.sharding.mesh for x in cast(list[ShapedArray], ctx.avals_in))

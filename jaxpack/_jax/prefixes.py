@@ -49,7 +49,8 @@ def plan_shared(
             or the distinct tokens do not fit.
         TypeError: if the ids are not integers, or an input is traced and `capacity` is not an int.
     """
-    ids, real = integers("input_ids", input_ids), as_numbers("mask", mask)
+    ids = integers("input_ids", input_ids)
+    real = as_numbers("mask", mask)
     masks.check_grid("mask", real.shape, 1)
     check_same_shape("input_ids", ids.shape, "mask", real.shape)
     if not is_traced(ids, real):

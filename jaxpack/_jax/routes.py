@@ -8,7 +8,7 @@ import numpy as np
 from jaxtyping import PyTree
 
 from jaxpack._core.arrays import AnyArray, is_traced
-from jaxpack._core.compiling import ResultT, watched_jit
+from jaxpack._core.runtime.compiling import ResultT, watched_jit
 
 Body = Callable[..., Any]
 

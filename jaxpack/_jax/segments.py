@@ -20,7 +20,7 @@ from jaxpack._jax.routes import jitted, on_host_or_jitted
 
 _ranks = on_host_or_jitted("segment_positions")(core.ranks)
 _ids_from_positions = on_host_or_jitted("segment_ids_from_positions")(core.ids_from_positions)
-_ids_from_offsets = jitted("segment_ids_from_cu_seqlens", 1)(core.ids_from_offsets)
+_ids_from_cu_seqlens = jitted("segment_ids_from_cu_seqlens", 1)(core.ids_from_cu_seqlens)
 
 
 def _integers_by_token(name: str, value: object) -> AnyArray:
@@ -79,7 +79,8 @@ def next_token_labels(
     Raises:
         ValueError: if the shapes differ, or the dtype cannot hold `ignore_index`.
     """
-    values, ids = in_jax_dtype("tokens", tokens), read_ids(segment_ids)
+    values = in_jax_dtype("tokens", tokens)
+    ids = read_ids(segment_ids)
     check_same_shape("tokens", values.shape, "segment_ids", ids.shape)
     arrays = values, ids, fill_for("ignore_index", ignore_index, values.dtype)
     return across_shards(_shift, arrays, ids.ndim - 1, kept=ids.ndim)
@@ -134,11 +135,12 @@ def segment_ids_from_cu_seqlens(
     Raises:
         ValueError: if the totals do not start at 0, fall, or end past `capacity`.
     """
-    offsets, capacity = integers("cu_seqlens", cu_seqlens), fixed_capacity(capacity)
-    core.check_offsets_shape(offsets.shape)
+    offsets = integers("cu_seqlens", cu_seqlens)
+    capacity = fixed_capacity(capacity)
+    core.check_cu_seqlens_shape(offsets.shape)
     if check:
-        verify(functools.partial(core.offset_faults, capacity), offsets)
-    return _ids_from_offsets(offsets.astype(jnp.int32), capacity)
+        verify(functools.partial(core.cu_seqlens_faults, capacity), offsets)
+    return _ids_from_cu_seqlens(offsets.astype(jnp.int32), capacity)
 
 
 def segment_pool(
@@ -169,7 +171,8 @@ def segment_pool(
     Raises:
         ValueError: if the shapes differ, `mode` is unknown, or an id is above `num_segments`.
     """
-    values, ids = in_jax_dtype("x", x), _integers_by_token("segment_ids", segment_ids)
+    values = in_jax_dtype("x", x)
+    ids = _integers_by_token("segment_ids", segment_ids)
     num_segments = core.check_pooling(values, ids, num_segments, mode)
     if check:
         verify(functools.partial(core.segment_count_faults, num_segments), ids)

@@ -15,8 +15,8 @@ from jax.interpreters import mlir
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Array
 
-from jaxpack._core import compat
 from jaxpack._core.arrays import HasShape
+from jaxpack._core.runtime import compat
 from jaxpack._jax.arrays import Arrays, vary_together
 from jaxpack._jax.partitioned import where_partitioned
 

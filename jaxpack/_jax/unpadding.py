@@ -63,7 +63,8 @@ def unpad_input(
     values = in_jax_dtype("inputs", inputs)
     positions = None if position_ids is None else in_jax_dtype("position_ids", position_ids)
     targets = None if labels is None else in_jax_dtype("labels", labels)
-    positions, targets = as_grid(positions, mask.shape), as_grid(targets, mask.shape)
+    positions = as_grid(positions, mask.shape)
+    targets = as_grid(targets, mask.shape)
     check_unpad_shapes(mask.shape, values, positions, targets)
     fill = None
     if targets is not None:
@@ -85,7 +86,8 @@ def _unpad(
     labels: ArrayT | None,
     fill: ArrayLike | None,
 ) -> tuple[ArrayT, ArrayT, ArrayT, ArrayT | None, ArrayT | None]:
-    layout, xp = make_plan(mask, request)[0], namespace(mask)
+    layout = make_plan(mask, request)[0]
+    xp = namespace(mask)
     if positions is not None:
         grids = xp.broadcast_to(positions, positions.shape[:-2] + mask.shape)
         tokens = gather_grid(xp.moveaxis(grids, (-2, -1), (0, 1)), layout.indices)
@@ -127,7 +129,8 @@ def pad_input(
     Raises:
         ValueError: if there is not one row for each index, or an index lies outside the grid.
     """
-    values, slots = in_jax_dtype("inputs", inputs), integers("indices", indices)
+    values = in_jax_dtype("inputs", inputs)
+    slots = integers("indices", indices)
     targets = None if labels is None else in_jax_dtype("labels", labels)
     grid = check_pad_shapes(values, slots, batch, seqlen, targets)
     fill = None if targets is None else fill_for("ignore_index", ignore_index, targets.dtype)

@@ -78,7 +78,8 @@ def zigzag_join(tree: PyTree, layout: Layout[Array], *, parts: int, check: bool 
 
 def _slots(layout: Layout[Array], parts: int, check: bool) -> Array:
     check_layout(layout)
-    parts, offsets = check_parts(parts, layout.capacity), layout.cu_seqlens_padded
+    parts = check_parts(parts, layout.capacity)
+    offsets = layout.cu_seqlens_padded
     if check:
         verify(functools.partial(alignment_faults, parts), offsets)
     return _shard_slots(offsets, parts, layout.capacity)

@@ -6,11 +6,11 @@ All of it is NumPy on the host and starts no JAX backend, so it is safe in forke
 from jaxpack.data._balance import balance
 from jaxpack.data._batches import PackedBatches
 from jaxpack.data._bin_pack import bin_pack
+from jaxpack.data._order.units import Counts
 from jaxpack.data._selection import Fields
 from jaxpack.data._sequences import pack_sequences, split_sequences
 from jaxpack.data._shared import shared_lengths
-from jaxpack.data._stream import pack_stream
-from jaxpack.data._units import Counts
+from jaxpack.data._stream.api import pack_stream
 
 __all__ = [
     "Counts",

@@ -10,7 +10,9 @@ from jaxpack.data._bin_pack import bin_pack
 from jaxpack.data._lengths import aligned_within, as_lengths
 
 _CLOSE_ENOUGH = 1e-4
-_MOST_GIVEN, _MOST_TAKEN, _PARTNERS = 128, 1024, 16
+_MOST_GIVEN = 128
+_MOST_TAKEN = 1024
+_PARTNERS = 16
 _SEARCH_STEPS = 1_000_000
 
 
@@ -109,7 +111,8 @@ def _exchange(
     long sequence for several short ones moves work without moving tokens.
     """
     floor = max(work.sum() / parts, work.max(initial=0)) * (1 + _CLOSE_ENOUGH)
-    loads, room = np.bincount(owners, work, parts), capacity - np.bincount(owners, slots, parts)
+    loads = np.bincount(owners, work, parts)
+    room = capacity - np.bincount(owners, slots, parts)
     shares = _members(owners, np.argsort(slots, kind="stable"), parts)
     tried = start = 0
     for _ in range(256 + 8 * parts):
@@ -124,21 +127,25 @@ def _exchange(
         takers, starts, stops = _runs(owners[order], partners)
         sums = (np.append(0, values[order].cumsum()) for values in (work, slots))
         work_back, slots_back = (running[stops] - running[starts] for running in sums)
-        shed, moved = work[given, None] - work_back, slots[given, None] - slots_back
+        shed = work[given, None] - work_back
+        moved = slots[given, None] - slots_back
         gain = np.minimum(shed, loads[heavy] - loads[takers] - shed)
         gain[(moved > room[takers]) | (-moved > room[heavy])] = 0
         give, take = np.unravel_index(gain.argmax(), gain.shape)
         if gain[give, take] <= _CLOSE_ENOUGH * floor:
-            tried, start = tried + _PARTNERS, start + _PARTNERS if start + _PARTNERS < parts else 0
+            tried = tried + _PARTNERS
+            start = start + _PARTNERS if start + _PARTNERS < parts else 0
             continue
-        tried, start = 0, max(start - _PARTNERS, 0)
+        tried = 0
+        start = max(start - _PARTNERS, 0)
         owners[order[starts[take] : stops[take]]] = heavy
         owners[given[give]] = takers[take]
         both = np.concatenate([shares[heavy], shares[takers[take]]])
         both = both[np.lexsort((both, slots[both]))]
         for part in (heavy, takers[take]):
             shares[part] = share = both[owners[both] == part]
-            loads[part], room[part] = work[share].sum(), capacity - slots[share].sum()
+            loads[part] = work[share].sum()
+            room[part] = capacity - slots[share].sum()
 
 
 def _members(owners: np.ndarray, order: np.ndarray, parts: int) -> list[np.ndarray]:
@@ -163,7 +170,8 @@ def _thinned(candidates: np.ndarray, most: int) -> np.ndarray:
 
 def _any_that_fits(slots: np.ndarray, parts: int, capacity: int) -> np.ndarray:
     """Owners that respect the capacity, whatever their work."""
-    total, bins = int(slots.sum()), bin_pack(slots, capacity=capacity)
+    total = int(slots.sum())
+    bins = bin_pack(slots, capacity=capacity)
     even = balance(slots, parts=parts)
     for shares in (even, bins):
         if len(shares) <= parts and all(slots[share].sum() <= capacity for share in shares):
@@ -189,7 +197,9 @@ def _search(sizes: list[int], parts: int, capacity: int) -> tuple[list[int] | No
     if spare < 0:
         return None, True
     smallest = min(size for size in sizes if size)
-    room, owners, start = [capacity] * parts, list[int](), 0
+    room = [capacity] * parts
+    owners = list[int]()
+    start = 0
     for _ in range(_SEARCH_STEPS // parts):
         if len(owners) == len(sizes):
             return owners, True

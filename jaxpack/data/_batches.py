@@ -13,20 +13,20 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from jaxpack._core.buckets import Buckets
-from jaxpack._core.compat import is_in_grain_loader
 from jaxpack._core.fills import Fill
+from jaxpack._core.runtime.compat import is_in_grain_loader
 from jaxpack._core.sizes import refuse_past_int32, static_int
-from jaxpack.data._assemble import Batch, assemble
-from jaxpack.data._examples import Examples, Source, sizes_of
-from jaxpack.data._fields import Segment
+from jaxpack.data._assemble.batch import Batch, assemble
+from jaxpack.data._assemble.fields import Segment
 from jaxpack.data._lengths import ranges
-from jaxpack.data._loaders import FromTheStart, OnAnyRanks, by_step_rows, refuse_bare_index
 from jaxpack.data._options import Capacities, Options, Overlong
-from jaxpack.data._schedule import Schedule
+from jaxpack.data._order.loaders import FromTheStart, OnAnyRanks, by_step_rows, refuse_bare_index
+from jaxpack.data._order.schedule import Schedule
+from jaxpack.data._order.units import Counts, count_steps, cut_units
+from jaxpack.data._read.examples import Examples, Source, sizes_of
+from jaxpack.data._read.tables import by_position, refuse_other_index, refuse_shuffled_index
 from jaxpack.data._selection import Fields
 from jaxpack.data._state import State, new_state, options_for, settings_of
-from jaxpack.data._tables import by_position, refuse_other_index, refuse_shuffled_index
-from jaxpack.data._units import Counts, count_steps, cut_units
 
 _log = logging.getLogger("jaxpack.data")
 _FEW_SEGMENTS = 64
@@ -132,9 +132,24 @@ class PackedBatches(Sequence[Batch]):
         epoch = static_int("epoch", epoch)
         num_epochs = static_int("num_epochs", num_epochs, minimum=1)
         self._options = options = Options(
-            *(buckets, rows, rank, num_ranks, seed, align, max_segments),
-            *(overlong, tokens, per_example, images, fill, ragged, targets),
-            *(fields, groups if isinstance(groups, str) else None, shuffle, order_version),
+            buckets,
+            rows,
+            rank,
+            num_ranks,
+            seed,
+            align,
+            max_segments,
+            overlong,
+            tokens,
+            per_example,
+            images,
+            fill,
+            ragged,
+            targets,
+            fields,
+            groups if isinstance(groups, str) else None,
+            shuffle,
+            order_version,
         )
         refuse_other_index(examples, "groups", groups)
         for column in lengths.values() if isinstance(lengths, Mapping) else [lengths]:
@@ -164,13 +179,17 @@ class PackedBatches(Sequence[Batch]):
             _log.warning(
                 "The %d empty examples can share a row, which raises max_segments from %d to %d. "
                 "Filter them out, or pass max_segments.",
-                *(np.count_nonzero(self._sizes[0] == 0), useful, self.max_segments),
+                np.count_nonzero(self._sizes[0] == 0),
+                useful,
+                self.max_segments,
             )
 
     @functools.cached_property
     def counts(self) -> Counts:
         """What becomes of the examples in the first epoch."""
-        counts, units, options = copy.deepcopy(self._cuts), self._units, self._options
+        counts = copy.deepcopy(self._cuts)
+        units = self._units
+        options = self._options
         used = np.append(units.lengths.sum(), units.needs[: len(options.images)].sum(1))
         count_steps(counts, self._schedule.epoch(self._epochs.start).capacities, used, options)
         return counts
@@ -305,7 +324,8 @@ class PackedBatches(Sequence[Batch]):
 
     def _batch(self, step: int) -> Batch:
         ((members, offsets), steps, buckets), step = self._schedule.locate(step)
-        edges, rows = self._units.offsets, []
+        edges = self._units.offsets
+        rows = []
         for row in steps[step, self._options.own_rows].tolist():
             units = members[offsets[row] : offsets[row + 1]]
             if len(edges) <= len(self._units.examples):
@@ -313,13 +333,15 @@ class PackedBatches(Sequence[Batch]):
             rows.append(self._read(units))
         capacities = buckets[step].tolist()
         return assemble(
-            rows, capacities, self.max_segments, self._options, self._specimen, self._source.dtypes
+            rows, capacities, self.max_segments, self._options, self._template, self._source.dtypes
         )
 
     def _read(self, segments: np.ndarray) -> list[Segment]:
-        options, units = self._options, self._units
+        options = self._options
+        units = self._units
         ids = units.examples[segments]
-        planned, ids = self._sizes[:, ids].T.tolist(), ids.tolist()
+        planned = self._sizes[:, ids].T.tolist()
+        ids = ids.tolist()
         records = self._source.read(ids)
         for example, record, sizes in zip(ids, records, planned, strict=True):
             if (found := sizes_of(record, example, options)) != sizes:
@@ -327,10 +349,11 @@ class PackedBatches(Sequence[Batch]):
                     f"example {example} has lengths {found} in {[options.tokens, *options.images]}"
                     f", but was planned with {sizes}. Correct lengths=, or build this again."
                 )
-        starts, lengths = units.starts[segments].tolist(), units.lengths[segments].tolist()
+        starts = units.starts[segments].tolist()
+        lengths = units.lengths[segments].tolist()
         return list(map(Segment, ids, records, starts, lengths, [sizes[0] for sizes in planned]))
 
-    def _specimen(self, field: str) -> Segment:
+    def _template(self, field: str) -> Segment:
         """The first example that has any of `field`, or else the first of all."""
         sizes = self._sizes[[self._options.tokens, *self._options.images].index(field)]
         example = int((sizes > 0).argmax())

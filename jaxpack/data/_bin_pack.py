@@ -7,8 +7,8 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from jaxpack._core.sizes import static_int
-from jaxpack.data._histogram import Bins, pack_kinds, sort_into_kinds
 from jaxpack.data._lengths import aligned_within, as_lengths
+from jaxpack.data._order.histogram import Bins, pack_kinds, sort_into_kinds
 
 _MANY_BINS = 20_000
 

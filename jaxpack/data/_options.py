@@ -46,7 +46,8 @@ class Options:
 
     def __post_init__(self) -> None:
         self.buckets = _as_buckets(self.buckets)
-        self.seed, self.rank = static_int("seed", self.seed), static_int("rank", self.rank)
+        self.seed = static_int("seed", self.seed)
+        self.rank = static_int("rank", self.rank)
         self.num_ranks = static_int("num_ranks", self.num_ranks, minimum=1)
         self.align = static_int("align", self.align, minimum=1)
         if self.rows is not None:
@@ -66,7 +67,8 @@ class Options:
         self._check_order()
 
     def _check_fields(self) -> None:
-        self.per_example, self.ragged = _names(self.per_example), set(_names(self.ragged))
+        self.per_example = _names(self.per_example)
+        self.ragged = set(_names(self.ragged))
         images = _by_field("images", self.images, "'pixel_values': 8")
         targets = _by_field("targets", self.targets or None, "'labels': 128")
         if unknown := sorted(self.ragged - images.keys()):
@@ -76,7 +78,8 @@ class Options:
             raise ValueError(
                 f"tokens, per_example, images and targets name {named}. Name each field once."
             )
-        self.targets, self.image_buckets = set(targets), dict(sorted((images | targets).items()))
+        self.targets = set(targets)
+        self.image_buckets = dict(sorted((images | targets).items()))
         self.images = {name: buckets.sizes[-1] for name, buckets in self.image_buckets.items()}
 
     def _choose_fields(self) -> None:

@@ -15,14 +15,14 @@ from jaxpack._core.fills import Fill
 from jaxpack._core.primitives import int32_offsets
 from jaxpack._core.segments import check_tokens_axis
 from jaxpack._core.sizes import refuse_past_int32, round_up, static_int
-from jaxpack.data._assemble import Batch, assemble
-from jaxpack.data._examples import Source
-from jaxpack.data._fields import Segment
+from jaxpack.data._assemble.batch import Batch, assemble
+from jaxpack.data._assemble.fields import Segment
 from jaxpack.data._lengths import describe_slots, int64_offsets
 from jaxpack.data._options import Capacities, Options
+from jaxpack.data._order.steps import buckets_for
+from jaxpack.data._read.examples import Source
+from jaxpack.data._read.tables import by_position
 from jaxpack.data._selection import Fields
-from jaxpack.data._steps import buckets_for
-from jaxpack.data._tables import by_position
 
 
 def pack_sequences(
@@ -95,12 +95,12 @@ def pack_sequences(
     capacities = _capacities(sizes, options)
     row = [Segment(at, x, 0, sizes[0, at], sizes[0, at]) for at, x in enumerate(source)]
 
-    def specimen(field: str) -> Segment:
+    def template(field: str) -> Segment:
         nothing = {name: list[int]() for name in (tokens, *options.targets)}
         holders = (x for x in row if hasattr(x.record.get(field), "dtype"))
         return next(itertools.chain(holders, row), Segment(0, nothing, 0, 0, 0))
 
-    return assemble([row], capacities, max_segments, options, specimen, source.dtypes)
+    return assemble([row], capacities, max_segments, options, template, source.dtypes)
 
 
 def _pack_lists_of_ints(examples: list[Any], options: Options) -> Batch | None:
@@ -123,7 +123,8 @@ def _pack_lists_of_ints(examples: list[Any], options: Options) -> Batch | None:
         return None
     lengths = np.array(list(map(len, examples)), np.int32)
     (capacity,) = _capacities(lengths[None], options)
-    numbers, total = np.arange(len(examples), dtype=np.int32), len(data) // 8
+    numbers = np.arange(len(examples), dtype=np.int32)
+    total = len(data) // 8
     segment_ids, positions = np.zeros((2, capacity), np.int32)
     segment_ids[:total] = (numbers + 1).repeat(lengths)
     positions[:total] = np.arange(total, dtype=np.int32) - int32_offsets(lengths)[:-1].repeat(
@@ -142,7 +143,8 @@ def _pack_lists_of_ints(examples: list[Any], options: Options) -> Batch | None:
 
 def _capacities(sizes: np.ndarray, options: Options) -> list[int]:
     """`sizes` is `(1 + image fields, examples)`."""
-    count, slots = sizes.shape[1], round_up(sizes[0], options.align).sum()
+    count = sizes.shape[1]
+    slots = round_up(sizes[0], options.align).sum()
     if count > options.limits[-1]:
         raise ValueError(
             f"there are {count} examples, but max_segments is {options.limits[-1]}. "
@@ -184,7 +186,8 @@ def split_sequences(
         ValueError: if the shapes differ, or an id is above `num_segments`.
         TypeError: if `segment_ids` does not hold integers.
     """
-    array, ids = np.asarray(values), np.asarray(segment_ids)
+    array = np.asarray(values)
+    ids = np.asarray(segment_ids)
     if ids.size and ids.dtype.kind not in "iu":
         raise TypeError(f"segment_ids must hold integers, got dtype {ids.dtype}.")
     check_tokens_axis("segment_ids", ids.shape)
@@ -197,7 +200,8 @@ def split_sequences(
         raise ValueError(
             f"segment_ids holds {highest}, but ids go from 1 to {count}, and 0 marks filler."
         )
-    grid, sequences = (math.prod(ids.shape[:-1]), ids.shape[-1]), list[np.ndarray]()
+    grid = (math.prod(ids.shape[:-1]), ids.shape[-1])
+    sequences = list[np.ndarray]()
     rows = array.reshape(*grid, *array.shape[ids.ndim :])
     for row, owners in zip(rows, ids.reshape(grid).astype(np.int64), strict=True):
         ordered = row[np.argsort(owners, kind="stable")]

@@ -10,7 +10,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array
 
 from jaxpack._jax.attention.api import checked_attention
-from jaxpack._jax.sight import read_jax_sight
+from jaxpack._jax.attention.mask import make_jax_mask
 from jaxpack.nn._layers import check_keeps_tokens_apart
 from jaxpack.nn._mask import SegmentMask
 from jaxpack.nn._self_attention import check_is_self_attention
@@ -42,7 +42,8 @@ def attention(
     The layer calls it, with the arguments of Flax's `dot_product_attention`.
 
     >>> layer = linen.MultiHeadAttention(num_heads=2, attention_fn=attention)
-    >>> x, mask = jnp.ones((4, 8)), SegmentMask(jnp.array([1, 1, 2, 0]))
+    >>> x = jnp.ones((4, 8))
+    >>> mask = SegmentMask(jnp.array([1, 1, 2, 0]))
     >>> layer.init_with_output(jax.random.key(0), x, mask=mask)[0].shape
     (4, 8)
 
@@ -114,7 +115,7 @@ def attention(
     ids = mask.segment_ids, mask.key_segment_ids, mask.block_ids
     return checked_attention(
         (query, key, value),
-        read_jax_sight(*ids, mask.causal or is_causal, mask.window),
+        make_jax_mask(*ids, mask.causal or is_causal, mask.window),
         mask.implementation,
         scale=None,
         soft_cap=mask.soft_cap,

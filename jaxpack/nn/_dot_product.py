@@ -9,7 +9,7 @@ from jaxtyping import ArrayLike
 
 from jaxpack._core.arrays import is_traced
 from jaxpack._jax.attention.api import segment_attention
-from jaxpack._jax.sight import Window, read_traced_side
+from jaxpack._jax.attention.mask import WindowLike, read_traced_side
 from jaxpack.nn._mask import SegmentMask
 
 
@@ -76,7 +76,8 @@ def dot_product_attention(
                 "mask=jaxpack.segment_mask(segment_ids)."
             )
     if scale is not None and is_traced(scale):
-        query, scale = (jnp.asarray(query) * scale).astype(jnp.result_type(query)), 1.0
+        query = (jnp.asarray(query) * scale).astype(jnp.result_type(query))
+        scale = 1.0
     return segment_attention(
         query,
         key,
@@ -93,7 +94,7 @@ def dot_product_attention(
     )
 
 
-def _narrower(window: Window | None, size: Any) -> Window | None:
+def _narrower(window: WindowLike | None, size: Any) -> WindowLike | None:
     if size is None or not isinstance(window, Iterable | None):
         return window
     sides = tuple(size) if isinstance(size, tuple | list) else (size, size)

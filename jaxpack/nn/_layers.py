@@ -23,8 +23,19 @@ def _is_pointwise(conv: nnx.Conv) -> bool:
 
 
 _ALWAYS = (
-    *(nnx.Module, nnx.Dict, nnx.List, nnx.Sequential, nnx.SpectralNorm, nnx.WeightNorm),
-    *(nnx.Dropout, nnx.Einsum, nnx.Embed, nnx.Linear, nnx.LoRA, nnx.LoRALinear, nnx.PReLU),
+    nnx.Module,
+    nnx.Dict,
+    nnx.List,
+    nnx.Sequential,
+    nnx.SpectralNorm,
+    nnx.WeightNorm,
+    nnx.Dropout,
+    nnx.Einsum,
+    nnx.Embed,
+    nnx.Linear,
+    nnx.LoRA,
+    nnx.LoRALinear,
+    nnx.PReLU,
     nnx.MultiHeadAttention,
 )
 _SOMETIMES: dict[type, Callable[[Any], bool]] = {

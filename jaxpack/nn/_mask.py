@@ -10,7 +10,7 @@ from jaxtyping import ArrayLike, Float, Integer
 
 from jaxpack._core.shared_layout import PrefixTree
 from jaxpack._jax.attention.choice import Implementation
-from jaxpack._jax.sight import Window
+from jaxpack._jax.attention.mask import WindowLike
 
 _Static = tuple[tuple[str, ...], tuple[tuple[str, Any], ...]]
 
@@ -47,7 +47,7 @@ class SegmentMask:
     segment_ids: Integer[ArrayLike, "*rows tokens"] | PrefixTree[jax.Array]
     _: dataclasses.KW_ONLY
     causal: bool = False
-    window: Window | None = None
+    window: WindowLike | None = None
     key_segment_ids: Integer[ArrayLike, "*rows key_tokens"] | None = None
     block_ids: Integer[ArrayLike, "*rows tokens"] | None = None
     soft_cap: float | None = None

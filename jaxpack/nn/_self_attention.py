@@ -5,9 +5,9 @@ Another packed buffer has its own boundaries, even if it is as long as the queri
 
 import jax.numpy as jnp
 
-from jaxpack._core import compat
 from jaxpack._core.arrays import AnyArray
 from jaxpack._core.checks import Faults
+from jaxpack._core.runtime import compat
 from jaxpack._jax.checks import verify
 
 _INSTEAD = (

@@ -93,7 +93,8 @@ def test_smollm2s_packed_logits_are_those_of_transformers():
     except OSError as error:
         pytest.skip(f"{SMOL} did not download: {error}")
     examples = [x["input_ids"] for x in finetune.conversations(tokenizer)]
-    sequences, theirs = [ids for ids in examples if len(ids) <= 85][:3], in_torch(SMOL)
+    sequences = [ids for ids in examples if len(ids) <= 85][:3]
+    theirs = in_torch(SMOL)
     rounded, exact = (logits_in_torch(theirs.to(x), sequences) for x in (torch.float, torch.double))
     # Logits reach 41, where transformers' own float32 is about 1e-4 from its float64.
     allowed = max(1e-4, 2 * abs(rounded - exact).max())
@@ -110,7 +111,8 @@ def test_an_accumulated_step_is_one_padded_step_of_transformers(tiny):
     import torch
 
     batches = PackedBatches(EXAMPLES, buckets=72, rows=1, shuffle=False)
-    model, theirs = llama.load(tiny), in_torch(tiny)
+    model = llama.load(tiny)
+    theirs = in_torch(tiny)
     optimizer = nnx.Optimizer(model, optax.sgd(1.0), wrt=nnx.Param)
     loss = finetune.train_step(model, optimizer, jax.tree.map(lambda *x: np.stack(x), *batches))
     padded = {
@@ -132,7 +134,8 @@ def test_each_example_is_evaluated_in_its_place(tiny):
     import torch
 
     batches = PackedBatches(EXAMPLES, buckets=72, rows=2, shuffle=False)
-    theirs, device = in_torch(tiny), jax.devices()[0]
+    theirs = in_torch(tiny)
+    device = jax.devices()[0]
     expected = [theirs(**{k: torch.tensor(v)[None] for k, v in x.items()}).loss for x in EXAMPLES]
     got = finetune.evaluate(llama.load(tiny), batches, device)
     np.testing.assert_allclose(got, [loss.item() for loss in expected], atol=1e-4)

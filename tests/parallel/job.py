@@ -6,7 +6,8 @@ import numpy as np
 import jaxpack
 from tests.backends import normal
 
-ROWS, CAPACITY = 8, 96
+ROWS = 8
+CAPACITY = 96
 LENGTHS = np.array([[40, 40, 9], [1, 0, 0], [0, 0, 0], [7, 30, 2]] * 2) // np.arange(1, 9)[:, None]
 MASKS = np.arange(40) < LENGTHS[..., None]
 IDS = np.random.default_rng(0).integers(11, size=MASKS.shape, dtype=np.int32)

@@ -16,7 +16,8 @@ def jax_rank(rank, port):
     from tests.parallel import job
 
     assert jaxpack.plan([[1, 0]]).capacity == 1
-    expected, (too_many, lost) = job.on_one_device(), job.overflowing()
+    expected = job.on_one_device()
+    too_many, lost = job.overflowing()
     mesh = jax.sharding.Mesh(jax.devices(), "rows")
     rows = jax.NamedSharding(mesh, jax.P("rows"))
     ids, masks, too_many = (
@@ -42,11 +43,13 @@ def torch_rank(rank, port):
     class Model(torch.nn.Module):
         def __init__(self):
             super().__init__()
-            self.table, self.head = torch.nn.Embedding(11, 8), torch.nn.Linear(8, 11)
+            self.table = torch.nn.Embedding(11, 8)
+            self.head = torch.nn.Linear(8, 11)
 
         def forward(self, ids, mask):
             layout = bridge.plan(mask)
-            ids, segments = bridge.pack(ids, layout), layout.segment_ids
+            ids = bridge.pack(ids, layout)
+            segments = layout.segment_ids
             x = self.table(ids).view(-1, 2, 4)
             logits = self.head(bridge.segment_attention(x, x, x, segments, causal=True).flatten(1))
             labels = bridge.next_token_labels(ids, segments)
@@ -55,7 +58,8 @@ def torch_rank(rank, port):
 
     distributed.init_process_group("gloo", f"tcp://127.0.0.1:{port}", rank=rank, world_size=2)
     torch.manual_seed(0)
-    model, ids = Model(), torch.randint(11, (4, 9))
+    model = Model()
+    ids = torch.randint(11, (4, 9))
     mask = torch.arange(9) < torch.tensor([[9], [8], [2], [0]])
     total, count = model(ids, mask)
     expected = torch.autograd.grad(total / count, list(model.parameters()))

@@ -71,7 +71,8 @@ def test_the_devices_share_the_work_if_they_can_share_the_slots(kind, capacity):
 @pytest.mark.parametrize("other", [jax.sharding.AxisType.Auto, jax.sharding.AxisType.Explicit])
 def test_under_vmap_over_an_explicit_axis(other):
     def pooled(packed):
-        ids, segment_ids = packed["input_ids"], packed["segment_ids"]
+        ids = packed["input_ids"]
+        segment_ids = packed["segment_ids"]
         return jaxpack.segment_pool(1.0 * ids, segment_ids, num_segments=8, check=False)
 
     def run(ids):

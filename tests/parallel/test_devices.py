@@ -34,7 +34,8 @@ def sharded(kind, *arrays):
 @axis_types
 @pytest.mark.parametrize("mapped", [False, True], ids=["jit", "shard_map"])
 def test_uneven_rows_give_one_devices_loss_and_gradients(kind, mapped):
-    expected, (too_many, lost) = job.on_one_device(), job.overflowing()
+    expected = job.on_one_device()
+    too_many, lost = job.overflowing()
     mesh, (ids, masks, too_many) = sharded(kind, job.IDS, job.MASKS, too_many)
     step = job.step(job.mapped_loss(mesh) if mapped else job.loss)
     with within(mesh):
@@ -66,7 +67,8 @@ def test_each_device_shares_prefixes_within_its_own_rows(kind, mapped):
     expected = jax.jit(functools.partial(program, attend))(*arrays)
     mesh, arrays = sharded(kind, *arrays)
     if mapped:
-        rows, whole = jax.P("rows"), jax.P()
+        rows = jax.P("rows")
+        whole = jax.P()
         attend = jax.shard_map(
             attend, mesh=mesh, in_specs=(rows,) * 3 + (whole,) * 2, out_specs=rows
         )
@@ -82,7 +84,8 @@ def test_packing_and_attention_add_no_collective(kind, style):
     def program(x, masks):
         def forward(x):
             layouts = jax.vmap(functools.partial(jaxpack.plan, capacity=96, check=False))(masks)
-            packed, ids = jax.vmap(jaxpack.pack)(x, layouts), layouts.segment_ids
+            packed = jax.vmap(jaxpack.pack)(x, layouts)
+            ids = layouts.segment_ids
             attend = (
                 jax.vmap(jaxpack.segment_attention)
                 if style == "vmap"

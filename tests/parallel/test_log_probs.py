@@ -19,12 +19,17 @@ from tests.parallel.meshes import axis_types, mesh_of, placed, within
 
 pytestmark = meshes.on_eight
 
-ROWS, TOKENS, WIDTH, VOCABULARY = 4, 64, 16, 2048
-HIDDEN, KERNEL = normal(0, ROWS, TOKENS, WIDTH), normal(1, WIDTH, VOCABULARY)
+ROWS = 4
+TOKENS = 64
+WIDTH = 16
+VOCABULARY = 2048
+HIDDEN = normal(0, ROWS, TOKENS, WIDTH)
+KERNEL = normal(1, WIDTH, VOCABULARY)
 BIAS = normal(2, VOCABULARY)
 LABELS = np.random.default_rng(0).integers(0, VOCABULARY, (ROWS, TOKENS), np.int32)
 LABELS[:, 1::2] = -100
-ONE, TWO = {"a": 4}, {"a": 2, "b": 2}
+ONE = {"a": 4}
+TWO = {"a": 2, "b": 2}
 # The mesh, and the specs of the hidden states and of the kernel.
 LAYOUTS = {
     "rows": (ONE, P("a"), P()),
@@ -67,7 +72,8 @@ def compiled(function, kind, layout):
 
 
 def plain(kind, layout):
-    tokens, columns = (*layout[1], None, None)[:2], (*layout[2], None, None)[1]
+    tokens = (*layout[1], None, None)[:2]
+    columns = (*layout[2], None, None)[1]
     spec = P(*tokens, None if columns in tokens else columns) if kind == AxisType.Explicit else None
 
     @with_gradients
@@ -88,7 +94,8 @@ def on_one_device():
 @pytest.mark.parametrize("name", LAYOUTS | BY_WIDTH)
 def test_the_work_is_split_with_few_collectives(kind, name):
     layout = (LAYOUTS | BY_WIDTH)[name]
-    (program, got), (rival, expected) = compiled(chunked, kind, layout), plain(kind, layout)
+    program, got = compiled(chunked, kind, layout)
+    rival, expected = plain(kind, layout)
     chex.assert_trees_all_close(got, expected, atol=1e-4)
     used = meshes.collectives(program)
     if name == "rows and width" and kind == AxisType.Auto and jax.__version_info__ >= (0, 12):
@@ -124,7 +131,8 @@ def test_every_option_gives_one_devices_results(kind, name, vocabulary):
 
     arrays = np.minimum(LABELS, vocabulary - 1), HIDDEN, KERNEL[:, :vocabulary], BIAS[:vocabulary]
     sizes, of_hidden, of_kernel = (LAYOUTS | BY_WIDTH)[name]
-    mesh, expected = mesh_of(kind, **sizes), jax.jit(scored)(*arrays)
+    mesh = mesh_of(kind, **sizes)
+    expected = jax.jit(scored)(*arrays)
     with within(mesh):
         got = jax.jit(scored)(*placed(mesh, arrays, (P(), of_hidden, of_kernel, P())))
     chex.assert_trees_all_close(got, expected, atol=1e-4)
@@ -132,7 +140,8 @@ def test_every_option_gives_one_devices_results(kind, name, vocabulary):
 
 @axis_types
 def test_a_label_outside_every_shard_of_the_vocabulary_is_loud(kind):
-    mesh, labels = mesh_of(kind, a=4), np.array([-1, 0, VOCABULARY - 1, VOCABULARY])
+    mesh = mesh_of(kind, a=4)
+    labels = np.array([-1, 0, VOCABULARY - 1, VOCABULARY])
     arrays = placed(mesh, (HIDDEN[0, :4], KERNEL, labels), (P(), P(None, "a"), P()))
     assert np.isneginf(np.asarray(ours(*arrays))).tolist() == [True, False, False, True]
 
@@ -204,7 +213,8 @@ def test_shardings_that_only_the_compiler_makes(change):
     def run(labels, hidden, kernel):
         return chunked(change(labels), change(hidden), kernel)
 
-    mesh, arrays = mesh_of(AxisType.Auto, a=4), (LABELS, HIDDEN, KERNEL)
+    mesh = mesh_of(AxisType.Auto, a=4)
+    arrays = (LABELS, HIDDEN, KERNEL)
     got = jax.jit(run)(*placed(mesh, arrays, (P("a"), P("a"), P())))
     chex.assert_trees_all_close(got, run(*arrays), atol=1e-4)
 

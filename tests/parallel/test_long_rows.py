@@ -58,7 +58,8 @@ def assert_as_on_one_device(function, mesh, arrays, specs):
 @each_way
 @pytest.mark.parametrize("name", OPTIONS)
 def test_split_attention_gives_one_devices_results(kind, key_heads, name):
-    function, mesh = functools.partial(with_gradients, OPTIONS[name]), mesh_of(kind, tokens=4)
+    function = functools.partial(with_gradients, OPTIONS[name])
+    mesh = mesh_of(kind, tokens=4)
     arrays = *inputs(key_heads), IDS
     program, got = assert_as_on_one_device(function, mesh, arrays, [P("tokens")] * 4)
     assert ("all-to-all" in meshes.collectives(program)) == (key_heads == 4)
@@ -77,7 +78,8 @@ def test_a_prefix_tree(kind, key_heads):
 @axis_types
 @each_way
 def test_rows_tokens_and_heads_at_once(kind, key_heads):
-    mesh, ids = mesh_of(kind, rows=2, tokens=2, heads=2), np.stack([IDS, IDS[::-1]] * 2)
+    mesh = mesh_of(kind, rows=2, tokens=2, heads=2)
+    ids = np.stack([IDS, IDS[::-1]] * 2)
     specs = [P("rows", "tokens", "heads")] * 3 + [P("rows")]
     function = functools.partial(with_gradients, lambda: {"causal": True})
     assert_as_on_one_device(function, mesh, (*inputs(key_heads, ids.shape), ids), specs)
@@ -94,16 +96,15 @@ def test_only_some_arrays_are_sharded(kind, sharded):
 @axis_types
 @pytest.mark.parametrize("spec", [P("rows", "other"), P("rows", None, "other")], ids=str)
 def test_rows_under_vmap_with_tokens_or_heads_split(kind, spec):
-    mesh, ids = mesh_of(kind, rows=2, other=2), np.stack([IDS, IDS[::-1]])
+    mesh = mesh_of(kind, rows=2, other=2)
+    ids = np.stack([IDS, IDS[::-1]])
     function = jax.vmap(functools.partial(with_gradients, dict))
     assert_as_on_one_device(function, mesh, (*inputs(2, ids.shape), ids), [spec] * 3 + [P("rows")])
 
 
 def test_query_heads_on_more_devices_than_there_are_key_heads():
-    mesh, function = (
-        mesh_of(jax.sharding.AxisType.Auto, a=4),
-        functools.partial(with_gradients, dict),
-    )
+    mesh = mesh_of(jax.sharding.AxisType.Auto, a=4)
+    function = functools.partial(with_gradients, dict)
     assert_as_on_one_device(function, mesh, (*inputs(2), IDS), [P(None, "a"), P(), P(), P()])
 
 

@@ -100,7 +100,8 @@ def test_filler_reaches_no_output_and_no_gradient(backend, poison):
 @pytest.mark.parametrize("which", range(3))
 @pytest.mark.parametrize("value", [7.0, np.nan])
 def test_changing_one_sequence_changes_no_other(backend, which, value):
-    ids, changed = ints([1, 1, 0, 2, 2, 2, 3]), qkv(7)
+    ids = ints([1, 1, 0, 2, 2, 2, 3])
+    changed = qkv(7)
     changed[which][4] = value
     before, after = (backend.run(attention(), *x, ids) for x in (qkv(7), changed))
     np.testing.assert_array_equal(before[ids != 2], after[ids != 2])

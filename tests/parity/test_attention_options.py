@@ -127,7 +127,8 @@ def test_no_keys_at_all_give_zeros(backend, key_ids):
 
 @product_backends
 def test_filler_in_either_buffer_reaches_no_output_and_no_gradient(backend):
-    ids, key_ids = ints([1, 0, 2, 2]), ints([2, 1, 0, 1, 0])
+    ids = ints([1, 0, 2, 2])
+    key_ids = ints([2, 1, 0, 1, 0])
     clean = [*qkv([4], [5]), normal(3, 4), normal(4, 4, 4, 3)]
     dirty = [x.copy() for x in clean]
     for at, own_ids in ((0, ids), (1, key_ids), (2, key_ids), (4, ids)):

@@ -14,7 +14,8 @@ on_torch = pytest.mark.parametrize(
     [b for b in PRODUCT if isinstance(b, Torch) and not b.is_traced],
     ids=lambda b: b.name,
 )
-X, MASK = normal(0, 2, 4, 3), ints([[0, 1, 1, 0], [1, 0, 0, 0]])
+X = normal(0, 2, 4, 3)
+MASK = ints([[0, 1, 1, 0], [1, 0, 0, 0]])
 
 
 def call(backend, name, *arrays, **sizes):
@@ -25,7 +26,9 @@ def call(backend, name, *arrays, **sizes):
 @settings(max_examples=10)
 @given(mask=masks(shapes=[(3, 5), (0, 5)]))
 def test_there_and_back(backend, mask):
-    x, mask, lengths = normal(0, *mask.shape, 2), mask.astype(bool), mask.sum(1).tolist()
+    x = normal(0, *mask.shape, 2)
+    lengths = mask.sum(1).tolist()
+    mask = mask.astype(bool)
     tokens, indices, offsets, longest, used = call(backend, "unpad_input", x, mask)
     np.testing.assert_array_equal(tokens, x[mask], strict=True)
     np.testing.assert_array_equal(indices, np.flatnonzero(mask), strict=True)
@@ -60,7 +63,8 @@ def test_gradients(backend):
         rows, whole = bert_padding.index_first_axis_residual(input=x, indices=indices)
         return whole + bert_padding.index_put_first_axis(3 * rows, indices, first_axis_dim=4)
 
-    factors, indices = np.float32([[4], [1], [4], [1]]), ints([2, 0])
+    factors = np.float32([[4], [1], [4], [1]])
+    indices = ints([2, 0])
     np.testing.assert_allclose(backend.run(program, X[0], indices), X[0] * factors, rtol=1e-6)
     (gradient,) = backend.gradients(program, [X[0]], [indices], X[1])
     np.testing.assert_allclose(gradient, X[1] * factors, rtol=1e-6)

@@ -81,7 +81,8 @@ def test_accelerate_sends_a_layout_to_the_device(capacity):
 
 
 def test_a_layout_of_jax_arrays_goes_only_to_a_jax_device():
-    layout, device = jaxpack.plan([[1, 0]]), jax.devices()[0]
+    layout = jaxpack.plan([[1, 0]])
+    device = jax.devices()[0]
     assert all(x.committed for x in jax.tree.leaves(layout.to(device)))
     with pytest.raises(TypeError, match="to_torch first"):
         layout.to("cpu")

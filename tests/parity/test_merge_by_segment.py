@@ -17,7 +17,8 @@ from tests.backends import (
 )
 from tests.parity.test_multimodal import column, merge
 
-IDS, SEGMENTS = ints([1, 9, 9, 2, 9, 0]), ints([1, 1, 1, 2, 2, 0])
+IDS = ints([1, 9, 9, 2, 9, 0])
+SEGMENTS = ints([1, 1, 1, 2, 2, 0])
 ROWS = ints([[9, 1, 1], [2, 9, 9]])
 BY_ROW = floats([[10, np.nan, np.nan], [20, 21, np.nan]])[..., None]
 
@@ -111,7 +112,8 @@ def test_ids_that_differ_only_past_32_bits_are_two_segments(library):
 
 @product_backends
 def test_several_modalities(backend):
-    embeddings, owners = {1: column(7, 0), 9: column(20, 10, 11), 4: []}, {1: [1, 0], 9: [2, 1, 1]}
+    embeddings = {1: column(7, 0), 9: column(20, 10, 11), 4: []}
+    owners = {1: [1, 0], 9: [2, 1, 1]}
     merged = merge(backend, IDS, embeddings, segment_ids=SEGMENTS, embedding_segment_ids=owners)
     assert merged == [7, 10, 11, 5, 20, 5]
 
@@ -121,9 +123,11 @@ def test_several_modalities(backend):
 @given(st.integers(0, 1000), st.sampled_from([8, 11]))
 def test_any_batch_matches_the_reference(backend, seed, size):
     rng = np.random.default_rng(seed)
-    ids, segments = ints(9 * rng.integers(0, 2, (2, 8))), ints(rng.integers(0, 4, (2, 8)))
+    ids = ints(9 * rng.integers(0, 2, (2, 8)))
+    segments = ints(rng.integers(0, 4, (2, 8)))
     owners = rng.permuted(np.pad(segments * (ids == 9), ((0, 0), (0, size - 8))), axis=1)
-    arguments, options = (ids, normal(seed, 2, size, 1), 9), owned(*owners, segments=segments)
+    arguments = (ids, normal(seed, 2, size, 1), 9)
+    options = owned(*owners, segments=segments)
     assert merge(backend, *arguments, **options) == merge(REFERENCE, *arguments, **options)
 
 

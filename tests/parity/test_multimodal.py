@@ -65,7 +65,8 @@ def test_an_id_too_large_for_the_dtype_matches_nothing(backend):
 @pytest.mark.parametrize("token_id", [9, None])
 @pytest.mark.parametrize("dtype", [bool, np.int32])
 def test_an_explicit_mask_spares_a_typed_placeholder(backend, token_id, dtype):
-    ids, mask = ints([1, 9, 9, 2, 9]), np.array([0, 1, 1, 0, 0], dtype)
+    ids = ints([1, 9, 9, 2, 9])
+    mask = np.array([0, 1, 1, 0, 0], dtype)
     assert merge(backend, ids, column(10, 11), token_id, mask=mask) == [5, 10, 11, 5, 5]
 
 
@@ -82,7 +83,8 @@ def test_two_modalities_interleaved(backend):
 @settings(max_examples=5)
 @given(mask=masks(shapes=[(1, 12)]), spare=st.sampled_from([12, 20]))
 def test_a_prompt_in_chunks_with_bucketed_embeddings(backend, mask, spare):
-    ids, count = ints(9 * mask[0]), mask.sum()
+    ids = ints(9 * mask[0])
+    count = mask.sum()
     embeddings = normal(0, spare, 1)
     embeddings[count:] = np.nan
     chunks = []
@@ -150,7 +152,8 @@ def test_nothing_says_which_tokens(backend):
 @every_backend
 def test_flatten_bn(backend):
     x = ints(np.arange(12).reshape(2, 3, 2))
-    rows, ragged = x.reshape(6, 2), [x[0], x[1, :1]]
+    rows = x.reshape(6, 2)
+    ragged = [x[0], x[1, :1]]
     chex.assert_trees_all_equal(backend.call("flatten_bn", x), rows)
     chex.assert_trees_all_equal(backend.call("flatten_bn", ragged), list(rows[:4]))
     chex.assert_trees_all_equal(backend.call("flatten_bn", ragged, concat=True), rows[:4])

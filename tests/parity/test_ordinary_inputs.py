@@ -80,7 +80,8 @@ def test_a_fill_for_the_field_of_a_named_tuple(lib, convert):
 def test_half_precision_counts_past_256(mode, value, share, dtype):
     torch = pytest.importorskip("torch")
     torch_bridge = pytest.importorskip("torch_bridge")
-    ids, options = np.ones(1024, np.int32), {"num_segments": 1, "mode": mode}
+    ids = np.ones(1024, np.int32)
+    options = {"num_segments": 1, "mode": mode}
     in_jax = jax.value_and_grad(lambda x: jaxpack.segment_pool(x, ids, **options)[0])
     x = torch.ones(1024, dtype=getattr(torch, dtype), requires_grad=True)
     (pooled,) = torch_bridge.segment_pool(x, ids, **options)
@@ -93,7 +94,8 @@ def test_the_maximum_of_long_and_scattered_segments(backend):
     random = np.random.default_rng(0)
     ids = random.choice(5, 700, p=[0.1, 0.8, 0.098, 0, 0.002]).astype(np.int32)
     x = random.normal(size=(700, 2)).astype(np.float32) - 9
-    x[ids == 0], x[ids == 2, 0] = np.nan, -np.inf
+    x[ids == 0] = np.nan
+    x[ids == 2, 0] = -np.inf
     expected = [x[ids == n].max(0) if n in ids else [0, 0] for n in range(1, 6)]
     found = backend.call("segment_pool", x, ids, num_segments=5, mode="max")
     np.testing.assert_array_equal(found, expected)

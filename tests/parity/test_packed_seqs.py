@@ -18,7 +18,9 @@ from tests.backends import (
 from tests.parity.strategies import masks
 
 IDS = ints([[1, 2, 3], [0, 0, 0], [4, 0, 0]])
-OUTPUT, SEQLENS, OFFSETS = floats([[1, 2, 3, 9, 4, 5, 9, 9]]), ints([3, 0, 2]), ints([0, 4, 4, 6])
+OUTPUT = floats([[1, 2, 3, 9, 4, 5, 9, 9]])
+SEQLENS = ints([3, 0, 2])
+OFFSETS = ints([0, 4, 4, 6])
 
 
 def preprocess(backend, ids, labels, mask, tp_size, total, **options):

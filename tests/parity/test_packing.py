@@ -68,7 +68,8 @@ def test_alignment(backend):
 @settings(max_examples=12)
 @given(mask=masks(), align=st.sampled_from([1, 3]))
 def test_any_mask_matches_the_reference(backend, mask, align):
-    x, program = normal(0, *mask.shape, 2), round_trip(align=align, capacity=47)
+    x = normal(0, *mask.shape, 2)
+    program = round_trip(align=align, capacity=47)
     chex.assert_trees_all_equal(backend.run(program, x, mask), REFERENCE.run(program, x, mask))
 
 
@@ -91,7 +92,8 @@ def test_a_mask_of_any_dtype(backend, dtype):
 @product_backends
 def test_nan_in_padding_or_filler_reaches_no_value_and_no_gradient(backend):
     x = floats([[1, 2, np.nan], [np.nan, np.nan, 3]])
-    mask, packed = ~np.isnan(x), floats([1, 2, 3, np.nan])
+    mask = ~np.isnan(x)
+    packed = floats([1, 2, 3, np.nan])
 
     def pack(lib, x, mask):
         return lib.pack(x, lib.plan(mask, capacity=4))

@@ -57,7 +57,8 @@ def batches(draw):
 @given(batch=batches())
 def test_each_distinct_prefix_has_one_slot(backend, batch):
     ids, mask = batch
-    found, prefixes = planned(backend, ids, mask, capacity=ids.size), reference.prefixes(ids, mask)
+    found = planned(backend, ids, mask, capacity=ids.size)
+    prefixes = reference.prefixes(ids, mask)
     slots = {prefix: found["slots"][place] for place, prefix in prefixes.items()}
     assert sorted(slots.values()) == list(range(len(slots)))
     assert all(found["slots"][place] == slots[prefix] for place, prefix in prefixes.items())

@@ -87,9 +87,11 @@ def test_any_ids_match_the_reference(backend, first, second):
             [lib.segment_pool(x, ids, num_segments=5, mode=mode) for mode in MODES],
         )
 
-    ids, x = np.stack([first, second]), normal(0, 2, 12, 3)
+    ids = np.stack([first, second])
+    x = normal(0, 2, 12, 3)
     x[ids <= 0] = np.nan
-    got, expected = backend.run(program, x, ids), REFERENCE.run(program, x, ids)
+    got = backend.run(program, x, ids)
+    expected = REFERENCE.run(program, x, ids)
     chex.assert_trees_all_close(got, expected, atol=1e-6)
     chex.assert_trees_all_equal_shapes_and_dtypes(got, expected)
 
@@ -100,7 +102,8 @@ def test_pooling_gradients_with_an_empty_row_and_nan_in_filler(backend, mode):
     def program(lib, x, ids):
         return lib.segment_pool(x, ids, num_segments=3, mode=mode)
 
-    x, ids = floats([-2, 0, np.nan, 6]), ints([1, 1, 0, 3])
+    x = floats([-2, 0, np.nan, 6])
+    ids = ints([1, 1, 0, 3])
     assert_gradients_match(backend, program, [x], ids)
 
 
@@ -121,7 +124,8 @@ def test_the_mean_of_an_empty_row_is_zero(backend):
     ],
 )
 def test_pooling_does_not_overflow_a_narrow_dtype(backend, dtype, mode, expected):
-    x, ids = np.full(3000, 100, dtype), np.ones(3000, np.uint8)
+    x = np.full(3000, 100, dtype)
+    ids = np.ones(3000, np.uint8)
     assert backend.call("segment_pool", x, ids, num_segments=300, mode=mode)[0] == expected
 
 

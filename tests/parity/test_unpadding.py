@@ -16,7 +16,8 @@ from tests.backends import (
 from tests.parity.strategies import masks
 
 IDS = ints([[1, 2, 0], [0, 0, 3], [4, 0, 5]])
-MASK, INDICES = IDS != 0, ints([0, 1, 5, 6, 8])
+MASK = IDS != 0
+INDICES = ints([0, 1, 5, 6, 8])
 
 
 def unpad(backend, inputs, mask, *more):
@@ -69,7 +70,8 @@ def test_pad_fills_labels_and_drops_the_filler_index(backend):
 def test_any_mask_matches_the_reference(backend, mask):
     mask[0, 2] = True
     arguments = normal(0, 3, 5, 2), mask, ints(np.arange(10).reshape(2, 1, 5)), normal(1, 3, 5)
-    got, expected = unpad(backend, *arguments), unpad(REFERENCE, *arguments)
+    got = unpad(backend, *arguments)
+    expected = unpad(REFERENCE, *arguments)
     chex.assert_trees_all_equal(got[:3] + got[4:], expected[:3] + expected[4:])
     assert got[3] == (min(5, mask.sum()) if backend.is_traced else expected[3])
     padding = "pad_input", *expected[:2], 3, 5, expected[5]

@@ -37,7 +37,8 @@ def test_two_ranks(backend):
 @settings(max_examples=6)
 @given(mask=masks(shapes=[(5, 9)]), parts=st.sampled_from([1, 3]))
 def test_any_mask_matches_the_reference(backend, mask, parts):
-    program, x = split_and_join(parts, align=2 * parts, capacity=66), normal(0, 5, 9, 2)
+    program = split_and_join(parts, align=2 * parts, capacity=66)
+    x = normal(0, 5, 9, 2)
     got = backend.run(program, x, mask)
     chex.assert_trees_all_equal(got, REFERENCE.run(program, x, mask))
     np.testing.assert_array_equal(got[1], got[2])

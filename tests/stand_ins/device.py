@@ -54,7 +54,10 @@ class DeviceTensor(torch.Tensor):
     @staticmethod
     def __new__(cls, data, index=0):
         self = torch.Tensor._make_wrapper_subclass(
-            *(cls, data.shape, data.stride(), data.storage_offset()),
+            cls,
+            data.shape,
+            data.stride(),
+            data.storage_offset(),
             dtype=data.dtype,
             device=f"{cls.kind}:{index}",
         )
@@ -75,7 +78,8 @@ class DeviceTensor(torch.Tensor):
 
     @classmethod
     def __torch_dispatch__(cls, operator, _, args=(), kwargs=None):
-        kwargs, name = dict(kwargs or {}), operator.overloadpacket.__name__
+        kwargs = dict(kwargs or {})
+        name = operator.overloadpacket.__name__
         if operator.namespace == "jaxpack":
             # The bridge's own operators must see the device, as they would see a real one.
             return operator._op_dk(torch._C.DispatchKey.CompositeExplicitAutograd, *args, **kwargs)

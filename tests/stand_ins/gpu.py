@@ -77,7 +77,8 @@ class _Sequence:
 
     def __init__(self, q, k, v, scale, left, right, dropout, seed, bias=0, from_the_end=True):
         self.group = q.shape[1] // k.shape[1]
-        self.q, self.scale = q.float(), scale
+        self.q = q.float()
+        self.scale = scale
         self.k, self.v = (x.float().repeat_interleave(self.group, 1) for x in (k, v))
         ahead = torch.arange(len(k)) - torch.arange(len(q))[:, None]
         ahead -= (len(k) - len(q)) * from_the_end
@@ -91,8 +92,9 @@ class _Sequence:
         out = torch.einsum("hqk,khd->qhd", self.scores.softmax(-1) * self.keep, self.v)
         return out, self.scores.logsumexp(-1)
 
-    def backward(self, d_out, out, log_totals):
-        weights, d_out = (self.scores - log_totals[..., None]).exp(), d_out.float()
+    def backward(self, d_out, out, logsumexp):
+        weights = (self.scores - logsumexp[..., None]).exp()
+        d_out = d_out.float()
         d_weights = torch.einsum("qhd,khd->hqk", d_out, self.v) * self.keep
         d_scores = weights * (d_weights - (d_out * out).sum(-1).T[..., None]) * self.scale
         dk = torch.einsum("hqk,qhd->khd", d_scores, self.q)
@@ -114,26 +116,27 @@ def _flash_sequences(qkv, cu_q, cu_k, max_q, max_k, dropout, causal, seed, **opt
     _check_heads(*qkv, multiple=8)
     window = (options.pop(f"window_size_{side}", None) for side in ("left", "right"))
     left, right = (-1 if side is None else side for side in window)
-    reach = left, 0 if causal else right
+    sides = left, 0 if causal else right
     scale = options.pop("scale")
     assert not options
     spans = zip(_spans(cu_q, max_q, len(q)), _spans(cu_k, max_k, len(k)), strict=True)
     for i, (span, keys) in enumerate(spans):
-        yield span, keys, _Sequence(q[span], k[keys], v[keys], scale, *reach, dropout, seed + i)
+        yield span, keys, _Sequence(q[span], k[keys], v[keys], scale, *sides, dropout, seed + i)
 
 
 def flash_forward(q, k, v, cu_q, cu_k, max_q, max_k, dropout, causal, debug, **options):
-    out, log_totals = torch.full_like(q, torch.nan), _unwritten(q.shape[1], len(q))
+    out = torch.full_like(q, torch.nan)
+    logsumexp = _unwritten(q.shape[1], len(q))
     settings = cu_q, cu_k, max_q, max_k, dropout, causal, (seed := _draw_seed(dropout))
     for span, _, sequence in _flash_sequences((q, k, v), *settings, **options):
-        out[span], log_totals[:, span] = sequence.forward()
+        out[span], logsumexp[:, span] = sequence.forward()
     state = torch.tensor([seed, 0]).view(torch.uint64)
-    return out, log_totals, state, torch.empty((), dtype=torch.uint64), torch.empty(0)
+    return out, logsumexp, state, torch.empty((), dtype=torch.uint64), torch.empty(0)
 
 
-def flash_backward(d_out, q, k, v, out, log_totals, *arguments, **options):
+def flash_backward(d_out, q, k, v, out, logsumexp, *arguments, **options):
     *settings, state, _ = arguments
-    assert log_totals.shape == (q.shape[1], len(q)) and log_totals.is_contiguous()
+    assert logsumexp.shape == (q.shape[1], len(q)) and logsumexp.is_contiguous()
     assert d_out.shape == out.shape == q.shape and d_out.dtype == q.dtype
     if card.flash_replacement == "FA4" and torch.__version__ < "2.12":
         sides = options.get("window_size_left"), options.get("window_size_right")
@@ -142,9 +145,7 @@ def flash_backward(d_out, q, k, v, out, log_totals, *arguments, **options):
     seed = int(state.view(torch.int64)[0]) if settings[4] else 0
     dq, dk, dv = (_unwritten(*x.shape, dtype=x.dtype) for x in (q, k, v))
     for span, keys, sequence in _flash_sequences((q, k, v), *settings, seed, **options):
-        dq[span], dk[keys], dv[keys] = sequence.backward(
-            d_out[span], out[span], log_totals[:, span]
-        )
+        dq[span], dk[keys], dv[keys] = sequence.backward(d_out[span], out[span], logsumexp[:, span])
     return dq, dk, dv
 
 
@@ -176,25 +177,26 @@ def efficient_forward(
     q, k, v, bias, cu_q, cu_k, max_q, max_k, dropout, causal, keep=False, *, scale, window_size=None
 ):
     count, longest = (len(q), q.shape[1]) if cu_q is None else (len(cu_q) - 1, max_q)
-    out, seed = _unwritten(*q.shape[:3], v.shape[3], dtype=q.dtype), _draw_seed(dropout)
-    log_totals = _unwritten(count, q.shape[2], -(-longest // 32) * 32)
+    out = _unwritten(*q.shape[:3], v.shape[3], dtype=q.dtype)
+    seed = _draw_seed(dropout)
+    logsumexp = _unwritten(count, q.shape[2], -(-longest // 32) * 32)
     settings = bias, cu_q, cu_k, (max_q, max_k), dropout, causal, seed, scale, window_size
     for i, at, _, sequence in _efficient_sequences((q, k, v), *settings):
         out[at], totals = sequence.forward()
-        log_totals[i, :, : totals.shape[1]] = totals if keep else torch.nan
-    return out, log_totals, torch.tensor(seed), torch.tensor(0), longest, max_k or k.shape[1]
+        logsumexp[i, :, : totals.shape[1]] = totals if keep else torch.nan
+    return out, logsumexp, torch.tensor(seed), torch.tensor(0), longest, max_k or k.shape[1]
 
 
 def efficient_backward(
     d_out, q, k, v, bias, out, cu_q, cu_k, max_q, max_k, *rest, scale, window_size=None
 ):
-    log_totals, dropout, seed, _, causal, _ = rest
+    logsumexp, dropout, seed, _, causal, _ = rest
     # Given offsets, the real forward pass counts no keys when it places its random numbers.
     seed = int(seed) + (cu_q is not None)
     dq, dk, dv = (_unwritten(*x.shape, dtype=x.dtype) for x in (q, k, v))
     settings = bias, cu_q, cu_k, (max_q, max_k), dropout, causal, seed, scale, window_size
     for i, at, keys, sequence in _efficient_sequences((q, k, v), *settings):
-        totals = log_totals[i, :, : len(out[at])]
+        totals = logsumexp[i, :, : len(out[at])]
         dq[at], dk[keys], dv[keys] = sequence.backward(d_out[at], out[at], totals)
     return dq, dk, dv, None
 

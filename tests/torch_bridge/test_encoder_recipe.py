@@ -51,7 +51,8 @@ def test_values_and_gradients_are_the_padded_modules(encode_packed, options, cau
 
 
 def test_attention_has_its_dropout_only_in_training(encode_packed):
-    encoder, x = make_encoder(8, dropout=0.0), torch.randn(3, 5, 8)
+    encoder = make_encoder(8, dropout=0.0)
+    x = torch.randn(3, 5, 8)
     plain = encode_packed(encoder, x, MASK)
     encoder.layers[0].self_attn.dropout = 0.5
     assert not torch.allclose(encode_packed(encoder, x, MASK), plain)

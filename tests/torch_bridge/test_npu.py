@@ -64,7 +64,8 @@ def test_a_layout_that_the_kernel_cannot_take(layout, match):
 def test_the_arguments_give_segment_attention(options):
     import torch_npu
 
-    layout, x = bridge.plan(MASK.to("npu"), capacity=10), torch.tensor(normal(0, 10, 2, 16))
+    layout = bridge.plan(MASK.to("npu"), capacity=10)
+    x = torch.tensor(normal(0, 10, 2, 16))
     arguments = fusion_attention_args(layout, **options)
     got = torch_npu.npu_fusion_attention(*[x.to("npu")] * 3, 2, scale=0.25, **arguments)[0]
     expected = bridge.segment_attention(x, x, x, layout.segment_ids.cpu(), **options)
@@ -78,7 +79,8 @@ def test_the_arguments_give_segment_attention(options):
 )
 def test_attention_splits_at_the_kernels_limits(monkeypatch, limit, value, calls):
     monkeypatch.setattr(f"torch_bridge._ops.attention.npu.{limit}", value)
-    x, ids = torch.tensor(normal(0, 7, 2, 4)), torch.tensor([1, 1, 1, 0, 2, 3, 3])
+    x = torch.tensor(normal(0, 7, 2, 4))
+    ids = torch.tensor([1, 1, 1, 0, 2, 3, 3])
     fused_calls.clear()
     got = bridge.segment_attention(*[x.to("npu")] * 3, ids.to("npu"), causal=True)
     torch.testing.assert_close(got.cpu(), bridge.segment_attention(x, x, x, ids, causal=True))
@@ -174,7 +176,8 @@ def test_capture_in_a_graph_is_refused(monkeypatch):
 
 @on_stand_in
 def test_only_the_mask_leaves_the_device():
-    x, mask = torch.tensor(normal(0, 3, 5, 4)).to("npu").requires_grad_(), MASK.to("npu")
+    x = torch.tensor(normal(0, 3, 5, 4)).to("npu").requires_grad_()
+    mask = MASK.to("npu")
     with activations_stay() as record:
         layout = bridge.plan(mask, align=2)
         bridge.unpack(bridge.pack(x, layout), layout).sum().backward()

@@ -140,17 +140,17 @@ def replacement_of_flash() -> str | None:
     return current and current()
 
 
-class Spans(NamedTuple):
+class Varlen(NamedTuple):
     """Where the sequences lie, in the order that both CUDA operators take."""
 
-    offsets: Tensor | None = None
-    key_offsets: Tensor | None = None
-    longest: int | None = None
-    longest_keys: int | None = None
+    cu_seqlens: Tensor | None = None
+    cu_seqlens_k: Tensor | None = None
+    max_seqlen: int | None = None
+    max_seqlen_k: int | None = None
 
 
 class FlashSettings(NamedTuple):
-    spans: Spans
+    varlen: Varlen
     dropout: float
     is_causal: bool
     scale: float
@@ -158,7 +158,7 @@ class FlashSettings(NamedTuple):
     right: int | None
 
     def arguments(self) -> tuple[object, ...]:
-        return *self.spans, self.dropout, self.is_causal
+        return *self.varlen, self.dropout, self.is_causal
 
     def keywords(self) -> dict[str, float | None]:
         # FlashAttention 4 on torch 2.10 and 2.11 takes -1 for a window, so no window is None.
@@ -166,18 +166,18 @@ class FlashSettings(NamedTuple):
 
 
 def flash_forward(settings: FlashSettings, *qkv: Tensor) -> tuple[Tensor, Tensor]:
-    """The output and the log-totals."""
+    """The output and the logsumexp."""
     operator = torch.ops.aten._flash_attention_forward.default
     return operator(*qkv, *settings.arguments(), False, **settings.keywords())[:2]
 
 
 def flash_backward(
-    settings: FlashSettings, log_totals: Tensor, *tensors: Tensor
+    settings: FlashSettings, logsumexp: Tensor, *tensors: Tensor
 ) -> tuple[Tensor, Tensor, Tensor]:
     """From `d_out, q, k, v, out` to three gradients. Without dropout the seeds are not read."""
-    seeds = [log_totals.new_empty(2, dtype=torch.uint64)] * 2
+    seeds = [logsumexp.new_empty(2, dtype=torch.uint64)] * 2
     operator = torch.ops.aten._flash_attention_backward.default
-    return operator(*tensors, log_totals, *settings.arguments(), *seeds, **settings.keywords())
+    return operator(*tensors, logsumexp, *settings.arguments(), *seeds, **settings.keywords())
 
 
 class EfficientSettings(NamedTuple):
@@ -186,16 +186,21 @@ class EfficientSettings(NamedTuple):
     """0 for none. A causal one is 1 from the first query and key, or 2 from the last."""
     dropout: float = 0.0
     bias: Tensor | None = None
-    spans: Spans = Spans()
+    varlen: Varlen = Varlen()
     window: int | None = None
     """The keys that a causal query sees, its own included."""
 
 
 def efficient_forward(settings: EfficientSettings, *qkv: Tensor) -> tuple[Tensor, ...]:
     """The output, and three tensors for the backward pass, from `(batch, tokens, heads, dim)`."""
-    scale, mask_type, dropout, bias, spans, window = settings
+    scale, mask_type, dropout, bias, varlen, window = settings
     return torch.ops.aten._efficient_attention_forward.default(
-        *(*qkv, bias, *spans, dropout, mask_type, True),
+        *qkv,
+        bias,
+        *varlen,
+        dropout,
+        mask_type,
+        True,
         scale=scale,
         window_size=window,
     )[:4]
@@ -203,12 +208,24 @@ def efficient_forward(settings: EfficientSettings, *qkv: Tensor) -> tuple[Tensor
 
 def efficient_backward(settings: EfficientSettings, *tensors: Tensor) -> tuple[Tensor, ...]:
     """From `d_out, q, k, v` and the results of `efficient_forward` to three gradients."""
-    scale, mask_type, dropout, bias, spans, window = settings
-    d_out, q, k, v, out, log_totals, *seeds = tensors
+    scale, mask_type, dropout, bias, varlen, window = settings
+    d_out, q, k, v, out, logsumexp, *seeds = tensors
     return torch.ops.aten._efficient_attention_backward.default(
-        *(d_out, q, k, v, bias, out, spans.offsets, spans.key_offsets),
-        *(spans.longest or q.shape[1], spans.longest_keys or k.shape[1]),
-        *(log_totals, dropout, *seeds, mask_type, False),
+        d_out,
+        q,
+        k,
+        v,
+        bias,
+        out,
+        varlen.cu_seqlens,
+        varlen.cu_seqlens_k,
+        varlen.max_seqlen or q.shape[1],
+        varlen.max_seqlen_k or k.shape[1],
+        logsumexp,
+        dropout,
+        *seeds,
+        mask_type,
+        False,
         scale=scale,
         window_size=window,
     )[:3]

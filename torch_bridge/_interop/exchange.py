@@ -9,7 +9,7 @@ import torch
 from jaxtyping import PyTree
 from torch import Tensor
 
-from jaxpack._core.forks import refuse_after_fork
+from jaxpack._core.runtime.forks import refuse_after_fork
 from torch_bridge._interop import compat
 from torch_bridge._interop.widths import narrowed
 

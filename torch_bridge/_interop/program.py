@@ -13,8 +13,8 @@ from jaxtyping import PyTree
 from torch import Tensor
 
 from jaxpack._core.arrays import AnyArray
-from jaxpack._core.compiling import watched_jit
-from jaxpack._core.forks import refuse_after_fork
+from jaxpack._core.runtime.compiling import watched_jit
+from jaxpack._core.runtime.forks import refuse_after_fork
 from torch_bridge._interop import compat, exchange
 from torch_bridge._interop.settings import Settings
 from torch_bridge._interop.shapes import result_templates
@@ -74,7 +74,8 @@ class Program:
         if not self.settings.enable_x64:
             tensors = [narrowed(x, "wrap the function with x64=True") for x in tensors]
         if home is None and exchange.only_cpu():
-            inputs, result = tensors, self.jitted(*map(_view, tensors))
+            inputs = tensors
+            result = self.jitted(*map(_view, tensors))
         else:
             inputs = [
                 exchange.reachable(x if home is None else x.to(home), self.allow_host_copy)
@@ -156,7 +157,9 @@ def _float_places(tensors: Sequence[Tensor]) -> tuple[int, ...]:
 
 
 def _save(ctx: Any, program: Program, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
-    ctx.program, ctx.floats, ctx.outputs = program, _float_places(outputs), len(outputs)
+    ctx.program = program
+    ctx.floats = _float_places(outputs)
+    ctx.outputs = len(outputs)
     ctx.save_for_backward(*inputs)
 
 

@@ -15,7 +15,7 @@ from jaxtyping import PyTree
 from torch import Tensor
 
 from jaxpack._core.arrays import as_dicts
-from jaxpack._core.compiling import warn_if_many
+from jaxpack._core.runtime.compiling import warn_if_many
 from torch_bridge._interop import compat
 from torch_bridge._interop.program import Program
 from torch_bridge._interop.settings import Settings

@@ -63,12 +63,13 @@ def take_tokens(
     return take_rows(grid.flatten(0, 1), sources, filler_slots, fill)
 
 
-def spread_rows(rows: Tensor, targets: Tensor, shape: tuple[int, ...], fill: Scalar = 0) -> Tensor:
+def scatter_rows(rows: Tensor, targets: Tensor, shape: tuple[int, ...], fill: Scalar = 0) -> Tensor:
     """Rows of `fill` in this leading shape, with `rows` at the flat `targets`.
 
     A target one past the end, the filler index, lands in a spare row that is left out.
     """
-    features, size = rows.shape[1:], math.prod(shape)
+    features = rows.shape[1:]
+    size = math.prod(shape)
     spread = filled(rows, (size + 1, *features), fill)
     write_rows(spread, targets, rows)
     return spread[:size].view(*shape, *features)
@@ -91,7 +92,8 @@ def write_rows(destination: Tensor, targets: Tensor, rows: Tensor) -> None:
     """`destination[targets] = rows`."""
     targets = on_device_of(targets, destination)
     if rows.dtype in _SIGNED:
-        destination, rows = _signed(destination), _signed(rows)
+        destination = _signed(destination)
+        rows = _signed(rows)
     # The backward pass of index_copy_ would call index_fill, and on MPS torch 2.7 has none.
     if destination.requires_grad or destination.is_mps:
         destination.index_put_((targets,), rows)
@@ -103,7 +105,8 @@ def write_rows(destination: Tensor, targets: Tensor, rows: Tensor) -> None:
         and _can_widen(destination)
     ):
         # On a CPU index_copy_ moves one element at a time, so it is faster on wide ones.
-        destination, rows = destination.view(torch.complex128), rows.view(torch.complex128)
+        destination = destination.view(torch.complex128)
+        rows = rows.view(torch.complex128)
     destination.index_copy_(0, targets, rows)
 
 

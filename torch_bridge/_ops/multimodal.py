@@ -5,7 +5,6 @@ import torch
 from jaxtyping import PyTree
 from torch import Tensor
 
-from jaxpack._core import merge_by_segment as by_segment
 from jaxpack._core import multimodal as core
 from jaxpack._core.arrays import is_number_list
 from jaxpack._core.checks import raise_first
@@ -59,7 +58,8 @@ def merge_multimodal_embeddings(
 
     It writes into `inputs_embeds`.
 
-    >>> ids, text = torch.tensor([1, 9, 9]), torch.zeros(3, 1)
+    >>> ids = torch.tensor([1, 9, 9])
+    >>> text = torch.zeros(3, 1)
     >>> merge_multimodal_embeddings(ids, text, torch.tensor([[4.0], [5.0]]), 9).flatten()
     tensor([0., 4., 5.])
 
@@ -151,21 +151,22 @@ def _prepare(
     pieces = [part.flatten(0, -2) if part.ndim > 1 else part[None] for part in parts]
     pieces = [piece.to(embeds) for piece in pieces] or [embeds.new_empty(0, embeds.shape[-1])]
     rows = pieces[0] if len(pieces) == 1 else torch.cat(pieces)
-    shapes, tokens = [tuple(part.shape) for part in parts], tuple(embeds.shape[:-1])
+    shapes = [tuple(part.shape) for part in parts]
+    tokens = tuple(embeds.shape[:-1])
     if isinstance(valid, list | tuple | np.ndarray):
         valid = integers("num_embeddings", valid)
-    if by_segment.is_by_segment(segments, owners, getattr(valid, "shape", ())):
+    if core.is_by_segment(segments, owners, getattr(valid, "shape", ())):
         owners = None if owners is None else integers("embedding_segment_ids", owners)
         valid = None if valid is None else integers("num_embeddings", valid)
-        size = by_segment.embeddings_per_row(tokens, shapes, segments, owners, valid, offset)
+        size = core.embeddings_per_row(tokens, shapes, segments, owners, valid, offset)
         sources, targets = _match_segments(found, mask, segments, owners, valid, counts, size)
         return targets, take_rows(rows, sources)
     if valid is not None:
         valid = static_int("num_embeddings", valid, minimum=None)
-        by_segment.check_one_count("num_embeddings", tokens[:-1], shapes)
+        core.check_one_count("num_embeddings", tokens[:-1], shapes)
     if offset is not None:
         offset = static_int("offset", offset, minimum=None)
-        by_segment.check_one_count("offset", tokens[:-1], shapes)
+        core.check_one_count("offset", tokens[:-1], shapes)
     if torch.compiler.is_compiling():
         parts = [part.detach() for part in parts]
     (targets,) = _find_placeholders(found, mask, parts, valid, offset, counts)
@@ -247,12 +248,12 @@ def _match_segments(
     ids, given, limits, expected = (
         None if x is None else to_host(x) for x in (segments, owners, valid, counts)
     )
-    placeholders = by_segment.placeholder_owners(where, ids)
-    embeddings = by_segment.embedding_owners(placeholders, size, given, limits)
-    raise_first(by_segment.segment_faults(placeholders, embeddings, limits, ids is not None))
+    placeholders = core.placeholder_owners(where, ids)
+    embeddings = core.embedding_owners(placeholders, size, given, limits)
+    raise_first(core.segment_faults(placeholders, embeddings, limits, ids is not None))
     raise_first(core.row_faults(where.sum(-1), expected))
     targets = np.zeros(embeddings.shape, np.int64)
     for row, sides in enumerate(zip(placeholders, embeddings, strict=True)):
-        targets[row] = by_segment.row_targets(*sides) + row * where.shape[-1]
+        targets[row] = core.row_targets(*sides) + row * where.shape[-1]
     sources = np.flatnonzero(embeddings)
     return [from_host(indices, chosen) for indices in (sources, targets.ravel()[sources])]

@@ -13,7 +13,7 @@ from jaxpack._core.sizes import static_int
 from torch_bridge._interop.exchange import to_host
 from torch_bridge._interop.operators import opaque, unknown_size
 from torch_bridge._ops.arrays import fill_for, integers, tensor
-from torch_bridge._ops.moves import on_device_of, spread_rows, take_rows, take_tokens
+from torch_bridge._ops.moves import on_device_of, scatter_rows, take_rows, take_tokens
 from torch_bridge._ops.planner import Field, planned
 
 
@@ -51,7 +51,8 @@ def preprocess_packed_seqs(
             1.
     """
     align = static_int("tp_size", tp_size, minimum=1)
-    ids, mask = tensor("input_ids", input_ids), tensor("attention_mask_1d", attention_mask_1d)
+    ids = tensor("input_ids", input_ids)
+    mask = tensor("attention_mask_1d", attention_mask_1d)
     check_same_shape("input_ids", ids.shape, "attention_mask_1d", mask.shape)
     if labels is not None:
         labels = tensor("labels", labels)
@@ -100,7 +101,8 @@ def postprocess_packed_seqs(
         ValueError: if the offsets do not fit the lengths or the output, a prompt is shorter than 1
             or longer than its row, or `seq_len` is too small for a row.
     """
-    output, seq_len = tensor("output", output), static_int("seq_len", seq_len)
+    output = tensor("output", output)
+    seq_len = static_int("seq_len", seq_len)
     lengths = integers("seqlens_in_batch", seqlens_in_batch)
     offsets = integers("cu_seqlens_padded", cu_seqlens_padded)
     prompts = None if prompt_length is None else integers("prompt_length", prompt_length)
@@ -112,7 +114,7 @@ def postprocess_packed_seqs(
     rows = output[0]
     if torch.compiler.is_compiling() or targets.shape[0] < rows.shape[0]:
         rows = take_rows(rows, sources)
-    return spread_rows(rows, targets, (lengths.shape[0], seq_len))
+    return scatter_rows(rows, targets, (lengths.shape[0], seq_len))
 
 
 @opaque(

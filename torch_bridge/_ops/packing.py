@@ -33,7 +33,7 @@ from torch_bridge._ops.moves import (
     filled_unless,
     on_device_of,
     repeat_rows,
-    spread_rows,
+    scatter_rows,
     take_rows,
     take_tokens,
 )
@@ -90,7 +90,8 @@ def plan(mask: Tensor, *, capacity: int | Buckets | None = None, align: int = 1)
     Raises:
         ValueError: if the mask is not 2-D, holds other values than 0 and 1, or does not fit.
     """
-    mask, align = tensor("mask", mask), static_int("align", align, minimum=1)
+    mask = tensor("mask", mask)
+    align = static_int("align", align, minimum=1)
     has_filler = capacity is not None or align > 1
     wanted: Sequence[Field] = (*_FIELDS, "sources", "filler_slots") if has_filler else _FIELDS
     indices, ids, positions, lengths, totals, offsets, *gather = planned(
@@ -132,10 +133,13 @@ def pack(
     check_any_layout(layout)
     _check_tensors(layout)
     if isinstance(layout, _ReadyLayout):
-        sources, filler_slots, is_token = layout.sources, layout.filler_slots, None
+        sources = layout.sources
+        filler_slots = layout.filler_slots
+        is_token = None
     else:
         is_token = layout.indices != layout.batch * layout.seq_len
-        sources, filler_slots = layout.indices * is_token, None
+        sources = layout.indices * is_token
+        filler_slots = None
 
     def move(name: str, leaf: Tensor, fill: Scalar) -> Tensor:
         taken = take_tokens(leaf, sources, filler_slots, fill)
@@ -198,7 +202,7 @@ def unpack(
         if isinstance(layout, SharedLayout):
             rows = torch.cat([leaf, leaf.new_full((1, *leaf.shape[1:]), fill)])
             return repeat_rows(rows, layout.slots.flatten()).view(*grid, *leaf.shape[1:])
-        return spread_rows(leaf, layout.indices.long(), grid, fill)
+        return scatter_rows(leaf, layout.indices.long(), grid, fill)
 
     return map_torch_leaves(move, tree, fill, buffer_axis(layout))
 

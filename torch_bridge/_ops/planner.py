@@ -14,9 +14,9 @@ from torch.utils.data import get_worker_info
 from jaxpack._core import masks
 from jaxpack._core.buckets import Buckets
 from jaxpack._core.checks import check_choice, raise_first
-from jaxpack._core.forks import forked_after_jax_started
 from jaxpack._core.masks import Capacity, RowStats
 from jaxpack._core.planner import Planner
+from jaxpack._core.runtime.forks import forked_after_jax_started
 from jaxpack._core.sizes import INT32_MAX, power_of_two, round_up
 from torch_bridge._interop.exchange import adopt, from_host, reachable, share, to_host
 from torch_bridge._interop.operators import opaque, unknown_size
@@ -30,7 +30,9 @@ SlotField = Literal["indices", "sources", "segment_ids", "positions", "aligned_p
 Field = RowField | SlotField | Literal["filler_slots"]
 """The parts of a `Planner`. They go by name, since an operator takes no functions."""
 
-_PER_ROW, _PER_SLOT, _INT64 = get_args(RowField), get_args(SlotField), ("indices", "filler_slots")
+_PER_ROW = get_args(RowField)
+_PER_SLOT = get_args(SlotField)
+_INT64 = ("indices", "filler_slots")
 
 
 @contextlib.contextmanager
@@ -106,7 +108,8 @@ def _plan_shapes(
 def _plan(
     name: str, mask: Tensor, fields: str, align: int, sizes: list[int], is_buckets: bool
 ) -> list[Tensor]:
-    names, parts = fields.split(), {}
+    names = fields.split()
+    parts = {}
     capacity = from_sizes(sizes, is_buckets)
     if uses_jit():
         flags, rows = _read_for_jit(name, mask)
@@ -144,7 +147,9 @@ def _jitted(real: Tensor, names: tuple[str, ...], align: int, size: int) -> dict
     rows, columns = real.shape
     batch, width, capacity = map(power_of_two, (rows, columns, size))
     if max(batch * round_up(width, align), capacity + align) >= INT32_MAX:
-        batch, width, capacity = rows, columns, size
+        batch = rows
+        width = columns
+        capacity = size
     widened = share(torch.nn.functional.pad(real, (0, width - columns, 0, batch - rows)))
     parts = _slots(widened, np.array([rows, columns], np.int32), names, align, capacity)
     return {name: adopt(parts[name])[:size].to(_dtype(name)) for name in names}

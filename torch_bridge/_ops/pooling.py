@@ -13,7 +13,7 @@ from jaxpack._core.segments import PoolMode
 from torch_bridge._interop.exchange import from_host, to_host
 from torch_bridge._interop.operators import opaque
 from torch_bridge._ops.arrays import tensor
-from torch_bridge._ops.moves import filled_unless, spread_rows, take_rows
+from torch_bridge._ops.moves import filled_unless, scatter_rows, take_rows
 from torch_bridge._ops.segments import read_ids
 
 _TILE = 8
@@ -47,7 +47,8 @@ def segment_pool(
     Raises:
         ValueError: if the shapes differ, `mode` is unknown, or an id is above `num_segments`.
     """
-    x, ids = tensor("x", x), read_ids(segment_ids)
+    x = tensor("x", x)
+    ids = read_ids(segment_ids)
     num_segments = core.check_pooling(x, ids, num_segments, mode)
     features = x.shape[ids.ndim :]
     indices, counts = _pool_plan(ids, num_segments, mode, check)
@@ -57,12 +58,14 @@ def segment_pool(
 
 
 def _reduce(x: Tensor, on_host: Tensor, counts: Tensor, mode: PoolMode) -> Tensor:
-    indices, size = on_host.to(x.device), counts.shape[0]
+    indices = on_host.to(x.device)
+    size = counts.shape[0]
     if mode in ("first", "last"):
         return filled_unless(counts != 0, take_rows(x, indices), 0)
     inexact = x.dtype.is_floating_point or x.dtype.is_complex
     if mode == "mean" and not inexact:
-        x, inexact = x.float(), True
+        x = x.float()
+        inexact = True
     wide = x.to(torch.float32 if inexact else torch.int64) if x.itemsize < 4 else x
 
     def totals(values: Tensor) -> Tensor:
@@ -89,18 +92,21 @@ def _largest(x: Tensor, targets: Tensor, size: int) -> list[Tensor]:
     """
     rows = to_host(targets)
     counts = np.bincount(rows, minlength=size)[:size]
-    sources, lengths = np.argsort(rows, kind="stable")[: counts.sum()], counts[counts > 0]
+    sources = np.argsort(rows, kind="stable")[: counts.sum()]
+    lengths = counts[counts > 0]
     while (longest := lengths.max(initial=1)) > 1:
         width = min(_TILE, longest)
-        tiles, ends = -(-lengths // width), lengths.cumsum()
+        tiles = -(-lengths // width)
+        ends = lengths.cumsum()
         numbers = np.arange(tiles.sum()) - int32_offsets(tiles)[:-1].repeat(tiles)
         firsts = (ends - lengths).repeat(tiles) + width * numbers
         # A segment's last tile repeats its last token, which changes no maximum.
         grid = np.minimum(firsts[:, None] + np.arange(width), ends.repeat(tiles)[:, None] - 1)
         x = take_rows(x, from_host(sources[grid].ravel(), x)).unflatten(0, grid.shape).amax(1)
-        sources, lengths = np.arange(len(grid)), tiles
+        sources = np.arange(len(grid))
+        lengths = tiles
     found = take_rows(x, from_host(sources, x))
-    return [spread_rows(found, from_host(np.flatnonzero(counts), x), (size + 1,))]
+    return [scatter_rows(found, from_host(np.flatnonzero(counts), x), (size + 1,))]
 
 
 _largest_in_graph = opaque(

@@ -43,7 +43,8 @@ def plan_shared(
             or the distinct tokens do not fit.
         TypeError: if the ids are not integers.
     """
-    ids, mask = integers("input_ids", input_ids), tensor("mask", mask)
+    ids = integers("input_ids", input_ids)
+    mask = tensor("mask", mask)
     masks.check_grid("mask", mask.shape, 1)
     check_same_shape("input_ids", ids.shape, "mask", mask.shape)
     indices, slots, parents, first, last, positions, seqlens = _plan(ids, mask, *as_sizes(capacity))

@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 
 from jaxpack._core import segments as core
+from jaxpack._core.attention import make_mask
 from jaxpack._core.checks import check_same_shape, raise_first
 from jaxpack._core.fills import IGNORED_LABEL, Scalar
 from jaxpack._core.masks import fixed_capacity
 from jaxpack._core.shared_layout import PrefixTree
-from jaxpack._core.sight import read_sight
 from jaxpack._core.sizes import power_of_two
 from torch_bridge._interop.exchange import adopt, from_host, reachable, share, to_host
 from torch_bridge._interop.operators import opaque
@@ -67,7 +67,8 @@ def next_token_labels(
     Raises:
         ValueError: if the shapes differ, or the dtype cannot hold `ignore_index`.
     """
-    tokens, ids = tensor("tokens", tokens), read_ids(segment_ids)
+    tokens = tensor("tokens", tokens)
+    ids = read_ids(segment_ids)
     check_same_shape("tokens", tokens.shape, "segment_ids", ids.shape)
     ignored = fill_for("ignore_index", ignore_index, tokens.dtype)
     following = on_device_of(_successors(ids)[0], tokens)
@@ -142,8 +143,8 @@ def segment_ids_from_cu_seqlens(cu_seqlens: Tensor, *, capacity: int) -> Tensor:
         ValueError: if the totals do not start at 0, fall, or end past `capacity`.
     """
     offsets = integers("cu_seqlens", cu_seqlens)
-    core.check_offsets_shape(offsets.shape)
-    return _ids_from_offsets(offsets, fixed_capacity(capacity))[0]
+    core.check_cu_seqlens_shape(offsets.shape)
+    return _ids_from_cu_seqlens(offsets, fixed_capacity(capacity))[0]
 
 
 @opaque(
@@ -151,10 +152,10 @@ def segment_ids_from_cu_seqlens(cu_seqlens: Tensor, *, capacity: int) -> Tensor:
     "(Tensor offsets, SymInt capacity)",
     lambda offsets, capacity: [offsets.new_empty(capacity, dtype=torch.int32)],
 )
-def _ids_from_offsets(offsets: Tensor, capacity: int) -> list[Tensor]:
+def _ids_from_cu_seqlens(offsets: Tensor, capacity: int) -> list[Tensor]:
     values = to_host(offsets)
-    raise_first(core.offset_faults(capacity, values))
-    found = core.ids_from_offsets(values, capacity)
+    raise_first(core.cu_seqlens_faults(capacity, values))
+    found = core.ids_from_cu_seqlens(values, capacity)
     ids = from_host(found, offsets)
     remember(ids, found)
     return [ids]
@@ -176,7 +177,8 @@ def segment_mask(
     >>> mask = segment_mask(torch.tensor([1, 1, 2]), causal=True)
     >>> mask.int().tolist()
     [[[1, 0, 0], [1, 1, 0], [0, 0, 1]]]
-    >>> layer, x = torch.nn.MultiheadAttention(4, 2), torch.randn(3, 4)
+    >>> layer = torch.nn.MultiheadAttention(4, 2)
+    >>> x = torch.randn(3, 4)
     >>> packed, _ = layer(x, x, x, attn_mask=~mask[0])
     >>> torch.allclose(packed[2:], layer(x[2:], x[2:], x[2:])[0], atol=1e-6)
     True
@@ -204,5 +206,5 @@ def segment_mask(
         ids = read_ids(value, name)
         return ids.clamp(min=0) if ids.dtype.is_signed else ids
 
-    sight = read_sight(read, segment_ids, key_segment_ids, block_ids, causal, window)
-    return sight.dense_mask(lambda size: torch.arange(size, device=sight.ids.device))
+    mask = make_mask(read, segment_ids, key_segment_ids, block_ids, causal, window)
+    return mask.dense_mask(lambda size: torch.arange(size, device=mask.ids.device))

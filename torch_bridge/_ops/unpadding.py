@@ -16,7 +16,7 @@ from jaxpack._core.unpadding import (
 from torch_bridge._interop.exchange import to_host
 from torch_bridge._interop.operators import opaque
 from torch_bridge._ops.arrays import fill_for, integers, tensor
-from torch_bridge._ops.moves import spread_rows, take_rows, take_tokens
+from torch_bridge._ops.moves import scatter_rows, take_rows, take_tokens
 from torch_bridge._ops.planner import planned
 
 
@@ -49,13 +49,15 @@ def unpad_input(
         ValueError: if the shapes differ, the mask is not 0/1, or `position_ids` is flash-attn's
             `unused_mask`.
     """
-    inputs, mask = tensor("inputs", inputs), tensor("attention_mask", attention_mask)
+    inputs = tensor("inputs", inputs)
+    mask = tensor("attention_mask", attention_mask)
     position_ids = None if position_ids is None else tensor("position_ids", position_ids)
     labels = None if labels is None else tensor("labels", labels)
     indices, offsets, seqlens = planned(
         "attention_mask", mask, ["indices", "cu_seqlens", "seqlens"]
     )
-    position_ids, labels = as_grid(position_ids, mask.shape), as_grid(labels, mask.shape)
+    position_ids = as_grid(position_ids, mask.shape)
+    labels = as_grid(labels, mask.shape)
     check_unpad_shapes(mask.shape, inputs, position_ids, labels)
     if position_ids is not None:
         grids = position_ids.expand(*position_ids.shape[:-2], *mask.shape)
@@ -116,17 +118,18 @@ def pad_input(
     Raises:
         ValueError: if there is not one row for each index, or an index lies outside the grid.
     """
-    inputs, indices = tensor("inputs", inputs), integers("indices", indices).long()
+    inputs = tensor("inputs", inputs)
+    indices = integers("indices", indices).long()
     labels = None if labels is None else tensor("labels", labels)
     grid = check_pad_shapes(inputs, indices, batch, seqlen, labels)
     if labels is not None:
         ignore_index = fill_for("ignore_index", ignore_index, labels.dtype)
     if torch.compiler.is_compiling():
         (indices,) = _inside_grid(indices, grid[0] * grid[1])
-        padded = spread_rows(inputs, indices, grid)
+        padded = scatter_rows(inputs, indices, grid)
     else:
-        padded = _spread_checked(inputs, indices, grid)
-    return padded, None if labels is None else spread_rows(labels, indices, grid, ignore_index)
+        padded = _scatter_checked(inputs, indices, grid)
+    return padded, None if labels is None else scatter_rows(labels, indices, grid, ignore_index)
 
 
 @opaque(
@@ -137,10 +140,10 @@ def _inside_grid(indices: Tensor, slots: int) -> list[Tensor]:
     return [indices]
 
 
-def _spread_checked(inputs: Tensor, indices: Tensor, grid: tuple[int, int]) -> Tensor:
+def _scatter_checked(inputs: Tensor, indices: Tensor, grid: tuple[int, int]) -> Tensor:
     """A CPU checks each index as it writes. A device may not, so its indices are read first."""
     if inputs.is_cpu:
         with contextlib.suppress(IndexError):
-            return spread_rows(inputs, indices, grid)
+            return scatter_rows(inputs, indices, grid)
     (indices,) = _inside_grid(indices, grid[0] * grid[1])
-    return spread_rows(inputs, indices, grid)
+    return scatter_rows(inputs, indices, grid)

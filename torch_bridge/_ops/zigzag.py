@@ -10,7 +10,7 @@ from jaxpack._core.shared_layout import buffer_axis
 from jaxpack._core.zigzag import alignment_faults, check_parts, shard_slots
 from torch_bridge._interop.exchange import from_host, to_host
 from torch_bridge._interop.operators import opaque
-from torch_bridge._ops.moves import spread_rows, take_rows
+from torch_bridge._ops.moves import scatter_rows, take_rows
 from torch_bridge._ops.packing import check_tensor_layout, map_torch_leaves
 
 
@@ -67,7 +67,7 @@ def zigzag_join(tree: PyTree, layout: Layout[Tensor], *, parts: int) -> PyTree:
     """
     slots = _slots(layout, parts)
     return map_torch_leaves(
-        lambda _name, leaf, _fill: spread_rows(
+        lambda _name, leaf, _fill: scatter_rows(
             leaf.flatten(0, 1), slots.flatten(), (layout.capacity,)
         ),
         tree,

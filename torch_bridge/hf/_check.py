@@ -12,12 +12,12 @@ from torch import Tensor, nn
 from jaxpack._core.fills import IGNORED_LABEL
 from torch_bridge._interop import compat
 from torch_bridge._ops.attention.choice import Implementation
-from torch_bridge.hf import _foreign
-from torch_bridge.hf._call import Call
-from torch_bridge.hf._doors import routed
+from torch_bridge.hf._call.call import Call
+from torch_bridge.hf._call.inputs import LABELS, SPANS, Batch, read_mask
+from torch_bridge.hf._call.padding import refuse_reading_padding
 from torch_bridge.hf._forward import run_packed
-from torch_bridge.hf._inputs import LABELS, SPANS, Batch, read_mask
-from torch_bridge.hf._models import (
+from torch_bridge.hf._model import foreign
+from torch_bridge.hf._model.packable import (
     VERDICT,
     Head,
     Packable,
@@ -29,7 +29,7 @@ from torch_bridge.hf._models import (
     verdict_on,
 )
 from torch_bridge.hf._options import Options
-from torch_bridge.hf._padding import refuse_reading_padding
+from torch_bridge.hf._patches import routed
 
 
 def check_packed(
@@ -79,13 +79,13 @@ def check_packed(
         known = None
     target = packable(model, known or Verdict())
     options = Options(implementation).check(target)
-    hooks = {key for _, key in _foreign.users_hooks(target)}
+    hooks = {key for _, key in foreign.users_hooks(target)}
     own_inputs = () if is_stock(whole) else inputs.keys() - target.stock_parameters
     verdict = dataclasses.replace(
         target.verdict,
         hooks=target.verdict.hooks.union(hooks),
         inputs=target.verdict.inputs.union(own_inputs),
-        code=target.verdict.code.union(_foreign.foreign_code(target)),
+        code=target.verdict.code.union(foreign.foreign_code(target)),
     )
 
     def compare(verdict: Verdict, mask: Tensor = attention_mask) -> dict[str, float]:
@@ -146,7 +146,7 @@ def _compare(
     with torch.no_grad(), _evaluating(model):
         got = _tensors(run_packed(model, target, inputs, make_call))
         with (
-            routed(target.as_usual),
+            routed(target.padded_routes),
             target.layers[0].module.register_forward_pre_hook(note_autocast),
         ):
             expected = _tensors(model(**inputs))

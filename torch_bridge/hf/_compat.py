@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import torch
 from torch import nn
 
-from jaxpack._core.extras import require
+from jaxpack._core.runtime.extras import require
 
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig
@@ -126,5 +126,5 @@ def mask_overrides() -> Functions:
 def loss_function(model: nn.Module) -> Callable[..., Any]:
     """What `model.loss_function` gives, without the message that it may log."""
     losses = require("transformers.loss.loss_utils", "transformers").LOSS_MAPPING
-    usual = losses.get(getattr(model, "loss_type", None), losses["ForCausalLM"])
-    return vars(model).get("_loss_function", usual)
+    stock = losses.get(getattr(model, "loss_type", None), losses["ForCausalLM"])
+    return vars(model).get("_loss_function", stock)

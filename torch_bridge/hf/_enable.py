@@ -7,7 +7,7 @@ from torch import nn
 from torch_bridge._ops.attention.choice import Implementation
 from torch_bridge.hf import _sentences
 from torch_bridge.hf._entry import SETTINGS, Settings, install, uninstall
-from torch_bridge.hf._models import packable
+from torch_bridge.hf._model.packable import packable
 from torch_bridge.hf._options import Options
 from torch_bridge.hf._stats import Stats
 

@@ -1,4 +1,4 @@
-"""Where a call of a model is met, and sent on packed or left as it is."""
+"""The one way into a model: its `forward`, which sends each call on packed or as it is."""
 
 import contextlib
 import dataclasses
@@ -12,14 +12,20 @@ from typing import Any
 import torch
 from torch import nn
 
-from jaxpack._core.extras import require
+from jaxpack._core.runtime.extras import require
 from torch_bridge.hf import _compat
-from torch_bridge.hf._call import Call
-from torch_bridge.hf._doors import Door, door, restore, route, routed
-from torch_bridge.hf._inputs import CACHES, Batch, read_mask
-from torch_bridge.hf._layers import parameters
-from torch_bridge.hf._models import (
-    AS_USUAL,
+from torch_bridge.hf._call.call import Call
+from torch_bridge.hf._call.inputs import CACHES, Batch, read_mask
+from torch_bridge.hf._call.padding import (
+    Callers,
+    callers,
+    refuse_callers_reading_padding,
+    refuse_keeping_padding,
+    refuse_reading_padding,
+)
+from torch_bridge.hf._model.layers import parameters
+from torch_bridge.hf._model.packable import (
+    RUN_PADDED,
     VERDICT,
     Packable,
     Unpackable,
@@ -28,13 +34,7 @@ from torch_bridge.hf._models import (
     packable,
 )
 from torch_bridge.hf._options import Options
-from torch_bridge.hf._padding import (
-    Callers,
-    callers,
-    refuse_callers_reading_padding,
-    refuse_keeping_padding,
-    refuse_reading_padding,
-)
+from torch_bridge.hf._patches import PatchedForward, patch_forward, restore, route, routed
 from torch_bridge.hf._stats import Stats
 
 SETTINGS = "jaxpack_settings"
@@ -59,23 +59,25 @@ def install(model: nn.Module, settings: Settings) -> None:
     attributes = vars(model)
     attributes[SETTINGS] = settings
     attributes[_compat.REPLICATE] = functools.partial(_replicate, model)
-    if not isinstance(attributes.get("forward"), Door):
-        attributes["forward"] = Door(model, _meet, attributes.get("forward"))
+    if not isinstance(attributes.get("forward"), PatchedForward):
+        attributes["forward"] = PatchedForward(model, _intercept, attributes.get("forward"))
 
 
 def uninstall(model: nn.Module) -> None:
-    """A door that other code has wrapped cannot be taken out, but does nothing from now on."""
+    """A patch that other code has wrapped cannot be taken out, but does nothing from now on."""
     attributes = vars(model)
     if attributes.pop(SETTINGS, None):
         del attributes[_compat.REPLICATE]
-        while isinstance(attributes.get("forward"), Door):
+        while isinstance(attributes.get("forward"), PatchedForward):
             restore(attributes, "forward", attributes["forward"].previous)
         # Accelerate keeps the `forward` that it wraps under another name.
-        attributes |= {name: x.__wrapped__ for name, x in attributes.items() if isinstance(x, Door)}
+        attributes |= {
+            name: x.__wrapped__ for name, x in attributes.items() if isinstance(x, PatchedForward)
+        }
 
 
 def _replicate(model: nn.Module) -> nn.Module:
-    """`DataParallel` copies attributes as they are, so a replica's door would lead to `model`."""
+    """`DataParallel` copies attributes as they are, so a replica's patch would call `model`."""
     replica = getattr(type(model), _compat.REPLICATE)(model)
     uninstall(replica)
     install(replica, vars(model)[SETTINGS])
@@ -85,11 +87,11 @@ def _replicate(model: nn.Module) -> nn.Module:
 @contextlib.contextmanager
 def served(target: Packable, serve: Serve) -> Iterator[None]:
     """Let `serve` answer this thread's calls of the model, through whatever wraps it."""
-    with door(target.model, _meet), routed({target.model: serve}):
+    with patch_forward(target.model, _intercept), routed({target.model: serve}):
         yield
 
 
-def _meet(model: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+def _intercept(model: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """The compiler can trace this as long as the call is an export, or a step of decoding."""
     has_cache = any(kwargs.get(name) is not None for name in CACHES)
     if torch.compiler.is_exporting() or (torch.compiler.is_compiling() and has_cache):
@@ -103,7 +105,7 @@ def _dispatch(
 ) -> Any:
     serve = route(model)
     settings: Any = vars(model).get(SETTINGS)
-    if serve is AS_USUAL or not (serve or settings):
+    if serve is RUN_PADDED or not (serve or settings):
         return forward(*args, **kwargs)
     inputs = dict(zip(parameters(model)[: len(args)], args, strict=True)) | kwargs
     if "segment_ids" in inputs and "segment_ids" not in parameters(model):
@@ -129,7 +131,7 @@ def _dispatch(
             reason = "the shapes that its layers get do not show where each token is."
             _note_padded(stats, Unpackable(reason), slots)
         return output
-    with routed({x: AS_USUAL for x in model.modules() if SETTINGS in vars(x)}):
+    with routed({x: RUN_PADDED for x in model.modules() if SETTINGS in vars(x)}):
         return _compat.resuming_the_compiler(forward, *args, **kwargs)
 
 
@@ -168,7 +170,7 @@ def _plan(model: Any, inputs: dict[str, Any], settings: Settings) -> Call:
     target = packable(model, vars(model).get(VERDICT, settings.verdict))
     batch = Batch(target, {**inputs, "attention_mask": mask}, real)
     found = callers(model)
-    _move_doors_outwards(found)
+    _patch_outermost(found)
     if real.any():
         refuse_reading_padding(batch)
         refuse_callers_reading_padding(batch, found)
@@ -176,8 +178,8 @@ def _plan(model: Any, inputs: dict[str, Any], settings: Settings) -> Call:
     return Call(batch, options)
 
 
-def _move_doors_outwards(found: Callers) -> None:
-    """trl's trainers give a model a `forward` that skips the one before it, and so our door."""
+def _patch_outermost(found: Callers) -> None:
+    """trl's trainers give a model a `forward` that skips the one before it, and so ours."""
     for caller in (caller for caller, _ in found if SETTINGS in vars(caller)):
         if inspect.unwrap(caller.forward) is inspect.unwrap(type(caller).forward):
             install(caller, vars(caller)[SETTINGS])

@@ -7,17 +7,23 @@ import torch
 from torch import nn
 
 from torch_bridge._ops.attention.choice import Implementation
-from torch_bridge.hf._alone import Alone
-from torch_bridge.hf._call import Call
+from torch_bridge.hf._call.alone import Alone
+from torch_bridge.hf._call.call import Call
+from torch_bridge.hf._call.inputs import CACHES, LABELS, TOKEN_TYPES, Batch
 from torch_bridge.hf._entry import served
-from torch_bridge.hf._inputs import CACHES, LABELS, TOKEN_TYPES, Batch
-from torch_bridge.hf._layers import parameters
-from torch_bridge.hf._models import Head, Packable, Unpackable, packable, unwrap
+from torch_bridge.hf._model.layers import parameters
+from torch_bridge.hf._model.packable import Head, Packable, Unpackable, packable, unwrap
 from torch_bridge.hf._options import Options
 
 _FOR_ANY_MODEL = (
-    *("logits_to_keep", "num_items_in_batch", "output_attentions", "output_hidden_states"),
-    *("output_router_logits", "return_dict", "use_cache", *TOKEN_TYPES),
+    "logits_to_keep",
+    "num_items_in_batch",
+    "output_attentions",
+    "output_hidden_states",
+    "output_router_logits",
+    "return_dict",
+    "use_cache",
+    *TOKEN_TYPES,
 )
 
 

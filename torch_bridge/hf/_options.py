@@ -4,7 +4,7 @@ import dataclasses
 
 from jaxpack._core.checks import check_choice
 from torch_bridge._ops.attention.choice import KERNELS, Implementation
-from torch_bridge.hf._models import Packable
+from torch_bridge.hf._model.packable import Packable
 
 
 @dataclasses.dataclass(frozen=True)

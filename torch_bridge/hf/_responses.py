@@ -15,16 +15,17 @@ from torch_bridge._interop.exchange import from_host, to_host
 from torch_bridge._ops.attention.choice import Implementation
 from torch_bridge._ops.moves import repeat_rows, take_rows
 from torch_bridge.hf import _compat
-from torch_bridge.hf._alone import Alone
-from torch_bridge.hf._call import Call
-from torch_bridge.hf._doors import Redirected
+from torch_bridge.hf._call.alone import Alone
+from torch_bridge.hf._call.call import Call
+from torch_bridge.hf._call.inputs import Batch
 from torch_bridge.hf._forward import run_packed
-from torch_bridge.hf._inputs import Batch
-from torch_bridge.hf._models import Packable, packable
+from torch_bridge.hf._model.packable import Packable, packable
 from torch_bridge.hf._options import Options
+from torch_bridge.hf._patches import Redirected
 
 # The output layer is fastest on many rows, and a softmax on as few as stay in the cache.
-_CPU_SOFTMAX_ROWS, _CPU_SOFTMAX_LOGITS = 16, 1 << 19
+_CPU_SOFTMAX_ROWS = 16
+_CPU_SOFTMAX_LOGITS = 1 << 19
 
 
 class ResponseScores(NamedTuple):
@@ -153,7 +154,8 @@ class _Scoring(Alone):
         scored, sources = plan.split([len(first), len(places)])
         if not len(first):
             # The output layer must still run, for its gradient and for the other ranks.
-            scored, sources = scored.new_zeros(1), sources + 1
+            scored = scored.new_zeros(1)
+            sources = sources + 1
         hidden = take_rows(states.flatten(0, 1), (scored - 1).clamp(min=0))
         targets = take_rows(self.inputs["input_ids"].flatten(), scored).long()
 

@@ -18,13 +18,13 @@ from torch_bridge._interop import compat
 from torch_bridge._ops.attention.choice import Implementation
 from torch_bridge._ops.columns import TORCH
 from torch_bridge.hf import _compat
-from torch_bridge.hf._call import Call
-from torch_bridge.hf._doors import routed
+from torch_bridge.hf._call.call import Call
+from torch_bridge.hf._call.inputs import Batch
+from torch_bridge.hf._call.padding import refuse_other_sides
 from torch_bridge.hf._entry import served
-from torch_bridge.hf._inputs import Batch
-from torch_bridge.hf._models import Packable, packable, refuse_long_positions
+from torch_bridge.hf._model.packable import Packable, packable, refuse_long_positions
 from torch_bridge.hf._options import Options
-from torch_bridge.hf._padding import refuse_other_sides
+from torch_bridge.hf._patches import routed
 
 if TYPE_CHECKING:
     from sentence_transformers.sentence_transformer.modules import Transformer
@@ -86,7 +86,7 @@ def encode(
 
     def serve(forward: Callable[..., Any], inputs: dict[str, Any]) -> Any:
         if OFFSETS in inputs:
-            with routed(target.as_usual):
+            with routed(target.padded_routes):
                 return forward(**inputs)
         _check_column({k: x for k, x in inputs.items() if torch.is_tensor(x)})
         is_whole = not inputs[MASK].is_cpu or _compat.gathers_weights(target.model)
@@ -114,7 +114,8 @@ def embed_packed(model: Model, columns: Sequence[Features]) -> list[Tensor]:
     # The pass waits for the model to ask, so that it runs inside the model's own wrappers.
     def serve(index: int, forward: Callable[..., Any], inputs: dict[str, Any]) -> Any:
         for key in (MASK, *keys):
-            got, given = inputs.get(key), columns[index][key]
+            got = inputs.get(key)
+            given = columns[index][key]
             if got is None and not target.accepts(key):
                 continue
             if got is not given and (got is None or not TORCH.equal(got, given)):
@@ -172,7 +173,8 @@ def _stacked(grids: list[Tensor]) -> Tensor:
 
 def backbones(model: object) -> list[nn.Module]:
     """The transformers models in a `SentenceTransformer` or a `CrossEncoder`; else none."""
-    inner, library = unwrap(model), sys.modules.get("sentence_transformers")
+    inner = unwrap(model)
+    library = sys.modules.get("sentence_transformers")
     if inner is None or library is None:
         return []
     if not isinstance(inner, library.SentenceTransformer | library.CrossEncoder):

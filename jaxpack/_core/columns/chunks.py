@@ -63,7 +63,8 @@ def _cut_padded(
     pieces: dict[str, Pieces],
     buckets: Buckets | None,
 ) -> None:
-    rows, width = cuts[-1], entries.mask_width(backend, features)
+    rows = cuts[-1]
+    width = entries.mask_width(backend, features)
     arrays = _uncut_arrays(backend, features, pieces)
     if width and not any(entries.spans_token_pairs(key, shape, width) for key, _, shape in arrays):
         widths = _used_widths(backend, features, cuts, width)
@@ -153,7 +154,8 @@ def _cut_media(backend: Backend[ShapedT], features: Features, cuts: list[int]) -
     for pixels, grid, per_sample, companions in _MEDIA:
         if not backend.is_array(features.get(pixels)):
             continue
-        has_grid, length = backend.is_array(features.get(grid)), len(features[pixels])
+        has_grid = backend.is_array(features.get(grid))
+        length = len(features[pixels])
         items = len(features[grid]) if has_grid else length
         if features.get(per_sample) is not None:
             counts = _counts(backend, features, per_sample)

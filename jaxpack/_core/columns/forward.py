@@ -34,8 +34,10 @@ class Runner(Generic[ShapedT]):
     def tokens(
         self, features: Features, task: str | None, size: int | None
     ) -> tuple[ShapedT, ShapedT]:
-        size, keywords = _chunk_size(size), {} if task is None else {"task": task}
-        embeddings, masks = list[ShapedT](), list[ShapedT]()
+        size = _chunk_size(size)
+        keywords = {} if task is None else {"task": task}
+        embeddings = list[ShapedT]()
+        masks = list[ShapedT]()
         for part in chunk(self.backend, self._rounded(features), size, self.buckets):
             output = self.model(self.backend.for_model(part), **keywords)
             embeddings.append(_entry(output, "token_embeddings"))
@@ -52,7 +54,8 @@ class Runner(Generic[ShapedT]):
             embeddings, mask = self.tokens(features, features.get("task", task), size)
             return embeddings, self.backend.to_bool(mask)
 
-        size, columns = _chunk_size(size), as_columns(features_list)
+        size = _chunk_size(size)
+        columns = as_columns(features_list)
         if (merged := self._merged(columns)) is None:
             results = [embed(column) for column in columns]
             return [embeddings for embeddings, _ in results], [mask for _, mask in results]

@@ -105,7 +105,8 @@ def _merge_entry(
     if shapes.count(shape) == len(shapes):
         return backend.join(values)
 
-    rank, tail = len(shape), tuple(shape)[2:]
+    rank = len(shape)
+    tail = tuple(shape)[2:]
     for other in shapes:
         if rank < 2 or len(other) != rank or other[0] != rows or (tail and other[2:] != tail):
             raise _Apart(f"they differ in the rows or the trailing axes of {key!r}")

@@ -135,7 +135,8 @@ def _pack(
     pack: Pack,
     place: Callable[[ShapedT, ShapedT], ShapedT],
 ) -> tuple[dict[str, Any], ShapedT, Layout[Any]]:
-    batch, tokens = dict(columns[0]), {}
+    batch = dict(columns[0])
+    tokens = {}
     width = max(column[MASK].shape[1] for column in columns)
     for key, value in columns[0].items():
         if key != PROMPT_LENGTH and _has_rows(backend, value):
@@ -163,7 +164,8 @@ def _pack(
 
 
 def _check_rows(column: Features, key: str) -> None:
-    shape, (rows, width) = tuple(column[key].shape), column[MASK].shape
+    shape = tuple(column[key].shape)
+    rows, width = column[MASK].shape
     if entries.role(key) is Role.MEDIA:
         return
     if shape[0] != rows or entries.has_leading_axes(column, key, shape):
@@ -179,7 +181,8 @@ def _check_rows(column: Features, key: str) -> None:
 
 
 def _prompt_lengths(backend: Backend[ShapedT], column: Features) -> ShapedT:
-    value, rows = column.get(PROMPT_LENGTH, 0), len(column[MASK])
+    value = column.get(PROMPT_LENGTH, 0)
+    rows = len(column[MASK])
     if (shape := tuple(np.shape(value))) not in ((), (1,), (rows,)):
         raise ValueError(
             f"{PROMPT_LENGTH!r} has shape {shape}, but its column has {rows} rows. "

@@ -6,16 +6,21 @@ from jax.lax import PrecisionLike
 from jaxtyping import Array, ArrayLike, Float, Integer
 
 from jaxpack._core.arrays import AnyArray, is_traced
-from jaxpack._core.attention import check_attention_shapes, check_sinks, read_dropout, read_soft_cap
+from jaxpack._core.attention import (
+    Mask,
+    check_attention_shapes,
+    check_sinks,
+    read_dropout,
+    read_soft_cap,
+)
 from jaxpack._core.shared_layout import PrefixTree
-from jaxpack._core.sight import Sight
 from jaxpack._jax.arrays import in_jax_dtype, vary_together
 from jaxpack._jax.attention.choice import Implementation, attend
 from jaxpack._jax.attention.dropout import draw_seeds
 from jaxpack._jax.attention.inputs import Inputs
 from jaxpack._jax.attention.kernel import Options
+from jaxpack._jax.attention.mask import WindowLike, make_jax_mask
 from jaxpack._jax.routes import jitted
-from jaxpack._jax.sight import Window, read_jax_sight
 
 
 def segment_attention(
@@ -25,7 +30,7 @@ def segment_attention(
     segment_ids: Integer[ArrayLike, "*rows tokens"] | PrefixTree[jax.Array],
     *,
     causal: bool = False,
-    window: Window | None = None,
+    window: WindowLike | None = None,
     scale: float | None = None,
     key_segment_ids: Integer[ArrayLike, "*rows key_tokens"] | None = None,
     block_ids: Integer[ArrayLike, "*rows tokens"] | None = None,
@@ -76,15 +81,15 @@ def segment_attention(
         TypeError: if q, k and v are not floats, or `causal`, `scale`, `soft_cap` or `dropout` is
             traced.
     """
-    sight = read_jax_sight(segment_ids, key_segment_ids, block_ids, causal, window)
+    mask = make_jax_mask(segment_ids, key_segment_ids, block_ids, causal, window)
     return checked_attention(
-        (q, k, v), sight, implementation, scale, soft_cap, sinks, dropout, dropout_key
+        (q, k, v), mask, implementation, scale, soft_cap, sinks, dropout, dropout_key
     )
 
 
 def checked_attention(
     qkv: tuple[object, object, object],
-    sight: Sight[Array],
+    mask: Mask[Array],
     implementation: Implementation | None,
     scale: float | None,
     soft_cap: float | None,
@@ -96,7 +101,7 @@ def checked_attention(
 ) -> Array:
     """`segment_attention`, with the last two arguments that a Flax layer adds."""
     q, k, v = map(in_jax_dtype, "qkv", qkv)
-    check_attention_shapes(q, k, v, sight.ids, sight.key_ids)
+    check_attention_shapes(q, k, v, mask.ids, mask.key_ids)
     if not jnp.issubdtype(jnp.result_type(q, k, v), jnp.floating):
         raise TypeError(f"q, k and v must be floats, got dtype {q.dtype}.")
     if is_traced(scale, soft_cap, dropout):
@@ -110,13 +115,13 @@ def checked_attention(
     if dropout and dropout_key is None:
         raise ValueError(f"dropout={dropout} needs a dropout_key. Pass a new one at each step.")
     key = dropout_key if dropout else None
-    return _attention((q, k, v), sight, sinks, key, options, implementation, broadcast_dropout)
+    return _attention((q, k, v), mask, sinks, key, options, implementation, broadcast_dropout)
 
 
 @jitted("segment_attention", (4, 5, 6))
 def _attention(
     qkv: tuple[AnyArray, ...],
-    sight: Sight[Array],
+    mask: Mask[Array],
     sinks: Array | None,
     key: Array | None,
     options: Options,
@@ -133,6 +138,6 @@ def _attention(
         totals = jnp.zeros_like(q[..., 0], jnp.promote_types(dtype, jnp.float32))
         sinks = totals + sinks.astype(totals.dtype).reshape((1,) * (q.ndim - 3) + q.shape[-3:-1])
     seeds = None if key is None else draw_seeds(key, q, broadcast_dropout)
-    leaves, structure = jax.tree.flatten((Inputs(q, k, v, sight, seeds), sinks))
+    leaves, structure = jax.tree.flatten((Inputs(q, k, v, mask, seeds), sinks))
     inputs, sinks = jax.tree.unflatten(structure, vary_together(*map(jnp.asarray, leaves)))
     return attend(name, options, inputs, sinks).reshape(shape)

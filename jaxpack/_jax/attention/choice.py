@@ -22,7 +22,7 @@ Implementation = Literal["xla", "dense", "splash", "cudnn", "pallas"]
 
 PLATFORMS: dict[Implementation, str] = {"splash": "tpu", "cudnn": "cuda", "pallas": "cuda"}
 """Where each fused kernel runs, in the order in which they are tried. The module of its name has a
-`KERNEL`, its `EXTRAS` and an `obstacle`."""
+`KERNEL`, its `EXTRAS` and a `why_unsupported`."""
 
 
 def attend(
@@ -52,12 +52,12 @@ def _fastest(target: Target, options: Options, inputs: Inputs) -> kernel.Kernel:
     for name, platform in PLATFORMS.items():
         if platform != target.platform:
             continue
-        if not (obstacle := _obstacle(name, target, options, inputs)):
+        if not (reason := _why_unsupported(name, target, options, inputs)):
             if (error := target.lowering_error(_module(name).KERNEL)) is None:
                 return _module(name).KERNEL
             first_line = str(error).partition("\n")[0]
-            obstacle = f"failed to lower ({type(error).__name__}: {first_line})"
-        reasons.append(f'"{name}" {obstacle}')
+            reason = f"failed to lower ({type(error).__name__}: {first_line})"
+        reasons.append(f'"{name}" {reason}')
     if reasons:
         _warn_once(", and ".join(reasons))
     return TILED
@@ -75,14 +75,16 @@ def _warn_once(reasons: str) -> None:
 def _by_name(
     name: Implementation, target: Target, options: Options, inputs: Inputs
 ) -> kernel.Kernel:
-    if obstacle := _obstacle(name, target, options, inputs):
+    if reason := _why_unsupported(name, target, options, inputs):
         raise ValueError(
-            f'implementation="{name}" {obstacle}. Leave implementation out to get one that runs.'
+            f'implementation="{name}" {reason}. Leave implementation out to get one that runs.'
         )
     return _module(name).KERNEL
 
 
-def _obstacle(name: Implementation, target: Target, options: Options, inputs: Inputs) -> str | None:
+def _why_unsupported(
+    name: Implementation, target: Target, options: Options, inputs: Inputs
+) -> str | None:
     if target.platform != PLATFORMS[name]:
         return f"runs on {PLATFORMS[name]}, but this program is for {target.platform}"
     if target.is_partitioned:
@@ -94,7 +96,7 @@ def _obstacle(name: Implementation, target: Target, options: Options, inputs: In
         module = _module(name)
         if lacking := [extra for extra in _extras(options, inputs) if extra not in module.EXTRAS]:
             return f"does not take {' or '.join(lacking)}"
-        return module.obstacle(inputs.q, inputs.v)
+        return module.why_unsupported(inputs.q, inputs.v)
     except (ImportError, AttributeError) as error:
         return f"needs a part of JAX that release {jax.__version__} lacks ({error})"
 
@@ -102,11 +104,11 @@ def _obstacle(name: Implementation, target: Target, options: Options, inputs: In
 def _extras(options: Options, inputs: Inputs) -> list[str]:
     """What a call asks for besides segments, a causal window and sinks, which every kernel has."""
     asked = {
-        "branches": inputs.sight.last_ids,
-        "key_segment_ids": inputs.sight.key_ids,
-        "block_ids": inputs.sight.block_ids,
-        "a window to the right": inputs.sight.reach[1] or None,
-        "a traced window": inputs.sight.lefts,
+        "branches": inputs.mask.last_ids,
+        "key_segment_ids": inputs.mask.key_ids,
+        "block_ids": inputs.mask.block_ids,
+        "a window to the right": inputs.mask.window[1] or None,
+        "a traced window": inputs.mask.lefts,
         "soft_cap": options.soft_cap,
         "dropout": inputs.seeds,
         "tokens on more devices than the key heads can be split over": inputs.first_query,

@@ -15,7 +15,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array
 
-from jaxpack._core import compat
+from jaxpack._core.runtime import compat
 from jaxpack._core.sizes import round_up
 from jaxpack._jax.arrays import Arrays
 from jaxpack._jax.attention import fused
@@ -30,7 +30,7 @@ LARGEST_GRID = 2**16
 """The most slots in a grid, unless one row needs more. It bounds cuDNN's workspace."""
 
 
-def obstacle(q: Array, v: Array) -> str | None:
+def why_unsupported(q: Array, v: Array) -> str | None:
     if q.dtype not in (jnp.bfloat16, jnp.float16):
         return f"takes bfloat16 or float16, got {q.dtype}"
     if old := fused.old_gpu():
@@ -58,7 +58,8 @@ class _Segments:
         rows, tokens = ids.shape
         ranks = jnp.arange(ids.size, dtype=jnp.int32)
         ids, slots = lax.sort_key_val(ids, ranks.reshape(ids.shape), is_stable=True)
-        ids, self.slots = ids.ravel(), slots.ravel()
+        ids = ids.ravel()
+        self.slots = slots.ravel()
         is_first = (ids != jnp.roll(ids, 1)) | (ranks % tokens == 0)
         is_last = jnp.roll(is_first, -1)
         ends = lax.cummin(jnp.where(is_last, ranks + 1, ids.size), reverse=True)
@@ -74,7 +75,8 @@ class _Segments:
     def slots_of_grid(self, first: Array, width: Array) -> Array:
         """The slot that each place of a grid holds, from segment `first` on. Padding has none."""
         places = jnp.arange(self.grid_size, dtype=jnp.int32)
-        segments, columns = first + places // width, places % width
+        segments = first + places // width
+        columns = places % width
         slots = _take(self.slots, _take(self.starts, segments) + columns)
         return jnp.where(columns < _take(self.lengths, segments), slots, len(self.slots) + places)
 
@@ -116,7 +118,7 @@ def _take(x: Array, indices: Array) -> Array:
 def _by_slot(inputs: Inputs, *arrays: Array) -> Arrays:
     """As `(slots, heads, dim)`, with one dim for all that is a multiple of 8."""
     dim = round_up(max(inputs.q.shape[-1], inputs.v.shape[-1]), 8)
-    flat = (x.reshape(inputs.sight.ids.size, -1, x.shape[-1]) for x in arrays)
+    flat = (x.reshape(inputs.mask.ids.size, -1, x.shape[-1]) for x in arrays)
     return tuple(jnp.pad(x, [(0, 0), (0, 0), (0, dim - x.shape[-1])]) for x in flat)
 
 
@@ -125,21 +127,21 @@ def _by_row(x: Array, shape: Sequence[int]) -> Array:
 
 
 def _operator(options: Options, inputs: Inputs, lengths: Array, q: Array) -> Callable[..., Arrays]:
-    left, right = inputs.sight.reach
+    left, right = inputs.mask.window
     window = None if left is None or left + 1 >= q.shape[1] else left + 1
     return compat.cudnn_attention(lengths, options.scale, right == 0, window)
 
 
 def _forward(segments: _Segments, options: Options, inputs: Inputs) -> Arrays:
     def attend(lengths: Array, q: Array, k: Array, v: Array) -> Arrays:
-        out, log_totals = _operator(options, inputs, lengths, q)(q, k, v)
-        return out, log_totals.mT
+        out, logsumexp = _operator(options, inputs, lengths, q)(q, k, v)
+        return out, logsumexp.mT
 
     q, k, v = _by_slot(inputs, *inputs[:3])
     zeros = jnp.zeros_like(q), jnp.zeros(q.shape[:2], jnp.float32)
-    out, log_totals = segments.map(attend, (q, k, v), zeros)
+    out, logsumexp = segments.map(attend, (q, k, v), zeros)
     heads = inputs.q.shape[:-1]
-    return _by_row(out, (*heads, inputs.v.shape[-1])), log_totals.reshape(heads)
+    return _by_row(out, (*heads, inputs.v.shape[-1])), logsumexp.reshape(heads)
 
 
 def _backward(
@@ -147,17 +149,17 @@ def _backward(
     options: Options,
     inputs: Inputs,
     out: Array,
-    log_totals: Array,
+    logsumexp: Array,
     d_out: Array,
 ) -> Arrays:
     def pull(lengths: Array, *grids: Array) -> Arrays:
-        q, k, v, out, d_out, log_totals = grids
+        q, k, v, out, d_out, logsumexp = grids
         operator = _operator(options, inputs, lengths, q)
-        return compat.cudnn_backward(operator, (q, k, v), out, log_totals.mT, d_out)
+        return compat.cudnn_backward(operator, (q, k, v), out, logsumexp.mT, d_out)
 
     arrays = _by_slot(inputs, *inputs[:3], out, d_out)
     zeros = tuple(map(jnp.zeros_like, arrays[:3]))
-    gradients = segments.map(pull, (*arrays, log_totals.reshape(arrays[0].shape[:2])), zeros)
+    gradients = segments.map(pull, (*arrays, logsumexp.reshape(arrays[0].shape[:2])), zeros)
     return tuple(_by_row(d, x.shape) for d, x in zip(gradients, inputs[:3], strict=True))
 
 
@@ -169,9 +171,9 @@ def _where_exact(
     *saved: Array,
 ) -> Arrays:
     """A window counts slots, so a segment with a gap would get another one in a grid."""
-    segments = _Segments(inputs.sight.ids)
+    segments = _Segments(inputs.mask.ids)
     on_grids = functools.partial(half, segments, options)
-    if inputs.sight.reach[0] is None:
+    if inputs.mask.window[0] is None:
         return on_grids(inputs, *saved)
     in_place = functools.partial(otherwise, options)
     return lax.cond(segments.have_gaps, in_place, on_grids, inputs, *saved)

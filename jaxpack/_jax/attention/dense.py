@@ -5,19 +5,19 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from jaxpack._jax.attention.dropout import dropout_factors
+from jaxpack._jax.attention.filler import cleaned, on_real
 from jaxpack._jax.attention.inputs import Inputs
 from jaxpack._jax.attention.kernel import Options
-from jaxpack._jax.attention.masking import cleaned, on_real
 
 
 def dense(options: Options, inputs: Inputs, sinks: Array | None) -> Array:
-    q, k, v, sight, seeds, _ = cleaned(inputs)
+    q, k, v, mask, seeds, _ = cleaned(inputs)
     wide = jnp.promote_types(q.dtype, jnp.float32)
 
     def dot(spec: str, a: Array, b: Array) -> Array:
         return jnp.einsum(spec, a.astype(wide), b.astype(wide), precision=options.precision)
 
-    seen = sight.dense_mask(jnp.arange)[..., None, :, :]
+    seen = mask.dense_mask(jnp.arange)[..., None, :, :]
     scores = jnp.where(seen, options.capped(dot("...qhgd,...khd->...hgqk", q, k)), -jnp.inf)
     # One more column holds the sink, and all the weight of a query that has no key.
     spare = jnp.full_like(scores[..., :1], -jnp.inf)
@@ -27,4 +27,4 @@ def dense(options: Options, inputs: Inputs, sinks: Array | None) -> Array:
     weights = jax.nn.softmax(jnp.concatenate([scores, spare], axis=-1))[..., :-1]
     if seeds is not None:
         weights *= dropout_factors(options.dropout, seeds, *map(jnp.arange, scores.shape[-2:]))
-    return on_real(sight.ids, dot("...hgqk,...khd->...qhgd", weights, v).astype(q.dtype))
+    return on_real(mask.ids, dot("...hgqk,...khd->...qhgd", weights, v).astype(q.dtype))

@@ -9,8 +9,8 @@ from jax.lax import Precision, PrecisionLike
 from jax.typing import DTypeLike
 from jaxtyping import Array, Int
 
-from jaxpack._core import compat
-from jaxpack._core.sight import Sight
+from jaxpack._core.attention import Mask
+from jaxpack._core.runtime import compat
 from jaxpack._jax.attention.ranges import key_ranges
 
 _FAST = (None, Precision.DEFAULT, "default", "fastest", "bfloat16")
@@ -63,7 +63,7 @@ def tile_ranges(
 
     With `left` and `right` swapped, these are the tiles of queries that read each tile of keys.
     """
-    starts, stops = key_ranges(Sight(segment_ids, reach=(left, right)), tile)
+    starts, stops = key_ranges(Mask(segment_ids, window=(left, right)), tile)
     is_filler = stops <= starts
     first = jnp.where(is_filler, jnp.arange(len(starts), dtype=jnp.int32), starts // tile)
     return first, jnp.where(is_filler, 0, (stops - 1) // tile + 1 - first)

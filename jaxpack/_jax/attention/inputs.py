@@ -5,14 +5,14 @@ from typing import NamedTuple
 from jax import lax
 from jaxtyping import Array
 
-from jaxpack._core.sight import Sight
+from jaxpack._core.attention import Mask
 
 
 class Inputs(NamedTuple):
     q: Array
     k: Array
     v: Array
-    sight: Sight[Array]
+    mask: Mask[Array]
     seeds: Array | None = None
     first_query: Array | None = None
     """The slot at which q starts, if it is only one device's stretch. All rows have the same."""
@@ -25,4 +25,4 @@ class Inputs(NamedTuple):
 
     @property
     def query_ids(self) -> Array:
-        return self.of_queries(self.sight.ids)
+        return self.of_queries(self.mask.ids)

@@ -2,15 +2,15 @@
 
 A kernel works on several packed rows at once:
 
-    sight         a `Sight` of (rows, tokens) arrays
+    mask          a `Mask` of (rows, tokens) arrays
     seeds         (rows, 1, key_heads, group, 2) for dropout, or None
     first_query   (rows,), or None
     q, out        (rows, tokens, key_heads, group, dim)
     k, v          (rows, key tokens, key_heads, dim)
-    log_totals    (rows, tokens, key_heads, group), the log of each softmax denominator
+    logsumexp     (rows, tokens, key_heads, group), the log of each softmax denominator
 
-Filler may hold anything. There the output and the gradients must be 0, and the log-totals finite.
-A NaN in one segment must reach no other's output. `masking.row_by_row` adds all that to a kernel
+Filler may hold anything. There the output and the gradients must be 0, and the logsumexp finite.
+A NaN in one segment must reach no other's output. `filler.row_by_row` adds all that to a kernel
 for one clean row.
 """
 
@@ -54,7 +54,7 @@ class Kernel(NamedTuple):
 def run(kernel: Kernel, options: Options, inputs: Inputs, sinks: Array | None) -> Array:
     """Apply a kernel to every row. A loop with a traced bound has no derivative of its own.
 
-    `sinks` has the shape of the log-totals. Joining those only rescales the output, and a kernel's
+    `sinks` has the shape of the logsumexp. Joining those only rescales the output, and a kernel's
     backward pass is right as it stands once it is given the rescaled results.
     """
     return _forward(kernel, options, inputs, sinks)[0]
@@ -66,25 +66,25 @@ Saved = tuple[Inputs, Array | None, Array, Array]
 def _forward(
     kernel: Kernel, options: Options, inputs: Inputs, sinks: Array | None
 ) -> tuple[Array, Saved]:
-    out, log_totals = over_rows(functools.partial(kernel.forward, options), inputs)
+    out, logsumexp = over_rows(functools.partial(kernel.forward, options), inputs)
     if sinks is not None:
-        out = (out * jax.nn.sigmoid(log_totals - sinks)[..., None]).astype(out.dtype)
-        log_totals = jnp.logaddexp(log_totals, sinks)
-    return out, (inputs, sinks, out, log_totals)
+        out = (out * jax.nn.sigmoid(logsumexp - sinks)[..., None]).astype(out.dtype)
+        logsumexp = jnp.logaddexp(logsumexp, sinks)
+    return out, (inputs, sinks, out, logsumexp)
 
 
 def _backward(
     kernel: Kernel, options: Options, saved: Saved, d_out: Array
 ) -> tuple[Inputs, Array | None]:
-    inputs, sinks, out, log_totals = saved
+    inputs, sinks, out, logsumexp = saved
     pull = functools.partial(kernel.backward, options)
-    dq, dk, dv = over_rows(pull, inputs, out, log_totals, d_out)
-    gradients = Inputs(dq, dk, dv, jax.tree.map(lambda _: None, inputs.sight))
+    dq, dk, dv = over_rows(pull, inputs, out, logsumexp, d_out)
+    gradients = Inputs(dq, dk, dv, jax.tree.map(lambda _: None, inputs.mask))
     if sinks is None:
         return gradients, None
     # On filler the output is 0, and its gradient may be anything.
     products = jnp.where(out == 0, 0, out.astype(sinks.dtype) * d_out.astype(sinks.dtype))
-    return gradients, -jnp.exp(sinks - log_totals) * products.sum(-1)
+    return gradients, -jnp.exp(sinks - logsumexp) * products.sum(-1)
 
 
 run.defvjp(_forward, _backward)

@@ -19,8 +19,8 @@ from jax.tree_util import PyTreeDef
 from jax.typing import DTypeLike
 from jaxtyping import Array
 
-from jaxpack._core import compat
 from jaxpack._core.arrays import Shape
+from jaxpack._core.runtime import compat
 from jaxpack._jax.arrays import Arrays
 from jaxpack._jax.attention.inputs import Inputs
 from jaxpack._jax.attention.kernel import Kernel, Options
@@ -73,7 +73,8 @@ def _lower(
     options: Options,
     structure: PyTreeDef,
 ) -> Sequence[ir.Value]:
-    platform, avals = compat.platform(ctx), cast(list[ShapedArray], ctx.avals_in)
+    platform = compat.platform(ctx)
+    avals = cast(list[ShapedArray], ctx.avals_in)
 
     def bound(kernel: Kernel) -> Callable[..., Arrays]:
         function: Callable[..., Arrays] = kernel.forward if half == "forward" else kernel.backward

@@ -15,9 +15,9 @@ from jax.experimental import pallas as pl
 from jax.typing import DTypeLike
 from jaxtyping import Array
 
-from jaxpack._core import compat
 from jaxpack._core.arrays import Shape
-from jaxpack._core.sight import Reach, within_reach
+from jaxpack._core.attention import Window, in_window
+from jaxpack._core.runtime import compat
 from jaxpack._jax.arrays import Arrays
 from jaxpack._jax.attention import fused
 from jaxpack._jax.attention.inputs import Inputs
@@ -31,7 +31,7 @@ Ranges = tuple[jax.Ref, jax.Ref]
 """For each tile, the first tile that it reads, and how many."""
 
 
-def obstacle(q: Array, v: Array) -> str | None:
+def why_unsupported(q: Array, v: Array) -> str | None:
     try:
         compat.pallas_triton()
     except ImportError:
@@ -48,11 +48,14 @@ class _Rows:
     """The rows end to end, each in whole tiles, with heads as wide as Triton can multiply."""
 
     def __init__(self, options: Options, inputs: Inputs) -> None:
-        q, v, self.reach = inputs.q, inputs.v, inputs.sight.reach
-        self.options, (self.rows, self.tokens, _, self.group, _) = options, q.shape
+        q = inputs.q
+        v = inputs.v
+        self.window = inputs.mask.window
+        self.options = options
+        self.rows, self.tokens, _, self.group, _ = q.shape
         is_narrow = q.dtype != jnp.float32 and max(q.shape[-1], v.shape[-1]) <= 128
         self.tile = 64 if is_narrow else 32
-        self.ids = self.join(jax.vmap(fused.int32_ids)(inputs.sight.ids))
+        self.ids = self.join(jax.vmap(fused.int32_ids)(inputs.mask.ids))
         self.precision = fused.matmul_precision(options.precision, q.dtype)
 
     def join(self, x: Array) -> Array:
@@ -73,10 +76,10 @@ class _Rows:
         )
 
     def launch(
-        self, kernel: Callable[..., None], reach: Reach, inputs: list[Array], results: Types
+        self, kernel: Callable[..., None], window: Window, inputs: list[Array], results: Types
     ) -> Arrays:
         """Run `kernel` once for each tile and head of its first result."""
-        by_row = jax.vmap(lambda ids: fused.tile_ranges(ids, self.tile, *reach))
+        by_row = jax.vmap(lambda ids: fused.tile_ranges(ids, self.tile, *window))
         first, count = by_row(self.ids.reshape(self.rows, -1))
         first += first.shape[1] * jnp.arange(self.rows, dtype=jnp.int32)[:, None]
         call = pl.pallas_call(
@@ -110,8 +113,8 @@ class _Rows:
             [jnp.expand_dims(x, other) for x in (ids[self.slots(tile)], tile * self.tile + offsets)]
             for tile, other in ((query_tile, 1 - axis), (key_tile, axis))
         )
-        reach = within_reach(queries, keys, *self.reach)
-        return (query_ids == key_ids) & (query_ids != 0) & reach
+        is_near = in_window(queries, keys, *self.window)
+        return (query_ids == key_ids) & (query_ids != 0) & is_near
 
 
 def _is_finite(x: Array) -> Array:
@@ -139,8 +142,9 @@ def _carefully_if_needed(
 
 
 def _out(rows: _Rows, ranges: Ranges, ids: jax.Ref, *refs: jax.Ref) -> None:
-    q_ref, k_ref, v_ref, out_ref, log_totals_ref = refs
-    own, head = pl.program_id(0), pl.program_id(1)
+    q_ref, k_ref, v_ref, out_ref, logsumexp_ref = refs
+    own = pl.program_id(0)
+    head = pl.program_id(1)
     key_head = lax.div(head, rows.group)
     q = q_ref[rows.slots(own), head, :]
 
@@ -153,7 +157,8 @@ def _out(rows: _Rows, ranges: Ranges, ids: jax.Ref, *refs: jax.Ref) -> None:
             scores += jnp.where(_is_finite(v), 0.0, jnp.nan).sum(1)[None]
         scores = jnp.where(rows.seen(ids, own, tile, axis=0), scores, -jnp.inf)
         new_top = jnp.maximum(top, scores.max(1))
-        weights, decay = jnp.exp(scores - new_top[:, None]), jnp.exp(top - new_top)
+        weights = jnp.exp(scores - new_top[:, None])
+        decay = jnp.exp(top - new_top)
         out = out * decay[:, None] + rows.dot(weights, _without_nan(v, is_careful))
         return out, new_top, total * decay + weights.sum(1)
 
@@ -164,19 +169,20 @@ def _out(rows: _Rows, ranges: Ranges, ids: jax.Ref, *refs: jax.Ref) -> None:
     is_filler = total == 0
     total = jnp.where(is_filler, 1.0, total)
     out_ref[rows.slots(own), head, :] = (out / total[:, None]).astype(out_ref.dtype)
-    log_totals_ref[head, rows.slots(own)] = jnp.where(is_filler, 0.0, top + jnp.log(total))
+    logsumexp_ref[head, rows.slots(own)] = jnp.where(is_filler, 0.0, top + jnp.log(total))
 
 
 def _dq(rows: _Rows, ranges: Ranges, ids: jax.Ref, *refs: jax.Ref) -> None:
     q_ref, k_ref, v_ref, d_out_ref, *totals_refs, dq_ref = refs
-    own, head = pl.program_id(0), pl.program_id(1)
+    own = pl.program_id(0)
+    head = pl.program_id(1)
     key_head = lax.div(head, rows.group)
     q, d_out = (ref[rows.slots(own), head, :] for ref in (q_ref, d_out_ref))
-    log_total, d_total = (ref[head, rows.slots(own)][:, None] for ref in totals_refs)
+    logsumexp, d_total = (ref[head, rows.slots(own)][:, None] for ref in totals_refs)
 
     def step(is_careful: bool, tile: Array, carry: Arrays) -> Arrays:
         k, v = (ref[rows.slots(tile), key_head, :] for ref in (k_ref, v_ref))
-        weights = jnp.exp(rows.dot(q, k.T) * rows.options.scale - log_total)
+        weights = jnp.exp(rows.dot(q, k.T) * rows.options.scale - logsumexp)
         d_scores = weights * (rows.dot(d_out, v.T) - d_total)
         d_scores = jnp.where(rows.seen(ids, own, tile, axis=0), d_scores, 0.0)
         return (carry[0] + rows.dot(d_scores, _without_nan(k, is_careful)),)
@@ -187,15 +193,16 @@ def _dq(rows: _Rows, ranges: Ranges, ids: jax.Ref, *refs: jax.Ref) -> None:
 
 def _dkv(rows: _Rows, ranges: Ranges, ids: jax.Ref, *refs: jax.Ref) -> None:
     q_ref, k_ref, v_ref, d_out_ref, *totals_refs, dk_ref, dv_ref = refs
-    own, key_head = pl.program_id(0), pl.program_id(1)
+    own = pl.program_id(0)
+    key_head = pl.program_id(1)
     k, v = (ref[rows.slots(own), key_head, :] for ref in (k_ref, v_ref))
 
     def step(is_careful: bool, head: Array, tile: Array, carry: Arrays) -> Arrays:
         dk, dv = carry
         q, d_out = (ref[rows.slots(tile), head, :] for ref in (q_ref, d_out_ref))
-        log_total, d_total = (ref[head, rows.slots(tile)][None] for ref in totals_refs)
+        logsumexp, d_total = (ref[head, rows.slots(tile)][None] for ref in totals_refs)
         seen = rows.seen(ids, tile, own, axis=1)
-        weights = jnp.where(seen, jnp.exp(rows.dot(k, q.T) * rows.options.scale - log_total), 0.0)
+        weights = jnp.where(seen, jnp.exp(rows.dot(k, q.T) * rows.options.scale - logsumexp), 0.0)
         d_scores = jnp.where(seen, weights * (rows.dot(v, d_out.T) - d_total), 0.0)
         if is_careful:
             # A NaN in a query's gradient must still reach the values that it saw.
@@ -223,22 +230,22 @@ def _forward(options: Options, inputs: Inputs) -> Arrays:
     padded = [rows.pad(x) for x in (q, k, v)]
     tokens, heads, _ = padded[0].shape
     results = ((tokens, heads, padded[2].shape[-1]), q.dtype), ((heads, tokens), jnp.float32)
-    out, log_totals = rows.launch(_out, rows.reach, padded, results)
-    log_totals = rows.trim(log_totals.T[..., None], (*q.shape[:-1], 1))[..., 0]
-    return rows.trim(out, (*q.shape[:-1], v.shape[-1])), log_totals
+    out, logsumexp = rows.launch(_out, rows.window, padded, results)
+    logsumexp = rows.trim(logsumexp.T[..., None], (*q.shape[:-1], 1))[..., 0]
+    return rows.trim(out, (*q.shape[:-1], v.shape[-1])), logsumexp
 
 
 def _backward(
-    options: Options, inputs: Inputs, out: Array, log_totals: Array, d_out: Array
+    options: Options, inputs: Inputs, out: Array, logsumexp: Array, d_out: Array
 ) -> Arrays:
     q, k, v = inputs[:3]
     rows = _Rows(options, inputs)
     d_totals = (out.astype(jnp.float32) * d_out.astype(jnp.float32)).sum(-1)
-    totals = [rows.join(x.reshape(*q.shape[:2], -1)).T for x in (log_totals, d_totals)]
+    totals = [rows.join(x.reshape(*q.shape[:2], -1)).T for x in (logsumexp, d_totals)]
     padded = [*map(rows.pad, (q, k, v, d_out)), *totals]
     results = [(x.shape, x.dtype) for x in padded[:3]]
-    (dq,) = rows.launch(_dq, rows.reach, padded, results[:1])
-    dk, dv = rows.launch(_dkv, (rows.reach[1], rows.reach[0]), padded, results[1:])
+    (dq,) = rows.launch(_dq, rows.window, padded, results[:1])
+    dk, dv = rows.launch(_dkv, (rows.window[1], rows.window[0]), padded, results[1:])
     return rows.trim(dq, q.shape), rows.trim(dk, k.shape), rows.trim(dv, v.shape)
 
 

@@ -7,42 +7,47 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Int
 
+from jaxpack._core.attention import MAX_WINDOW, Mask
 from jaxpack._core.primitives import extreme_by_id, lookup, running_max, true_indices
-from jaxpack._core.sight import FARTHEST, Sight
 
 Cut = Callable[[Array], Array]
 """From a value for each token of a row to those of the queries at hand."""
 
 
 def key_ranges(
-    sight: Sight[Array], tile: int, cut: Cut = jnp.asarray
+    mask: Mask[Array], tile: int, cut: Cut = jnp.asarray
 ) -> tuple[Int[Array, " tiles"], Int[Array, " tiles"]]:
     """For each `tile` of one row's queries, the first slot that it may see, and one past the last.
 
     A tile of filler gets a range that ends before it starts.
     """
-    keys, slots = len(sight.ids_of_keys), jnp.arange(len(sight.ids), dtype=jnp.int32)
-    if sight.positions is not None:
-        first, last = running_max(jnp.where(sight.positions == 0, slots, 0)), slots
+    keys = len(mask.ids_of_keys)
+    slots = jnp.arange(len(mask.ids), dtype=jnp.int32)
+    if mask.positions is not None:
+        first = running_max(jnp.where(mask.positions == 0, slots, 0))
+        last = slots
     else:
-        whole = _ends(sight.ids, sight.ids_of_keys, sight.ids_of_keys != 0)
-        (first, last), (left, right) = whole, sight.reach_of(lambda x: x)
+        whole = _ends(mask.ids, mask.ids_of_keys, mask.ids_of_keys != 0)
+        first, last = whole
+        left, right = mask.window_of(lambda x: x)
         if left is not None:
             first = jnp.maximum(first, slots - left)
         if right is not None:
             last = slots + jnp.minimum(last - slots, right)
-        if sight.block_ids is not None:
-            names, in_block = whole[0] + sight.block_ids.astype(jnp.int32), sight.block_ids != 0
-            block = _ends(names, names, in_block & (sight.ids != 0))
+        if mask.block_ids is not None:
+            names = whole[0] + mask.block_ids.astype(jnp.int32)
+            in_block = mask.block_ids != 0
+            block = _ends(names, names, in_block & (mask.ids != 0))
             last = jnp.where(in_block, block[1].clip(last, whole[1]), last)
-    real = sight.ids != 0
+    real = mask.ids != 0
     starts = _by_tile(cut(jnp.where(real, first, keys)), tile, keys).min(axis=1)
     return starts, _by_tile(cut(jnp.where(real, last + 1, 0)), tile, 0).max(axis=1)
 
 
 def _ends(names: Array, key_names: Array, counts: Array) -> tuple[Array, Array]:
     """For each of `names`, the first and last slot that `counts` and has that name."""
-    size, slots = len(key_names), jnp.arange(len(key_names), dtype=jnp.int32)
+    size = len(key_names)
+    slots = jnp.arange(len(key_names), dtype=jnp.int32)
     # Names that collide here share a range, which can only widen it.
     bins, key_bins = (x.astype(jnp.int32) % size for x in (names, key_names))
     key_bins = jnp.where(counts, key_bins, size)
@@ -65,20 +70,22 @@ class Schedule:
     so the tiles in which a query has no ancestor, or none within its window, are left out.
     """
 
-    def __init__(self, sight: Sight[Array], tile: int, cut: Cut = jnp.asarray) -> None:
-        starts, stops = key_ranges(sight, tile, cut)
-        self._tile, self._keys = tile, len(sight.ids_of_keys)
+    def __init__(self, mask: Mask[Array], tile: int, cut: Cut = jnp.asarray) -> None:
+        starts, stops = key_ranges(mask, tile, cut)
+        self._tile = tile
+        self._keys = len(mask.ids_of_keys)
         self._highest: list[Array] = []
         lowest = []
-        if sight.last_ids is not None and sight.positions is not None:
-            left = sight.reach_of(lambda x: x)[0]
-            tests = [(sight.ids, sight.last_ids)]
+        if mask.last_ids is not None and mask.positions is not None:
+            left = mask.window_of(lambda x: x)[0]
+            tests = [(mask.ids, mask.last_ids)]
             if left is not None:
-                tests.append((sight.positions - left, sight.positions))
+                tests.append((mask.positions - left, mask.positions))
             for of_query, of_key in tests:
-                of_query = jnp.where(sight.ids != 0, of_query, FARTHEST)
-                lowest.append(_by_tile(cut(of_query), tile, FARTHEST).min(axis=1))
-                zero, ahead = np.zeros((), of_key.dtype), [(0, tile - 1)]
+                of_query = jnp.where(mask.ids != 0, of_query, MAX_WINDOW)
+                lowest.append(_by_tile(cut(of_query), tile, MAX_WINDOW).min(axis=1))
+                zero = np.zeros((), of_key.dtype)
+                ahead = [(0, tile - 1)]
                 self._highest.append(lax.reduce_window(of_key, zero, lax.max, (tile,), (1,), ahead))
         self.entries = starts, jnp.maximum(stops - starts + tile - 1, 0) // tile, lowest
         """With one element for each tile of queries, which `visits` takes."""

@@ -54,10 +54,13 @@ def _mapped(half: Callable[..., Arrays], structure: PyTreeDef, *arrays: Array) -
 def _split(half: Callable[..., Arrays], structure: PyTreeDef, arrays: Arrays) -> Split:
     inputs, *of_queries = jax.tree.unflatten(structure, arrays)
     rows = [f"row{i}" for i in range(inputs.q.ndim - 4)]
-    queries, keys = [*rows, "queries", "heads", "group"], [*rows, "keys", "heads"]
+    queries = [*rows, "queries", "heads", "group"]
+    keys = [*rows, "keys", "heads"]
     names: list[Sequence[str | None]] = [
-        *(queries, keys, keys),
-        *(rows for _ in jax.tree.leaves(inputs.sight)),
+        queries,
+        keys,
+        keys,
+        *(rows for _ in jax.tree.leaves(inputs.mask)),
         *([*rows, None, "heads", "group"] for _ in jax.tree.leaves(inputs.seeds)),
         *(queries for _ in of_queries),
     ]

@@ -16,14 +16,14 @@ from jax.experimental.pallas.ops.tpu.splash_attention import splash_attention_ke
 from jax.experimental.pallas.ops.tpu.splash_attention.splash_attention_mask_info import MaskInfo
 from jaxtyping import Array
 
-from jaxpack._core import compat
-from jaxpack._core.sight import Reach, within_reach
+from jaxpack._core.attention import Window, in_window
+from jaxpack._core.runtime import compat
 from jaxpack._core.sizes import round_up
 from jaxpack._jax.arrays import Arrays
 from jaxpack._jax.attention import fused
+from jaxpack._jax.attention.filler import row_by_row
 from jaxpack._jax.attention.inputs import Inputs
 from jaxpack._jax.attention.kernel import Kernel, Options
-from jaxpack._jax.attention.masking import row_by_row
 
 EXTRAS = ("a window to the right", "soft_cap")
 LANES = 128
@@ -35,7 +35,7 @@ MAX_TOKENS = 256 * LARGEST_TILE
 _TILE_NAMES = ("q", "kv", "q_dq", "kv_dq", "q_dkv", "kv_dkv")
 
 
-def obstacle(q: Array, v: Array) -> str | None:
+def why_unsupported(q: Array, v: Array) -> str | None:
     if q.dtype not in (jnp.bfloat16, jnp.float32):
         return f"takes bfloat16 or float32, got {q.dtype}"
     if (dim := max(q.shape[-1], v.shape[-1])) > MAX_DIM:
@@ -57,21 +57,23 @@ class _Row:
     """One row as splash takes it: whole tiles, heads first, and q already scaled."""
 
     def __init__(self, options: Options, inputs: Inputs) -> None:
-        q, k, v, sight, *_ = inputs
-        self.options, self.tokens, self.reach = options, len(q), sight.reach
+        q, k, v, mask, *_ = inputs
+        self.options = options
+        self.tokens = len(q)
+        self.window = mask.window
         self.tile = min(LARGEST_TILE, round_up(len(q), LANES))
-        self.ids = fused.pad_tokens(fused.int32_ids(sight.ids), self.tile)
+        self.ids = fused.pad_tokens(fused.int32_ids(mask.ids), self.tile)
         qkv = tuple(map(self.heads_first, (self.scaled(q), k, v)))
         self.inputs = (*qkv, splash.SegmentIds(self.ids, self.ids))
-        self.has_reach = self.reach != (None, None)
-        reach = functools.partial(within_reach, left=self.reach[0], right=self.reach[1])
+        self.has_window = self.window != (None, None)
+        is_near = functools.partial(in_window, left=self.window[0], right=self.window[1])
         self.precision = fused.matmul_precision(options.precision, q.dtype)
         tiles: dict[str, Any] = {f"block_{name}": self.tile for name in _TILE_NAMES}
         self.settings: dict[str, Any] = {
             "is_mqa": False,
             "block_sizes": splash.BlockSizes(**tiles),
             "mask_value": splash.DEFAULT_MASK_VALUE,
-            "mask_function": reach if self.has_reach else None,
+            "mask_function": is_near if self.has_window else None,
             "attn_logits_soft_cap": options.soft_cap,
             "residual_checkpoint_name": None,
             "interpret": False,
@@ -88,11 +90,9 @@ class _Row:
 
     def table(self, first: Array, count: Array, width: int) -> MaskInfo:
         """`(1, tiles, width)`. A skipped entry names the tile before it, so nothing is fetched."""
-        steps, first, count = (
-            jnp.arange(width, dtype=jnp.int32)[None],
-            first[:, None],
-            count[:, None],
-        )
+        steps = jnp.arange(width, dtype=jnp.int32)[None]
+        first = first[:, None]
+        count = count[:, None]
         visited = first + jnp.minimum(steps, jnp.maximum(count - 1, 0))
         slots = cast(np.ndarray, jnp.arange(len(self.ids), dtype=jnp.int32))
         return MaskInfo(
@@ -100,12 +100,12 @@ class _Row:
             mask_next=None,
             block_mask=(steps < count).astype(jnp.int8)[None],
             partial_mask_blocks=None,
-            q_sequence=slots if self.has_reach else None,
+            q_sequence=slots if self.has_window else None,
         )
 
-    def run(self, function: Callable[..., Arrays], *reaches: Reach) -> Arrays:
+    def run(self, function: Callable[..., Arrays], *windows: Window) -> Arrays:
         """Call `function` with one table for each `(left, right)`."""
-        ranges = [fused.tile_ranges(self.ids, self.tile, *reach) for reach in reaches]
+        ranges = [fused.tile_ranges(self.ids, self.tile, *window) for window in windows]
         widths = table_widths(len(self.ids) // self.tile)
         needed = jnp.stack([count for _, count in ranges]).max()
 
@@ -122,30 +122,31 @@ def _forward(options: Options, inputs: Inputs) -> Arrays:
 
     def attend(table: MaskInfo) -> Arrays:
         call = splash.SplashAttentionKernel(table, None, None, save_residuals=True, **row.settings)
-        out, (log_totals,) = call(*row.inputs)
-        return out, log_totals
+        out, (logsumexp,) = call(*row.inputs)
+        return out, logsumexp
 
-    out, log_totals = row.run(attend, row.reach)
+    out, logsumexp = row.run(attend, row.window)
     # A tile of filler visits nothing, and divides 0 by 0.
     real = row.ids[None] != 0
-    out, log_totals = jnp.where(real[..., None], out, 0), jnp.where(real, log_totals, 0)
+    out = jnp.where(real[..., None], out, 0)
+    logsumexp = jnp.where(real, logsumexp, 0)
     heads = inputs.q.shape[:-1]
-    return row.tokens_first(out, (*heads, -1)), row.tokens_first(log_totals, heads)
+    return row.tokens_first(out, (*heads, -1)), row.tokens_first(logsumexp, heads)
 
 
 def _backward(
-    options: Options, inputs: Inputs, out: Array, log_totals: Array, d_out: Array
+    options: Options, inputs: Inputs, out: Array, logsumexp: Array, d_out: Array
 ) -> Arrays:
     q, k, v = inputs[:3]
     row = _Row(options, inputs)
-    out, log_totals, d_out = map(row.heads_first, (out, log_totals[..., None], d_out))
+    out, logsumexp, d_out = map(row.heads_first, (out, logsumexp[..., None], d_out))
 
     def pull(by_query: MaskInfo, by_key: Any) -> Arrays:
         by_key = by_key._replace(data_next=by_key.data_next.mT, block_mask=by_key.block_mask.mT)
-        saved = (*row.inputs, None, out, log_totals[..., 0], by_query, by_key)
+        saved = (*row.inputs, None, out, logsumexp[..., 0], by_query, by_key)
         return compat.splash_backward(res=saved, do=d_out, **row.settings)
 
-    dq, dk, dv = row.run(pull, row.reach, (row.reach[1], row.reach[0]))
+    dq, dk, dv = row.run(pull, row.window, (row.window[1], row.window[0]))
     return tuple(row.tokens_first(d, x.shape) for d, x in ((row.scaled(dq), q), (dk, k), (dv, v)))
 
 

@@ -11,9 +11,9 @@ from jaxtyping import Array
 from jaxpack._core.sizes import round_up
 from jaxpack._jax.arrays import Arrays
 from jaxpack._jax.attention.dropout import dropout_factors
+from jaxpack._jax.attention.filler import row_by_row
 from jaxpack._jax.attention.inputs import Inputs
 from jaxpack._jax.attention.kernel import Kernel, Options
-from jaxpack._jax.attention.masking import row_by_row
 from jaxpack._jax.attention.ranges import Schedule
 
 
@@ -30,14 +30,16 @@ class _Tiles:
     """One row cut into tiles of queries. A tile of keys may start at any slot."""
 
     def __init__(self, options: Options, inputs: Inputs) -> None:
-        q, k, v, sight, self.seeds, first = inputs
-        self.options, self.tokens, self.group = options, len(q), q.shape[2]
+        q, k, v, mask, self.seeds, first = inputs
+        self.options = options
+        self.tokens = len(q)
+        self.group = q.shape[2]
         self.size = tile_size(self.tokens)
         self.length = round_up(self.tokens, self.size)
         self.accumulator = jnp.promote_types(q.dtype, jnp.float32)
-        self.sight = jax.tree.map(lambda x: _pad(x, self.size), sight)
+        self.mask = jax.tree.map(lambda x: _pad(x, self.size), mask)
         self.k, self.v = (_pad(x, self.size).swapaxes(0, 1) for x in (k, v))
-        self.schedule = Schedule(sight, self.size, inputs.of_queries)
+        self.schedule = Schedule(mask, self.size, inputs.of_queries)
         starts = jnp.arange(0, self.length, self.size, dtype=jnp.int32)
         self.first_queries = starts if first is None else first + starts
 
@@ -66,7 +68,7 @@ class _Tiles:
 
     def masked(self, scores: Array, first_query: Array, first_key: Array) -> Array:
         slots = jnp.arange(self.size, dtype=jnp.int32)
-        seen = self.sight.sees(
+        seen = self.mask.sees(
             lambda x: self.read(x, first_query, 0)[:, None],
             lambda x: self.read(x, first_key, 0)[None],
             first_query + slots[:, None],
@@ -92,10 +94,12 @@ def _forward(options: Options, inputs: Inputs) -> Arrays:
         steps, first_key = tiles.schedule.visits(entry)
 
         def step(i: Array, carry: Arrays) -> Arrays:
-            (out, top, total), start = carry, first_key(i)
+            out, top, total = carry
+            start = first_key(i)
             scores = tiles.masked(tiles.scores(q, tiles.read(tiles.k, start)), first_query, start)
             new_top = jnp.maximum(top, scores.max(-1, keepdims=True))
-            weights, decay = jnp.exp(scores - new_top), jnp.exp(top - new_top)
+            weights = jnp.exp(scores - new_top)
+            decay = jnp.exp(top - new_top)
             (kept,) = tiles.dropped(first_query, start, weights)
             out = out * decay + tiles.dot("hqk,hkd->hqd", kept, tiles.read(tiles.v, start))
             return out, new_top, total * decay + weights.sum(-1, keepdims=True)
@@ -108,25 +112,26 @@ def _forward(options: Options, inputs: Inputs) -> Arrays:
         return (out / total).astype(q.dtype), top + jnp.log(total)
 
     by_tile = tiles.split(inputs.q), tiles.first_queries, tiles.schedule.entries
-    out, log_totals = lax.map(attend, by_tile)
-    return tiles.join(out), tiles.join(log_totals)[..., 0]
+    out, logsumexp = lax.map(attend, by_tile)
+    return tiles.join(out), tiles.join(logsumexp)[..., 0]
 
 
 def _backward(
-    options: Options, inputs: Inputs, out: Array, log_totals: Array, d_out: Array
+    options: Options, inputs: Inputs, out: Array, logsumexp: Array, d_out: Array
 ) -> Arrays:
     tiles = _Tiles(options, inputs)
     d_totals = (out.astype(tiles.accumulator) * d_out.astype(tiles.accumulator)).sum(-1)
 
     def attend(gradients: list[Array], tile: tuple[Any, ...]) -> tuple[list[Array], Array]:
-        q, d_out, log_total, d_total, first_query, entry = tile
+        q, d_out, logsumexp, d_total, first_query, entry = tile
         steps, first_key = tiles.schedule.visits(entry)
 
         def step(i: Array, carry: Arrays) -> Arrays:
-            (dq, dk, dv), start = carry, first_key(i)
+            dq, dk, dv = carry
+            start = first_key(i)
             keys = tiles.read(tiles.k, start)
             scores = tiles.scores(q, keys)
-            weights = jnp.exp(tiles.masked(scores, first_query, start) - log_total)
+            weights = jnp.exp(tiles.masked(scores, first_query, start) - logsumexp)
             d_weights = tiles.dot("hqd,hkd->hqk", d_out, tiles.read(tiles.v, start))
             kept, d_weights = tiles.dropped(first_query, start, weights, d_weights)
             d_scores = weights * (d_weights - d_total) * options.scale
@@ -142,7 +147,7 @@ def _backward(
         dq, *gradients = lax.fori_loop(jnp.int32(0), steps, step, (dq, *gradients))
         return gradients, dq.astype(q.dtype)
 
-    by_tile = map(tiles.split, (inputs.q, d_out, log_totals[..., None], d_totals[..., None]))
+    by_tile = map(tiles.split, (inputs.q, d_out, logsumexp[..., None], d_totals[..., None]))
     zeros = [jnp.zeros_like(x, tiles.accumulator) for x in (tiles.k, tiles.v)]
     gradients, dq = lax.scan(attend, zeros, (*by_tile, tiles.first_queries, tiles.schedule.entries))
     dk, dv = (x.swapaxes(0, 1)[: len(inputs.k)].astype(dq.dtype) for x in gradients)

@@ -34,7 +34,8 @@ def test_fit_wastes_as_little_as_any_choice(totals, count):
 
 
 def test_version_1_is_written_and_read(tmp_path):
-    stored, path = '{"format": "jaxpack.buckets", "version": 1, "sizes": [8, 16]}\n', tmp_path / "b"
+    stored = '{"format": "jaxpack.buckets", "version": 1, "sizes": [8, 16]}\n'
+    path = tmp_path / "b"
     Buckets([8, 16]).save(path)
     assert path.read_text() == stored
     path.write_text(stored, encoding="utf-8-sig")

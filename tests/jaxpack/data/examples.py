@@ -39,14 +39,16 @@ def recovered_lengths(batches, align=1):
     """Check every row of `make_examples`, and return (example, start, length) for each segment."""
     found = []
     for row in rows_of(batches):
-        ids, offset = ids_of(row), 0
+        ids = ids_of(row)
+        offset = 0
         expected = {name: np.zeros(len(row["segment_ids"]), int) for name in row}
         for at, example in enumerate(ids):
             length = int((row["segment_ids"] == at + 1).sum())
             start = int(row["example_offsets"][at]) if "example_offsets" in row else 0
             span = slice(offset, offset + length)
             expected["input_ids"][span] = tokens_of(example, start + length)[start:]
-            expected["segment_ids"][span], expected["positions"][span] = at + 1, range(length)
+            expected["segment_ids"][span] = at + 1
+            expected["positions"][span] = range(length)
             offset += length + -length % align
             found.append((example, start, length))
         expected["labels"] = np.where(expected["input_ids"], -expected["input_ids"], -100)

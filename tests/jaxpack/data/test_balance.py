@@ -17,7 +17,8 @@ def least_capacity(lengths, parts):
 @given(st.lists(st.integers(0, 30), min_size=1, max_size=8), st.integers(1, 3), st.booleans())
 def test_the_tightest_cap_is_met_and_one_less_is_refused(lengths, parts, quadratic):
     lengths = np.array(lengths)
-    capacity, costs = max(least_capacity(lengths, parts), 1), lengths**2 if quadratic else None
+    capacity = max(least_capacity(lengths, parts), 1)
+    costs = lengths**2 if quadratic else None
     shares = balance(lengths, parts=parts, capacity=capacity, costs=costs)
     assert len(shares) == parts
     assert sorted(at for share in shares for at in share) == list(range(len(lengths)))
@@ -48,7 +49,8 @@ def test_work_is_even(count, power):
 @pytest.mark.parametrize("seed", range(5))
 def test_attention_cost_is_even_under_a_tight_cap(seed):
     lengths = np.random.default_rng(seed).lognormal(5.5, 1, 512).astype(int).clip(1, 4096)
-    costs, capacity = lengths**2, int(lengths.sum() / 8 * 1.002)
+    costs = lengths**2
+    capacity = int(lengths.sum() / 8 * 1.002)
     shares = balance(lengths, parts=8, costs=costs, capacity=capacity)
     assert max(costs[share].sum() for share in shares) <= 1.005 * costs.sum() / 8
     assert max(lengths[share].sum() for share in shares) <= capacity
@@ -57,7 +59,8 @@ def test_attention_cost_is_even_under_a_tight_cap(seed):
 @pytest.mark.parametrize("headroom", [None, 1.002])
 def test_work_is_even_on_many_ranks(headroom):
     lengths = np.random.default_rng(0).lognormal(5.5, 0.8, 3200).astype(int).clip(1, 2048)
-    costs, capacity = lengths**2, headroom and int(lengths.sum() / 100 * headroom)
+    costs = lengths**2
+    capacity = headroom and int(lengths.sum() / 100 * headroom)
     shares = balance(lengths, parts=100, costs=costs, capacity=capacity)
     assert sorted(at for share in shares for at in share) == list(range(3200))
     assert max(costs[share].sum() for share in shares) <= 1.001 * costs.sum() / 100
@@ -65,7 +68,8 @@ def test_work_is_even_on_many_ranks(headroom):
 
 
 def test_the_cap_wins_over_the_cost():
-    lengths, costs = [1, 4, 4], [100, 1, 1]
+    lengths = [1, 4, 4]
+    costs = [100, 1, 1]
     assert balance(lengths, parts=2, costs=costs) == [[0], [1, 2]]
     assert [1, 2] not in balance(lengths, parts=2, costs=costs, capacity=5)
 

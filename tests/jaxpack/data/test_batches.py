@@ -25,7 +25,8 @@ EXAMPLES = make_examples(LENGTHS)
 
 class Watched:
     def __init__(self, examples):
-        self.examples, self.reads = examples, []
+        self.examples = examples
+        self.reads = []
 
     def __len__(self):
         return len(self.examples)
@@ -152,7 +153,8 @@ def test_a_matrix_is_one_example_a_row():
 @settings(max_examples=60)
 @given(st.lists(st.tuples(st.integers(0, 5), st.integers(0, 9)), max_size=24), st.booleans())
 def test_groups_are_adjacent_in_one_row(pairs, limited):
-    lengths, groups = [n for n, _ in pairs], [f"prompt {g}" for _, g in pairs]
+    lengths = [n for n, _ in pairs]
+    groups = [f"prompt {g}" for _, g in pairs]
     largest = max(map(groups.count, groups), default=1)
     options = {"groups": groups, "rows": 2, "max_segments": largest if limited else None}
     run = PackedBatches(make_examples(lengths), buckets=5 * largest, num_epochs=3, **options)

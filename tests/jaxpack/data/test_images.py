@@ -49,7 +49,8 @@ def test_each_image_gets_its_own_id_and_positions_in_the_smallest_bucket(sizes, 
     assert sorted(at for row in rows_of(batches) for at in ids_of(row)) == [*range(len(examples))]
     for batch in batches:
         assert batch["p"].shape[1] == min(n for n in (2, 6, 12) if n >= batch["num_p"].max())
-    entries, slots = 3 + sum(map(sum, sizes)), sum(batch["p_positions"].size for batch in batches)
+    entries = 3 + sum(map(sum, sizes))
+    slots = sum(batch["p_positions"].size for batch in batches)
     assert (counts.image_entries, counts.image_slots) == ({"p": entries}, {"p": slots})
     assert counts.image_fill == {"p": entries / slots}
 
@@ -144,7 +145,10 @@ def test_the_merge_takes_a_batch_of_rows_as_it_comes(transform):
 @pytest.mark.parametrize("convert", [np.array, jnp.array])
 def test_unchecked_a_wrong_count_stays_in_its_own_example(convert):
     merged = jaxpack.merge_multimodal_embeddings(
-        *([9, 9, 9], convert([[5]] * 3), [[10], [20], [21]], 9),
+        [9, 9, 9],
+        convert([[5]] * 3),
+        [[10], [20], [21]],
+        9,
         segment_ids=[1, 1, 2],
         embedding_segment_ids=[1, 2, 2],
         check=False,

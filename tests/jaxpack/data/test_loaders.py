@@ -36,7 +36,8 @@ def test_grain_data_loader_refuses_the_checkpoint_of_another_order():
         sampler = grain.samplers.IndexSampler(len(batches), num_epochs=1)
         return iter(grain.DataLoader(data_source=batches, sampler=sampler))
 
-    first, second = loader(packed()), loader(packed())
+    first = loader(packed())
+    second = loader(packed())
     seen = list(itertools.islice(first, 3))
     second.set_state(first.get_state())
     assert_same_batches([*seen, *second], packed())

@@ -33,7 +33,8 @@ def mixing():
 
 @by_name
 def test_rows_are_full_mixed_and_new_in_each_epoch(mixing, name):
-    lengths, order = mixing.log_normal(20_000), mixing.ORDERS[f"{name}, version 3"]
+    lengths = mixing.log_normal(20_000)
+    order = mixing.ORDERS[f"{name}, version 3"]
     rows, later = (mixing.rows_of(order(mixing.examples_of(lengths), e)) for e in (0, 1))
     assert sorted(np.concatenate(rows)) == list(range(len(lengths)))
     assert lengths.sum() / (len(rows) * mixing.CAPACITY) >= 0.995

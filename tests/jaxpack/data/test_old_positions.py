@@ -10,7 +10,8 @@ import pathlib
 import grain
 import pytest
 
-from jaxpack.data import PackedBatches, _loaders
+from jaxpack.data import PackedBatches
+from jaxpack.data._order import loaders
 from tests.jaxpack.data.examples import (
     assert_same_batches,
     ids_of,
@@ -115,7 +116,7 @@ def test_grains_workers_begin_a_run_but_refuse_an_old_position(threads):
         return iter(source.mp_prefetch(grain.MultiprocessingOptions(num_workers=2)))
 
     first = workers(packed(num_epochs=5))
-    steps = 7 if threads else _loaders._AHEAD
+    steps = 7 if threads else loaders._AHEAD
     assert_same_batches(itertools.islice(first, steps), packed(num_epochs=5)[:steps])
     state = first.get_state()
     assert "PackedBatches" not in json.dumps(state), "so it is just what an old run stored"

@@ -9,7 +9,7 @@ import json
 import pytest
 
 from jaxpack.data import PackedBatches, pack_stream
-from jaxpack.data._steps import permutation
+from jaxpack.data._order.steps import permutation
 from tests.jaxpack.data.examples import ids_of, skewed_lengths
 
 

@@ -94,7 +94,8 @@ def test_a_stored_order_does_not_change_with_a_shuffled_index(version):
 
 
 def test_groups_as_a_dict_by_index():
-    examples, groups = [[1, 1], [2, 2], [2, 2], [1, 1]], {3: "a", 1: "b", 2: "b", 0: "a"}
+    examples = [[1, 1], [2, 2], [2, 2], [1, 1]]
+    groups = {3: "a", 1: "b", 2: "b", 0: "a"}
     assert sorted(map(ids_of, PackedBatches(examples, buckets=4, groups=groups))) == [
         [0, 3],
         [1, 2],
@@ -230,7 +231,8 @@ def test_many_empty_examples_are_warned_of(caplog, empty, options):
 
 def test_a_buffer_too_small_for_a_step_names_a_size_that_fills_it(caplog):
     def fill(buffer_size):
-        counts, options = Counts(), {"buckets": 64, "rows": 8, "max_segments": 32}
+        counts = Counts()
+        options = {"buckets": 64, "rows": 8, "max_segments": 32}
         list(pack_stream([[1] * 4] * 4096, buffer_size=buffer_size, counts=counts, **options))
         return counts.fill
 

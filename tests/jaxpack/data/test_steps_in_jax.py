@@ -25,7 +25,8 @@ def test_one_compilation_merges_and_pools_every_batch():
     @jax.vmap
     @chex.assert_max_traces(1)
     def sums(row):
-        ids, patches = row["input_ids"], row["pixels"].reshape(-1, 1)
+        ids = row["input_ids"]
+        patches = row["pixels"].reshape(-1, 1)
         merged = jaxpack.merge_multimodal_embeddings(
             ids, ids[:, None] * 1.0, patches, IMAGE, num_embeddings=2 * row["num_pixels"]
         )
@@ -41,7 +42,8 @@ def test_one_compilation_merges_and_pools_every_batch():
 
 
 def test_rows_from_grains_packer_attend_as_each_sequence_alone():
-    rng, lengths = np.random.default_rng(0), [5, 30, 17, 5, 30, 1, 17, 17, 30, 5]
+    rng = np.random.default_rng(0)
+    lengths = [5, 30, 17, 5, 30, 1, 17, 17, 30, 5]
     examples = [
         {"x": rng.normal(size=(n, 2, 8)).astype(np.float32), "id": np.full(n, at)}
         for at, n in enumerate(lengths)
@@ -52,7 +54,8 @@ def test_rows_from_grains_packer_attend_as_each_sequence_alone():
         num_packing_bins=4,
     )
     (batch,) = rows.batch(4)
-    x, segment_ids = batch["x"], batch["x_segment_ids"]
+    x = batch["x"]
+    segment_ids = batch["x_segment_ids"]
     packed = np.asarray(jaxpack.segment_attention(x, x, x, segment_ids, causal=True))
     alone = jax.jit(lambda x: jax.nn.dot_product_attention(x, x, x, is_causal=True))
     for at, example in enumerate(examples):

@@ -6,7 +6,7 @@ from datasets.distributed import split_dataset_by_node
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from jaxpack.data import Counts, _runs, pack_stream
+from jaxpack.data import Counts, pack_stream
 from tests.jaxpack.data.examples import (
     each_order,
     ids_of,
@@ -34,7 +34,8 @@ def test_ranks_move_in_step_and_see_every_example_once(order, lengths, num_ranks
 
 @pytest.mark.parametrize("version", [1, 3])
 def test_an_endless_stream_is_full_bounded_and_leaves_nobody_waiting(version):
-    counts, emitted = Counts(), set()
+    counts = Counts()
+    emitted = set()
 
     def endless():
         for at, length in enumerate(itertools.cycle(skewed_lengths(97))):
@@ -75,7 +76,7 @@ def test_groups_survive_the_edge_of_the_buffer(order):
     "keys", [[0, 1, 2, 3, 0], [0, 0, 1, 1, 0], [0, 1, 1, 0, 0], [*range(9), 20, 9, 20]], ids=str
 )
 def test_a_group_whose_members_lie_apart_is_refused(keys, buffer_size, monkeypatch):
-    monkeypatch.setattr(_runs, "_REMEMBERED", 2)
+    monkeypatch.setattr("jaxpack.data._stream.groups._REMEMBERED", 2)
     examples = [{"input_ids": [1], "pair": key} for key in keys]
     stream = pack_stream(
         examples, buckets=2, max_segments=2, groups="pair", buffer_size=buffer_size

@@ -64,12 +64,15 @@ def test_every_pair_is_whole_and_has_one_id_in_both_buffers(sizes):
 
 
 def test_each_target_attends_to_its_own_source():
-    batch, table = pack_sequences(PAIRS, **OPTIONS), normal(0, 10, 2, 4)
-    q, k = table[batch["labels"].clip(0)], table[batch["input_ids"]]
+    batch = pack_sequences(PAIRS, **OPTIONS)
+    table = normal(0, 10, 2, 4)
+    q = table[batch["labels"].clip(0)]
+    k = table[batch["input_ids"]]
     ids = batch["labels_segment_ids"]
     out = jaxpack.segment_attention(q, k, k, ids, key_segment_ids=batch["segment_ids"])
     for got, pair in zip(jaxpack.data.split_sequences(out, ids), PAIRS, strict=True):
-        q, k = table[pair["labels"]], table[pair["input_ids"]]
+        q = table[pair["labels"]]
+        k = table[pair["input_ids"]]
         ones = np.ones(len(q), int), np.ones(len(k), int)
         alone = reference.segment_attention(q, k, k, ones[0], key_segment_ids=ones[1])
         np.testing.assert_allclose(got, alone, atol=1e-5)

@@ -9,7 +9,8 @@ import jaxpack
 from jaxpack import Buckets
 from tests.jaxpack.core.columns.backends import backend_named, notes, padded, plain
 
-JAX, NUMPY = backend_named("jax"), backend_named("numpy")
+JAX = backend_named("jax")
+NUMPY = backend_named("numpy")
 SEQUENCES = [[[1], [2, 3]], [[4, 5, 6], [7]], [[8, 9], [1, 3, 5, 7, 9]]]
 
 
@@ -168,7 +169,8 @@ def test_64_bit_ids_stay_exact_or_raise():
 @pytest.mark.parametrize("run", [jax.jit, lambda function: function], ids=["jit", "eager"])
 def test_every_unchecked_fault_marks_its_own_sequences(dtype, loud, run):
     def count(packed):
-        ones, ids = jnp.ones_like(packed["input_ids"], dtype), packed["segment_ids"]
+        ones = jnp.ones_like(packed["input_ids"], dtype)
+        ids = packed["segment_ids"]
         return jaxpack.segment_pool(ones, ids, num_segments=6, mode="sum")
 
     def embed(*masks):

@@ -40,7 +40,8 @@ def pinned(array):
     ],
 )
 def test_refilling_a_buffer_changes_no_earlier_result(call):
-    buffer, results = aligned_buffer(np.float32), []
+    buffer = aligned_buffer(np.float32)
+    results = []
     for step in range(30):
         buffer[:] = step
         results.append(call(buffer))
@@ -55,7 +56,14 @@ def everything(convert, mask, images):
     tokens, indices, *rest = jaxpack.unpad_input(text, convert(mask), ids[None], ids)
     row, *spans = jaxpack.preprocess_packed_seqs(ids, ids, convert(mask), 2)
     return [
-        *(layout, packed, tokens, indices, rest[0], *rest[2:], row, *spans),
+        layout,
+        packed,
+        tokens,
+        indices,
+        rest[0],
+        *rest[2:],
+        row,
+        *spans,
         jaxpack.unpack(convert(np.asarray(packed)), layout, fill=7),
         jaxpack.pad_input(convert(np.asarray(tokens)), indices, *mask.shape)[0],
         jaxpack.postprocess_packed_seqs(convert(np.asarray(row)), *spans[2:], mask.shape[1]),
@@ -95,7 +103,7 @@ def test_results_lie_on_the_mesh_that_is_set():
 
 
 def test_compiling_again_and_again_is_warned_of(monkeypatch):
-    monkeypatch.setattr("jaxpack._core.compiling.MANY_COMPILATIONS", 3)
+    monkeypatch.setattr("jaxpack._core.runtime.compiling.MANY_COMPILATIONS", 3)
     grid = jnp.ones((1, 77))
 
     def loop(**options):

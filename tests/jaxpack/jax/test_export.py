@@ -41,7 +41,8 @@ def token_embedder(x):
 
 def pooler(x):
     def model(packed):
-        hidden, count = x[0][packed["input_ids"]], len(packed["seqlens"])
+        hidden = x[0][packed["input_ids"]]
+        count = len(packed["seqlens"])
         return jaxpack.segment_pool(hidden, packed["segment_ids"], num_segments=count, **UNCHECKED)
 
     return model

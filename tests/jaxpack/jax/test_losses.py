@@ -38,7 +38,9 @@ def test_half_precision_is_summed_in_float32():
     assert mean_loss(jnp.full(5000, 100, jnp.float16), np.ones(5000, int), weights=None) == 100
 
 
-HIDDEN, KERNEL, BIAS = normal(0, 2, 3, 5), normal(1, 5, 11), normal(2, 11)
+HIDDEN = normal(0, 2, 3, 5)
+KERNEL = normal(1, 5, 11)
+BIAS = normal(2, 11)
 LABELS = ints([[0, 10, -100], [7, 8, 3]])
 
 

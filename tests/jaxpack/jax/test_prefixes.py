@@ -30,7 +30,8 @@ def test_an_unchecked_overflow_is_counted_and_becomes_padding(plan, capacity, ex
 
 @pytest.mark.parametrize("dtype", [np.int8, np.uint16, np.int32, np.int64])
 def test_the_host_and_jit_give_one_plan_for_long_rows_of_any_dtype(dtype):
-    rng, limits = np.random.default_rng(0), np.iinfo(dtype)
+    rng = np.random.default_rng(0)
+    limits = np.iinfo(dtype)
     ids = rng.choice(
         np.array([0, limits.min, limits.max], dtype), (40, 300), p=[0.99, 0.005, 0.005]
     )

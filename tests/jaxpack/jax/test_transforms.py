@@ -45,7 +45,8 @@ def test_values_gradients_and_faults_under_transformations(name):
 
 
 def test_a_fault_under_shard_map_on_one_device():
-    mesh, spec = jax.sharding.Mesh(jax.devices()[:1], "rows"), jax.P("rows")
+    mesh = jax.sharding.Mesh(jax.devices()[:1], "rows")
+    spec = jax.P("rows")
     mapped = jax.jit(jax.shard_map(jax.vmap(energy), mesh=mesh, in_specs=spec, out_specs=spec))
     chex.assert_trees_all_close(mapped(X, FITS), (X**2 * FITS).sum((1, 2)), rtol=1e-6)
     with pytest.raises(jax.errors.JaxRuntimeError, match="needs 5 slots"):
@@ -112,7 +113,8 @@ def test_one_compilation_for_each_bucket():
 
 
 def test_a_new_image_count_or_chunk_compiles_nothing():
-    text, images = jax.device_put(normal(0, 7, 3)), normal(1, 16, 3)
+    text = jax.device_put(normal(0, 7, 3))
+    images = normal(1, 16, 3)
     with compilations() as seen:
         for count, valid, offset in [(1, 1, 0), (3, 9, 2), (0, 5, 5), (7, 16, 9)]:
             ids = ints(np.arange(7) < count)
@@ -135,8 +137,12 @@ def test_a_bucketed_unpad_fills_labels_with_the_ignored_value():
     ids = ints([[1, 0], [2, 3]])
     got = jaxpack.unpad_input(ids, ids != 0, ids, ids, capacity=jaxpack.Buckets([4]))
     assert [np.asarray(x).tolist() for x in got] == [
-        *([1, 2, 3, 0], [0, 2, 3, 4], [0, 1, 3], 2),
-        *([1, 2, 3, 0], [1, 2, 3, -100]),
+        [1, 2, 3, 0],
+        [0, 2, 3, 4],
+        [0, 1, 3],
+        2,
+        [1, 2, 3, 0],
+        [1, 2, 3, -100],
     ]
     assert jaxpack.preprocess_packed_seqs(ids, ids, ids != 0, 2, capacity=6)[1].tolist() == [
         [0, 1, 0, 1, 0, 0]

@@ -87,13 +87,15 @@ def test_a_traced_scale_gives_jaxs_results_and_gets_a_gradient():
         x = normal(0, 6, 2, 4)
         return (dot_product_attention(x, x, x, mask=mask, scale=scale) ** 2).sum()
 
-    ids, step = np.array([1, 1, 1, 1, 2, 2]), jax.jit(jax.value_and_grad(total))
+    ids = np.array([1, 1, 1, 1, 2, 2])
+    step = jax.jit(jax.value_and_grad(total))
     expected = step(0.3, (ids[:, None] == ids)[None])
     np.testing.assert_allclose(step(0.3, SegmentMask(ids)), expected, rtol=1e-5)
 
 
 def test_a_window_that_is_no_pair_is_named():
-    x, mask = normal(0, 2, 1, 4), SegmentMask(np.ones(2, int), window=3)
+    x = normal(0, 2, 1, 4)
+    mask = SegmentMask(np.ones(2, int), window=3)
     with pytest.raises((TypeError, ValueError), match="window"):
         dot_product_attention(x, x, x, mask=mask, local_window_size=2)
 

@@ -12,7 +12,8 @@ from jaxpack.nn import MultimodalEmbed, SegmentMask, attention, enable_packing
 from tests import reference
 from tests.backends import ints, normal
 
-IDS, X = ints([[1, 1, 1, 2, 2, 0]]), normal(0, 1, 6, 8)
+IDS = ints([[1, 1, 1, 2, 2, 0]])
+X = normal(0, 1, 6, 8)
 
 
 def layer(**options):
@@ -21,7 +22,8 @@ def layer(**options):
 
 def test_nnx_keeps_its_parameters_and_its_dense_results():
     options = {"num_kv_heads": 2, "normalize_qk": True, "dropout_rate": 0.5, "deterministic": True}
-    stock, packed = layer(**options), enable_packing(layer(**options))
+    stock = layer(**options)
+    packed = enable_packing(layer(**options))
     dense = jaxpack.segment_mask(IDS, window=(1, 1))
     expected = stock(X, mask=dense, is_causal=True)
     chex.assert_trees_all_equal(packed(X, mask=dense, is_causal=True), expected)
@@ -32,8 +34,10 @@ def test_nnx_keeps_its_parameters_and_its_dense_results():
 
 
 def test_linen_runs_packed_with_stock_parameters():
-    stock, packed = linen.MultiHeadAttention(2), linen.MultiHeadAttention(2, attention_fn=attention)
-    parameters, dense = stock.init(jax.random.key(0), X), jaxpack.segment_mask(IDS, causal=True)
+    stock = linen.MultiHeadAttention(2)
+    packed = linen.MultiHeadAttention(2, attention_fn=attention)
+    parameters = stock.init(jax.random.key(0), X)
+    dense = jaxpack.segment_mask(IDS, causal=True)
 
     def run(module, mask):
         return jax.value_and_grad(lambda p: jnp.sin(module.apply(p, X, mask=mask)[:, :5]).sum())(
@@ -155,7 +159,8 @@ def in_nnx(queries, keys, mask):
 @pytest.mark.parametrize("call", [in_nnx, in_linen])
 @pytest.mark.parametrize("transform", [lambda f: f, jax.jit], ids=["eager", "jit"])
 def test_keys_from_another_buffer_are_refused_but_equal_ones_are_not(call, transform):
-    run, mask = transform(call), SegmentMask(IDS)
+    run = transform(call)
+    mask = SegmentMask(IDS)
     np.testing.assert_allclose(run(X, X.copy(), mask), call(X, None, mask), atol=1e-6)
     with pytest.raises((ValueError, jax.errors.JaxRuntimeError), match="keys from another array"):
         run(X, X[:, ::-1], mask).block_until_ready()
@@ -180,7 +185,8 @@ def test_an_exported_layer_cannot_compare_two_arrays_and_refuses_them():
 
 @pytest.mark.parametrize("call", [in_nnx, in_linen])
 def test_cross_attention_under_the_mask_that_the_error_suggests(call):
-    keys, mask = normal(1, 1, 6, 8), SegmentMask(IDS, key_segment_ids=ints([[1, 2, 2, 2, 2, 0]]))
+    keys = normal(1, 1, 6, 8)
+    mask = SegmentMask(IDS, key_segment_ids=ints([[1, 2, 2, 2, 2, 0]]))
     got = jax.jit(call)(X, keys, mask)
     np.testing.assert_allclose(got[:, 3:5], call(X[:, 3:5], keys[:, 1:5], None), atol=1e-5)
 
@@ -204,7 +210,8 @@ def test_a_mask_with_an_array_for_its_window_can_be_mapped():
 
 def test_a_layer_on_branches_gives_each_row_alone():
     ids = ints([[1, 2, 3], [1, 2, 4]])
-    layout, x = jaxpack.plan_shared(ids, ids != 0), X[0][ids]
+    layout = jaxpack.plan_shared(ids, ids != 0)
+    x = X[0][ids]
     got = in_nnx(
         jaxpack.pack(x, layout)[None], None, SegmentMask(layout.branches[None], causal=True)
     )
@@ -226,5 +233,6 @@ def test_dropout_is_shared_between_heads_if_flax_says_so(broadcast):
 
 
 def test_a_layer_with_dropout_draws_anew_at_each_call():
-    model, mask = enable_packing(layer(dropout_rate=0.5, deterministic=False)), SegmentMask(IDS)
+    model = enable_packing(layer(dropout_rate=0.5, deterministic=False))
+    mask = SegmentMask(IDS)
     assert not np.allclose(model(X, mask=mask), model(X, mask=mask))

@@ -9,7 +9,7 @@ import pytest
 from flax import nnx
 
 import jaxpack
-from jaxpack.demo.model import Block, LanguageModel, pack_batch, packed_loss, padded_loss
+from jaxpack._cli.demo.model import Block, LanguageModel, pack_batch, packed_loss, padded_loss
 from jaxpack.nn import MultimodalEmbed, SegmentMask, enable_packing
 from tests.backends import ints, normal
 
@@ -63,7 +63,8 @@ def test_encoder_with_pooling(mask):
 
 
 def test_images_with_a_loss_on_responses_by_sequence():
-    ids, patches = IDS.copy(), normal(1, 8, 3)
+    ids = IDS.copy()
+    patches = normal(1, 8, 3)
     ids[0, 2:6] = ids[3, :2] = 99
     response = RIGHT & (np.arange(80) >= ints([[10], [2], [0], [5], [1]]))
 

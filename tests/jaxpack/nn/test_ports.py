@@ -20,12 +20,14 @@ class Model(nnx.Module):
     """The keys' bias has no effect, so its gradient is all rounding."""
 
     def __init__(self, rngs):
-        self.embed, self.keys = nnx.Embed(11, 8, rngs=rngs), nnx.Linear(8, 8, rngs=rngs)
+        self.embed = nnx.Embed(11, 8, rngs=rngs)
+        self.keys = nnx.Linear(8, 8, rngs=rngs)
         self.dropout = nnx.Dropout(0.5, deterministic=True, rngs=rngs)
 
     def __call__(self, ids, positions, mask):
         x = self.dropout(self.embed(ids)) + jnp.sin(positions)[..., None]
-        q, k = x[..., None, :], self.keys(x)[..., None, :]
+        q = x[..., None, :]
+        k = self.keys(x)[..., None, :]
         return dot_product_attention(q, k, q, mask=mask, is_causal=True)[..., 0, :]
 
 

@@ -18,7 +18,9 @@ def test_it_compiles_once_for_each_pair_of_buckets_and_matches_each_example_alon
     for cell in nbformat.read(ROOT / "notebooks/3-text-with-images.ipynb", 4).cells:
         if cell.cell_type == "code":
             exec(cell.source, names)
-    steps, losses, model = list(names["batches"][:100]), names["losses"], names["model"]
+    steps = list(names["batches"][:100])
+    losses = names["losses"]
+    model = names["model"]
     pairs = {(len(batch["input_ids"]), len(batch["patches"])) for batch in steps}
     assert sorted(names["compiled"]) == sorted(pairs) and len(pairs) > 1
     assert len(losses) == 100 and np.mean(losses[-10:]) < losses[0] / 5

@@ -5,7 +5,8 @@ import re
 from tests.torch_bridge.hf import pictures
 from tests.torch_bridge.hf.tiny import torch, transformers
 
-VOCAB, LAYERS = 64, 4
+VOCAB = 64
+LAYERS = 4
 
 # Each pattern matches whole names of options. The first that matches gives the value.
 _SIZES = {

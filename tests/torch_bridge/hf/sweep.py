@@ -16,7 +16,7 @@ from tests.processes import ROOT
 from tests.torch_bridge.hf import pictures, shrink, tiny
 from tests.torch_bridge.hf.tiny import torch, transformers
 from torch_bridge import hf
-from torch_bridge.hf._models import VERDICT, Verdict, packable
+from torch_bridge.hf._model.packable import VERDICT, Verdict, packable
 
 HAVING = {
     "CausalLM": modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
@@ -159,7 +159,7 @@ def built(kind, head):
     return model
 
 
-def obstacles(kind):
+def reasons(kind):
     """Why the type is not to be listed, and else why only with padding on the right, or None."""
     other_sides = None
     for head in heads_of(kind):
@@ -198,7 +198,7 @@ def write(exact, right_only):
     exact_words, right_words = (
         textwrap.fill(" ".join(kinds), 96, break_on_hyphens=False) for kinds in (exact, right_only)
     )
-    (ROOT / "torch_bridge/hf/_listed.py").write_text(
+    (ROOT / "torch_bridge/hf/_model/listed.py").write_text(
         '"""The model types that are exact when packed, as the sweep in the tests writes them."""'
         f'\n\n_EXACT = """\n{exact_words}\n"""\n_RIGHT_PADDED_ONLY = """\n{right_words}\n"""\n'
         "EXACT = frozenset(_EXACT.split())\n"
@@ -231,7 +231,7 @@ def section(exact, right_only):
 if __name__ == "__main__":
     kinds = sys.argv[1:] or KINDS
     with ProcessPoolExecutor(2, initializer=_quiet) as pool:
-        found = dict(zip(kinds, pool.map(obstacles, kinds), strict=True))
+        found = dict(zip(kinds, pool.map(reasons, kinds), strict=True))
     for kind, (at_all, other_sides) in found.items():
         if at_all or other_sides:
             print(f"{kind}: {(at_all or other_sides)[:200]}")

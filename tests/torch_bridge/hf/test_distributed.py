@@ -29,7 +29,8 @@ def with_fsdp2(model):
 
 
 def with_fsdp1(model):
-    policy, cpu = ModuleWrapPolicy([type(model.model.layers[0])]), torch.device("cpu")
+    policy = ModuleWrapPolicy([type(model.model.layers[0])])
+    cpu = torch.device("cpu")
     return fsdp.FullyShardedDataParallel(
         model, auto_wrap_policy=policy, device_id=cpu, use_orig_params=True
     )

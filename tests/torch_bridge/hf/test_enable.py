@@ -13,7 +13,7 @@ from trl.trainer.utils import add_fused_lm_head
 from tests.torch_bridge.hf import shrink, tiny
 from tests.torch_bridge.hf.tiny import assert_close, torch
 from torch_bridge import hf
-from torch_bridge.hf._models import packable
+from torch_bridge.hf._model.packable import packable
 
 PACKED = (1, sum(tiny.LENGTHS))
 
@@ -50,7 +50,8 @@ def test_the_line_and_its_undoing(side):
 
 def test_hooks_on_the_embeddings_see_and_change_the_callers_batch():
     padded, packed, shapes = pair()
-    batch, seen = inputs("left"), []
+    batch = inputs("left")
+    seen = []
     noise = torch.randn(5, 13, 16).to(tiny.DEVICE)
     for model in (padded, packed):
         embeddings = model.get_input_embeddings()
@@ -134,7 +135,8 @@ def test_a_batch_with_no_padding_is_left_alone():
 @pytest.mark.parametrize(("kind", "head"), [("llama", "CausalLM"), ("bert", "MaskedLM")])
 def test_the_output_layer_gets_real_tokens_or_only_those_with_a_label(kind, head):
     padded, packed, _ = pair(kind, head, {"loss_only": True})
-    rows, batch = [], inputs()
+    rows = []
+    batch = inputs()
     packed.get_output_embeddings().register_forward_hook(lambda *x: rows.append(x[2].shape[:2]))
     assert packed(**batch).logits.shape == (5, 13, tiny.VOCAB)
     assert packed.train()(**batch).logits is None
@@ -144,10 +146,8 @@ def test_the_output_layer_gets_real_tokens_or_only_those_with_a_label(kind, head
 
 
 def test_copies_keep_packing_and_saved_weights_hold_no_trace(tmp_path):
-    padded, packed = (
-        tiny.model("llama", "CausalLM"),
-        hf.enable_packing(tiny.model("llama", "CausalLM")),
-    )
+    padded = tiny.model("llama", "CausalLM")
+    packed = hf.enable_packing(tiny.model("llama", "CausalLM"))
     assert_close(packed.state_dict(), padded.state_dict())
     for name, model in (("packed", packed), ("padded", padded)):
         model.save_pretrained(tmp_path / name)
@@ -184,7 +184,8 @@ def test_lora_with_checkpointing(lora_first, kind, reentrant):
             return enable(peft.get_peft_model(model, lora)).train()
         return peft.get_peft_model(enable(model), lora).train()
 
-    padded, packed = prepared(lambda model: model), prepared(hf.enable_packing)
+    padded = prepared(lambda model: model)
+    packed = prepared(hf.enable_packing)
     shapes = tiny.watch(packed)
     assert_trains_alike(padded, packed, inputs())
     assert shapes[0] == PACKED
@@ -201,12 +202,11 @@ def test_an_adapter_that_is_added_later_and_adds_tokens(kind):
 
 @pytest.mark.parametrize("kind", ["llama", "lfm2"])
 def test_autocast(kind):
-    padded, packed = (
-        shrink.model(kind).to(tiny.DEVICE),
-        hf.enable_packing(shrink.model(kind).to(tiny.DEVICE)),
-    )
+    padded = shrink.model(kind).to(tiny.DEVICE)
+    packed = hf.enable_packing(shrink.model(kind).to(tiny.DEVICE))
     with torch.autocast(tiny.DEVICE, torch.bfloat16):
-        got, expected = packed(**inputs()), padded(**inputs())
+        got = packed(**inputs())
+        expected = padded(**inputs())
     assert got.logits.dtype == expected.logits.dtype
     assert got.loss.item() == pytest.approx(expected.loss.item(), rel=0.02)
 
@@ -215,11 +215,11 @@ def test_autocast(kind):
 @pytest.mark.parametrize("kind", ["mistral", "lfm2"])
 def test_each_layer_compiles_whole_and_not_again_for_a_new_batch(kind, in_place):
     torch.compiler.reset()
-    padded, packed = (
-        shrink.model(kind).to(tiny.DEVICE),
-        hf.enable_packing(shrink.model(kind).to(tiny.DEVICE)),
-    )
-    graphs, counts, layers = [], [], packed.model.layers
+    padded = shrink.model(kind).to(tiny.DEVICE)
+    packed = hf.enable_packing(shrink.model(kind).to(tiny.DEVICE))
+    graphs = []
+    counts = []
+    layers = packed.model.layers
     options = {"fullgraph": True, "backend": lambda graph, _: graphs.append(graph) or graph}
     for index, layer in enumerate(layers):
         if in_place:
@@ -254,12 +254,16 @@ def test_the_auxiliary_loss_of_a_router_has_its_padded_value(way):
 @pytest.mark.parametrize(
     ("kind", "head"),
     [
-        *(("llama", "CausalLM"), ("mixtral", "CausalLM"), ("llava", "ImageTextToText")),
-        *(("bert", "SequenceClassification"), ("bert", "TokenClassification")),
+        ("llama", "CausalLM"),
+        ("mixtral", "CausalLM"),
+        ("llava", "ImageTextToText"),
+        ("bert", "SequenceClassification"),
+        ("bert", "TokenClassification"),
     ],
 )
 def test_a_batch_with_no_token_gives_zeros_and_every_parameter_a_zero_gradient(kind, head, way):
-    model, (ids, mask) = tiny.model(kind, head), tiny.batch()
+    model = tiny.model(kind, head)
+    ids, mask = tiny.batch()
     labels = ids[:, 0] % 3 if head == "SequenceClassification" else ids % 3
     if way == "response_log_probs" and kind != "bert":
         values = hf.response_log_probs(model, ids, 0 * mask, 0 * mask).log_probs
@@ -271,7 +275,8 @@ def test_a_batch_with_no_token_gives_zeros_and_every_parameter_a_zero_gradient(k
             else lambda *x, **k: hf.packed_forward(model, *x, **k)
         )
         output = run(ids, attention_mask=0 * mask, labels=labels, num_items_in_batch=0)
-        values, loss = output.logits, output.loss
+        values = output.logits
+        loss = output.loss
     gradients = tiny.gradients(model, loss)
     assert loss == 0 and not values.any() and len(values) == len(ids)
     assert gradients.keys() == dict(model.named_parameters()).keys()
@@ -287,7 +292,9 @@ def test_prefixes_are_shared_in_a_plain_call():
 
 
 def test_the_output_layer_of_response_log_probs_runs_inside_the_wrappers():
-    model, dtypes, (ids, mask) = tiny.model("llama", "CausalLM"), [], tiny.batch()
+    model = tiny.model("llama", "CausalLM")
+    dtypes = []
+    ids, mask = tiny.batch()
     model.forward = torch.autocast(tiny.DEVICE, torch.bfloat16)(model.forward)
     model.lm_head.register_forward_hook(lambda _, __, logits: dtypes.append(logits.dtype))
     hf.response_log_probs(model, ids, mask, mask * (mask.cumsum(1) > 1)).log_probs.sum().backward()
@@ -298,7 +305,8 @@ def test_the_output_layer_of_response_log_probs_runs_inside_the_wrappers():
 @pytest.mark.parametrize("kind", ["qwen3_5_text", "lfm2", "mamba", "jamba", "nemotron_h"])
 def test_recurrent_and_convolving_modules_run_in_groups_of_like_lengths(kind, share_prefixes):
     padded, packed = (shrink.model(kind).to(tiny.DEVICE) for _ in range(2))
-    batch, shapes = inputs(lengths=(5, 60, 0, 3, 6, 58, 4)), []
+    batch = inputs(lengths=(5, 60, 0, 3, 6, 58, 4))
+    shapes = []
     batch["input_ids"][:, :3] = 7
     batch["use_cache"] = False
     mixer = packable(packed).layers[0].mixers[0]
@@ -312,7 +320,8 @@ def test_recurrent_and_convolving_modules_run_in_groups_of_like_lengths(kind, sh
 
 def test_the_layers_of_a_compiled_model_are_compiled():
     torch.compiler.reset()
-    (padded, packed, _), targets = pair(), []
+    padded, packed, _ = pair()
+    targets = []
 
     def backend(graph, _):
         targets.extend(str(node.target) for node in graph.graph.nodes)
@@ -333,10 +342,8 @@ def test_a_classifier_whose_pad_id_has_no_embedding_pools_each_last_token():
 
 
 def test_a_head_that_pools_the_last_column_of_embeddings():
-    model, (ids, mask) = (
-        shrink.model("ctrl", "SequenceClassification").to(tiny.DEVICE),
-        tiny.batch("left"),
-    )
+    model = shrink.model("ctrl", "SequenceClassification").to(tiny.DEVICE)
+    ids, mask = tiny.batch("left")
     embeds = model.get_input_embeddings()(ids)
     expected = model(inputs_embeds=embeds.clone(), attention_mask=mask).logits
     assert_close(
@@ -359,7 +366,8 @@ def test_a_row_that_positions_may_cut_into_sequences_is_left_alone():
 
 
 def test_a_peft_model_with_no_task_takes_positional_arguments():
-    lora, (ids, mask) = peft.LoraConfig(target_modules=["q_proj"]), tiny.batch()
+    lora = peft.LoraConfig(target_modules=["q_proj"])
+    ids, mask = tiny.batch()
     model = hf.enable_packing(peft.get_peft_model(tiny.model("llama", "CausalLM"), lora))
     shapes = tiny.watch(model)
     model(ids, mask)
@@ -368,10 +376,8 @@ def test_a_peft_model_with_no_task_takes_positional_arguments():
 
 def test_an_adapter_for_each_row_runs_padded():
     lora = peft.LoraConfig(task_type="SEQ_2_SEQ_LM", target_modules=["q"], init_lora_weights=False)
-    model, (ids, mask) = (
-        peft.get_peft_model(shrink.model("t5", "Seq2SeqLM").to(tiny.DEVICE), lora).eval(),
-        tiny.batch(),
-    )
+    model = peft.get_peft_model(shrink.model("t5", "Seq2SeqLM").to(tiny.DEVICE), lora).eval()
+    ids, mask = tiny.batch()
     given = {"decoder_input_ids": ids, "adapter_names": ["default", "__base__"] * 2 + ["default"]}
     expected = model(ids, mask, **given).logits
     assert torch.equal(hf.enable_packing(model)(ids, mask, **given).logits, expected)
@@ -382,9 +388,11 @@ def test_an_adapter_for_each_row_runs_padded():
     ("kind", "head"), [("gemma3n_text", ""), ("qwen2_5_vl", ""), ("t5", "TextEncoding")]
 )
 def test_sizes_that_coincide_with_other_axes(kind, head, lengths):
-    model, (ids, mask) = shrink.model(kind, head).to(tiny.DEVICE), tiny.batch("left", lengths)
+    model = shrink.model(kind, head).to(tiny.DEVICE)
+    ids, mask = tiny.batch("left", lengths)
     expected = tiny.joined(tiny.alone(model, mask, input_ids=ids), "last_hidden_state")
     assert_close(hf.packed_forward(model, ids, mask).last_hidden_state[mask == 1], expected)
-    ids, mask = ids[:, 1:], mask[:, 1:]
+    ids = ids[:, 1:]
+    mask = mask[:, 1:]
     expected = model(ids, mask).last_hidden_state[mask == 1]
     assert_close(hf.enable_packing(model)(ids, mask).last_hidden_state[mask == 1], expected)

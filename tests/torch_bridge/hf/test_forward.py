@@ -231,7 +231,8 @@ def test_empty_rows_add_nothing_to_a_language_model_loss():
 def test_only_real_tokens_reach_the_layers_and_inputs_are_kept():
     model = tiny.model("llama", "CausalLM")
     ids, mask = tiny.batch("left")
-    before, seen = (ids.clone(), mask.clone()), []
+    before = (ids.clone(), mask.clone())
+    seen = []
     model.model.layers[1].mlp.register_forward_hook(lambda _, args, out: seen.append(out.shape))
     packed_forward(model, ids, mask, labels=ids)
     assert seen == [(1, sum(tiny.LENGTHS), 16)]

@@ -55,7 +55,8 @@ def test_images_do_not_hide_an_inexact_language_model():
 
 
 def test_below_the_oldest_release_a_listed_model_needs_the_check(monkeypatch):
-    model, batch = tiny.model("llama", "CausalLM"), tiny.batch()
+    model = tiny.model("llama", "CausalLM")
+    batch = tiny.batch()
     floor = re.search(r"transformers>=([\d.]+),", (ROOT / "pyproject.toml").read_text())[1]
     monkeypatch.setattr(sys.modules["transformers"], "__version__", f"{floor}.0")
     expected = packed_forward(model, *batch).logits
@@ -127,7 +128,8 @@ def unlisted(name):
 
 @pytest.mark.parametrize("name", ["subclass", "other head", "new type", "shifting attention"])
 def test_a_model_that_is_not_listed_may_be_packed_once_it_has_passed(name):
-    model, (ids, mask) = unlisted(name), tiny.batch("right")
+    model = unlisted(name)
+    ids, mask = tiny.batch("right")
     for refused in (lambda: packed_forward(model, ids, mask), lambda: enable_packing(model)):
         with pytest.raises(ValueError, match=r"If hf\.check_packed passes on it"):
             refused()

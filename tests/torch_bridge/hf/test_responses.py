@@ -45,7 +45,8 @@ def test_prompts_with_images(kind):
 def test_logits_exist_for_one_chunk_of_response_tokens_at_a_time():
     model = tiny.model("llama", "CausalLM")
     ids, mask = tiny.batch()
-    rows, saved = [], []
+    rows = []
+    saved = []
     model.lm_head.register_forward_hook(lambda _, args, out: rows.append(out.numel() // tiny.VOCAB))
     with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x) or x, lambda x: x):
         response_log_probs(model, ids, mask, responses(mask), entropy=True, chunk_size=8)

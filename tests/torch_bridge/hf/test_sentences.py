@@ -14,7 +14,7 @@ from sentence_transformers import (
 from sentence_transformers.sentence_transformer import losses, modules
 from transformers import DataCollatorWithFlattening
 
-from jaxpack.demo.corpus import docstrings
+from jaxpack._cli.corpus import docstrings
 from tests.jaxpack.core.columns.sentence_models import (
     COLUMNS,
     TEXTS,
@@ -36,7 +36,8 @@ def watch(model):
 
 
 def assert_encodes_alike(model, sentences=TEXTS, **options):
-    expected, shapes = model.encode(sentences, **options), watch(model)
+    expected = model.encode(sentences, **options)
+    shapes = watch(model)
     got = encode(model, sentences, **options)
     assert type(got) is type(expected)
     assert_close(got, expected)
@@ -126,7 +127,8 @@ def test_a_model_that_already_flattens_its_batches_is_left_to_it():
 
 def test_threads_may_share_a_model_packed_and_padded():
     model = sentence_model()
-    expected, shapes = model.encode(TEXTS), watch(model)
+    expected = model.encode(TEXTS)
+    shapes = watch(model)
     calls = [lambda: encode(model, TEXTS), lambda: model.encode(TEXTS)] * 8
     with ThreadPoolExecutor(4) as pool:
         assert_close(list(pool.map(lambda call: call(), calls)), [expected] * 16)
@@ -187,7 +189,8 @@ def reading_another_layer():
     ],
 )
 def test_models_that_are_not_known_to_be_exact_are_refused(build, message):
-    model, column = build(), sentence_model().preprocess(TEXTS)
+    model = build()
+    column = sentence_model().preprocess(TEXTS)
     with pytest.raises(ValueError, match=message):
         encode(model, TEXTS)
     with pytest.raises(ValueError, match=message):
@@ -226,7 +229,8 @@ def test_training_takes_one_pass_for_the_same_loss_and_gradients(monkeypatch, wr
     def step():
         return loss_and_gradients(model, lambda: loss(columns_for(model), None))
 
-    expected, shapes = step(), watch(model)
+    expected = step()
+    shapes = watch(model)
     pack_inside(monkeypatch, losses.MultipleNegativesRankingLoss)
     assert_close(step(), expected)
     one_pass = [(1, sum(int(each["attention_mask"].sum()) for each in columns_for(model)))]
@@ -249,7 +253,8 @@ def test_dropout_applies_in_training():
 
 
 def test_the_pass_runs_inside_the_wrappers_of_the_model():
-    model, states = sentence_model(), []
+    model = sentence_model()
+    states = []
     model.forward = torch.autocast("cpu", torch.bfloat16)(model.forward)
     table = model[0].model.get_input_embeddings()
     table.register_forward_pre_hook(lambda *_: states.append(torch.is_autocast_enabled("cpu")))

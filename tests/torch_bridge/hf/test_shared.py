@@ -65,7 +65,8 @@ def test_with_lora_and_gradient_checkpointing():
 
 
 def test_logits_are_formed_once_for_each_distinct_scored_token():
-    model, (ids, mask) = tiny.model("llama", "CausalLM"), padded(ROWS)
+    model = tiny.model("llama", "CausalLM")
+    ids, mask = padded(ROWS)
     with tokens_through(model.lm_head) as seen:
         response_log_probs(model, ids, mask, mask * (mask.cumsum(1) > 5), share_prefixes=True)
     assert seen[0] == (1, 10, 16)
@@ -91,7 +92,8 @@ def image_case(kind):
 
 @pytest.mark.parametrize("kind", WITH_IMAGES)
 def test_only_equal_images_are_shared(kind):
-    model, (rows, pixels, own) = tiny.model(kind, "ImageTextToText"), image_case(kind)
+    model = tiny.model(kind, "ImageTextToText")
+    rows, pixels, own = image_case(kind)
     assert_as_alone(model, rows, 24, {"pixel_values": own}, pixel_values=pixels)
 
 
@@ -106,7 +108,8 @@ def test_images_are_not_shared_behind_a_projector_of_zeros():
 
 
 def test_pixels_that_need_a_gradient_each_get_their_own():
-    model, (rows, pixels, _) = tiny.model("llava", "ImageTextToText"), image_case("llava")
+    model = tiny.model("llava", "ImageTextToText")
+    rows, pixels, _ = image_case("llava")
     ids, mask = padded(rows)
 
     def gradient(**options):

@@ -27,7 +27,8 @@ def through_responses(model, ids, mask):
 
 
 def through_shared(model, ids, mask):
-    ids, responses = ids * (mask.cumsum(1) > 3), mask * (mask.cumsum(1) > 1)
+    ids = ids * (mask.cumsum(1) > 3)
+    responses = mask * (mask.cumsum(1) > 1)
     return lambda: (
         -hf.response_log_probs(model, ids, mask, responses, share_prefixes=True)[0].mean()
     )

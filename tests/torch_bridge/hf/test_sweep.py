@@ -5,7 +5,7 @@ import pytest
 from tests.processes import ROOT
 from tests.torch_bridge.hf import sweep
 from torch_bridge import hf
-from torch_bridge.hf._listed import EXACT, RIGHT_PADDED_ONLY
+from torch_bridge.hf._model.listed import EXACT, RIGHT_PADDED_ONLY
 
 newest = pytest.mark.skipif(sweep.tiny.IS_OLDER, reason="this transformers lacks some listed types")
 PROMISED = [
@@ -29,7 +29,7 @@ def test_a_plain_call_is_exact_and_packed_after_one_line(kind):
 @pytest.mark.parametrize("kind", sweep.KINDS)
 def test_each_type_is_exact_or_refused(kind):
     if kind in EXACT:
-        at_all, other_sides = sweep.obstacles(kind)
+        at_all, other_sides = sweep.reasons(kind)
         assert at_all is None
         hf.enable_packing(sweep.built(kind, sweep.heads_of(kind)[0]))
         assert other_sides is None or kind in RIGHT_PADDED_ONLY

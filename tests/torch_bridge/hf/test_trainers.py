@@ -17,7 +17,7 @@ from tests.jaxpack.core.columns import sentence_models
 from tests.torch_bridge.hf import tiny
 from tests.torch_bridge.hf.tiny import torch, transformers
 from torch_bridge import hf
-from torch_bridge.hf._doors import Door
+from torch_bridge.hf._patches import PatchedForward
 
 ROWS = 24
 SETTINGS = {
@@ -110,7 +110,8 @@ def test_trainer_trains_evaluates_and_predicts(task, tmp_path):
     results = []
     for trainer in trainers:
         transformers.set_seed(0)
-        loss, (scores, labels, _) = trainer.evaluate(rows)["eval_loss"], trainer.predict(rows)
+        loss = trainer.evaluate(rows)["eval_loss"]
+        scores, labels, _ = trainer.predict(rows)
         results.append((loss, scores.shape, labels, scores[labels != -100]))
     tiny.assert_close(*results)
 
@@ -142,7 +143,7 @@ def test_the_sft_trainers_own_forward_packs_every_call_and_then_goes_through_the
     counts = hf.stats(trainer.model)
     assert counts.packed == 6 and not counts.padded
     model = trainer.model.get_base_model() if lora else trainer.model
-    assert isinstance(model.forward, Door)
+    assert isinstance(model.forward, PatchedForward)
 
 
 @pytest.mark.parametrize("trainer", ["Trainer", "smoothing", "SFTTrainer"])
@@ -168,7 +169,8 @@ def test_labels_on_padding_give_the_stock_loss(trainer, tmp_path):
 
 def test_distillation_trainer(tmp_path):
     def run(enable):
-        student, teacher = language_model(), language_model(initializer_range=0.2)
+        student = language_model()
+        teacher = language_model(initializer_range=0.2)
         config = trl.DistillationConfig(str(tmp_path), **SETTINGS, max_completion_length=3)
         data = Dataset.from_dict({"prompt": texts(0, 30)})
         transformers.set_seed(0)
@@ -188,7 +190,8 @@ def pairs():
 
 def preferring():
     def make_trainer(model, settings):
-        config, reference = trl.DPOConfig(**settings), copy.deepcopy(model)
+        config = trl.DPOConfig(**settings)
+        reference = copy.deepcopy(model)
         return trl.DPOTrainer(model, reference, config, None, pairs(), None, tokenizer())
 
     return language_model(), make_trainer
@@ -250,10 +253,8 @@ def test_sentence_transformer_trainer(loss, tmp_path):
 def test_cross_encoder_trainer(tmp_path):
     def make_trainer(model, settings):
         data = Dataset.from_dict({"a": texts(0), "b": texts(1, 25), "label": [0.0, 1.0] * 12})
-        arguments, loss = (
-            st.CrossEncoderTrainingArguments(**settings),
-            cross_losses.BinaryCrossEntropyLoss(model),
-        )
+        arguments = st.CrossEncoderTrainingArguments(**settings)
+        loss = cross_losses.BinaryCrossEntropyLoss(model)
         return st.CrossEncoderTrainer(model, arguments, data, loss=loss)
 
     language_model("bert", "SequenceClassification", num_labels=1).save_pretrained(

@@ -123,7 +123,8 @@ def test_a_head_that_may_read_the_padding(kind, head, side, pads, reason, whole)
     ids = ids.masked_fill(mask == 0, tiny.PAD) if pads else ids
     targets = {"labels": ids if head == "CausalLM" else ids.sum(1) % 2}
     if head == "MultipleChoice":
-        ids, mask = ids.view(2, 2, -1), mask.view(2, 2, -1)
+        ids = ids.view(2, 2, -1)
+        mask = mask.view(2, 2, -1)
         targets = {"labels": ids.new_tensor([1, 0])}
     if head == "QuestionAnswering":
         targets = {"start_positions": 0 * ids[:, 0], "end_positions": 0 * ids[:, 0] + 1}
@@ -498,7 +499,8 @@ def test_no_option_is_ignored_in_silence():
 
 @pytest.mark.parametrize("way", ["enable_packing", "packed_forward", "response_log_probs"])
 def test_the_kernel_can_be_chosen(way):
-    model, (ids, mask) = tiny.model("llama", "CausalLM"), tiny.batch()
+    model = tiny.model("llama", "CausalLM")
+    ids, mask = tiny.batch()
     run = {
         "enable_packing": lambda **x: hf.enable_packing(model, **x)(ids, mask),
         "packed_forward": lambda **x: hf.packed_forward(model, ids, mask, **x),

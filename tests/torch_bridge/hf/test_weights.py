@@ -4,7 +4,7 @@ import pytest
 from sentence_transformers import CrossEncoder, SentenceTransformer
 
 import torch_bridge
-from jaxpack.demo.corpus import docstrings
+from jaxpack._cli.corpus import docstrings
 from tests.torch_bridge.hf import tiny
 from tests.torch_bridge.hf.tiny import torch
 from torch_bridge.hf import check_packed, enable_packing, packed_forward, response_log_probs
@@ -50,7 +50,8 @@ def test_smol_vlm_gets_the_same_embeddings_from_our_merge_and_runs_packed(texts)
         pytest.importorskip("torchvision", reason="its processor needs torchvision")
     model, processor = pretrained(suite.SMOL_VLM)
     inputs = suite.image_prompts(texts, processor).to(tiny.DEVICE)
-    ids, mask = inputs.input_ids, inputs.attention_mask
+    ids = inputs.input_ids
+    mask = inputs.attention_mask
     images = model.get_image_features(inputs.pixel_values, inputs.pixel_attention_mask)
     seen = []
     model.model.text_model.register_forward_pre_hook(
@@ -67,7 +68,8 @@ def test_smol_vlm_gets_the_same_embeddings_from_our_merge_and_runs_packed(texts)
 
 
 def assert_same_after_the_line(model, run):
-    expected, shapes = run(), tiny.watch(getattr(model, "transformers_model", model))
+    expected = run()
+    shapes = tiny.watch(getattr(model, "transformers_model", model))
     enable_packing(model)
     torch.testing.assert_close(run(), expected, atol=1e-4, rtol=1e-4)
     assert {rows for rows, _ in shapes} == {1}

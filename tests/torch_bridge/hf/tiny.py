@@ -6,7 +6,7 @@ from packaging.version import Version
 torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers")
 
-from torch_bridge.hf._models import packable  # noqa: E402
+from torch_bridge.hf._model.packable import packable  # noqa: E402
 
 DECODERS = (
     "cohere", "gemma", "gemma3_text", "gpt2", "gpt_neox", "granite", "llama", "mistral", "mixtral",
@@ -21,7 +21,10 @@ WITH_IMAGES = ("idefics3", "llava", "smolvlm")
 IS_OLDER = Version(transformers.__version__) < Version("5.27")
 """Whether this transformers is older than the one that the list of types comes from."""
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
-VOCAB, PAD, IMAGE, PATCHES = 40, 1, 39, 4
+VOCAB = 40
+PAD = 1
+IMAGE = 39
+PATCHES = 4
 LENGTHS = (7, 1, 12, 7, 4)
 
 _SIZES = {
@@ -112,7 +115,8 @@ def image_batch(kind, side):
     if kind == "llava":
         return ids, mask, images, [images[:1], None, images[1:]]
     pixels = images.new_zeros(3, 2, 3, 8, 8)
-    pixels[0, 0], pixels[2] = images[0], images[1:]
+    pixels[0, 0] = images[0]
+    pixels[2] = images[1:]
     return ids, mask, pixels, [pixels[:1, :1], None, pixels[2:]]
 
 

@@ -97,7 +97,8 @@ def test_first_and_second_derivatives(dtype):
 
 
 def test_an_unused_output_or_a_frozen_input():
-    x, frozen = torch.ones(2, requires_grad=True), torch.full((2,), 3.0)
+    x = torch.ones(2, requires_grad=True)
+    frozen = torch.full((2,), 3.0)
     wrap(lambda x, y: (x * y, x + y))(x, frozen)[0].sum().backward()
     assert x.grad.tolist() == [3, 3]
 
@@ -111,7 +112,8 @@ def test_an_input_changed_before_the_backward_pass_is_an_error():
 
 
 def test_static_arguments_keep_their_type_and_compile_once():
-    scale, ints = wrap(lambda x, factor: x * factor), torch.ones(2, dtype=torch.int32)
+    scale = wrap(lambda x, factor: x * factor)
+    ints = torch.ones(2, dtype=torch.int32)
     with compilations() as seen:
         dtypes = [scale(ints, factor).dtype for factor in (2, 2.0, 2, 2.0)]
     assert (dtypes, len(seen)) == ([torch.int32, torch.float32] * 2, 2)

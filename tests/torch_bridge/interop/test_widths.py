@@ -10,7 +10,8 @@ import torch
 
 from torch_bridge import to_jax, wrap
 
-X, LABELS = torch.ones(2, 3), torch.tensor([2, 0])
+X = torch.ones(2, 3)
+LABELS = torch.tensor([2, 0])
 CONTEXTS = {
     "none": contextlib.nullcontext,
     "64 bits": lambda: jax.enable_x64(True),
@@ -31,7 +32,8 @@ def compiled(function):
 @pytest.mark.parametrize("context", CONTEXTS)
 @pytest.mark.parametrize("is_compiled", [False, True])
 def test_both_passes_give_what_jax_gives_where_the_call_was_made(context, is_compiled):
-    x, function = X.clone().requires_grad_(), pickle.loads(pickle.dumps(wrap(noisy)))
+    x = X.clone().requires_grad_()
+    function = pickle.loads(pickle.dumps(wrap(noisy)))
     function(x, LABELS)
     with CONTEXTS[context]():
         expected, pull = jax.vjp(lambda x: noisy(x, LABELS.numpy()), jnp.asarray(X.numpy()))
@@ -70,7 +72,8 @@ def test_a_compiled_call_under_other_settings_is_refused():
     ],
 )
 def test_a_value_that_needs_64_bits_is_exact_or_refused(value, dtype, match):
-    x, copy = torch.tensor([1, value], dtype=dtype), wrap(jnp.copy)
+    x = torch.tensor([1, value], dtype=dtype)
+    copy = wrap(jnp.copy)
     for call in (copy, lambda x: copy(a=x), compiled(copy), to_jax):
         with pytest.raises(ValueError, match=f"{match}.*x64"):
             call(x)

@@ -49,7 +49,8 @@ def test_torch_func(transform):
 
 
 def test_forward_mode_leaves_a_constant_alone():
-    power, x = wrap(jnp.power), torch.tensor([-1.0, -2.0])
+    power = wrap(jnp.power)
+    x = torch.tensor([-1.0, -2.0])
     got = torch.func.jacfwd(lambda x: power(x, torch.tensor(2.0)))(x)
     torch.testing.assert_close(got, torch.diag(2 * x))
 
@@ -59,7 +60,8 @@ def test_a_random_key_is_an_argument_like_a_tensor(make):
     def noisy(x, key):
         return x * jax.random.normal(key, x.shape, jnp.float32)
 
-    function, x = wrap(noisy), torch.ones(3, requires_grad=True)
+    function = wrap(noisy)
+    x = torch.ones(3, requires_grad=True)
     for seed in (0, 1):
         (gradient,) = torch.autograd.grad(function(x, make(seed)).sum(), x)
         assert gradient.tolist() == pytest.approx(noisy(jnp.ones(3), make(seed)).tolist())
@@ -99,7 +101,7 @@ def test_it_binds_as_a_method():
 
 
 def test_a_new_number_or_shape_at_each_call_is_warned_of(monkeypatch):
-    monkeypatch.setattr("jaxpack._core.compiling.MANY_COMPILATIONS", 3)
+    monkeypatch.setattr("jaxpack._core.runtime.compiling.MANY_COMPILATIONS", 3)
     with pytest.warns(UserWarning, match=r"torch.tensor\(number\)"):
         list(map(wrap(jnp.multiply, x64=True), [X] * 3, [0.1, 0.2, 0.3]))
     with pytest.warns(UserWarning, match="few fixed sizes"):
@@ -110,7 +112,8 @@ def test_a_new_number_or_shape_at_each_call_is_warned_of(monkeypatch):
 class TestDynamicShapes:
     def run(self, function, expected):
         torch.compiler.reset()
-        counter, wrapped = CompileCounterWithBackend("aot_eager"), wrap(function)
+        counter = CompileCounterWithBackend("aot_eager")
+        wrapped = wrap(function)
         compiled = torch.compile(
             lambda x: wrapped(x.cos()), backend=counter, fullgraph=True, dynamic=True
         )

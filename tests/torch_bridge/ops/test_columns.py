@@ -40,7 +40,8 @@ def assert_same_step(monkeypatch, model, loss, inner, name, ours):
         calls.append(args)
         return ours(*args, **kwargs)
 
-    expected, calls = step(), []
+    expected = step()
+    calls = []
     monkeypatch.setattr(sys.modules[type(inner).__module__], name, spy)
     assert_close(step(), expected)
     assert calls

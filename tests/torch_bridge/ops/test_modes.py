@@ -185,7 +185,8 @@ def test_large_rows_are_moved_bit_for_bit(dtype, monkeypatch):
     "embeds", [X.clone(), X.transpose(0, 1).contiguous().transpose(0, 1), X.clone()[..., :1]]
 )
 def test_the_merge_writes_in_place_and_only_if_all_is_well(embeds):
-    before, rows = embeds.clone(), torch.full((6, embeds.shape[-1]), 7.0)
+    before = embeds.clone()
+    rows = torch.full((6, embeds.shape[-1]), 7.0)
     with pytest.raises(ValueError, match="to 6 placeholders"):
         bridge.merge_multimodal_embeddings(MASK, embeds, {1: rows, 0: rows[:5]})
     assert torch.equal(embeds, before)
@@ -262,8 +263,10 @@ def test_torch_func_cannot_map_over_ids():
 @pytest.mark.parametrize("route", ["numpy", "jit"])
 def test_a_plan_from_inference_mode_serves_a_training_step(route):
     with torch.inference_mode(), bridge.planning(route):
-        layout, indices = bridge.plan(MASK.clone(), capacity=8), bridge.unpad_input(X, MASK)[1]
-    x, table = X.clone().requires_grad_(), torch.nn.Embedding(4, 2)
+        layout = bridge.plan(MASK.clone(), capacity=8)
+        indices = bridge.unpad_input(X, MASK)[1]
+    x = X.clone().requires_grad_()
+    table = torch.nn.Embedding(4, 2)
     packed = bridge.pack(x, layout) + table(layout.positions)
     (
         bridge.unpack(packed, layout) + bridge.pad_input(packed[:6], indices, 3, 4)[0]
@@ -285,7 +288,8 @@ def test_a_whole_graph_plans(options):
 
 
 def test_a_learned_scale_gets_its_gradient():
-    q, scale = X.double()[:, :, None], torch.tensor(0.7, dtype=torch.float64, requires_grad=True)
+    q = X.double()[:, :, None]
+    scale = torch.tensor(0.7, dtype=torch.float64, requires_grad=True)
 
     def attend(scale):
         return bridge.segment_attention(q, q, q, MASK, scale=scale)
@@ -302,7 +306,8 @@ def test_a_learned_fill_is_refused():
 
 
 def test_refilling_a_numpy_array_changes_no_gradient():
-    x, indices = torch.ones(2, requires_grad=True), torch.tensor([0, 1]).numpy()
+    x = torch.ones(2, requires_grad=True)
+    indices = torch.tensor([0, 1]).numpy()
     padded = bridge.pad_input(x, indices, 1, 4)[0]
     indices[:] = 2, 3
     (padded * torch.arange(4)).sum().backward()

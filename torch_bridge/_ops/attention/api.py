@@ -3,10 +3,15 @@
 import torch
 from torch import Tensor
 
-from jaxpack._core.attention import check_attention_shapes, check_sinks, read_dropout, read_soft_cap
+from jaxpack._core.attention import (
+    check_attention_shapes,
+    check_sinks,
+    make_mask,
+    read_dropout,
+    read_soft_cap,
+)
 from jaxpack._core.checks import check_choice
 from jaxpack._core.shared_layout import PrefixTree
-from jaxpack._core.sight import read_sight
 from torch_bridge._interop import compat
 from torch_bridge._interop.operators import on_values
 from torch_bridge._ops.arrays import tensor
@@ -72,9 +77,11 @@ def segment_attention(
             cannot run.
         TypeError: if `q` does not hold floats, or `segment_ids` integers.
     """
-    q, k, v = tensor("q", q), tensor("k", k), tensor("v", v)
-    sight = read_sight(read_ids, segment_ids, key_segment_ids, block_ids, causal, window)
-    check_attention_shapes(q, k, v, sight.ids, sight.key_ids)
+    q = tensor("q", q)
+    k = tensor("k", k)
+    v = tensor("v", v)
+    mask = make_mask(read_ids, segment_ids, key_segment_ids, block_ids, causal, window)
+    check_attention_shapes(q, k, v, mask.ids, mask.key_ids)
     if not q.is_floating_point():
         raise TypeError(f"q, k and v must be floats, got dtype {q.dtype}.")
     check_choice("implementation", implementation, tuple(KERNELS))
@@ -82,12 +89,13 @@ def segment_attention(
         if scale.numel() != 1:
             raise ValueError(f"scale must be one number, got shape {tuple(scale.shape)}.")
         # The kernels take a plain number, which would lose the derivative.
-        q, scale = q * scale.reshape(()), 1.0
+        q = q * scale.reshape(())
+        scale = 1.0
     if sinks is not None:
         check_sinks(sinks := tensor("sinks", sinks).to(q.device), q)
     scale = None if scale is None else float(scale)
-    options = Options(*sight.reach, scale, read_dropout(dropout), read_soft_cap(soft_cap), sinks)
-    ids = sight.ids, sight.key_ids, sight.last_ids, sight.block_ids
+    options = Options(*mask.window, scale, read_dropout(dropout), read_soft_cap(soft_cap), sinks)
+    ids = mask.ids, mask.key_ids, mask.last_ids, mask.block_ids
     flat = in_one_dtype(*(x.flatten(0, -3) for x in (q, k, v)))
     if torch.compiler.is_compiling():
         out = compiled.attend(*flat, ids, options, implementation)
@@ -102,7 +110,8 @@ def segment_attention(
 
 def in_one_dtype(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """The widest of the three dtypes, or autocast's where that is on."""
-    dtype, device = torch.promote_types(torch.promote_types(q.dtype, k.dtype), v.dtype), q.device
+    dtype = torch.promote_types(torch.promote_types(q.dtype, k.dtype), v.dtype)
+    device = q.device
     if device.type != "meta" and torch.is_autocast_enabled(device.type) and dtype != torch.float64:
         dtype = torch.get_autocast_dtype(device.type)
     return q.to(dtype), k.to(dtype), v.to(dtype)

@@ -4,8 +4,8 @@ from typing import Literal
 
 from torch import Tensor
 
-from jaxpack._core.host_segments import Segments
 from torch_bridge._ops.attention import efficient, flash, npu, sdpa, tiled
+from torch_bridge._ops.attention.host_segments import Segments
 from torch_bridge._ops.attention.kernel import Call, Kernel, Options
 from torch_bridge._ops.attention.placed import place
 
@@ -28,15 +28,16 @@ def attend(
 
 
 def choose(name: str | None, q: Tensor, v: Tensor, segments: Segments, options: Options) -> Kernel:
-    call, obstacles = make_call(q, segments, options), []
+    call = make_call(q, segments, options)
+    reasons = []
     for kernel in KERNELS[name]:
         lacking = " or ".join(extra for extra in call.extras if extra not in kernel.extras)
-        obstacle = f"it does not take {lacking}" if lacking else kernel.obstacle(call, q, v)
-        if not obstacle:
+        reason = f"it does not take {lacking}" if lacking else kernel.why_unsupported(call, q, v)
+        if not reason:
             return kernel
-        obstacles.append(obstacle)
-    reasons = ", and ".join(dict.fromkeys(obstacles))
-    raise ValueError(f'implementation="{name}" cannot run here: {reasons}. Use "sdpa".')
+        reasons.append(reason)
+    why = ", and ".join(dict.fromkeys(reasons))
+    raise ValueError(f'implementation="{name}" cannot run here: {why}. Use "sdpa".')
 
 
 def run(

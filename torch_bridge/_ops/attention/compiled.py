@@ -12,11 +12,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from jaxpack._core.host_segments import Segments
 from torch_bridge._interop import compat
 from torch_bridge._interop.operators import host_operator
 from torch_bridge._ops.attention import flash
 from torch_bridge._ops.attention.choice import KERNELS, choose, make_call, run
+from torch_bridge._ops.attention.host_segments import Segments
 from torch_bridge._ops.attention.kernel import Options
 from torch_bridge._ops.attention.known_ids import segments_of
 from torch_bridge._ops.attention.tiled import draw_seed
@@ -25,8 +25,8 @@ _IDS = "Tensor ids, Tensor? key_ids, Tensor? last_ids, Tensor? block_ids"
 _INPUTS = f"Tensor q, Tensor k, Tensor v, Tensor? sinks, Tensor? seed, {_IDS}"
 _OPTIONS = "SymInt? left, SymInt? right, float? scale, float dropout, float? soft_cap"
 _RESULTS = "Tensor out, Tensor kept, Tensor ran"
-# In place of a kernel's index: flash ran, and left its log-totals for the backward pass.
-_FLASH_WITH_TOTALS = -1
+# In place of a kernel's index: flash ran, and left its logsumexp for the backward pass.
+_FLASH_WITH_LOGSUMEXP = -1
 
 Triple = tuple[Tensor, Tensor, Tensor]
 Ids = tuple[Tensor, Tensor | None, Tensor | None, Tensor | None]
@@ -48,7 +48,7 @@ def _read(sinks: Tensor | None, seed: Tensor | None, *rest: Any) -> tuple[Segmen
 
 @host_operator("attention", f"(str? name, {_INPUTS}, {_OPTIONS}) -> (Tensor, Tensor, Tensor)")
 def _forward(name: str | None, q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> Triple:
-    """The output, flash's log-totals, and on the CPU which kernel ran."""
+    """The output, flash's logsumexp, and on the CPU which kernel ran."""
     segments, options = _read(*rest)
     # The backward pass may run this kernel again, so it must be one that can train.
     with torch.enable_grad():
@@ -58,10 +58,10 @@ def _forward(name: str | None, q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> T
     call = make_call(q, segments, options)
     is_plain = segments.lengths and segments.keys is None and not options.dropout
     if kernel is flash.KERNEL and is_plain and flash.takes_whole(call):
-        out, log_totals = flash.forward(call, *map(call.segments.gather, (q, k, v)))
+        out, logsumexp = flash.forward(call, *map(call.segments.gather, (q, k, v)))
         out = call.segments.scatter(out)
-        ran = _FLASH_WITH_TOTALS
-        kept[:, : call.segments.total] = log_totals
+        ran = _FLASH_WITH_LOGSUMEXP
+        kept[:, : call.segments.total] = logsumexp
     else:
         with _seeded(options.seed, q.device):
             out = run(kernel, q, k, v, segments, options)
@@ -83,11 +83,11 @@ def _forward_shapes(name: str | None, q: Tensor, k: Tensor, v: Tensor, *_: objec
 def _backward(d_out: Tensor, out: Tensor, kept: Tensor, ran: Tensor, *inputs: Any) -> list[Tensor]:
     """The gradients of q, k and v, and of the sinks if there are any."""
     segments, options = _read(*inputs[3:])
-    if ran == _FLASH_WITH_TOTALS:
+    if ran == _FLASH_WITH_LOGSUMEXP:
         call = make_call(inputs[0], segments, options)
         real = map(call.segments.gather, (d_out, *inputs[:3], out))
-        log_totals = kept[:, : call.segments.total].contiguous()
-        return [_own(call.segments.scatter(x)) for x in flash.backward(call, log_totals, *real)]
+        logsumexp = kept[:, : call.segments.total].contiguous()
+        return [_own(call.segments.scatter(x)) for x in flash.backward(call, logsumexp, *real)]
     with compat.autograd_inside_operator(), _seeded(options.seed, d_out.device):
         q, k, v, *sinks = (x.detach().requires_grad_() for x in inputs[:4] if x is not None)
         options = options._replace(sinks=next(iter(sinks), None))

@@ -21,14 +21,14 @@ _SPARE_SLOTS = 128
 _FEW_SEGMENTS = 1024
 
 
-def device_obstacle(q: Tensor) -> str | None:
+def why_not_on_device(q: Tensor) -> str | None:
     if not compat.is_cuda(q):
         return f"it needs CUDA tensors, and these are on {q.device}"
     return "it needs an NVIDIA GPU" if torch.version.hip else None
 
 
-def _obstacle(call: Call, q: Tensor, v: Tensor) -> str | None:
-    if reason := device_obstacle(q):
+def _why_unsupported(call: Call, q: Tensor, v: Tensor) -> str | None:
+    if reason := why_not_on_device(q):
         return reason
     if not compat.can_use_flash(q.device, q.dtype, _dim(q, v), bool(call.dropout)):
         return f"torch has no flash kernel for heads of {_dim(q, v)} in {q.dtype} here"
@@ -39,7 +39,7 @@ def _obstacle(call: Call, q: Tensor, v: Tensor) -> str | None:
     return GAPS_IN_WINDOW if call.has_gaps_in_window else None
 
 
-def _fits(call: Call, segments: int, tokens: int, longest: int) -> bool:
+def _fits(call: Call, segments: int, tokens: int, max_seqlen: int) -> bool:
     most = max(_FEW_SEGMENTS, call.segments.total // _SPARE_SLOTS)
     return segments <= min(most, MAX_SEGMENTS)
 
@@ -54,28 +54,29 @@ def _dim(q: Tensor, v: Tensor) -> int:
 
 
 def _settings(call: Call) -> compat.FlashSettings:
-    # At a longest of 1 the kernel takes a shortcut for decoding, which is not meant for training.
-    queries, keys = call.segments, call.segments.keys
-    spans = compat.Spans(
-        queries.offsets, keys.offsets, max(queries.longest, 2), max(keys.longest, 2)
+    # At a max_seqlen of 1 the kernel takes a shortcut for decoding, which cannot train.
+    queries = call.segments
+    keys = call.segments.keys
+    varlen = compat.Varlen(
+        queries.cu_seqlens, keys.cu_seqlens, max(queries.max_seqlen, 2), max(keys.max_seqlen, 2)
     )
     window = (call.left, call.right) if call.has_window else (None, None)
     is_causal = call.is_causal and not call.has_window
-    return compat.FlashSettings(spans, call.dropout, is_causal, call.scale, *window)
+    return compat.FlashSettings(varlen, call.dropout, is_causal, call.scale, *window)
 
 
 def forward(call: Call, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
     """The output, with autograd, and the logs of the softmax's denominators."""
     dim = _dim(q, v)
-    out, log_totals = compat.flash_forward(_settings(call), *(aligned(x, dim) for x in (q, k, v)))
-    return trimmed(out, v.shape[2]), log_totals
+    out, logsumexp = compat.flash_forward(_settings(call), *(aligned(x, dim) for x in (q, k, v)))
+    return trimmed(out, v.shape[2]), logsumexp
 
 
-def backward(call: Call, log_totals: Tensor, *tensors: Tensor) -> list[Tensor]:
+def backward(call: Call, logsumexp: Tensor, *tensors: Tensor) -> list[Tensor]:
     """From `d_out, q, k, v, out` to the gradients of q, k and v, for a call without dropout."""
     _, q, k, v, _ = tensors
     widened = (aligned(x, _dim(q, v)) for x in tensors)
-    gradients = compat.flash_backward(_settings(call), log_totals, *widened)
+    gradients = compat.flash_backward(_settings(call), logsumexp, *widened)
     return [trimmed(d, x.shape[2]) for d, x in zip(gradients, (q, k, v), strict=True)]
 
 
@@ -84,4 +85,4 @@ def _attend(call: Call, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     return attend_in_parts(lambda *part: forward(*part)[0], fits, call, q, k, v)
 
 
-KERNEL = Kernel(_obstacle, _attend)
+KERNEL = Kernel(_why_unsupported, _attend)

@@ -43,7 +43,7 @@ class Call:
 
     @classmethod
     def of(cls, segments: PlacedSegments, options: Options, dim: int) -> "Call":
-        span = segments.keys.longest if segments.adjacent else segments.tokens
+        span = segments.keys.max_seqlen if segments.adjacent else segments.tokens
         left, right = (None if side and side >= span - 1 else side for side in options[:2])
         scale = dim**-0.5 if options.scale is None else options.scale
         return cls(segments, left, right, scale, *options[3:])
@@ -74,7 +74,7 @@ GAPS_IN_WINDOW = "it cannot apply a window to segments whose tokens are not adja
 
 
 class Kernel(NamedTuple):
-    obstacle: Callable[[Call, Tensor, Tensor], str | None]
+    why_unsupported: Callable[[Call, Tensor, Tensor], str | None]
     """`(call, q, v) ->` why the kernel cannot run this call, or `None` if it can."""
     attend: Attend
     """`(call, q, k, v) -> out`, with autograd."""

@@ -13,10 +13,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from jaxpack._core.host_segments import Segments
 from jaxpack._core.shared_layout import Branches
 from torch_bridge._interop import compat
 from torch_bridge._interop.exchange import to_host
+from torch_bridge._ops.attention.host_segments import Segments
 from torch_bridge._ops.attention.placed import place
 
 
@@ -50,7 +50,8 @@ def remember(ids: Tensor, values: np.ndarray) -> None:
 
 def remember_branches(branches: Branches[Tensor], values: Branches[np.ndarray]) -> None:
     if compat.is_cuda(branches.ids) and not branches.ids.is_inference():
-        ids, last_ids = _note(branches.ids, values.ids), _note(branches.last_ids, values.last_ids)
+        ids = _note(branches.ids, values.ids)
+        last_ids = _note(branches.last_ids, values.last_ids)
         place(_parse(ids, None, last_ids, None), branches.ids)
 
 

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from jaxpack._core.extras import require
-from jaxpack._core.sight import Reach
+from jaxpack._core.attention import Window
+from jaxpack._core.runtime.extras import require
 from torch_bridge._interop import compat
 from torch_bridge._ops.attention.kernel import GAPS_IN_WINDOW, Call, Kernel
 from torch_bridge._ops.attention.parts import attend_in_parts
@@ -20,10 +20,12 @@ _MAX_HEADS = 256
 # CANN 8.2 and later, so every one that goes with a supported torch_npu.
 _MAX_DIM = 768
 _MASK_SIDE = 2048
-_FULL, _CAUSAL, _BAND = 0, 3, 4
+_FULL = 0
+_CAUSAL = 3
+_BAND = 4
 
 
-def _obstacle(call: Call, q: Tensor, v: Tensor) -> str | None:
+def _why_unsupported(call: Call, q: Tensor, v: Tensor) -> str | None:
     if q.device.type != "npu":
         return f"it needs npu tensors, and these are on {q.device}"
     torch_npu = require("torch_npu", "npu")
@@ -37,7 +39,7 @@ def _obstacle(call: Call, q: Tensor, v: Tensor) -> str | None:
         return f"it takes at most {_MAX_HEADS} heads, each up to {_MAX_DIM} wide"
     if v.shape[2] > q.shape[2]:
         return "it takes no values that are wider than the keys"
-    if max(call.segments.longest, call.segments.keys.longest) > MAX_TOKENS:
+    if max(call.segments.max_seqlen, call.segments.keys.max_seqlen) > MAX_TOKENS:
         return f"it takes at most {MAX_TOKENS} tokens in a sequence"
     return GAPS_IN_WINDOW if call.has_gaps_in_window else None
 
@@ -48,7 +50,7 @@ def _has_kernel(chip: int) -> bool:
 
 
 def arguments(
-    lengths: list[int], key_lengths: list[int], reach: Reach, device: torch.device
+    lengths: list[int], key_lengths: list[int], window: Window, device: torch.device
 ) -> dict[str, Any]:
     """Both the causal and the band mode line up the last query with the last key."""
     found: dict[str, Any] = {
@@ -57,11 +59,11 @@ def arguments(
         "actual_seq_kvlen": list(itertools.accumulate(key_lengths)),
         "sparse_mode": _FULL,
     }
-    if reach != (None, None):
+    if window != (None, None):
         found.update(atten_mask=_hidden_triangle(device), sparse_mode=_CAUSAL)
-        if reach != (None, 0):
-            longest = max(key_lengths)
-            left, right = (longest if side is None else min(side, longest) for side in reach)
+        if window != (None, 0):
+            max_seqlen = max(key_lengths)
+            left, right = (max_seqlen if side is None else min(side, max_seqlen) for side in window)
             found.update(sparse_mode=_BAND, pre_tockens=left, next_tockens=right)
     return found
 
@@ -70,13 +72,13 @@ def _attend(call: Call, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     return attend_in_parts(_one_call, _fits, call, q, k, v)
 
 
-def _fits(segments: int, tokens: int, longest: int) -> bool:
+def _fits(segments: int, tokens: int, max_seqlen: int) -> bool:
     return segments <= MAX_SEQUENCES and tokens <= MAX_TOKENS
 
 
 def _one_call(call: Call, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-    reach = call.left, call.right
-    options = arguments(call.segments.lengths, call.segments.keys.lengths, reach, q.device)
+    window = call.left, call.right
+    options = arguments(call.segments.lengths, call.segments.keys.lengths, window, q.device)
     options.update(scale=call.scale, keep_prob=1 - call.dropout)
     if call.sinks is not None:
         options.update(sink=call.sinks.float().contiguous())
@@ -92,4 +94,4 @@ def _hidden_triangle(device: torch.device) -> Tensor:
         return torch.ones(_MASK_SIDE, _MASK_SIDE, dtype=torch.bool, device="cpu").triu(1).to(device)
 
 
-KERNEL = Kernel(_obstacle, _attend, extras=("sinks",))
+KERNEL = Kernel(_why_unsupported, _attend, extras=("sinks",))

@@ -10,11 +10,11 @@ from torch_bridge._ops.attention.kernel import Attend, Call
 from torch_bridge._ops.attention.placed import PlacedSegments
 
 Fits = Callable[[int, int, int], bool]
-"""`(segments, tokens, longest) ->` whether one call of the kernel can take so much."""
+"""`(segments, tokens, max_seqlen) ->` whether one call of the kernel can take so much."""
 
 
 def is_one_call(segments: PlacedSegments, fits: Fits) -> bool:
-    return all(fits(len(x.lengths), x.total, x.longest) for x in (segments, segments.keys))
+    return all(fits(len(x.lengths), x.total, x.max_seqlen) for x in (segments, segments.keys))
 
 
 def attend_in_parts(
@@ -31,12 +31,12 @@ def attend_in_parts(
 
 def _parts(segments: PlacedSegments, fits: Fits) -> Iterator[PlacedSegments]:
     """Runs of segments, each as long as one call can take."""
-    start = tokens = longest = 0
+    start = tokens = max_seqlen = 0
     for at, length in enumerate(map(max, segments.lengths, segments.keys.lengths)):
         tokens += length
-        longest = max(longest, length)
-        if at > start and not fits(at + 1 - start, tokens, longest):
+        max_seqlen = max(max_seqlen, length)
+        if at > start and not fits(at + 1 - start, tokens, max_seqlen):
             yield segments.part(start, at)
             start = at
-            tokens = longest = length
+            tokens = max_seqlen = length
     yield segments.part(start, len(segments.lengths))

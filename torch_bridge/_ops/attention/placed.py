@@ -6,31 +6,35 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from jaxpack._core.host_segments import Segments
 from jaxpack._core.primitives import int32_offsets
 from torch_bridge._interop import compat
 from torch_bridge._interop.exchange import upload
+from torch_bridge._ops.attention.host_segments import Segments
 from torch_bridge._ops.attention.tiles import Tiles, cut
-from torch_bridge._ops.moves import repeat_rows, spread_rows
+from torch_bridge._ops.moves import repeat_rows, scatter_rows
 
 
 class PlacedSegments:
     """The fields of `Segments`, with the tensors that go with them. Make one with `place`."""
 
     def __init__(self, segments: Segments, device: torch.device, on_cuda: bool) -> None:
-        self.on_host, self.device = segments, device
+        self.on_host = segments
+        self.device = device
         self._upload = functools.partial(upload, device=device, non_blocking=on_cuda)
-        self.lengths, self.tokens = segments.lengths, segments.tokens
+        self.lengths = segments.lengths
+        self.tokens = segments.tokens
         self.adjacent = segments.adjacent
-        self.total, self.longest = sum(self.lengths), max(self.lengths, default=0)
-        self._offsets = int32_offsets(np.array(self.lengths, np.int32))
+        self.total = sum(self.lengths)
+        self.max_seqlen = max(self.lengths, default=0)
+        self._cu_seqlens = int32_offsets(np.array(self.lengths, np.int32))
         self.order = None if segments.order is None else self._upload(segments.order)
-        self.offsets = self._upload(self._offsets)
+        self.cu_seqlens = self._upload(self._cu_seqlens)
         self.blocks = None if segments.blocks is None else self._upload(segments.blocks)
         keys = segments.keys
         self._keys = None if keys is None else PlacedSegments(keys, device, on_cuda)
         self._on_cuda = on_cuda
-        self.part, self.tiles = functools.cache(self._part), functools.cache(self._tiles)
+        self.part = functools.cache(self._part)
+        self.tiles = functools.cache(self._tiles)
 
     @property
     def has_other_keys(self) -> bool:
@@ -55,14 +59,15 @@ class PlacedSegments:
     def scatter(self, x: Tensor) -> Tensor:
         """The inverse of `gather`, with zeros on filler."""
         if self.order is not None:
-            return spread_rows(x, self.order, (self.tokens,))
+            return scatter_rows(x, self.order, (self.tokens,))
         if self.total == self.tokens:
             return x
         return torch.cat([x, x.new_zeros(self.tokens - self.total, *x.shape[1:])])
 
     def _part(self, start: int, stop: int) -> "PlacedSegments":
         """Segments `start` to `stop`, for a kernel that takes them apart once they are gathered."""
-        order, (first, end) = self.on_host.order, self._offsets[[start, stop]]
+        order = self.on_host.order
+        first, end = self._cu_seqlens[[start, stop]]
         slots = None if order is None or self.adjacent else order[first:end]
         keys = None if self._keys is None else Segments.from_lengths(self._keys.lengths[start:stop])
         segments = Segments(self.lengths[start:stop], self.tokens, slots, self.adjacent, keys)
@@ -70,7 +75,7 @@ class PlacedSegments:
 
     def _tiles(self, size: int, left: int | None, right: int | None) -> Tiles:
         """Each segment in tiles of at most `size` queries, with the keys that they may see."""
-        spans = cut(self._offsets, self.keys._offsets, self.on_host.blocks, size, left, right)
+        spans = cut(self._cu_seqlens, self.keys._cu_seqlens, self.on_host.blocks, size, left, right)
         slots = None if self.adjacent else self.order
         return Tiles(spans, self._upload(spans), slots, self.blocks, left, right)
 

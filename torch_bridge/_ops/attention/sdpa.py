@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
-from jaxpack._core.host_segments import Segments
-from jaxpack._core.sight import within_reach
+from jaxpack._core.attention import in_window
 from torch_bridge._interop import compat
+from torch_bridge._ops.attention.host_segments import Segments
 from torch_bridge._ops.attention.kernel import Call, Kernel, repeat_heads
 from torch_bridge._ops.attention.tiled import DEVICE_SCORES
 
@@ -32,10 +32,10 @@ def in_best_order(segments: Segments, q: Tensor) -> Segments:
     return segments.by_length if saved_calls * _ELEMENTS_PER_CALL > q.numel() else segments
 
 
-def _obstacle(call: Call, q: Tensor, v: Tensor) -> str | None:
+def _why_unsupported(call: Call, q: Tensor, v: Tensor) -> str | None:
     if call.seed is not None and q.is_cpu:
         return "its dropout draws from a generator that every thread shares"
-    if call.segments.longest <= MAX_UNFUSED_LENGTH:
+    if call.segments.max_seqlen <= MAX_UNFUSED_LENGTH:
         return None
     # Gradient checkpointing runs a layer with gradients off and then on. Both must drop the same.
     trains = torch.is_grad_enabled() or bool(call.dropout)
@@ -66,17 +66,19 @@ def _attend(call: Call, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         scaled_dot_product_attention, dropout_p=call.dropout, scale=call.scale
     )
     # With shared heads torch may form all the scores. Beside a long segment, a copy costs little.
-    if q.shape[1] != k.shape[1] and q.is_cpu and call.segments.longest <= MAX_UNFUSED_LENGTH:
+    if q.shape[1] != k.shape[1] and q.is_cpu and call.segments.max_seqlen <= MAX_UNFUSED_LENGTH:
         attend = functools.partial(attend, enable_gqa=True)
     else:
-        k, v = repeat_heads(k, q.shape[1]), repeat_heads(v, q.shape[1])
+        k = repeat_heads(k, q.shape[1])
+        v = repeat_heads(v, q.shape[1])
     batches = call.segments.on_host.batches
     sizes = [count * queries for count, queries, _ in batches]
     key_sizes = [count * keys for count, _, keys in batches]
     # One split, where a slice for each batch would fill a whole gradient for each batch.
     q, k, v = map(_fused_layout, (q, k, v))
     parts = q.split_with_sizes(sizes), *(x.split_with_sizes(key_sizes) for x in (k, v))
-    outputs, start = [], 0
+    outputs = []
+    start = 0
     with _without_cudnn() if compat.is_cuda(q) else contextlib.nullcontext():
         for shape, *qkv in zip(batches, *parts, strict=True):
             mask = _mask(call, start, *shape)
@@ -112,7 +114,7 @@ def _mask(call: Call, start: int, count: int, queries: int, keys: int) -> Tensor
     else:
         slots = torch.arange(keys, device=segments.device).view(1, 1, keys)
     rows = slots[..., keys - queries :, None]
-    return cast(Tensor, within_reach(rows, slots[..., None, :], call.left, call.right))
+    return cast(Tensor, in_window(rows, slots[..., None, :], call.left, call.right))
 
 
 @contextlib.contextmanager
@@ -127,4 +129,4 @@ def _without_cudnn() -> Iterator[None]:
             torch.backends.cuda.enable_cudnn_sdp(was_on)
 
 
-KERNEL = Kernel(_obstacle, _attend)
+KERNEL = Kernel(_why_unsupported, _attend)

@@ -30,9 +30,11 @@ class _Step:
         self, call: Call, grid: Grid, inputs: Inputs, noise: torch.Generator | None
     ) -> None:
         q, k, v, sinks = inputs
-        self.grid, self.key_heads = grid, k.shape[1]
+        self.grid = grid
+        self.key_heads = k.shape[1]
         self.q = self.take(q, grid.queries) * call.scale
-        self.k, self.v = self.take(k, grid.keys), self.take(v, grid.keys)
+        self.k = self.take(k, grid.keys)
+        self.v = self.take(v, grid.keys)
         scores = (self.q @ self.k.mT).unflatten(2, (-1, grid.queries.shape[1]))
         if call.soft_cap is not None:
             self.bent = (scores / call.soft_cap).tanh()
@@ -41,7 +43,8 @@ class _Step:
         weights = scores.softmax(-1)
         if sinks is not None:
             lead = scores.logsumexp(-1, keepdim=True) - sinks.view(self.key_heads, -1, 1, 1)
-            weights, self.sunk = weights * lead.sigmoid(), (-lead).sigmoid()
+            weights = weights * lead.sigmoid()
+            self.sunk = (-lead).sigmoid()
         self.weights = self.kept = weights.flatten(2, 3)
         if noise is not None:
             keep = torch.empty_like(self.weights).bernoulli_(1 - call.dropout, generator=noise)
@@ -108,7 +111,8 @@ class _Tiled(torch.autograd.Function):
         d_sinks = None if sinks is None else zero.new_zeros(sinks.shape)
         with _without_autocast(q):
             for step in _steps(ctx.call, (q, k, v, sinks)):
-                queries, keys = step.grid.queries, step.grid.keys
+                queries = step.grid.queries
+                keys = step.grid.keys
                 d_tiles = step.without_repeats(step.take(d_out, queries))
                 shares = step.kept * (d_tiles @ step.v.mT)
                 totals = shares.sum(-1, keepdim=True)

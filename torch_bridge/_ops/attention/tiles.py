@@ -11,15 +11,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from jaxpack._core.attention import in_one_block, in_window
 from jaxpack._core.primitives import extreme_by_id, int32_offsets
-from jaxpack._core.segments import ids_from_offsets
-from jaxpack._core.sight import in_one_block, within_reach
+from jaxpack._core.segments import ids_from_cu_seqlens
 from jaxpack._core.sizes import round_up
 
 
 def cut(
-    offsets: np.ndarray,
-    key_offsets: np.ndarray,
+    cu_seqlens: np.ndarray,
+    cu_seqlens_k: np.ndarray,
     blocks: np.ndarray | None,
     size: int,
     left: int | None,
@@ -29,26 +29,27 @@ def cut(
 
     The shift takes a query to the key that it is lined up with.
     """
-    counts = -(-np.diff(offsets) // size)
+    counts = -(-np.diff(cu_seqlens) // size)
     starts, ends, key_starts, key_ends = (
         x.astype(np.int64).repeat(counts)
-        for x in (offsets[:-1], offsets[1:], key_offsets[:-1], key_offsets[1:])
+        for x in (cu_seqlens[:-1], cu_seqlens[1:], cu_seqlens_k[:-1], cu_seqlens_k[1:])
     )
     queries = starts + size * (np.arange(len(starts)) - int32_offsets(counts)[:-1].repeat(counts))
-    query_ends, shifts = np.minimum(queries + size, ends), key_ends - ends
+    query_ends = np.minimum(queries + size, ends)
+    shifts = key_ends - ends
     keys = key_starts if left is None else np.maximum(queries + shifts - left, key_starts)
     stops = key_ends if right is None else np.minimum(query_ends + shifts + right, key_ends)
     if blocks is not None:
-        last = _block_ends(offsets, blocks)
+        last = _block_ends(cu_seqlens, blocks)
         stops = np.maximum(stops, np.maximum.reduceat(last, queries) + 1)
     spans = np.stack([queries, query_ends - queries, keys, stops - keys, shifts], axis=1)
     return spans[np.argsort(-spans[:, 3], kind="stable")]
 
 
-def _block_ends(offsets: np.ndarray, blocks: np.ndarray) -> np.ndarray:
+def _block_ends(cu_seqlens: np.ndarray, blocks: np.ndarray) -> np.ndarray:
     """The last token of each token's block. Outside a block, the token itself."""
     tokens = np.arange(len(blocks))
-    names = ids_from_offsets(offsets, len(blocks)) * np.int64(len(blocks))
+    names = ids_from_cu_seqlens(cu_seqlens, len(blocks)) * np.int64(len(blocks))
     names += np.unique(blocks, return_inverse=True)[1]
     distinct, numbers = np.unique(names, return_inverse=True)
     lasts = extreme_by_id(tokens, numbers, len(distinct), largest=True, empty=0)
@@ -81,7 +82,8 @@ class Tiles:
 
     def grids(self, scores: int) -> Iterator[Grid]:
         """Every tile, in grids of at most `scores` pairs of a query and a key, or of one tile."""
-        start, queries = 0, self.spans[:, 1].max()
+        start = 0
+        queries = self.spans[:, 1].max()
         while start < len(self.spans):
             count = max(1, scores // int(queries * self.spans[start, 3]))
             yield self.grid(slice(start, start + count))
@@ -100,7 +102,7 @@ class Tiles:
             if self.blocks is not None:
                 in_block = in_one_block(self.blocks[queries][..., None], self.blocks[keys][:, None])
             rows = (rows + shift)[..., None]
-            near = within_reach(rows, columns[:, None], self.left, self.right, in_block)
+            near = in_window(rows, columns[:, None], self.left, self.right, in_block)
             hidden = hidden | ~near
         return Grid(queries, keys, repeated, hidden)
 

@@ -42,7 +42,8 @@ class Recorder:
     """Embeds a token as its id, and a sentence as its masked sum. Keeps what it was called with."""
 
     def __init__(self):
-        self.calls, self.keywords = [], []
+        self.calls = []
+        self.keywords = []
 
     def __call__(self, features, **keywords):
         self.calls.append(features)

@@ -187,7 +187,8 @@ def test_without_counts_each_sample_has_one_row_of_the_grid(backend, model):
 
 
 def test_images_without_a_grid_follow_their_sample(backend, model):
-    images, sizes = PATCHES[:3], [[1, 1], [2, 2], [3, 3]]
+    images = PATCHES[:3]
+    sizes = [[1, 1], [2, 2], [3, 3]]
     media = {"pixel_values": images, "image_sizes": sizes, "num_images_per_sample": [0, 2, 1]}
     run(backend, model, backend.text(IDS, **media), 1)
     assert model.seen("pixel_values") == [None, images[:2], images[2:]]

@@ -5,7 +5,9 @@ from hypothesis import strategies as st
 
 from tests.jaxpack.core.columns.backends import Recorder, padded, plain
 
-QUERY, POSITIVE, NEGATIVE = [[1], [2]], [[3, 4], [5, 0]], [[6, 7, 8], [9, 0, 0]]
+QUERY = [[1], [2]]
+POSITIVE = [[3, 4], [5, 0]]
+NEGATIVE = [[6, 7, 8], [9, 0, 0]]
 SUMS = [[[1], [2]], [[7], [5]], [[21], [9]]]
 
 

@@ -3,7 +3,8 @@ import pytest
 
 from tests.jaxpack.core.columns.backends import notes, plain
 
-SHORT, LONG = [[1, 2], [3, 0]], [[4, 5, 6], [7, 0, 0]]
+SHORT = [[1, 2], [3, 0]]
+LONG = [[4, 5, 6], [7, 0, 0]]
 
 
 def merge(backend, *columns, **options):
@@ -111,7 +112,8 @@ def test_prompt_length_is_compared_not_concatenated(backend, length):
 
 
 def test_without_a_mask_only_equal_widths_merge(backend):
-    short, long = backend.features(input_ids=SHORT), backend.features(input_ids=LONG)
+    short = backend.features(input_ids=SHORT)
+    long = backend.features(input_ids=LONG)
     assert merge(backend, short, long) is None
     assert merge(backend, short, short) == {"input_ids": SHORT * 2}
 

@@ -5,17 +5,20 @@ from hypothesis import strategies as st
 
 from tests.jaxpack.core.columns.backends import notes, padded, plain
 
-QUERY, TEXT = [[1], [2]], [[0, 3, 4], [5, 0, 6]]
+QUERY = [[1], [2]]
+TEXT = [[0, 3, 4], [5, 0, 6]]
 SUMS = [[1, 2], [7, 11]]
 
 
 class Summer:
     def __init__(self, backend):
-        self.api, self.calls = backend.api, []
+        self.api = backend.api
+        self.calls = []
 
     def __call__(self, packed):
         self.calls.append(packed)
-        ids, count = packed["input_ids"] * 1.0, len(packed["seqlens"])
+        ids = packed["input_ids"] * 1.0
+        count = len(packed["seqlens"])
         sums = self.api.segment_pool(ids, packed["segment_ids"], num_segments=count, mode="sum")
         return {"sentence_embedding": sums}
 
@@ -58,7 +61,8 @@ def test_images_stay_in_the_order_of_their_tokens(backend, model):
 
 
 def test_columns_with_other_metadata_get_a_packed_pass_of_their_own(backend, model, caplog):
-    query, text = backend.text(QUERY, task="query"), backend.text(TEXT, task="document")
+    query = backend.text(QUERY, task="query")
+    text = backend.text(TEXT, task="document")
     assert embed(backend, model, text, query, text) == [SUMS[1], SUMS[0], SUMS[1]]
     passes = [(call["task"], len(call["input_ids"])) for call in model.calls]
     assert passes == [("document", 8), ("query", 2)]

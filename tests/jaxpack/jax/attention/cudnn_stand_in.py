@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jax._src.cudnn import fused_attention_stablehlo as real
 from jax.interpreters import mlir
 
-from jaxpack._core import compat
+from jaxpack._core.runtime import compat
 from jaxpack._jax.attention import fused
 
 
@@ -51,7 +51,8 @@ def _written(x, lengths, dtype):
 
 def _forward(card, q, k, v, bias, q_lengths, key_lengths, offsets, *_, is_training, **settings):
     _check_limits(card, q, k, v, bias, offsets, is_backward=False, **settings)
-    dtype, (q, k, v) = q.dtype, _wide(q, k, v)
+    dtype = q.dtype
+    q, k, v = _wide(q, k, v)
     scores = _scores(q, k, q_lengths, key_lengths, **settings)
     stats = jax.nn.logsumexp(scores, -1, keepdims=True)
     out = _written(jnp.einsum("bhqk,bkhd->bqhd", jnp.exp(scores - stats), v), q_lengths, dtype)
@@ -63,7 +64,8 @@ def _backward(card, q, k, v, bias, q_lengths, key_lengths, offsets, *rest, **set
     _check_limits(card, q, k, v, bias, offsets, is_backward=True, **settings)
     stats, out, d_out = rest[3:]
     assert stats.dtype == jnp.float32 and stats.shape == (len(q), q.shape[2], q.shape[1])
-    dtype, by_group = q.dtype, (*k.shape[:3], q.shape[2] // k.shape[2], -1)
+    dtype = q.dtype
+    by_group = (*k.shape[:3], q.shape[2] // k.shape[2], -1)
     q, k, v, out, d_out = _wide(q, k, v, out, d_out)
     weights = jnp.exp(_scores(q, k, q_lengths, key_lengths, **settings) - stats[..., None])
     d_totals = (out * d_out).sum(-1).mT[..., None]

@@ -14,7 +14,7 @@ import pytest
 from jax.sharding import AbstractDevice, AbstractMesh, AxisType, NamedSharding, PartitionSpec
 
 import jaxpack
-from jaxpack._core import compat
+from jaxpack._core.runtime import compat
 from jaxpack._jax.attention import choice, fused, pallas
 from tests.jaxpack.jax.attention import cudnn_stand_in
 from tests.jaxpack.jax.attention.interpreter import (
@@ -305,7 +305,8 @@ def test_a_precision_set_inside_the_traced_function_reaches_the_kernel(asked, dt
 
 
 def test_the_default_runs_with_jit_disabled():
-    ids, arrays = np.array([1, 1, 2, 0]), inputs((4,))
+    ids = np.array([1, 1, 2, 0])
+    arrays = inputs((4,))
     with jax.disable_jit():
         got = with_gradients(None)(ids, *arrays)
     assert_close(got, with_gradients("dense")(ids, *arrays))

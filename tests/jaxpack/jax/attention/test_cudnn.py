@@ -12,7 +12,7 @@ import pytest
 from jaxlib.mlir.passmanager import PassManager
 
 import jaxpack
-from jaxpack._core import compat
+from jaxpack._core.runtime import compat
 from jaxpack._jax.attention import cudnn
 from tests.jaxpack.jax.attention import cudnn_stand_in
 from tests.jaxpack.jax.attention.interpreter import assert_close, inputs, with_gradients
@@ -35,7 +35,8 @@ def widened(arrays):
 
 
 def assert_matches_dense(layouts, arrays, tolerance=TOLERANCE, **options):
-    fused, dense = with_gradients("cudnn", **options), with_gradients("dense", **options)
+    fused = with_gradients("cudnn", **options)
+    dense = with_gradients("dense", **options)
     for ids in layouts:
         got = fused(ids, *arrays)
         assert {x.dtype for x in got} == {arrays[0].dtype}
@@ -92,7 +93,8 @@ def test_sinks_under_vmap_and_remat():
 
 
 def test_nan_in_filler_or_in_a_segment_reaches_no_other_segment():
-    arrays, run = halves(SHORT.shape), with_gradients("cudnn")
+    arrays = halves(SHORT.shape)
+    run = with_gradients("cudnn")
     clean = run(SHORT, *arrays)
     poisoned = (np.where((SHORT <= 1)[:, None, None], np.nan, x) for x in arrays)
     for got, wanted in zip(run(SHORT, *poisoned), clean, strict=True):
@@ -156,7 +158,7 @@ jax.config.update("jax_platforms", "cpu")
 jax.config.update("jax_num_cpu_devices", 4)
 from unittest import mock
 from jax.sharding import AxisType
-from jaxpack._core import compat
+from jaxpack._core.runtime import compat
 from tests.jaxpack.jax.attention import cudnn_stand_in
 from tests.jaxpack.jax.attention.interpreter import assert_close, inputs, with_gradients
 

@@ -11,8 +11,8 @@ import pytest
 from jax.sharding import AxisType, PartitionSpec
 
 import jaxpack
-from jaxpack._core.sight import Sight
-from jaxpack._jax.attention import choice, masking, pallas, splash
+from jaxpack._core.attention import Mask
+from jaxpack._jax.attention import choice, pallas, splash
 from jaxpack._jax.attention.inputs import Inputs
 from jaxpack._jax.attention.kernel import Options
 from tests.jaxpack.jax.attention.interpreter import (
@@ -56,7 +56,8 @@ def name(request):
 )
 def test_every_layout_matches_dense(name, options):
     arrays = inputs((TOKENS,), heads=4, key_heads=2, value_dim=20)
-    fused, dense = with_gradients(name, **options), with_gradients("dense", **options)
+    fused = with_gradients(name, **options)
+    dense = with_gradients("dense", **options)
     for ids in LAYOUTS.values():
         assert_close(fused(ids, *arrays), dense(ids, *arrays))
 
@@ -100,7 +101,8 @@ def test_ids_that_differ_only_past_32_bits_stay_apart(name):
 
 
 def test_nan_reaches_nothing_from_filler_and_no_other_output_from_a_segment(name):
-    arrays, run = inputs(SHORT.shape), with_gradients(name)
+    arrays = inputs(SHORT.shape)
+    run = with_gradients(name)
     clean = run(SHORT, *arrays)
 
     def poisoned(segment):
@@ -137,7 +139,8 @@ def test_leading_axes_vmap_and_remat(name):
 
 
 def test_under_shard_map(name):
-    ids, arrays = SHORT[None], inputs((1, len(SHORT)))
+    ids = SHORT[None]
+    arrays = inputs((1, len(SHORT)))
     devices = jax.devices(choice.PLATFORMS[name])[:1]
     mesh = jax.make_mesh((1,), ("rows",), (AxisType.Auto,), devices=devices)
     rows = PartitionSpec("rows")
@@ -146,27 +149,28 @@ def test_under_shard_map(name):
 
 
 @pytest.mark.parametrize(
-    ("ids", "reach"),
+    ("ids", "window"),
     [(runs([1, 2, 3], [128, 128, 128]), None), (runs([1], [384]), 0)],
     ids=["other segments", "outside the window"],
 )
-def test_hidden_tiles_are_never_read(name, ids, reach, monkeypatch):
+def test_hidden_tiles_are_never_read(name, ids, window, monkeypatch):
     """A kernel that only masked them would multiply their NaN by a weight of 0."""
     monkeypatch.setattr(
         pallas,
         "_carefully_if_needed",
         lambda loop, step, start: loop(functools.partial(step, False), start),
     )
-    monkeypatch.setattr(masking, "cleaned", lambda inputs: inputs)
-    kernel, options = choice._module(name).KERNEL, Options(1.0)
+    monkeypatch.setattr("jaxpack._jax.attention.filler.cleaned", lambda inputs: inputs)
+    kernel = choice._module(name).KERNEL
+    options = Options(1.0)
     middle = np.arange(384) // 128 == 1
     q, k, v, d_out = (np.where(middle[:, None, None], x, np.nan) for x in inputs(ids.shape))
 
     @jax.jit
     def run(q, k, v, d_out):
-        given = Inputs(q, k, v, Sight(jnp.asarray(ids)[None], reach=(reach, reach)))
-        out, log_totals = kernel.forward(options, given)
-        return out, *kernel.backward(options, given, out, log_totals, d_out)
+        given = Inputs(q, k, v, Mask(jnp.asarray(ids)[None], window=(window, window)))
+        out, logsumexp = kernel.forward(options, given)
+        return out, *kernel.backward(options, given, out, logsumexp, d_out)
 
     for (result,) in run(q[None, :, None], k[None], v[None], d_out[None, :, None]):
         assert np.isfinite(result[middle]).all()

@@ -11,15 +11,17 @@ import numpy as np
 import pytest
 
 from jaxpack import plan_shared, segment_attention
-from jaxpack._core.sight import Sight
+from jaxpack._core.attention import Mask
+from jaxpack._jax.attention.mask import make_jax_mask
 from jaxpack._jax.attention.ranges import Schedule, key_ranges
-from jaxpack._jax.sight import read_jax_sight
 from tests import reference
 from tests.backends import ints, normal
 from tests.compilations import compilations
 
 IDS = ints(np.repeat([3, 0, 1, 2, 0, 7, 0], [70, 3, 130, 1, 70, 20, 7]))
-Q, K, V = normal(0, 301, 4, 8), normal(1, 301, 2, 8), normal(2, 301, 2, 8)
+Q = normal(0, 301, 4, 8)
+K = normal(1, 301, 2, 8)
+V = normal(2, 301, 2, 8)
 
 
 def with_gradients(attend, *qkv):
@@ -55,7 +57,8 @@ def test_bfloat16_accumulates_in_float32():
     out = segment_attention(0 * v, v, v, np.ones(2048, np.int32))
     assert out.dtype == jnp.bfloat16 and (out == 3).all()
     half = [jnp.asarray(x, jnp.bfloat16) for x in (Q, K, V)]
-    got, expected = run(IDS, *half), run(IDS, *(x.astype(jnp.float32) for x in half))
+    got = run(IDS, *half)
+    expected = run(IDS, *(x.astype(jnp.float32) for x in half))
     assert {x.dtype for x in jax.tree.leaves(got)} == {np.dtype(jnp.bfloat16)}
     chex.assert_trees_all_close(jax.tree.map(np.float32, got), expected, atol=0.04)
 
@@ -83,8 +86,8 @@ def test_vmap_scan_and_remat_with_shared_arguments():
 def test_only_the_keys_of_a_tiles_own_segments_are_read():
     ids = ints(np.repeat([2, 1, 0, 3], [3, 5, 4, 4]))
 
-    def ranges(*reach):
-        return np.transpose(key_ranges(Sight(jnp.asarray(ids), reach=reach), 4)).tolist()
+    def ranges(*window):
+        return np.transpose(key_ranges(Mask(jnp.asarray(ids), window=window), 4)).tolist()
 
     assert ranges(None, None) == [[0, 8], [3, 8], [16, 0], [12, 16]]
     assert ranges(0, 0) == [[0, 4], [4, 8], [16, 0], [12, 16]]
@@ -99,8 +102,8 @@ def test_only_the_keys_of_a_tiles_own_segments_are_read():
 )
 def test_other_branches_are_not_read(window, expected):
     ids = ints([[1] * 8 + [2] * 4, [1] * 8 + [3] * 4, [5] * 4 + [0] * 8])
-    sight = read_jax_sight(plan_shared(ids, ids != 0).branches, None, None, True, window)
-    schedule = Schedule(sight, 4)
+    mask = make_jax_mask(plan_shared(ids, ids != 0).branches, None, None, True, window)
+    schedule = Schedule(mask, 4)
     visits = [schedule.visits(jax.tree.map(itemgetter(i), schedule.entries)) for i in range(5)]
     assert [[int(first_key(i)) for i in range(steps)] for steps, first_key in visits] == expected
 
@@ -176,7 +179,8 @@ def test_dropout_differs_between_keys_rows_heads_and_slots_and_keeps_the_mean():
 )
 def test_no_array_is_quadratic_in_the_tokens(options):
     def largest_array(name):
-        x, ids = jnp.zeros((4096, 1, 8)), jnp.ones(4096, jnp.int32)
+        x = jnp.zeros((4096, 1, 8))
+        ids = jnp.ones(4096, jnp.int32)
         attend = functools.partial(segment_attention, implementation=name)
         loss = jax.grad(lambda x, ids: attend(x, x, x, **{"segment_ids": ids} | options(ids)).sum())
         shapes = re.findall(r"tensor<((?:\d+x)+)", jax.jit(loss).lower(x, ids).as_text())

@@ -16,7 +16,7 @@ TAIL = runs([1, 2, 0], [150, 23, 7])
 GAPS = runs([1, 0, 2, 3, 0], [140, 3, 1, 30, 6])
 SCATTERED = torch.tensor(np.random.default_rng(0).integers(0, 3, 180), dtype=torch.int32)
 LAYOUTS = {"packed": PACKED, "tail": TAIL, "gaps": GAPS, "scattered": SCATTERED}
-REACHES = {
+MASKINGS = {
     "full": {},
     "causal": {"causal": True},
     "causal window": {"causal": True, "window": (5, 0)},
@@ -27,7 +27,8 @@ REACHES = {
 def tree(seed, device="cpu"):
     """Two prompts with three responses each, in a buffer of 180."""
     ids = torch.tensor(np.random.default_rng(seed).integers(1, 99, (6, 50)))
-    ids[:3, : 30 + seed], ids[3:, :35] = ids[0, : 30 + seed].clone(), 7
+    ids[:3, : 30 + seed] = ids[0, : 30 + seed].clone()
+    ids[3:, :35] = 7
     return torch_bridge.plan_shared(ids.to(device), (ids != 0).to(device), capacity=180).branches
 
 
@@ -75,12 +76,14 @@ def assert_matches_dense(results, tensors, ids, **options):
 
 def assert_dropout_is_one_mask(attend, ids, dtype, device, **options):
     """With v the identity, the output is the weights that dropout left. Gradients must follow."""
-    tokens, torch_dtype = ids.shape[0], {"dtype": dtype, "device": device}
+    tokens = ids.shape[0]
+    torch_dtype = {"dtype": dtype, "device": device}
     q, k, _, d_out = inputs(tokens, heads=2, key_heads=2, value_dim=tokens, **torch_dtype)
     v = torch.eye(tokens)[:, None].repeat(1, 2, 1).to(dtype).to(device)
     got = with_gradients(attend, (q, k, v, d_out), ids.to(device), dropout=0.25, **options)
     got, wide = ([x.cpu().double() for x in tensors] for tensors in (got, (q, k, v, d_out)))
-    is_kept, is_seen = got[0] != 0, dense(*wide[:3], ids, **options) != 0
+    is_kept = got[0] != 0
+    is_seen = dense(*wide[:3], ids, **options) != 0
     assert 0.68 < is_kept.sum() / is_seen.sum() < 0.82
 
     def dropped(q, k, v, ids):

@@ -18,7 +18,8 @@ from torch_bridge import plan_shared, segment_attention
 from torch_bridge._interop import compat
 from torch_bridge._ops.attention import choice, sdpa, tiled
 
-X, IDS = inputs(7)[0], torch.tensor([1, 1, 1, 0, 2, 2, 0])
+X = inputs(7)[0]
+IDS = torch.tensor([1, 1, 1, 0, 2, 2, 0])
 whole_graphs = pytest.mark.skipif(torch.__version__ < "2.13", reason="supported from torch 2.13")
 
 
@@ -52,7 +53,8 @@ def test_an_id_below_zero_is_filler_and_in_no_block(other, compiled):
 
 def test_dropout_drops_weights_and_keeps_their_mean():
     torch.manual_seed(0)
-    v, ids = torch.ones(400, 4, 1), torch.arange(400) // 20 + 1
+    v = torch.ones(400, 4, 1)
+    ids = torch.arange(400) // 20 + 1
     out = segment_attention(v, v, v, ids, dropout=0.5)
     assert out.std() > 0.1 and abs(out.mean() - 1) < 0.03
 
@@ -79,9 +81,9 @@ class Arguments(TorchDispatchMode):
 
 
 def test_the_calls_of_the_cuda_operators_fit_this_release_of_torch():
-    spans = compat.Spans(IDS, IDS, 4, 5)
+    spans = compat.Varlen(IDS, IDS, 4, 5)
     flash = compat.FlashSettings(spans, 0.25, False, 2.0, 3, None)
-    efficient = compat.EfficientSettings(2.0, 1, 0.25, spans=spans, window=3)
+    efficient = compat.EfficientSettings(2.0, 1, 0.25, varlen=spans, window=3)
     for_flash = {"max_k": 5, "is_causal": False, "window_size_left": 3, "window_size_right": None}
     for_efficient = {"max_seqlen_k": 5, "custom_mask_type": 1, "window_size": 3, "bias": None}
     for call, settings, tensors, expected in (
@@ -98,22 +100,20 @@ def test_the_calls_of_the_cuda_operators_fit_this_release_of_torch():
 
 @pytest.mark.usefixtures("in_tiles")
 @pytest.mark.parametrize("layout", cases.LAYOUTS)
-@pytest.mark.parametrize("reach", cases.REACHES)
+@pytest.mark.parametrize("masking", cases.MASKINGS)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_tiles_match_dense_attention(layout, reach, dtype):
-    ids, options, tensors = (
-        cases.LAYOUTS[layout],
-        cases.REACHES[reach],
-        inputs(180, dtype, value_dim=3),
-    )
+def test_tiles_match_dense_attention(layout, masking, dtype):
+    ids = cases.LAYOUTS[layout]
+    options = cases.MASKINGS[masking]
+    tensors = inputs(180, dtype, value_dim=3)
     results = with_gradients(segment_attention, tensors, ids, **options)
     assert_matches_dense(results, tensors, ids, **options)
 
 
 @pytest.mark.usefixtures("in_tiles")
-@pytest.mark.parametrize("reach", cases.REACHES)
-def test_tiles_drop_the_same_weights_in_both_passes(reach):
-    options = cases.REACHES[reach]
+@pytest.mark.parametrize("masking", cases.MASKINGS)
+def test_tiles_drop_the_same_weights_in_both_passes(masking):
+    options = cases.MASKINGS[masking]
     cases.assert_dropout_is_one_mask(segment_attention, cases.GAPS, torch.float32, "cpu", **options)
 
 
@@ -163,7 +163,8 @@ class Largest(TorchDispatchMode):
     ],
 )
 def test_no_tensor_made_or_kept_is_quadratic_in_a_sequence(options, shape):
-    tensors, kept = inputs(4096, heads=2, key_heads=1, **shape), []
+    tensors = inputs(4096, heads=2, key_heads=1, **shape)
+    kept = []
     keeping = torch.autograd.graph.saved_tensors_hooks(lambda x: kept.append(x) or x, lambda x: x)
     with Largest() as largest, keeping:
         with_gradients(segment_attention, tensors, torch.ones(4096, dtype=torch.int32), **options)
@@ -183,7 +184,8 @@ def test_long_branches_need_no_quadratic_mask():
 @pytest.mark.parametrize("kind", cases.KINDS)
 def test_every_option_compiles_whole_and_once(kind):
     torch.compiler.reset()
-    counter, tensors = CompileCounterWithBackend("aot_eager"), inputs(180)
+    counter = CompileCounterWithBackend("aot_eager")
+    tensors = inputs(180)
     compiled = torch.compile(segment_attention, fullgraph=True, backend=counter)
     for seed in range(2):
         ids, options = cases.KINDS[kind](seed)
@@ -208,7 +210,8 @@ def test_compiled_sinks_get_their_gradient():
 @pytest.mark.usefixtures("in_tiles")
 @pytest.mark.parametrize("kind", ["branches", "branches in a window", "cross", "blocks"])
 def test_tiles_take_every_rule_with_and_without_dropout(kind):
-    (ids, options), tensors = cases.KINDS[kind](0), inputs(180)
+    ids, options = cases.KINDS[kind](0)
+    tensors = inputs(180)
     results = with_gradients(segment_attention, tensors, ids, **options)
     assert_matches_dense(results, tensors, ids, **options)
     cases.assert_dropout_is_one_mask(segment_attention, ids, torch.float32, "cpu", **options)
@@ -232,7 +235,8 @@ def test_a_short_sequence_with_a_window_stays_with_sdpa():
 
 
 def test_tiles_work_under_vmap_and_on_meta_tensors():
-    x, ids = inputs(600)[0], torch.ones(600, dtype=torch.int32)
+    x = inputs(600)[0]
+    ids = torch.ones(600, dtype=torch.int32)
 
     def attend(x, **options):
         return segment_attention(x, x, x, ids, window=(2, 0), **options)
@@ -266,17 +270,19 @@ def test_a_call_on_fake_tensors_leaves_nothing_behind_for_a_real_one():
 
 
 def test_ids_that_are_refilled_behind_torchs_back_are_read_again():
-    ids, tensors = cases.PACKED.clone(), inputs(180)
+    ids = cases.PACKED.clone()
+    tensors = inputs(180)
     with_gradients(segment_attention, tensors, ids)
     ids.numpy()[:] = cases.GAPS
     assert_matches_dense(with_gradients(segment_attention, tensors, ids), tensors, cases.GAPS)
 
 
 @whole_graphs
-@pytest.mark.parametrize("reach", ["causal", "window"])
-def test_new_batches_compile_nothing(reach):
+@pytest.mark.parametrize("masking", ["causal", "window"])
+def test_new_batches_compile_nothing(masking):
     torch.compiler.reset()
-    options, counter = cases.REACHES[reach], CompileCounterWithBackend("aot_eager")
+    options = cases.MASKINGS[masking]
+    counter = CompileCounterWithBackend("aot_eager")
     attend = functools.partial(segment_attention, **options)
     compiled = torch.compile(lambda *x: attend(*x), fullgraph=True, backend=counter)
     longer = [cases.runs([1, 2], [n, 3]) for n in (9, 30, 600)]
@@ -327,7 +333,8 @@ def test_compiled_dropout_is_not_upset_by_other_users_of_the_generator():
         arguments = None, q, k, v, None, seed, ids, *[None] * 6, dropout, None
         return torch.ops.jaxpack.attention(*arguments)[0]
 
-    counts, seed = itertools.count(1), torch.tensor(5)
+    counts = itertools.count(1)
+    seed = torch.tensor(5)
     with Drawing():
         cases.assert_dropout_is_one_mask(attend, cases.GAPS, torch.float32, "cpu")
 

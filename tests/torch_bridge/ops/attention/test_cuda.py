@@ -22,7 +22,7 @@ on_gpu = pytest.mark.skipif(
 )
 on_stand_in = pytest.mark.skipif(STAND_IN != "gpu", reason="runs in the stand-in's process")
 each_dtype = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
-each_reach = pytest.mark.parametrize("reach", cases.REACHES)
+each_masking = pytest.mark.parametrize("masking", cases.MASKINGS)
 MASK = torch.arange(9) < torch.tensor([[3], [0], [9], [5]])
 
 if STAND_IN == "gpu":
@@ -56,10 +56,12 @@ def test_these_in_the_stand_ins_process():
 
 @on_gpu
 @each_dtype
-@each_reach
+@each_masking
 @pytest.mark.parametrize("layout", cases.LAYOUTS)
-def test_the_fused_kernels_match_dense_attention(layout, reach, dtype):
-    ids, options, tensors = cases.LAYOUTS[layout], cases.REACHES[reach], inputs(180, dtype, DEVICE)
+def test_the_fused_kernels_match_dense_attention(layout, masking, dtype):
+    ids = cases.LAYOUTS[layout]
+    options = cases.MASKINGS[masking]
+    tensors = inputs(180, dtype, DEVICE)
     attend = functools.partial(segment_attention, implementation="varlen")
     results = with_gradients(attend, tensors, ids.to(DEVICE), **options)
     assert_matches_dense(results, tensors, ids, **options)
@@ -67,25 +69,25 @@ def test_the_fused_kernels_match_dense_attention(layout, reach, dtype):
 
 @on_gpu
 @each_dtype
-@each_reach
+@each_masking
 @pytest.mark.parametrize("compiled", [False, True])
-def test_dropout_drops_the_same_weights_in_both_passes(reach, dtype, compiled):
+def test_dropout_drops_the_same_weights_in_both_passes(masking, dtype, compiled):
     attend = through_the_operators if compiled else segment_attention
-    cases.assert_dropout_is_one_mask(attend, cases.GAPS, dtype, DEVICE, **cases.REACHES[reach])
+    cases.assert_dropout_is_one_mask(attend, cases.GAPS, dtype, DEVICE, **cases.MASKINGS[masking])
 
 
 @on_stand_in
 @each_dtype
-@each_reach
+@each_masking
 @pytest.mark.parametrize("layout", cases.LAYOUTS)
 @pytest.mark.parametrize("dropout", [0.0, 0.1])
-def test_the_default_is_one_fused_call_each_way(layout, reach, dtype, dropout):
-    options = {"dropout": dropout, **cases.REACHES[reach]}
+def test_the_default_is_one_fused_call_each_way(layout, masking, dtype, dropout):
+    options = {"dropout": dropout, **cases.MASKINGS[masking]}
     with recording() as record:
         with_gradients(
             segment_attention, inputs(180, dtype, DEVICE), cases.LAYOUTS[layout], **options
         )
-    needs_a_mask = layout == "scattered" and "window" in reach
+    needs_a_mask = layout == "scattered" and "window" in masking
     kernel = "flash" if dtype == torch.bfloat16 and not needs_a_mask else "efficient"
     assert kernel_calls(record) == {kernel: (1, 1)}
 
@@ -95,7 +97,8 @@ def test_the_default_is_one_fused_call_each_way(layout, reach, dtype, dropout):
 @pytest.mark.parametrize("kind", ["branches", "branches in a window", "cross", "blocks"])
 @pytest.mark.parametrize("compiled", [False, True])
 def test_every_rule_matches_dense_attention_with_and_without_dropout(kind, dtype, compiled):
-    (ids, options), tensors = cases.KINDS[kind](0), inputs(180, dtype, DEVICE)
+    ids, options = cases.KINDS[kind](0)
+    tensors = inputs(180, dtype, DEVICE)
     attend = through_the_operators if compiled else segment_attention
     assert_matches_dense(with_gradients(attend, tensors, ids, **options), tensors, ids, **options)
     cases.assert_dropout_is_one_mask(attend, ids, dtype, DEVICE, **options)
@@ -105,7 +108,8 @@ def test_every_rule_matches_dense_attention_with_and_without_dropout(kind, dtype
 @each_dtype
 @pytest.mark.parametrize("kind", ["branches", "cross"])
 def test_branches_and_cross_attention_are_one_fused_call_or_a_few(kind, dtype, monkeypatch):
-    (ids, options), tensors = cases.KINDS[kind](0), inputs(180, dtype, DEVICE)
+    ids, options = cases.KINDS[kind](0)
+    tensors = inputs(180, dtype, DEVICE)
     kernel = "flash" if dtype == torch.bfloat16 else "efficient"
     assert run_recorded(tensors, ids, **options) == {kernel: (1, 1)}
     for module in (flash, efficient):
@@ -116,7 +120,8 @@ def test_branches_and_cross_attention_are_one_fused_call_or_a_few(kind, dtype, m
 
 @on_stand_in
 def test_a_layer_on_branches_from_a_plan_neither_waits_nor_uploads():
-    branches, tensors = cases.tree(0, DEVICE), inputs(180, torch.bfloat16, DEVICE)
+    branches = cases.tree(0, DEVICE)
+    tensors = inputs(180, torch.bfloat16, DEVICE)
     with recording() as record:
         with_gradients(segment_attention, tensors, branches, causal=True)
     assert (record.waits, record.uploads) == (0, 0)
@@ -125,7 +130,8 @@ def test_a_layer_on_branches_from_a_plan_neither_waits_nor_uploads():
 @on_gpu
 @pytest.mark.parametrize(("kind", "lacking"), [("blocks", "block_ids"), ("capped", "soft_cap or")])
 def test_the_fused_kernels_say_which_option_they_lack(kind, lacking):
-    (ids, options), tensors = cases.KINDS[kind](0), inputs(180, torch.bfloat16, DEVICE)
+    ids, options = cases.KINDS[kind](0)
+    tensors = inputs(180, torch.bfloat16, DEVICE)
     with pytest.raises(ValueError, match=f"does not take {lacking}"):
         segment_attention(*tensors[:3], ids, implementation="varlen", **options)
 
@@ -180,14 +186,15 @@ def test_kernels_that_the_user_switched_off_stay_off():
 
 
 @on_stand_in
-@each_reach
+@each_masking
 @pytest.mark.parametrize("layout", ["gaps", "scattered"])
-def test_a_batch_past_the_kernels_limits_takes_a_few_fused_calls(monkeypatch, layout, reach):
+def test_a_batch_past_the_kernels_limits_takes_a_few_fused_calls(monkeypatch, layout, masking):
     monkeypatch.setattr(efficient, "_FEW_SLOTS", 100)
     monkeypatch.setattr(efficient, "_MOST_PADDING", 1)
     monkeypatch.setattr(efficient, "_SMALLEST_TILE", 1000)
-    ids, tensors = cases.LAYOUTS[layout], inputs(180, torch.float32, DEVICE)
-    assert run_recorded(tensors, ids, **cases.REACHES[reach]) == {"efficient": (2, 2)}
+    ids = cases.LAYOUTS[layout]
+    tensors = inputs(180, torch.float32, DEVICE)
+    assert run_recorded(tensors, ids, **cases.MASKINGS[masking]) == {"efficient": (2, 2)}
 
 
 @on_stand_in
@@ -210,18 +217,18 @@ def test_many_long_sequences_stay_one_call(monkeypatch):
 
 
 @on_stand_in
-@each_reach
+@each_masking
 @pytest.mark.parametrize("release", ["2.11.0", "2.12.0"])
 @pytest.mark.parametrize("compiled", [False, True])
 def test_flash_attention_4_gets_a_window_only_where_torch_passes_it_on(
-    monkeypatch, release, reach, compiled
+    monkeypatch, release, masking, compiled
 ):
     monkeypatch.setattr(card, "flash_replacement", "FA4")
     monkeypatch.setattr(torch, "__version__", torch.torch_version.TorchVersion(release))
     attend = through_the_operators if compiled else segment_attention
     tensors = inputs(180, torch.bfloat16, DEVICE)
-    calls = run_recorded(tensors, cases.PACKED, attend, **cases.REACHES[reach])
-    assert list(calls) == ["efficient" if "window" in reach and release == "2.11.0" else "flash"]
+    calls = run_recorded(tensors, cases.PACKED, attend, **cases.MASKINGS[masking])
+    assert list(calls) == ["efficient" if "window" in masking and release == "2.11.0" else "flash"]
 
 
 @on_stand_in
@@ -305,7 +312,8 @@ def test_a_write_to_a_plans_ids_that_torch_does_not_count_stops_the_program():
 
 @on_gpu
 def test_the_fallback_runs_with_cudnn_off_and_heads_of_their_own(monkeypatch):
-    attend, seen = sdpa.scaled_dot_product_attention, []
+    attend = sdpa.scaled_dot_product_attention
+    seen = []
 
     def watch(*args, **kwargs):
         seen.append(torch.backends.cuda.cudnn_sdp_enabled())
@@ -334,7 +342,8 @@ def through_the_operators(*arguments, **options):
     [(torch.bfloat16, {"flash": (1, 1)}), (torch.float32, {"efficient": (2, 1)})],
 )
 def test_compiled_flash_does_not_run_its_forward_pass_again(layout, dtype, expected):
-    tensors, ids = inputs(180, dtype, DEVICE, value_dim=3), cases.LAYOUTS[layout]
+    tensors = inputs(180, dtype, DEVICE, value_dim=3)
+    ids = cases.LAYOUTS[layout]
     assert run_recorded(tensors, ids, through_the_operators, causal=True) == expected
 
 

@@ -1,0 +1,1 @@
+"""The demo: pack real text, and train a small model on it padded and packed."""

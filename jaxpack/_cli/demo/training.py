@@ -1,0 +1,151 @@
+"""The demo's second half: train one model on the same sequences, padded and packed."""
+
+import time
+from collections.abc import Callable, Iterable
+
+import jax
+import numpy as np
+from flax import nnx
+from tqdm import tqdm
+
+import jaxpack
+from jaxpack._cli.demo import baseline
+from jaxpack._cli.demo.model import (
+    LanguageModel,
+    pack_batch,
+    packed_loss,
+    padded_loss,
+    training_step,
+)
+from jaxpack._cli.demo.padding import labelled_slots, pad_batch
+from jaxpack._core.sizes import round_up
+
+ROWS = 16
+MAX_LENGTH = 512
+WIDTH = 128
+TOLERANCE = 1e-3
+PADDED = "padded"
+PACKED = "packed"
+SORTED = "sorted by length"
+FULL = "packed into full batches"
+
+Sequences = list[np.ndarray]
+Arrays = tuple[np.ndarray | jax.Array, ...]
+
+
+class Run:
+    """One pass over some batches, a step at a time. Making the batches is timed too."""
+
+    def __init__(
+        self,
+        model: LanguageModel,
+        loss: Callable[..., jax.Array],
+        batches: Callable[[], Iterable[Arrays]],
+    ) -> None:
+        self._step, self._state = training_step(model, loss)
+        shapes = [(arrays[0].shape, arrays) for arrays in batches()]
+        self.steps = len(shapes)
+        self.slots = sum(arrays[0].size for _, arrays in shapes)
+        self.compilations = len(dict(shapes))
+        start = time.perf_counter()
+        for arrays in dict(shapes).values():
+            jax.block_until_ready(self._step(self._state, *arrays))
+        self.compile_seconds = time.perf_counter() - start
+        self._upcoming = iter(batches())
+        self.losses: list[float] = []
+        self.seconds = 0.0
+
+    def advance(self) -> None:
+        start = time.perf_counter()
+        if arrays := next(self._upcoming, None):
+            self._state, value = jax.block_until_ready(self._step(self._state, *arrays))
+            self.losses.append(float(value))
+            self.seconds += time.perf_counter() - start
+
+
+def report(sequences: Sequences, steps: int) -> None:
+    used, vocabulary = _draw(sequences, steps * ROWS)
+    tokens = sum(map(len, used))
+    shuffled = _in_batches(used)
+    by_length = _in_batches(sorted(used, key=len))
+    np.random.default_rng(0).shuffle(by_length)
+    grids = _padded(shuffled, widths=2)
+    sorted_grids = _padded(by_length, widths=4)
+    buckets = jaxpack.Buckets.fit([int(mask.sum()) for _, mask, _ in grids], count=2)
+    print(
+        f"Training a 2-layer language model on {len(used):,} sequences ({tokens:,} tokens), "
+        f"{ROWS} to a batch, split at {MAX_LENGTH}",
+        flush=True,
+    )
+    model = LanguageModel(vocabulary, MAX_LENGTH, WIDTH, rngs=nnx.Rngs(0))
+    ways: dict[str, tuple[Callable[..., jax.Array], Callable[[], Iterable[Arrays]]]] = {
+        PADDED: (baseline.loss, lambda: grids),
+        PACKED: (packed_loss, lambda: (pack_batch(ids, mask, buckets) for ids, mask, _ in grids)),
+        SORTED: (baseline.loss, lambda: sorted_grids),
+        FULL: (packed_loss, lambda: _full(used, steps)),
+    }
+    with jax.default_matmul_precision("highest"):
+        stock = float(jax.jit(padded_loss)(model, *grids[0][:2]))
+        runs = {name: Run(model, *ways[name]) for name in tqdm(ways, "  compiling", leave=False)}
+        # The runs take turns, so that whatever else the machine does slows them alike.
+        for _ in tqdm(range(max(run.steps for run in runs.values())), "  training", leave=False):
+            for run in runs.values():
+                run.advance()
+    packed = runs[PACKED].losses
+    gap = np.abs(np.subtract([stock, *runs[PADDED].losses], [packed[0], *packed])).max()
+    if not gap <= TOLERANCE:
+        raise ValueError(f"the packed and padded losses differ by {gap:.1e}, above {TOLERANCE}.")
+    _print_runs(runs, tokens)
+    print(f"The padded and packed losses agree to {gap:.1e} at every step.")
+    _print_gains(runs, tokens)
+
+
+def _print_runs(runs: dict[str, Run], tokens: int) -> None:
+    print(f"  {'':26}real  tokens/s  loss              compile time")
+    for name, run in runs.items():
+        print(
+            f"  {name:26}{tokens / run.slots:4.0%}{tokens / run.seconds:10,.0f}  "
+            f"{run.losses[0]:.4f} -> {run.losses[-1]:.4f}  "
+            f"{run.compile_seconds:.1f} s (compilations: {run.compilations})"
+        )
+
+
+def _print_gains(runs: dict[str, Run], tokens: int) -> None:
+    print("Speed-up, with the packing timed too, over the fastest padded program that we can write")
+    for ours, theirs in ((PACKED, PADDED), (FULL, PADDED), (FULL, SORTED)):
+        print(
+            f"  {runs[theirs].seconds / runs[ours].seconds:.1f}x, where the tokens allow "
+            f"{runs[theirs].slots / tokens:.1f}x: {ours}, against {theirs}"
+        )
+
+
+def _draw(sequences: Sequences, count: int) -> tuple[Sequences, int]:
+    """Random pieces, with the ids that occur in them renumbered from 0, and how many ids occur."""
+    pieces = [s[at : at + MAX_LENGTH] for s in sequences for at in range(0, len(s), MAX_LENGTH)]
+    used = [pieces[i] for i in np.random.default_rng(0).integers(len(pieces), size=count)]
+    vocabulary = np.unique(np.concatenate(used))
+    return [vocabulary.searchsorted(piece).astype(np.int32) for piece in used], len(vocabulary)
+
+
+def _in_batches(sequences: Sequences) -> list[Sequences]:
+    return [sequences[at : at + ROWS] for at in range(0, len(sequences), ROWS)]
+
+
+def _padded(batches: list[Sequences], widths: int) -> list[tuple[np.ndarray, ...]]:
+    """The arguments of `baseline.loss`, at the few widths that leave the least padding."""
+    longest = [max(map(len, batch)) for batch in batches]
+    buckets = jaxpack.Buckets.fit(longest, count=widths, multiple=1)
+    grids = [pad_batch(x, ROWS, buckets.size_for(n)) for x, n in zip(batches, longest, strict=True)]
+    most: dict[int, int] = {}
+    for _, mask in grids:
+        most[mask.size] = max(most.get(mask.size, 0), int(mask.sum()))
+    return [(ids, mask, labelled_slots(mask, most[mask.size])) for ids, mask in grids]
+
+
+def _full(sequences: Sequences, steps: int) -> Iterable[Arrays]:
+    """About `steps` batches of one size, each with as many sequences as fill it."""
+    lengths = list(map(len, sequences))
+    capacity = round_up(max(*lengths, int(1.02 * sum(lengths) / steps)), 8)
+    examples = [{"input_ids": sequence} for sequence in sequences]
+    for batch in jaxpack.data.PackedBatches(examples, buckets=capacity):
+        yield batch["input_ids"], batch["segment_ids"], batch["positions"]

@@ -1,0 +1,1 @@
+"""What concerns the process and other libraries, and not packing."""

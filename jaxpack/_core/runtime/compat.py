@@ -1,0 +1,150 @@
+"""The private and experimental interfaces of other libraries, each looked up when it is needed."""
+
+import contextlib
+import functools
+import importlib
+import inspect
+import sys
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any
+
+import jax
+from jax.interpreters import mlir
+
+
+def jax_has_started() -> bool:
+    return sys.modules["jax._src.xla_bridge"].backends_are_initialized()
+
+
+def without_varying_axes_check() -> contextlib.AbstractContextManager[None]:
+    """Inside `shard_map`, stop checking which mesh axes each value varies over."""
+    return sys.modules["jax._src.config"]._check_vma(False)
+
+
+def splash_backward(**arguments: Any) -> tuple[Any, ...]:
+    """dq, dk and dv. The public route, `jax.vjp`, would run the forward kernel a second time."""
+    from jax.experimental.pallas.ops.tpu.splash_attention import splash_attention_kernel
+
+    return splash_attention_kernel._splash_attention_bwd(save_residuals=False, **arguments)[3:6]
+
+
+def pallas_triton() -> ModuleType:
+    """Raises `ImportError` from JAX 0.12.2 on."""
+    return importlib.import_module("jax.experimental.pallas.triton")
+
+
+def has_cudnn() -> bool:
+    from jax._src.cudnn import fused_attention_stablehlo as cudnn
+
+    try:
+        cudnn.check_cudnn_version()
+    except RuntimeError:
+        return False
+    return True
+
+
+def cudnn_attention(
+    lengths: jax.Array, scale: float, causal: bool, window: int | None
+) -> Callable[..., tuple[jax.Array, ...]]:
+    """From padded q, k and v to the output and the `(rows, heads, tokens)` logsumexp.
+
+    `window` counts the query's own token. `jax.nn.dot_product_attention` calls the same function,
+    but rounds the logsumexp to half precision.
+    """
+    from jax._src.cudnn import fused_attention_stablehlo as cudnn
+
+    return functools.partial(
+        cudnn.dot_product_attention,
+        q_seqlen=lengths,
+        kv_seqlen=lengths,
+        scale=scale,
+        mask_type=cudnn.MaskType.PADDING_CAUSAL if causal else cudnn.MaskType.PADDING,
+        sliding_window_length=window,
+        return_residual=True,
+    )
+
+
+def cudnn_backward(
+    attend: Callable[..., tuple[jax.Array, ...]],
+    qkv: tuple[jax.Array, ...],
+    out: jax.Array,
+    logsumexp: jax.Array,
+    d_out: jax.Array,
+) -> tuple[jax.Array, ...]:
+    """dq, dk and dv, given the forward results. The arguments of JAX's own rule change by release.
+
+    So this puts them in place of those that `jax.vjp` saves, and XLA drops the unused forward call.
+    """
+    results, pull = jax.vjp(attend, *qkv)
+    given = {id(results[0]): out, id(results[1]): logsumexp}
+    if not given.keys() <= set(map(id, jax.tree.leaves(pull))):
+        raise NotImplementedError("JAX no longer saves cuDNN's results for its backward pass.")
+    pull = jax.tree.map(lambda saved: given.get(id(saved), saved), pull)
+    return pull((d_out, jax.numpy.zeros_like(logsumexp)))
+
+
+def device_count(ctx: mlir.LoweringRuleContext) -> int:
+    """The devices of the program that is being lowered, whichever way it was sharded."""
+    context = ctx.module_context.axis_context
+    return context.mesh.size if hasattr(context, "mesh") else getattr(context, "num_devices", 1)
+
+
+def is_partitioned(ctx: mlir.LoweringRuleContext) -> bool:
+    """Whether the compiler may still split this call between devices."""
+    context = ctx.module_context.axis_context
+    if isinstance(context, mlir.SPMDAxisContext):
+        return bool({*context.mesh.axis_names} - {*context.manual_axes, *context.mesh.manual_axes})
+    return device_count(ctx) > 1
+
+
+def custom_partitioning(function: Any) -> Any:
+    from jax.experimental.custom_partitioning import custom_partitioning
+
+    return custom_partitioning(function)
+
+
+def on_mesh(ctx: mlir.LoweringRuleContext, mesh: jax.sharding.Mesh) -> mlir.LoweringRuleContext:
+    """`ctx` with the devices and the mesh that custom partitioning asks for."""
+    context = mlir.ShardingContext(mesh.size, tuple(mesh.devices.flat), mesh.abstract_mesh)
+    return ctx.replace(module_context=ctx.module_context.replace(axis_context=context))
+
+
+def on_one_device(ctx: mlir.LoweringRuleContext) -> mlir.LoweringRuleContext:
+    """`ctx` for one device's work, in which custom partitioning finds nothing to split.
+
+    JAX wraps cuDNN in that, and names a program's devices only if it saw cuDNN while tracing.
+    """
+    context = mlir.ShardingContext(1, (jax.local_devices()[0],))
+    return ctx.replace(module_context=ctx.module_context.replace(axis_context=context))
+
+
+def platform(ctx: mlir.LoweringRuleContext) -> str:
+    return (ctx.platforms or ctx.module_context.platforms)[0]
+
+
+def is_exported(ctx: mlir.LoweringRuleContext) -> bool:
+    return ctx.module_context.lowering_parameters.for_export
+
+
+def inputs_of_calling_layer() -> tuple[jax.Array, jax.Array] | None:
+    """What the Flax layer that is now attending makes its queries and its keys from.
+
+    Neither NNX nor Linen tells an `attention_fn`, so this reads the layer's own call.
+    """
+    frame = inspect.currentframe()
+    while frame := frame and frame.f_back:
+        if frame.f_globals.get("__name__") in ("flax.nnx.nn.attention", "flax.linen.attention"):
+            names = frame.f_locals
+            return (names["inputs_q"], names["inputs_k"]) if "inputs_k" in names else None
+    return None
+
+
+def is_in_grain_loader(frame: Any) -> bool:
+    """Whether this is the code of `grain.DataLoader`, which stores and compares a source's repr."""
+    return frame.f_globals.get("__name__") == "grain._src.python.data_loader"
+
+
+def is_split_by_node(dataset: object) -> bool:
+    """Whether `split_dataset_by_node` has left a Hugging Face stream with one rank's share."""
+    return getattr(getattr(dataset, "_distributed", None), "world_size", 1) > 1

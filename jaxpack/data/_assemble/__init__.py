@@ -1,0 +1,1 @@
+"""Writing the chosen examples into the arrays of a batch."""

@@ -1,0 +1,1 @@
+"""Reading examples from lists, arrays, datasets and frames."""

@@ -1,0 +1,1 @@
+"""`pack_stream`: its buffer, and the state from which it resumes."""

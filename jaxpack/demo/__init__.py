@@ -1,1 +1,0 @@
-"""The command line, `python -m jaxpack`. Nothing here is public."""

@@ -1,0 +1,1 @@
+"""One packed call of a model, from its inputs to its outputs."""

@@ -1,0 +1,119 @@
+"""For the functions that promise each sequence's numbers alone, move each one to column 0.
+
+There the model's own code gives it the positions that it would have alone.
+"""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from jaxpack._core.fills import IGNORED_LABEL, Scalar
+from torch_bridge._interop.exchange import from_host
+from torch_bridge._ops.moves import take_rows
+from torch_bridge.hf._call.call import Call
+from torch_bridge.hf._call.head import PackedHead
+from torch_bridge.hf._call.inputs import LABELS, MEDIA, SPANS, Batch, is_option
+from torch_bridge.hf._call.padding import refuse_labels_of_empty_rows, refuse_reading_padding
+from torch_bridge.hf._call.rows import Places
+from torch_bridge.hf._model.packable import (
+    Head,
+    Unpackable,
+    pools_last_token,
+    refuse_long_positions,
+)
+from torch_bridge.hf._options import Options
+
+
+class Alone(Call):
+    """The model gets a grid that is padded on the right, and the caller gets its own back."""
+
+    def __init__(self, batch: Batch, options: Options) -> None:
+        self.outer = batch
+        target = batch.target
+        given = dict(batch.given)
+        if given.get("use_cache"):
+            raise Unpackable(
+                "use_cache cannot be used packed here: the cache would hold the sequences in other "
+                "columns. Leave it out, or use hf.enable_packing."
+            )
+        if target.accepts("use_cache"):
+            given["use_cache"] = False
+        real = np.arange(_width(batch)) < batch.lengths[:, None]
+        self._theirs = batch.places
+        self._ours = Places(real.shape, np.flatnonzero(real), batch.mask)
+        given["attention_mask"] = batch.mask
+        if target.head is not Head.CHOICE:
+            for name in ["attention_mask", *filter(batch.is_per_token, batch.given)]:
+                given[name] = self._inwards(name, given[name])
+        inner = Batch(target, given, real)
+        inner.places = self._ours
+        if target.max_positions is not None:
+            positions = given.get("position_ids")
+            needed = real.shape[1] if positions is None else int(positions.max()) + 1
+            refuse_long_positions(target.max_positions, needed)
+        self._pools_last = target.head is Head.SEQUENCE and pools_last_token(target.model)
+        if real.any() and self._pools_last:
+            refuse_labels_of_empty_rows(given, real)
+        elif real.any():
+            refuse_reading_padding(inner)
+        super().__init__(inner, options)
+
+    def make_head(self) -> PackedHead | None:
+        return PackedHead(self.batch, self.options.loss_only, self.outer.real)
+
+    def after_backbone(self, output: Any) -> None:
+        """A head that cannot tell padding by its id finds the last token in the last column."""
+        super().after_backbone(output)
+        if self._pools_last:
+            states = output["last_hidden_state"]
+            rows, width = self._ours.shape
+            columns = np.minimum(np.arange(width), np.maximum(self.batch.lengths[:, None] - 1, 0))
+            cells = from_host((columns + width * np.arange(rows)[:, None]).ravel(), states)
+            output["last_hidden_state"] = take_rows(states.flatten(0, 1), cells).view(states.shape)
+
+    def returned(self, name: str, x: Any) -> Any:
+        def moved(grid: Tensor, axis: int = 0, fill: Scalar = 0) -> Tensor:
+            return self._theirs.spread(self._ours.take(grid, axis), axis, fill)
+
+        if not isinstance(x, Tensor) or x.ndim < 2 or MEDIA.search(name):
+            return x
+        if name == "router_logits" and x.ndim == 2:
+            return moved(x.unflatten(0, self._ours.shape)).flatten(0, 1)
+        if self.target.head is Head.SPAN and name.endswith("_logits"):
+            return moved(x, fill=torch.finfo(x.dtype).min)
+        if x.ndim > 2 and (axis := self._ours.axis_in_grid(x)) is not None:
+            return moved(x, axis)
+        if x.shape in (self._ours.shape, (len(x), self._ours.shape[1] - 1)) and not (
+            name == "pooler_output" or (name == "logits" and not self.target.head.scores_tokens)
+        ):
+            raise ValueError(
+                f"the output {name} seems to have one number for each token, which cannot be told "
+                "from features for each row. Give it a last axis, or use hf.enable_packing."
+            )
+        return super().returned(name, x)
+
+    def _inwards(self, name: str, x: Tensor) -> Tensor:
+        axis = int(name == "position_ids" and x.ndim == 3)
+        return self._ours.spread(self._theirs.take(x, axis), axis, self._fill(name))
+
+    def _fill(self, name: str) -> Scalar:
+        if name == "input_ids":
+            config = self.outer.target.text_config
+            pad = getattr(config, "pad_token_id", None) or 0
+            return pad if 0 <= pad < getattr(config, "vocab_size", pad + 1) else 0
+        return self.outer.given.get("ignore_index", IGNORED_LABEL) if name in LABELS else 0
+
+
+def _width(batch: Batch) -> int:
+    """Of the model's grid, which is the caller's if some input cannot be moved to another."""
+    for name, value in batch.given.items():
+        is_apart = name in (*LABELS, *SPANS) or is_option(value) or batch.is_media(name, value)
+        if batch.target.head is Head.CHOICE or not (is_apart or batch.is_per_token(name)):
+            if not batch.is_right_padded:
+                raise Unpackable(f"{name} cannot be moved with its tokens. Pad on the right.")
+            return batch.real.shape[1]
+    width = max(2, int(batch.lengths.max()))
+    # In 3 by 3 or 4 by 4, an axis of position kinds or of streams would look like the rows.
+    return width + (width == len(batch.real) <= 4)

@@ -1,0 +1,156 @@
+"""Find the calls whose results depend on the states of padding, which packing does not compute."""
+
+import inspect
+import sys
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from jaxpack._core.fills import IGNORED_LABEL
+from jaxpack._core.runtime.extras import require
+from torch_bridge._interop.exchange import to_host
+from torch_bridge.hf._call.inputs import LABELS, SPANS, Batch
+from torch_bridge.hf._model.packable import (
+    VERDICT,
+    Head,
+    Unpackable,
+    has_decoder,
+    head_of,
+    is_stock,
+    pools_last_token,
+    shifts_labels,
+)
+
+Callers = list[tuple[Any, Mapping[str, Any]]]
+"""Objects, each with the variables of its method that is running."""
+
+
+def refuse_other_sides(batch: Batch) -> None:
+    target = batch.target
+    if not (batch.is_right_padded or target.verdict.any_side):
+        raise Unpackable(
+            f"{type(target.model).__name__} is exact only with the padding on the right: "
+            "elsewhere, the padding may reach its real tokens."
+        )
+
+
+def refuse_reading_padding(batch: Batch) -> None:
+    target = batch.target
+    refuse_other_sides(batch)
+    if target.head in (Head.NONE, Head.OTHER) and any(
+        getattr(x, "pooler", None) for x in (target.model, *target.inner[:1])
+    ):
+        _check_pooled(batch.real, np.zeros_like(batch.lengths))
+    _check_head(target.model, batch.given, batch.labels, batch.real)
+
+
+def refuse_callers_reading_padding(batch: Batch, found: Callers) -> None:
+    """The same for a model around this one, whose own call we have not seen, and for a trainer."""
+    for model, inputs in found:
+        if not isinstance(model, nn.Module):
+            # To smooth the labels, or for a loss of the user's, it keeps them from the model.
+            if batch.target.head is not Head.NONE and not batch.labels:
+                _check_head(batch.target.model, *_with_labels(inputs, batch), batch.real)
+        elif has_decoder(model):
+            if not batch.lengths.all():
+                raise Unpackable("a row of attention_mask is empty, so its decoder reads padding.")
+        elif VERDICT in vars(model) or (is_stock(model) and head_of(model) is not Head.OTHER):
+            _check_head(model, *_with_labels(inputs, batch), batch.real)
+        else:
+            raise Unpackable(
+                f"it is called by {type(model).__name__}, which may read the padding. "
+                "If hf.check_packed passes on that model, it may be packed."
+            )
+
+
+def refuse_keeping_padding(batch: Batch) -> None:
+    """As `generate` would with no cache, to choose a token after the padding."""
+    kept = batch.given.get("logits_to_keep", 0)
+    if isinstance(kept, int) and (batch.real.any(1) & ~batch.real[:, -kept:].any(1)).any():
+        raise Unpackable("logits_to_keep keeps only the padding of some row. Pad on the left.")
+
+
+def refuse_labels_of_empty_rows(inputs: Mapping[str, Any], real: np.ndarray) -> None:
+    if inputs.get("labels") is not None and not real.any(1).all():
+        raise Unpackable(
+            "a row of attention_mask is empty, so its label would be scored against nothing. "
+            "Remove that row."
+        )
+
+
+def callers(model: nn.Module) -> Callers:
+    """Each `Trainer`, and each transformers model around `model`, that is now calling it.
+
+    A module does not know what holds it, so only the call stack shows that.
+    """
+    pretrained = require("transformers", "transformers").PreTrainedModel
+    trainer = getattr(sys.modules.get("transformers.trainer"), "Trainer", ())
+    found: Callers = []
+    frame = inspect.currentframe()
+    while frame := frame and frame.f_back:
+        in_torch = frame.f_globals.get("__name__", "").startswith("torch.")
+        if "self" in frame.f_code.co_varnames and not in_torch:
+            caller = frame.f_locals.get("self")
+            is_new = all(caller is not x for x in (model, *(x for x, _ in found)))
+            holds = isinstance(caller, pretrained) and model in caller.modules()
+            has_labels = isinstance(caller, trainer) and "labels" in frame.f_locals
+            if is_new and (holds or has_labels):
+                found.append((caller, frame.f_locals))
+    return found
+
+
+def _with_labels(
+    variables: Mapping[str, Any], batch: Batch
+) -> tuple[Mapping[str, Any], dict[str, np.ndarray]]:
+    """A caller's inputs, and those of its labels that lie on the batch's grid."""
+    grids = {name: variables[name] for name in LABELS if torch.is_tensor(variables.get(name))}
+    labels = {name: to_host(x) for name, x in grids.items() if x.shape == batch.real.shape}
+    return {**batch.given, **variables}, labels
+
+
+def _check_head(
+    model: Any, inputs: Mapping[str, Any], labels: Mapping[str, np.ndarray], real: np.ndarray
+) -> None:
+    head = head_of(model)
+    if head is Head.SPAN and any(inputs.get(name) is not None for name in SPANS):
+        raise Unpackable("the loss of question answering is a softmax over the padding too.")
+    if head in (Head.SEQUENCE, Head.CHOICE):
+        refuse_labels_of_empty_rows(inputs, real)
+        _check_pooled(real, _pooled_columns(model, inputs.get("input_ids"), real))
+    elif labels:
+        is_shifted = "shift_labels" in labels
+        is_label = labels[LABELS[is_shifted]] != inputs.get("ignore_index", IGNORED_LABEL)
+        is_read = is_label
+        if head is Head.NEXT_TOKEN and not is_shifted:
+            predicts = np.pad(is_label[:, 1:], ((0, 0), (0, 1)))
+            is_read = predicts if shifts_labels(model) else predicts | is_label
+        if (is_read & ~real).any():
+            raise Unpackable(
+                "some labels are predicted from padding. Set those on padding to -100, and in a "
+                "language model also that of the first token after any padding."
+            )
+
+
+def _pooled_columns(model: Any, ids: torch.Tensor | None, real: np.ndarray) -> np.ndarray:
+    """The column that the head reads in each row."""
+    rows, width = real.shape
+    if not pools_last_token(model):
+        summary = getattr(getattr(model, "sequence_summary", None), "summary_type", "first")
+        if summary != "first":
+            raise Unpackable(f"its summary_type is {summary!r}, which may read the padding.")
+        return np.zeros(rows, int)
+    pad = getattr(model.config.get_text_config(), "pad_token_id", None)
+    if ids is None or pad is None:
+        return np.full(rows, width - 1)
+    return ((to_host(ids) != pad) * np.arange(width)).argmax(1)
+
+
+def _check_pooled(real: np.ndarray, columns: np.ndarray) -> None:
+    if (real.any(1) & ~real[np.arange(len(real)), columns]).any():
+        raise Unpackable(
+            "the token that it pools is padding in some row. Pad on the right, with the "
+            "pad_token_id of its config."
+        )
