@@ -1,44 +1,28 @@
-"""`python -m jaxpack`: the demo, and the commands `buckets` and `check`."""
+"""`python -m jaxpack`: the commands `demo`, `buckets` and `check`."""
 
 import argparse
 import sys
 
-from jaxpack._cli import buckets, corpus
+from jaxpack._cli import buckets
 from jaxpack._cli.check import command as check
+from jaxpack._cli.demo import command as demo
 
-
-def demo(argv: list[str]) -> None:
-    parser = argparse.ArgumentParser(
-        prog="python -m jaxpack",
-        description="Pack real text, check the result, and train on it padded and packed.",
-        epilog="To choose buckets for your data: python -m jaxpack buckets FILE. "
-        "To test and time this machine's kernels: python -m jaxpack check.",
-    )
-    corpus.add_arguments(parser)
-    parser.add_argument("--steps", type=int, default=20, help="training steps; 0 skips training")
-    arguments = parser.parse_args(argv)
-    if arguments.steps < 0:
-        raise ValueError(f"--steps must be at least 0, got {arguments.steps}.")
-    sequences, description = corpus.from_arguments(arguments)
-
-    # Flax and torch take seconds to import, which a bad file should not have to wait for.
-    from jaxpack._cli.demo import packing, training
-
-    print(description)
-    packing.report(sequences)
-    if arguments.steps:
-        print()
-        training.report(sequences, arguments.steps)
+COMMANDS = {"demo": demo, "buckets": buckets, "check": check}
 
 
 def main(argv: list[str]) -> None:
+    parser = argparse.ArgumentParser(
+        prog="python -m jaxpack", epilog="With no command, it runs the demo."
+    )
+    commands = parser.add_subparsers(dest="command")
+    for name, module in COMMANDS.items():
+        command = commands.add_parser(name, help=module.PURPOSE, description=module.PURPOSE)
+        module.add_arguments(command)
+    if not argv or argv[0] not in (*COMMANDS, "-h", "--help"):
+        argv = ["demo", *argv]
+    args = parser.parse_args(argv)
     try:
-        if argv[:1] == ["buckets"]:
-            buckets.main(argv[1:])
-        elif argv[:1] == ["check"]:
-            check.main(argv[1:])
-        else:
-            demo(argv)
+        COMMANDS[args.command].run(args)
     except (ValueError, OSError, ModuleNotFoundError) as error:
         sys.exit(f"jaxpack: {error}")
 

@@ -12,7 +12,10 @@ from jaxpack._core.layout import Layout, check_layout
 from jaxpack._core.runtime.extras import require
 from jaxpack._core.segments import is_start
 from jaxpack._core.shared_layout import PrefixTree, SharedLayout, check_any_layout
-from jaxpack._core.sizes import static_int
+from jaxpack._core.sizes import (
+    static_count,
+    static_int,
+)
 from jaxpack._jax.attention.mask import make_jax_mask
 from jaxpack._jax.attention.ranges import Schedule
 from jaxpack.data._waste import waste_curve
@@ -197,7 +200,7 @@ def bucket_waste(lengths: ArrayLike, *, batch_size: int, align: int = 1) -> "Fig
         ValueError: if `lengths` is not a list of ints from 0 up, or all are 0.
     """
     size = static_int("batch_size", batch_size, minimum=1)
-    curve = waste_curve(_read_lengths(lengths), size, align=static_int("align", align, minimum=1))
+    curve = waste_curve(_read_lengths(lengths), size, align=static_count("align", align))
     counts = [choice.compilations for choice in curve]
     figure, axes = _canvas(figsize=(7, 3))
     axes.plot(counts, [100 * choice.waste for choice in curve], marker="o")

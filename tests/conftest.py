@@ -1,6 +1,6 @@
 import pytest
 
-from jaxpack._core.columns.entries import _LOGGED
+from jaxpack._core.runtime.warn import SAID
 from tests.jaxpack.core.columns.backends import Recorder, backend_named
 
 
@@ -15,5 +15,5 @@ def model():
 
 
 @pytest.fixture(autouse=True)
-def _nothing_logged_yet():
-    _LOGGED.clear()
+def _nothing_said_yet():
+    SAID.clear()

@@ -12,10 +12,13 @@ from torch import Tensor
 from jaxpack._core.checks import check_leading, check_same_shape
 from jaxpack._core.masks import check_grid
 from jaxpack._core.primitives import int32_offsets
-from jaxpack._core.sizes import refuse_past_int32, static_int
+from jaxpack._core.sizes import (
+    check_size,
+    static_int,
+)
 from torch_bridge._interop.exchange import from_host, to_host
 from torch_bridge._ops.arrays import integers, tensor
-from torch_bridge._ops.moves import filled, take_rows, take_tokens, write_rows
+from torch_bridge._ops.moves import take_rows, take_tokens, write_rows
 from torch_bridge._ops.planner import planned
 
 __all__ = [
@@ -209,7 +212,7 @@ def _put(name: str, values: Tensor, indices: Tensor, size: int) -> Tensor:
     rows = tensor(name, values)
     slots = _read_indices(indices)
     check_leading(name, rows.shape, slots.shape, "the shape of indices")
-    refuse_past_int32("the padded result", size)
-    result = filled(rows, (size, *rows.shape[1:]), 0)
+    check_size("the number of rows in the result", size)
+    result = rows.new_zeros(size, *rows.shape[1:])
     write_rows(result, slots, rows)
     return result

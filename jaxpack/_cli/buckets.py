@@ -6,15 +6,31 @@ from pathlib import Path
 import numpy as np
 
 from jaxpack._cli import corpus
-from jaxpack._core.sizes import round_up, static_int
+from jaxpack._core.sizes import round_up, static_count
 from jaxpack.data import bin_pack
 from jaxpack.data._waste import sample_batches, waste_curve
 
+PURPOSE = "Recommend buckets for the lengths in a file."
 
-def main(argv: list[str]) -> None:
-    args = _parser().parse_args(argv)
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    corpus.add_arguments(parser)
+    add = parser.add_argument
+    add("--batch-size", type=int, default=32, help="sequences in a batch (%(default)s)")
+    add(
+        "--align",
+        type=int,
+        default=1,
+        help="the multiple that each sequence is rounded up to (%(default)s)",
+    )
+    add("--max-waste", type=float, default=0.1, help="the share of filler to aim for (%(default)s)")
+    add("--max-compilations", type=int, default=8, help="the most buckets to try (%(default)s)")
+    add("--save", type=Path, metavar="PATH", help="write the recommendation for Buckets.load")
+
+
+def run(args: argparse.Namespace) -> None:
     for name in ("batch_size", "align", "max_compilations"):
-        static_int("--" + name.replace("_", "-"), getattr(args, name), minimum=1)
+        static_count("--" + name.replace("_", "-"), getattr(args, name))
     if not 0 <= args.max_waste < 1:
         raise ValueError(f"--max-waste must be from 0 to below 1, got {args.max_waste}.")
     if args.save and args.file and args.save.resolve() == args.file.resolve():
@@ -56,19 +72,3 @@ def main(argv: list[str]) -> None:
         "\nIf the number of sequences in a batch may vary, jaxpack.data.PackedBatches with\n"
         f"buckets=[{capacity}] compiles once and wastes {1 - lengths.sum() / slots:.1%}."
     )
-
-
-def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
-        prog="python -m jaxpack buckets",
-        description="Recommend buckets for the lengths in a file.",
-        formatter_class=argparse.ArgumentDefaultsHelpFormatter,
-    )
-    corpus.add_arguments(parser)
-    add = parser.add_argument
-    add("--batch-size", type=int, default=32, help="sequences in a batch")
-    add("--align", type=int, default=1, help="the multiple that each sequence is rounded up to")
-    add("--max-waste", type=float, default=0.1, help="the share of filler to aim for")
-    add("--max-compilations", type=int, default=8, help="the most buckets to try")
-    add("--save", type=Path, metavar="PATH", help="write the recommendation for Buckets.load")
-    return parser

@@ -2,6 +2,7 @@
 
 import argparse
 import ast
+import contextlib
 import re
 import sysconfig
 from collections.abc import Mapping
@@ -12,7 +13,7 @@ import numpy as np
 
 from jaxpack._cli import files
 from jaxpack._core.runtime.extras import require
-from jaxpack._core.sizes import INT32_MAX
+from jaxpack._core.sizes import INT32_MAX, MAX_SLOTS
 
 _KNOWN_FIELDS = {"input_ids": "ids", "text": "text", "messages": "messages", "length": "lengths"}
 _DOCUMENTED = (ast.Module, ast.ClassDef, ast.FunctionDef, ast.AsyncFunctionDef)
@@ -58,13 +59,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="your data, perhaps with .gz; without it, the standard library's docstrings",
     )
     add("--format", choices=files.FORMATS, help="by default, what the extension names")
+    add("--delimiter", help="what parts the cells of a table, such as ';'")
     add("--field", help=f"the field to read; by default the first of {', '.join(_KNOWN_FIELDS)}")
     add("--holds", choices=_KNOWN_FIELDS.values(), help="what is in a field of another name")
     add("--tokenizer", metavar="NAME", help="a transformers tokenizer; without it, text is bytes")
 
 
 def from_arguments(args: argparse.Namespace) -> Corpus:
-    return read_corpus(args.file, args.format, args.field, args.holds, args.tokenizer)
+    return read_corpus(
+        args.file, args.format, args.field, args.holds, args.tokenizer, args.delimiter
+    )
 
 
 def read_corpus(
@@ -73,6 +77,7 @@ def read_corpus(
     field: str | None = None,
     holds: str | None = None,
     tokenizer: str | None = None,
+    delimiter: str | None = None,
 ) -> Corpus:
     """Any fault in the file is a `ValueError` of one line."""
     records: files.Records
@@ -81,8 +86,8 @@ def read_corpus(
         records = (("the docstrings", {"text": text}) for text in docstrings())
         source = "the standard library's docstrings"
     else:
-        records = files.read_records(path, named or "text")
-        source = f"{path} as {files.FORMATS[named or 'text'][0]}"
+        records = files.read_records(path, named or "text", delimiter)
+        source = f"{path} as {files.FORMATS[named or 'text']}"
     reader = None
     sequences = []
     for where, record in records:
@@ -113,15 +118,15 @@ class _Reader:
         holds: str | None,
         tokenizer: str | None,
     ) -> None:
-        known = [name for name in _KNOWN_FIELDS if name in first]
+        known = [key for name in _KNOWN_FIELDS for key in first if key.lower() == name]
         if tokenizer:
-            known.sort(key=lambda name: name not in ("text", "messages"))
+            known.sort(key=lambda key: key.lower() not in ("text", "messages"))
         if not (field := field or next(iter(known), None)):
             raise ValueError(
                 f"{where}: expected one of the fields {list(_KNOWN_FIELDS)}, got "
                 f"{list(first)!s:.200}. Give --field and --holds."
             )
-        if not (holds := holds or _KNOWN_FIELDS.get(field)):
+        if not (holds := holds or _KNOWN_FIELDS.get(field.lower())):
             raise ValueError(f"give --holds, to say what is in the field {field!r}.")
         if tokenizer and holds not in ("text", "messages"):
             raise ValueError(f"--tokenizer needs text or messages, but {field!r} holds {holds}.")
@@ -147,17 +152,15 @@ class _Reader:
         what = f'{where}: "{self.field}"'
         if self._holds == "text":
             return self._from_text(value, what)
-        value = _parsed(value, what)
         if self._holds == "messages":
-            return self._from_messages(value, what)
+            return self._from_messages(_parsed(value, what), what)
         if self._holds == "lengths":
-            if type(value) is not int or not 0 <= value < INT32_MAX:
-                raise ValueError(f"{what} must be an int from 0 up, got {value!r:.40}.")
-            return np.broadcast_to(np.int32(0), value)
-        ids = _ints(value, what, INT32_MAX)
-        name = f"{self.field.removesuffix('input_ids')}attention_mask"
-        name = name if name in record else "attention_mask"
-        if (mask := record.get(name)) is None:
+            return np.broadcast_to(np.int32(0), _length(value, what))
+        ids = _ints(_parsed(value, what), what, INT32_MAX)
+        keys = {key.lower(): key for key in record}
+        own_mask = f"{self.field.lower().removesuffix('input_ids')}attention_mask"
+        name = keys.get(own_mask) or keys.get("attention_mask", "")
+        if not name or (mask := record[name]) is None:
             return ids
         what = f'{where}: "{name}"'
         real = _ints(_parsed(mask, what), what, 1).astype(bool)
@@ -207,10 +210,23 @@ def _parsed(value: object, what: str) -> object:
     return files.parse_json(value, what) if isinstance(value, str) else value
 
 
+def _is_whole(value: Any, most: int) -> bool:
+    """pandas and spreadsheets write 3 as 3.0."""
+    kinds = (int, float, bool) if most == 1 else (int, float)
+    return type(value) in kinds and 0 <= value <= most and value == int(value)
+
+
+def _length(value: Any, what: str) -> int:
+    with contextlib.suppress(ValueError):
+        if _is_whole(number := float(value) if isinstance(value, str) else value, MAX_SLOTS):
+            return int(number)
+    raise ValueError(f"{what} must be a whole number from 0 to {MAX_SLOTS}, got {value!r:.40}.")
+
+
 def _ints(values: object, what: str, most: int) -> np.ndarray:
     if isinstance(values, list) and len(values) == 1 and isinstance(values[0], list):
         (values,) = values
-    kinds = (int, bool) if most == 1 else (int,)
-    if not isinstance(values, list) or not all(type(n) in kinds and 0 <= n <= most for n in values):
-        raise ValueError(f"{what} must be a list of ints from 0 to {most}.")
+    wrong = [x for x in values if not _is_whole(x, most)] if isinstance(values, list) else [values]
+    if wrong:
+        raise ValueError(f"{what} must be a list of ints from 0 to {most}, got {wrong[0]!r:.40}.")
     return np.array(values, np.int32)

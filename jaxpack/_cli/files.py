@@ -1,14 +1,12 @@
 """The records of a data file, in the format that its extension or a flag names."""
 
 import csv
-import functools
 import gzip
-import io
 import json
-import re
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
+from typing import IO, Any
 
 from jaxpack._core.runtime.extras import require
 from jaxpack._core.sizes import INT32_MAX
@@ -16,6 +14,14 @@ from jaxpack._core.sizes import INT32_MAX
 Records = Iterator[tuple[str, object]]
 """Each record, after the words that say where in the file it is."""
 
+FORMATS = {
+    "text": "text, one sequence a line",
+    "jsonl": "JSON Lines",
+    "json": "JSON",
+    "csv": "CSV with a header",
+    "tsv": "tab-separated values with a header",
+    "parquet": "Parquet",
+}
 _EXTENSIONS = {".ndjson": "jsonl", ".txt": "text", ".pq": "parquet"}
 
 
@@ -25,83 +31,83 @@ def format_of(path: Path) -> str | None:
     return _EXTENSIONS.get(extension, extension[1:] if extension[1:] in FORMATS else None)
 
 
-def read_records(path: Path, name: str) -> Records:
+def read_records(path: Path, format: str, delimiter: str | None = None) -> Records:
     """Any fault in the file is a `ValueError` of one line."""
+    if delimiter is not None and (format not in ("csv", "tsv") or len(delimiter) != 1):
+        raise ValueError("--delimiter must be one character, and is only for csv and tsv.")
     try:
-        raw = path.read_bytes()
-        raw = gzip.decompress(raw) if path.suffix.lower() == ".gz" else raw
-    except (OSError, EOFError, zlib.error) as error:
-        raise ValueError(
-            f"cannot read {path}: {getattr(error, 'strerror', None) or error}."
-        ) from None
-    try:
-        for where, record in FORMATS[name][1](raw):
+        for where, record in _records(path, format, delimiter):
             yield f"{path}, {where}", record
+    except UnicodeDecodeError as error:
+        byte = error.object[error.start]
+        raise ValueError(
+            f"{path} is not UTF-8 text: it holds the byte {byte:#04x}. Save it as UTF-8."
+        ) from None
     except ValueError as error:
         raise ValueError(f"{path}: {' '.join(str(error).split())}") from None
+    except (OSError, EOFError, zlib.error) as error:
+        reason = getattr(error, "strerror", None) or error
+        raise ValueError(f"cannot read {path}: {reason}.") from None
 
 
-def _decoded(raw: bytes) -> str:
-    try:
-        text = raw.decode(json.detect_encoding(raw))
-    except UnicodeDecodeError as error:
-        raise ValueError(
-            f"not {error.encoding} text (see byte {error.start}). Save it as UTF-8."
-        ) from None
-    if "\0" in text:
-        raise ValueError("it holds NUL bytes, so it is not plain text. Save it as UTF-8.")
-    return text
+def _records(path: Path, format: str, delimiter: str | None) -> Records:
+    opener: Any = gzip.open if path.suffix.lower() == ".gz" else open
+    if format == "parquet":
+        with opener(path, "rb") as file:
+            yield from _parquet(file)
+        return
+    with opener(path, "rt", encoding="utf-8-sig") as file:
+        if format == "json":
+            yield from _json(file)
+        elif format == "jsonl":
+            yield from ((where, parse_json(line, where)) for where, line in _numbered(file))
+        elif format == "text":
+            yield from ((where, {"text": line}) for where, line in _numbered(file))
+        else:
+            yield from _table(file, delimiter or ("," if format == "csv" else "\t"))
 
 
-def _lines(raw: bytes) -> Iterator[tuple[str, str]]:
-    for number, line in enumerate(io.StringIO(_decoded(raw), newline=None), start=1):
+def _lines(file: IO[str]) -> Iterator[str]:
+    for line in file:
+        if "\0" in line:
+            raise ValueError("it holds NUL bytes, so it is not UTF-8 text. Save it as UTF-8.")
         # Files that were joined end to end keep a byte order mark at the start of each part.
-        if (line := line.removeprefix("\ufeff").removesuffix("\n")).strip():
-            yield f"line {number}", line
+        yield line.removeprefix("\ufeff")
 
 
-def _text(raw: bytes) -> Records:
-    return ((where, {"text": line}) for where, line in _lines(raw))
+def _numbered(file: IO[str]) -> Iterator[tuple[str, str]]:
+    for number, line in enumerate(_lines(file), start=1):
+        if line.strip():
+            yield f"line {number}", line.removesuffix("\n")
 
 
 def parse_json(text: str, where: str) -> object:
     try:
         return json.loads(text)
-    except (ValueError, RecursionError) as error:
-        raise ValueError(f"{where}: not JSON ({_reason(error)}).") from None
+    except (ValueError, RecursionError):
+        raise ValueError(f"{where}: {text!r:.60} is not valid JSON.") from None
 
 
-def _reason(error: Exception) -> object:
-    return (
-        "nested too deeply" if isinstance(error, RecursionError) else getattr(error, "msg", error)
-    )
-
-
-def _json_lines(raw: bytes) -> Records:
-    return ((where, parse_json(line, where)) for where, line in _lines(raw))
-
-
-def _json(raw: bytes) -> Records:
-    """A list of records, or records one after another, as `datasets` writes to a `.json` file."""
-    text = _decoded(raw)
-    end = 0
-    records = list[object]()
-    while found := re.compile(r"\S").search(text, end):
-        try:
-            value, end = json.JSONDecoder().raw_decode(text, found.start())
-        except (ValueError, RecursionError) as error:
-            line = getattr(error, "lineno", text.count("\n", 0, found.start()) + 1)
-            raise ValueError(f"line {line}: not JSON ({_reason(error)}).") from None
-        records += value if isinstance(value, list) else [value]
+def _json(file: IO[str]) -> Records:
+    advice = "If it has one record a line, give --format jsonl."
+    try:
+        records = json.loads("".join(_lines(file)))
+    except (json.JSONDecodeError, RecursionError) as error:
+        raise ValueError(f"not valid JSON ({error}). {advice}") from None
+    if not isinstance(records, list):
+        raise ValueError(f"expected a list of records, got {records!r:.40}. {advice}")
     return ((f"record {number}", record) for number, record in enumerate(records, start=1))
 
 
-def _table(delimiter: str, raw: bytes) -> Records:
+def _table(file: IO[str], delimiter: str) -> Records:
     csv.field_size_limit(INT32_MAX)
-    reader = csv.reader(io.StringIO(_decoded(raw), newline=""), delimiter=delimiter, strict=True)
+    reader = csv.reader(_lines(file), delimiter=delimiter, strict=True)
     try:
         rows = (row for row in reader if "".join(row).strip())
         header = [name.strip() for name in next(rows, [])]
+        if len(header) == 1 and (others := set(",;|\t") & set(header[0]) - {delimiter}):
+            flag = "--format tsv" if "\t" in others else f"--delimiter {min(others)!r}"
+            raise ValueError(f"its header {header[0]!r:.60} has no {delimiter!r}. Give {flag}.")
         for row in rows:
             if len(row) != len(header):
                 raise csv.Error(f"{len(row)} cells, but the header {header} has {len(header)}")
@@ -111,18 +117,7 @@ def _table(delimiter: str, raw: bytes) -> Records:
         raise ValueError(f"line {reader.line_num}: {error}. {advice}") from None
 
 
-def _parquet(raw: bytes) -> Records:
-    batches = require("pyarrow.parquet", "parquet").ParquetFile(io.BytesIO(raw)).iter_batches(1024)
+def _parquet(file: IO[bytes]) -> Records:
+    batches = require("pyarrow.parquet", "parquet").ParquetFile(file).iter_batches(1024)
     rows = (row for batch in batches for row in batch.to_pylist())
     return ((f"row {number}", row) for number, row in enumerate(rows, start=1))
-
-
-FORMATS: dict[str, tuple[str, Callable[[bytes], Records]]] = {
-    "text": ("text, one sequence a line", _text),
-    "jsonl": ("JSON Lines", _json_lines),
-    "json": ("JSON", _json),
-    "csv": ("CSV with a header", functools.partial(_table, ",")),
-    "tsv": ("tab-separated values with a header", functools.partial(_table, "\t")),
-    "parquet": ("Parquet", _parquet),
-}
-"""For each format, how to describe it and how to read it."""

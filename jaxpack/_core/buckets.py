@@ -10,7 +10,12 @@ from pathlib import Path
 
 import numpy as np
 
-from jaxpack._core.sizes import round_up, static_int
+from jaxpack._core.sizes import (
+    MAX_COUNT,
+    check_size,
+    round_up,
+    static_int,
+)
 
 _FORMAT = "jaxpack.buckets"
 _VERSION = 1
@@ -82,6 +87,7 @@ class Buckets:
         sizes = [min(smallest, largest)]
         while sizes[-1] < largest:
             widest = int((sizes[-1] + 1) / (1 - max_waste)) // multiple * multiple
+            check_size("the number of buckets", len(sizes), MAX_COUNT)
             sizes.append(min(max(widest, sizes[-1] + multiple), largest))
         return cls(sizes)
 

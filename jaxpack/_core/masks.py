@@ -1,30 +1,25 @@
 """Reading a padding mask: its shape, its values, and the capacity that it needs."""
 
-from typing import Generic, NamedTuple
-
-import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
 from jaxpack._core.arrays import AnyArray, ArrayT, Shape
 from jaxpack._core.buckets import Buckets
 from jaxpack._core.checks import Faults, raise_first
-from jaxpack._core.sizes import refuse_past_int32, round_up, static_int
+from jaxpack._core.sizes import (
+    INT32_MAX,
+    check_size,
+    round_up,
+    static_int,
+)
 
 Capacity = int | Buckets | None
-
-
-class RowStats(NamedTuple, Generic[ArrayT]):
-    """What one pass over a mask finds. On the host, `find_runs` adds the runs only if needed."""
-
-    lengths: ArrayT
-    runs: tuple[ArrayT, ArrayT] | None = None
 
 
 def check_grid(name: str, shape: Shape, align: int) -> None:
     if len(shape) != 2:
         raise ValueError(f"{name} must have shape (batch, seq_len), got {tuple(shape)}.")
-    refuse_past_int32(name, shape[0] * round_up(shape[1], align))
+    # Offsets are int32, and one value past the last slot marks filler.
+    check_size(f"the size of {name}", shape[0] * round_up(shape[1], align), INT32_MAX - 1)
 
 
 def mask_faults(name: str, mask: AnyArray) -> Faults:
@@ -64,6 +59,7 @@ def choose_capacity(lengths: np.ndarray, align: int, capacity: Capacity, check: 
     if capacity is None or isinstance(capacity, Buckets):
         needed = int(np.add.reduce(round_up(lengths, align)))
         if capacity is None:
+            check_size("the filler of this alignment", needed - int(lengths.sum()))
             return needed
         capacity = capacity.size_for(min(needed, capacity.sizes[-1]))
         check = True
@@ -79,29 +75,9 @@ def fixed_capacity(capacity: object) -> int:
             f"capacity must be an int, got {capacity}. Try jaxpack.Buckets({capacity})."
         )
     capacity = static_int("capacity", capacity)
-    refuse_past_int32("capacity", capacity)
+    check_size("capacity", capacity)
     return capacity
 
 
-def find_runs(real: ArrayT, rows: RowStats[ArrayT]) -> tuple[ArrayT, ArrayT | bool]:
-    """The column of each row's first token, and whether no row has a hole."""
-    if rows.runs is not None:
-        return rows.runs
-    if not real.size:
-        return rows.lengths, True
-    first = real.argmax(axis=1).astype(np.int32)
-    return first, np.count_nonzero(real[:, 1:] > real[:, :-1]) == np.count_nonzero(first)
-
-
-def measure_rows(real: ArrayT) -> RowStats[ArrayT]:
-    if isinstance(real, np.ndarray):
-        return RowStats(np.add.reduce(real, axis=1, dtype=np.int32))
-    real, width = real.astype(bool), np.int32(real.shape[1])
-    columns = lax.broadcasted_iota(jnp.int32, real.shape, 1)
-    lengths, first, end = lax.reduce(
-        (real.astype(jnp.int32), jnp.where(real, columns, width), jnp.where(real, columns + 1, 0)),
-        (np.int32(0), width, np.int32(0)),
-        lambda a, b: (a[0] + b[0], jnp.minimum(a[1], b[1]), jnp.maximum(a[2], b[2])),
-        (1,),
-    )
-    return RowStats(lengths, (first, (end - first <= lengths).all()))
+def row_lengths(mask: ArrayT) -> ArrayT:
+    return mask.astype(bool, copy=False).sum(1, dtype="int32")

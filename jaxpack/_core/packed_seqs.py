@@ -4,7 +4,9 @@ import numpy as np
 
 from jaxpack._core.arrays import ArrayT, Shape
 from jaxpack._core.checks import Faults
-from jaxpack._core.sizes import refuse_past_int32
+from jaxpack._core.sizes import (
+    check_size,
+)
 
 
 def check_span_shapes(
@@ -25,7 +27,7 @@ def check_span_shapes(
             f"prompt_length must be one int or have shape {tuple(lengths)} or {(lengths[0], 1)}, "
             f"got {tuple(prompts)}."
         )
-    refuse_past_int32(f"the padded output, with seq_len={seq_len},", lengths[0] * seq_len)
+    check_size("batch * seq_len", lengths[0] * seq_len)
 
 
 def kept_spans(

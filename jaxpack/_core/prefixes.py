@@ -16,16 +16,15 @@ from jaxpack._core import masks
 from jaxpack._core.arrays import AnyArray, ArrayT
 from jaxpack._core.buckets import Buckets
 from jaxpack._core.checks import Faults, raise_first
-from jaxpack._core.planner import Planner
+from jaxpack._core.planner import Slots
 from jaxpack._core.primitives import int32_offsets, lookup, namespace, true_indices, written
 from jaxpack._core.shared_layout import Branches, SharedLayout
-from jaxpack._core.slots import Slots
 
 
 class Tree(NamedTuple, Generic[ArrayT]):
     real: ArrayT
     """`(batch, seq_len)` bool, the mask."""
-    rows: masks.RowStats[ArrayT]
+    seqlens: ArrayT
     order: ArrayT
     """The rows, sorted."""
     common: ArrayT
@@ -34,15 +33,14 @@ class Tree(NamedTuple, Generic[ArrayT]):
     @property
     def own(self) -> ArrayT:
         """For each sorted row, how many tokens it adds to the tree."""
-        return self.rows.lengths[self.order] - self.common
+        return self.seqlens[self.order] - self.common
 
 
 def find_tree(input_ids: ArrayT, real: ArrayT) -> Tree[ArrayT]:
     xp = namespace(real)
-    rows = masks.measure_rows(real)
-    seqlens = rows.lengths
+    seqlens = masks.row_lengths(real)
     if not real.size:
-        return Tree(real, rows, xp.arange(len(real), dtype="int32"), seqlens)
+        return Tree(real, seqlens, xp.arange(len(real), dtype="int32"), seqlens)
     tokens = rearranged(input_ids, real, _left_of(seqlens, real), 0)
     order = dictionary_order(tokens, seqlens)
     tokens = tokens[order]
@@ -50,12 +48,12 @@ def find_tree(input_ids: ArrayT, real: ArrayT) -> Tree[ArrayT]:
     differs = tokens[1:] != tokens[:-1]
     first = xp.where(differs.any(axis=1), differs.argmax(axis=1), real.shape[1])
     common = xp.minimum(first, xp.minimum(lengths[1:], lengths[:-1]))
-    return Tree(real, rows, order, xp.pad(common.astype("int32"), (1, 0)))
+    return Tree(real, seqlens, order, xp.pad(common.astype("int32"), (1, 0)))
 
 
 def lay_out(tree: Tree[ArrayT], capacity: int) -> SharedLayout[ArrayT]:
     """Tokens past `capacity` are counted in `overflow`, and become padding."""
-    real, (seqlens, _), order, common = tree
+    real, seqlens, order, common = tree
     xp = namespace(real)
     starts = int32_offsets(tree.own)[:-1]
     kept = (capacity - starts).clip(0, tree.own)
@@ -65,45 +63,29 @@ def lay_out(tree: Tree[ArrayT], capacity: int) -> SharedLayout[ArrayT]:
         padding = xp.full(real.shape, capacity, "int32")
         branches = Branches(zeros, zeros, zeros)
         return SharedLayout(zeros + real.size, padding, zeros + capacity, branches, *sizes)
-    planner = Planner(real, masks.RowStats(kept), 1, capacity)
-    slots = planner.slots
+    slots = Slots(kept, capacity)
     shifts = starts - common
-    unmasked = slots.numbers() - slots.spread(shifts)
-    ids = planner.segment_ids
+    unmasked = slots.numbers - slots.per_slot(shifts)
+    ids = slots.segment_ids
     positions = slots.with_filler(unmasked, 0)
     by_position = prefix_slots(shifts, common, order, real.shape[1], capacity)
 
     # A token's parent is in the slot before it, except where a row leaves the tree.
     forks = xp.where(common > 0, by_position[order, xp.maximum(common - 1, 0)], capacity)
-    before = slots.with_filler(slots.numbers() - 1, capacity)
+    before = slots.with_filler(slots.numbers - 1, capacity)
     parents = written(before, xp.where(kept > 0, starts, capacity), forks)
 
     # Between one fork and the next, the same rows hold every token.
     runs = xp.sort(xp.minimum(xp.concatenate([starts, forks + 1]), capacity))
-    by_run = Planner(real, masks.RowStats(xp.diff(runs, append=capacity)), 1, capacity).slots
-    last_ids = by_run.spread(_last_rows(common, lookup(ids, runs), lookup(positions, runs)))
+    by_run = Slots(xp.diff(runs, append=capacity), capacity)
+    last_ids = by_run.per_slot(_last_rows(common, lookup(ids, runs), lookup(positions, runs)))
 
-    indices = slots.with_filler(_located(tree, slots, unmasked), real.size)
+    ranks = slots.per_slot(int32_offsets(seqlens)[order]) + unmasked
+    cells = lookup(true_indices(real, real.size), ranks).astype("int32")
+    indices = slots.with_filler(cells, real.size)
     on_grid = rearranged(by_position, _left_of(seqlens, real), real, capacity)
     branches = Branches(ids, slots.with_filler(last_ids, 0), positions)
     return SharedLayout(indices, on_grid, parents, branches, *sizes)
-
-
-def _located(tree: Tree[ArrayT], slots: Slots[ArrayT], positions: ArrayT) -> ArrayT:
-    """The flat index in the grid of each slot's token. On filler it is arbitrary."""
-    real, rows, order, _ = tree
-    first, all_unbroken = masks.find_runs(real, rows)
-    firsts = order * real.shape[1] + first[order]
-    offsets = int32_offsets(rows.lengths)[order]
-
-    def from_first_token() -> ArrayT:
-        return slots.spread(firsts) + positions
-
-    def by_search() -> ArrayT:
-        ranks = slots.spread(offsets) + positions
-        return lookup(true_indices(real, real.size), ranks).astype("int32")
-
-    return slots.shortcut_if(all_unbroken, from_first_token, by_search)
 
 
 def _last_rows(common: ArrayT, rows: ArrayT, positions: ArrayT) -> ArrayT:

@@ -6,7 +6,6 @@ dispatch would cost more than the work or JAX cannot run (a forked worker), on N
 
 from types import ModuleType
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -71,22 +70,13 @@ def true_indices(flags: ArrayT, size: int) -> ArrayT:
     return jnp.full(size, flags.size, jnp.int32).at[slots].set(indices, mode="drop")
 
 
-def owners(offsets: jax.Array, size: int, longest: int) -> jax.Array:
-    """For each of `size` slots, the `i` with `offsets[i] <= slot < offsets[i + 1]`.
-
-    No span is longer than `longest`. Slots from the last offset on get at least the last `i`.
-    """
-
-    def by_stamping() -> jax.Array:
-        # XLA's cumulative sum is ten times slower on a CPU than overwriting span after span.
-        def stamp(i: jax.Array, slots: jax.Array) -> jax.Array:
-            run = jnp.full(longest, i, jnp.int32)
-            return lax.dynamic_update_slice(slots, run, (offsets[i],))
-
-        unowned = jnp.full_like(offsets, len(offsets), shape=size + longest)
-        return lax.fori_loop(0, len(offsets) - 1, stamp, unowned)[:size]
-
-    return lax.platform_dependent(cpu=by_stamping, default=lambda: count_passed(offsets[1:], size))
+def repeat(values: ArrayT, starts: ArrayT, size: int) -> ArrayT:
+    """`size` slots, which hold `values[i]` from `starts[i]` on. The starts rise from 0."""
+    if not len(values):
+        return namespace(values).zeros(size, values.dtype)
+    if isinstance(values, np.ndarray):
+        return values.repeat(np.concatenate([starts[1:], [size]]) - starts)
+    return lookup(values, count_passed(starts, size) - 1)
 
 
 def count_passed(marks: ArrayT, size: int) -> ArrayT:

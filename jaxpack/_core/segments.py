@@ -13,7 +13,10 @@ import numpy as np
 from jaxpack._core.arrays import AnyArray, ArrayT, HasShape, Shape
 from jaxpack._core.checks import Faults, check_choice, check_leading
 from jaxpack._core.primitives import count_passed, extreme_by_id, namespace, running_max, sorted_by
-from jaxpack._core.sizes import refuse_past_int32, static_int
+from jaxpack._core.sizes import (
+    check_size,
+    static_int,
+)
 
 PoolMode = Literal["sum", "mean", "max", "first", "last"]
 AnyArrayT = TypeVar("AnyArrayT", bound=AnyArray)
@@ -145,7 +148,7 @@ def check_pooling(x: HasShape, ids: HasShape, num_segments: int, mode: PoolMode)
     """Return `num_segments` as an int."""
     num_segments = static_int("num_segments", num_segments, minimum=min(math.prod(ids.shape), 1))
     rows = math.prod(ids.shape[:-1])
-    refuse_past_int32(f"the result, with num_segments={num_segments},", rows * num_segments)
+    check_size("rows * num_segments", rows * num_segments)
     check_choice("mode", mode, get_args(PoolMode))
     check_leading("x", x.shape, ids.shape, "the shape of segment_ids")
     return num_segments

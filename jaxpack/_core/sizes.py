@@ -7,6 +7,10 @@ import jax
 import numpy as np
 
 INT32_MAX = 2**31 - 1
+MAX_SLOTS = 2**28
+"""The most slots of an array that an argument asks for. One int32 array of them takes 1 GiB."""
+MAX_COUNT = 2**20
+"""The most ranks, parts or other things that are counted one by one, and the largest alignment."""
 SizeT = TypeVar("SizeT", int, np.ndarray, jax.Array)
 
 
@@ -35,10 +39,16 @@ def power_of_two(size: int) -> int:
     return 1 << max(size - 1, 0).bit_length()
 
 
-def refuse_past_int32(what: str, slots: int) -> None:
-    """Offsets are int32, and one value past the last slot marks filler."""
-    if slots >= INT32_MAX:
+def static_count(name: str, value: object) -> int:
+    """As `static_int`, for a value from 1 to `MAX_COUNT`."""
+    count = static_int(name, value, minimum=1)
+    check_size(name, count, MAX_COUNT)
+    return count
+
+
+def check_size(what: str, size: int, limit: int = MAX_SLOTS) -> None:
+    """Refuse at once a size that would hang, exhaust the memory, or overflow an int32 offset."""
+    if size > limit:
         raise ValueError(
-            f"{what} spans {slots} slots, but int32 offsets reach only {INT32_MAX - 1}. "
-            "Split the batch."
+            f"{what} is {size:,}, but the limit is {limit:,}. Check that value, or split the batch."
         )

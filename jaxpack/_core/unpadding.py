@@ -6,7 +6,10 @@ import numpy as np
 
 from jaxpack._core.arrays import AnyArray, HasShape, Shape
 from jaxpack._core.checks import Faults, check_leading, check_same_shape
-from jaxpack._core.sizes import refuse_past_int32, static_int
+from jaxpack._core.sizes import (
+    check_size,
+    static_int,
+)
 
 if TYPE_CHECKING:
     import torch
@@ -38,7 +41,7 @@ def check_pad_shapes(
     inputs: HasShape, indices: HasShape, batch: int, seqlen: int, labels: HasShape | None
 ) -> tuple[int, int]:
     grid = static_int("batch", batch), static_int("seqlen", seqlen)
-    refuse_past_int32("batch * seqlen", grid[0] * grid[1])
+    check_size("batch * seqlen", grid[0] * grid[1])
     if indices.ndim != 1:
         raise ValueError(f"indices must have shape (tokens,), got {tuple(indices.shape)}.")
     check_leading("inputs", inputs.shape, indices.shape, "one row for each index")

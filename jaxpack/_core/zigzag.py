@@ -7,11 +7,13 @@ Each sequence is cut into `2 * parts` chunks, and rank `r` holds chunk `r` and t
 from jaxpack._core.arrays import AnyArray, ArrayT
 from jaxpack._core.checks import Faults
 from jaxpack._core.primitives import count_passed, lookup, namespace
-from jaxpack._core.sizes import static_int
+from jaxpack._core.sizes import (
+    static_count,
+)
 
 
 def check_parts(parts: int, capacity: int) -> int:
-    parts = static_int("parts", parts, minimum=1)
+    parts = static_count("parts", parts)
     if capacity % parts:
         raise ValueError(
             f"a capacity of {capacity} does not divide into {parts} parts. "

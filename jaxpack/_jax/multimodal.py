@@ -16,7 +16,10 @@ from jaxpack._core.checks import Faults
 from jaxpack._core.masks import mask_faults
 from jaxpack._core.multimodal import ByTokenId, TokenIds
 from jaxpack._core.primitives import namespace, true_indices, written
-from jaxpack._core.sizes import refuse_past_int32
+from jaxpack._core.sizes import (
+    INT32_MAX,
+    check_size,
+)
 from jaxpack._jax.arrays import as_array, as_numbers, in_jax_dtype, integers
 from jaxpack._jax.checks import verify
 from jaxpack._jax.explicit import across_shards
@@ -105,7 +108,7 @@ def merge_multimodal_embeddings(
     embeds = in_jax_dtype("inputs_embeds", inputs_embeds)
     ids = None if input_ids is None else in_jax_dtype("input_ids", input_ids)
     chosen = None if mask is None else as_numbers("mask", mask)
-    refuse_past_int32("inputs_embeds", 2 * math.prod(embeds.shape[:-1]))
+    check_size("the number of tokens", math.prod(embeds.shape[:-1]), INT32_MAX // 2)
     options = {
         "num_embeddings": num_embeddings,
         "offset": offset,

@@ -11,7 +11,10 @@ from jaxpack._core.buckets import Buckets
 from jaxpack._core.checks import check_same_shape
 from jaxpack._core.fills import Scalar, fill_for
 from jaxpack._core.primitives import namespace
-from jaxpack._core.sizes import static_int
+from jaxpack._core.sizes import (
+    static_count,
+    static_int,
+)
 from jaxpack._jax.arrays import in_jax_dtype, integers
 from jaxpack._jax.checks import verify
 from jaxpack._jax.moves import gather_grid, take_rows
@@ -58,7 +61,7 @@ def preprocess_packed_seqs(
         ValueError: if the shapes differ, the mask is not 0/1 or does not fit, or `tp_size` is below
             1.
     """
-    align = static_int("tp_size", tp_size, minimum=1)
+    align = static_count("tp_size", tp_size)
     mask, request = read_mask("attention_mask_1d", attention_mask_1d, capacity, align, check)
     ids = in_jax_dtype("input_ids", input_ids)
     check_same_shape("input_ids", ids.shape, "attention_mask_1d", mask.shape)

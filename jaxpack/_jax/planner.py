@@ -15,7 +15,10 @@ from jaxpack._core.layout import Layout
 from jaxpack._core.masks import Capacity
 from jaxpack._core.planner import Planner
 from jaxpack._core.primitives import int32_offsets
-from jaxpack._core.sizes import round_up, static_int
+from jaxpack._core.sizes import (
+    round_up,
+    static_count,
+)
 from jaxpack._jax.arrays import as_numbers
 from jaxpack._jax.checks import verify
 from jaxpack._jax.routes import fetched, on_host_or_jitted
@@ -59,7 +62,7 @@ def plan(
         ValueError: if the mask is not 2-D, holds other values than 0 and 1, or does not fit.
         TypeError: if the mask is traced and `capacity` is not an int.
     """
-    mask, request = read_mask("mask", mask, capacity, static_int("align", align, minimum=1), check)
+    mask, request = read_mask("mask", mask, capacity, static_count("align", align), check)
     return _plan(mask, request)
 
 
@@ -89,15 +92,14 @@ def read_mask(
     if check:
         raise_first(masks.mask_faults(name, values))
     real = values.astype(bool)
-    size = masks.choose_capacity(masks.measure_rows(real).lengths, align, capacity)
+    size = masks.choose_capacity(masks.row_lengths(real), align, capacity)
     mask = real if isinstance(fetched(mask), np.ndarray) else mask
     return mask, Request(name, align, size, False)
 
 
 def make_plan(mask: ArrayT, request: Request) -> tuple[Layout[ArrayT], Planner[ArrayT]]:
     name, align, capacity, check = request
-    rows = masks.measure_rows(mask)
-    lengths = rows.lengths
+    lengths = masks.row_lengths(mask)
     if check:
 
         def faults(mask: ArrayT, lengths: ArrayT) -> Faults:
@@ -107,7 +109,7 @@ def make_plan(mask: ArrayT, request: Request) -> tuple[Layout[ArrayT], Planner[A
         verify(faults, mask, lengths)
     room = capacity - int32_offsets(round_up(lengths, align))[:-1]
     kept = room.clip(0, lengths)
-    planner = Planner(mask, rows._replace(lengths=kept), align, capacity)
+    planner = Planner(mask, kept, capacity, align)
     layout = Layout(
         indices=planner.indices.astype("int32"),
         segment_ids=planner.segment_ids,

@@ -5,7 +5,11 @@ import heapq
 import numpy as np
 from numpy.typing import ArrayLike
 
-from jaxpack._core.sizes import refuse_past_int32, round_up, static_int
+from jaxpack._core.sizes import (
+    round_up,
+    static_count,
+    static_int,
+)
 from jaxpack.data._bin_pack import bin_pack
 from jaxpack.data._lengths import aligned_within, as_lengths
 
@@ -46,9 +50,8 @@ def balance(
     Raises:
         ValueError: if no way is found to keep every part within `capacity`.
     """
-    parts = static_int("parts", parts, minimum=1)
-    refuse_past_int32("parts", parts)
-    align = static_int("align", align, minimum=1)
+    parts = static_count("parts", parts)
+    align = static_count("align", align)
     lengths = as_lengths("lengths", lengths)
     if capacity is None:
         slots = round_up(lengths, align)
@@ -63,7 +66,9 @@ def balance(
     _exchange(owners, work, slots, parts, capacity)
     shares = [share.tolist() for share in _members(owners, np.arange(len(owners)), parts)]
     for share in shares:
-        if not share and len(longest := max(shares, key=len)) > 1:
+        if not share:
+            if len(longest := max(shares, key=len)) <= 1:
+                break
             share.append(longest.pop())
     return shares
 

@@ -15,7 +15,10 @@ from numpy.typing import ArrayLike
 from jaxpack._core.buckets import Buckets
 from jaxpack._core.fills import Fill
 from jaxpack._core.runtime.compat import is_in_grain_loader
-from jaxpack._core.sizes import refuse_past_int32, static_int
+from jaxpack._core.sizes import (
+    static_count,
+    static_int,
+)
 from jaxpack.data._assemble.batch import Batch, assemble
 from jaxpack.data._assemble.fields import Segment
 from jaxpack.data._lengths import ranges
@@ -245,10 +248,10 @@ class PackedBatches(Sequence[Batch]):
         options = options_for(state, "PackedBatches", self._options, self._settings(), keys)
         epoch = static_int("the state's epoch", state["epoch"])
         read = [
-            [static_int("the state's rows", rows, minimum=1), static_int("the state's step", steps)]
+            [static_count("the state's rows", rows), static_int("the state's step", steps)]
             for rows, steps in state["read"]
         ]
-        refuse_past_int32("the state's rows", max((rows for rows, _ in read), default=0))
+
         if epoch not in self._epochs and (epoch != self._epochs.stop or read):
             raise ValueError(
                 f"the state is in epoch {epoch}, but these batches have epochs "

@@ -6,7 +6,10 @@ import itertools
 import numpy as np
 from numpy.typing import ArrayLike
 
-from jaxpack._core.sizes import static_int
+from jaxpack._core.sizes import (
+    static_count,
+    static_int,
+)
 from jaxpack.data._lengths import aligned_within, as_lengths
 from jaxpack.data._order.histogram import Bins, pack_kinds, sort_into_kinds
 
@@ -35,7 +38,7 @@ def bin_pack(
         TypeError: if `lengths` does not hold ints.
     """
     capacity = static_int("capacity", capacity, minimum=1)
-    align = static_int("align", align, minimum=1)
+    align = static_count("align", align)
     limits = () if max_segments is None else (static_int("max_segments", max_segments, minimum=1),)
     slots = aligned_within(as_lengths("lengths", lengths), capacity, align)
     one_each = np.broadcast_to(1, (len(limits), len(slots)))

@@ -7,7 +7,13 @@ from typing import Any, Literal, get_args
 
 from jaxpack._core.buckets import Buckets
 from jaxpack._core.fills import Fill
-from jaxpack._core.sizes import refuse_past_int32, static_int
+from jaxpack._core.sizes import (
+    INT32_MAX,
+    MAX_COUNT,
+    check_size,
+    static_count,
+    static_int,
+)
 from jaxpack.data._selection import Fields
 
 Overlong = Literal["error", "truncate", "split", "drop"]
@@ -48,14 +54,14 @@ class Options:
         self.buckets = _as_buckets(self.buckets)
         self.seed = static_int("seed", self.seed)
         self.rank = static_int("rank", self.rank)
-        self.num_ranks = static_int("num_ranks", self.num_ranks, minimum=1)
-        self.align = static_int("align", self.align, minimum=1)
+        self.num_ranks = static_count("num_ranks", self.num_ranks)
+        self.align = static_count("align", self.align)
         if self.rows is not None:
-            self.rows = static_int("rows", self.rows, minimum=1)
+            self.rows = static_count("rows", self.rows)
         if self.max_segments is not None:
             self.max_segments = static_int("max_segments", self.max_segments, minimum=1)
-        refuse_past_int32("max_segments", self.max_segments or 0)
-        refuse_past_int32("rows * num_ranks", self.step_rows)
+        check_size("max_segments", self.max_segments or 0)
+        check_size("rows * num_ranks", self.step_rows, MAX_COUNT)
         if self.rank >= self.num_ranks:
             raise ValueError(f"rank must be below num_ranks ({self.num_ranks}), got {self.rank}.")
         if not self.capacity:
@@ -181,7 +187,7 @@ def _as_buckets(sizes: Any) -> Buckets:
     buckets = (
         sizes if isinstance(sizes, Buckets) else Buckets(sizes if _is_many(sizes) else [sizes])
     )
-    refuse_past_int32("the largest bucket", buckets.sizes[-1])
+    check_size("the largest bucket", buckets.sizes[-1], INT32_MAX - 1)
     return buckets
 
 

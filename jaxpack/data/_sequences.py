@@ -2,9 +2,7 @@
 
 import itertools
 import math
-import struct
 from collections.abc import Iterable, Mapping
-from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -12,9 +10,13 @@ from numpy.typing import ArrayLike
 from jaxpack._core.buckets import Buckets
 from jaxpack._core.checks import check_leading
 from jaxpack._core.fills import Fill
-from jaxpack._core.primitives import int32_offsets
 from jaxpack._core.segments import check_tokens_axis
-from jaxpack._core.sizes import refuse_past_int32, round_up, static_int
+from jaxpack._core.sizes import (
+    MAX_COUNT,
+    check_size,
+    round_up,
+    static_int,
+)
 from jaxpack.data._assemble.batch import Batch, assemble
 from jaxpack.data._assemble.fields import Segment
 from jaxpack.data._lengths import describe_slots, int64_offsets
@@ -88,8 +90,6 @@ def pack_sequences(
     if isinstance(examples, Mapping | str):
         raise TypeError(f"examples must be a list of examples, got a {type(examples).__name__}.")
     examples = list(by_position(examples))
-    if (batch := _pack_lists_of_ints(examples, options)) is not None:
-        return batch
     source = Source(examples, options)
     sizes = source.measure(None)
     capacities = _capacities(sizes, options)
@@ -101,44 +101,6 @@ def pack_sequences(
         return next(itertools.chain(holders, row), Segment(0, nothing, 0, 0, 0))
 
     return assemble([row], capacities, max_segments, options, template, source.dtypes)
-
-
-def _pack_lists_of_ints(examples: list[Any], options: Options) -> Batch | None:
-    """What `assemble` gives for a usual request, four times as fast. None for any other."""
-    has_options = options.align > 1 or options.images or options.per_example
-    is_plain = (type(ids) is list and ids and type(ids[0]) is int for ids in examples)
-    if (
-        has_options
-        or options.kept
-        or options.spread
-        or options.fill is not None
-        or options.tokens != "input_ids"
-        or not all(is_plain)
-    ):
-        return None
-    try:
-        # NumPy takes three times as long to read a list.
-        data = bytearray().join([struct.pack(f"{len(ids)}q", *ids) for ids in examples])
-    except (struct.error, TypeError):
-        return None
-    lengths = np.array(list(map(len, examples)), np.int32)
-    (capacity,) = _capacities(lengths[None], options)
-    numbers = np.arange(len(examples), dtype=np.int32)
-    total = len(data) // 8
-    segment_ids, positions = np.zeros((2, capacity), np.int32)
-    segment_ids[:total] = (numbers + 1).repeat(lengths)
-    positions[:total] = np.arange(total, dtype=np.int32) - int32_offsets(lengths)[:-1].repeat(
-        lengths
-    )
-    example_ids = np.full(options.limits[-1], -1, np.int64)
-    example_ids[numbers] = numbers
-    data += bytes(8 * (capacity - total))
-    return {
-        "segment_ids": segment_ids,
-        "positions": positions,
-        "example_ids": example_ids,
-        "input_ids": np.frombuffer(data, np.int64),
-    }
 
 
 def _capacities(sizes: np.ndarray, options: Options) -> list[int]:
@@ -195,7 +157,8 @@ def split_sequences(
     ids = np.maximum(ids, 0)
     highest = int(ids.max(initial=0))
     count = None if num_segments is None else static_int("num_segments", num_segments)
-    refuse_past_int32("the number of sequences", max(highest, count or 0))
+    by_row = np.maximum(ids.max(-1, initial=0), count or 0, dtype=float)
+    check_size("the number of sequences", int(by_row.sum()), max(MAX_COUNT, ids.size))
     if count is not None and highest > count:
         raise ValueError(
             f"segment_ids holds {highest}, but ids go from 1 to {count}, and 0 marks filler."

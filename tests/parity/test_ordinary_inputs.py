@@ -103,9 +103,9 @@ def test_the_maximum_of_long_and_scattered_segments(backend):
 
 @product_backends
 def test_an_absurd_size_is_refused(backend):
-    with backend.raises("seq_len=1099511627776"):
+    with backend.raises("seq_len is 1,099,511,627,776"):
         backend.call("postprocess_packed_seqs", floats([[1, 1]]), ints([2]), ints([0, 2]), 2**40)
-    with backend.raises("num_segments=1099511627776"):
+    with backend.raises("num_segments is 1,099,511,627,776"):
         backend.call("segment_pool", floats([1, 1]), ints([1, 1]), num_segments=2**40)
 
 

@@ -113,7 +113,7 @@ def test_bad_input_to_unpad(backend, arguments, match):
         ((INDICES, INDICES, 2, 3), "indices holds 8, outside a grid of 6"),
         ((INDICES, INDICES - 1, 3, 3), "indices holds -1"),
         ((INDICES, floats(INDICES), 3, 3), (TypeError, "indices must hold integers")),
-        ((INDICES, INDICES, 2**16, 2**16), "int32"),
+        ((INDICES, INDICES, 2**16, 2**16), "the limit"),
     ],
 )
 def test_bad_input_to_pad(backend, arguments, match):

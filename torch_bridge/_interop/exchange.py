@@ -14,7 +14,6 @@ from torch_bridge._interop import compat
 from torch_bridge._interop.widths import narrowed
 
 _XLA_ALIGNMENT = 16
-_READS_DLPACK_1 = torch.__version__ >= "2.9"
 
 
 def to_jax(tree: PyTree, *, allow_host_copy: bool = False) -> PyTree:
@@ -77,12 +76,6 @@ def to_torch(tree: PyTree) -> PyTree:
 def adopt(array: jax.Array) -> Tensor:
     if isinstance(array, jax.core.Tracer):
         raise TypeError("a traced array has no memory to share. Call to_torch outside jit.")
-    if _READS_DLPACK_1 and only_cpu():
-        # NumPy's view waits for the array too, and exports it in a fifth of the time.
-        try:
-            return torch.from_dlpack(np.asarray(array).__dlpack__(max_version=(1, 0)))
-        except BufferError:
-            pass
     array.block_until_ready()
     if len(array.sharding.device_set) > 1:
         array = jax.device_put(array, array.addressable_shards[0].device)

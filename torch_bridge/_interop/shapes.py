@@ -1,5 +1,7 @@
 """The shapes of a JAX function's results, while `torch.compile` has sizes that are symbols."""
 
+import ast
+import operator
 from collections.abc import Callable, Mapping, Sequence
 
 import jax
@@ -11,10 +13,15 @@ from torch import Tensor
 Size = int | torch.SymInt
 # To JAX a symbol equals nothing, so it misses a branch on `size % 4 == 0`. These sizes take it.
 _PROBES = (15 * 2**10, 15 * 2**10 + 1)
-# All that JAX writes in a symbolic size, besides sums, products and powers.
-_FUNCTIONS = {
-    "floordiv": lambda a, b: a // b,
-    "mod": lambda a, b: a % b,
+# All that JAX writes in a symbolic size.
+_OPERATIONS: dict[object, Callable[..., Size]] = {
+    ast.Add: operator.add,
+    ast.Sub: operator.sub,
+    ast.Mult: operator.mul,
+    ast.Pow: operator.pow,
+    ast.USub: operator.neg,
+    "floordiv": operator.floordiv,
+    "mod": operator.mod,
     "max": torch.sym_max,
     "min": torch.sym_min,
 }
@@ -52,12 +59,24 @@ def result_templates(
 
 
 def _shapes(results: PyTree, sizes: Mapping[str, Size]) -> list[list[Size]]:
-    """JAX can evaluate its symbolic sizes only as text."""
-    known = {**_FUNCTIONS, **sizes}
+    """JAX shows what its symbolic sizes are made of only as text."""
     return [
-        [eval(str(size).replace("^", "**"), known) for size in leaf.shape]
+        [_value(ast.parse(str(n).replace("^", "**"), mode="eval").body, sizes) for n in leaf.shape]
         for leaf in jax.tree.leaves(results)
     ]
+
+
+def _value(node: ast.expr, sizes: Mapping[str, Size]) -> Size:
+    match node:
+        case ast.Name(name):
+            return sizes[name]
+        case ast.UnaryOp(operation, operand):
+            return _OPERATIONS[type(operation)](_value(operand, sizes))
+        case ast.BinOp(left, operation, right):
+            return _OPERATIONS[type(operation)](_value(left, sizes), _value(right, sizes))
+        case ast.Call(ast.Name(name), arguments):
+            return _OPERATIONS[name](*(_value(x, sizes) for x in arguments))
+    return ast.literal_eval(node)
 
 
 def _results(

@@ -2,17 +2,11 @@
 
 import math
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from jaxpack._core.fills import Scalar
-from torch_bridge._interop import compat
 
-# Below this many elements, taking the wide views costs more than they save.
-_WIDE_FROM = 1 << 16
-# From this many bytes NumPy's zeros come untouched from the system, so padding costs nothing.
-_LAZY_FROM = 1 << 26
 # torch has few operators for these dtypes, so their bits are moved as signed integers.
 _SIGNED = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}
 
@@ -63,29 +57,18 @@ def take_tokens(
     return take_rows(grid.flatten(0, 1), sources, filler_slots, fill)
 
 
-def scatter_rows(rows: Tensor, targets: Tensor, shape: tuple[int, ...], fill: Scalar = 0) -> Tensor:
+def scatter_rows(
+    rows: Tensor, targets: Tensor, shape: tuple[int, ...], fill: Scalar = 0, has_filler: bool = True
+) -> Tensor:
     """Rows of `fill` in this leading shape, with `rows` at the flat `targets`.
 
-    A target one past the end, the filler index, lands in a spare row that is left out.
+    A target one past the end, the filler index, lands in a spare row. Leaving that row out costs a
+    copy in the backward pass, which targets with no filler are spared.
     """
-    features = rows.shape[1:]
     size = math.prod(shape)
-    spread = filled(rows, (size + 1, *features), fill)
-    write_rows(spread, targets, rows)
-    return spread[:size].view(*shape, *features)
-
-
-def filled(like: Tensor, shape: tuple[int, ...], fill: Scalar) -> Tensor:
-    if len(shape) > 1 and not torch.compiler.is_compiling() and type(fill) is int and not fill:
-        size = math.prod(shape) * like.itemsize
-        if size >= _LAZY_FROM and is_plain(like):
-            return torch.from_numpy(np.zeros(size, np.uint8)).view(like.dtype).view(shape)
-    return like.new_full(shape, fill)
-
-
-def is_plain(tensor: Tensor) -> bool:
-    """Whether its values lie in the host's memory, with no transformation around them."""
-    return type(tensor) is Tensor and tensor.is_cpu and not compat.is_inside_torch_func()
+    grid = rows.new_full((size + has_filler, *rows.shape[1:]), fill)
+    write_rows(grid, targets, rows)
+    return (grid[:size] if has_filler else grid).view(*shape, *rows.shape[1:])
 
 
 def write_rows(destination: Tensor, targets: Tensor, rows: Tensor) -> None:
@@ -97,29 +80,8 @@ def write_rows(destination: Tensor, targets: Tensor, rows: Tensor) -> None:
     # The backward pass of index_copy_ would call index_fill, and on MPS torch 2.7 has none.
     if destination.requires_grad or destination.is_mps:
         destination.index_put_((targets,), rows)
-        return
-    if (
-        rows.ndim > 1
-        and not torch.compiler.is_compiling()
-        and _can_widen(rows)
-        and _can_widen(destination)
-    ):
-        # On a CPU index_copy_ moves one element at a time, so it is faster on wide ones.
-        destination = destination.view(torch.complex128)
-        rows = rows.view(torch.complex128)
-    destination.index_copy_(0, targets, rows)
-
-
-def _can_widen(rows: Tensor) -> bool:
-    return (
-        rows.numel() >= _WIDE_FROM
-        and is_plain(rows)
-        and rows.is_contiguous()
-        and not (rows.requires_grad or rows.is_conj() or rows.is_neg())
-        and torch.autograd.forward_ad.unpack_dual(rows).tangent is None
-        and rows.shape[-1] * rows.itemsize % 16 == 0
-        and rows.data_ptr() % 16 == rows.storage_offset() * rows.itemsize % 16 == 0
-    )
+    else:
+        destination.index_copy_(0, targets, rows)
 
 
 def on_device_of(indices: Tensor, rows: Tensor) -> Tensor:

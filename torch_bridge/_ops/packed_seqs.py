@@ -9,7 +9,10 @@ from torch import Tensor
 from jaxpack._core import packed_seqs as core
 from jaxpack._core.checks import check_same_shape, raise_first
 from jaxpack._core.fills import Scalar
-from jaxpack._core.sizes import static_int
+from jaxpack._core.sizes import (
+    static_count,
+    static_int,
+)
 from torch_bridge._interop.exchange import to_host
 from torch_bridge._interop.operators import opaque, unknown_size
 from torch_bridge._ops.arrays import fill_for, integers, tensor
@@ -50,7 +53,7 @@ def preprocess_packed_seqs(
         ValueError: if the shapes differ, the mask is not 0/1 or does not fit, or `tp_size` is below
             1.
     """
-    align = static_int("tp_size", tp_size, minimum=1)
+    align = static_count("tp_size", tp_size)
     ids = tensor("input_ids", input_ids)
     mask = tensor("attention_mask_1d", attention_mask_1d)
     check_same_shape("input_ids", ids.shape, "attention_mask_1d", mask.shape)

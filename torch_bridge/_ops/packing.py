@@ -23,7 +23,9 @@ from jaxpack._core.shared_layout import (
     lost_tokens,
     sharing_faults,
 )
-from jaxpack._core.sizes import static_int
+from jaxpack._core.sizes import (
+    static_count,
+)
 from torch_bridge._interop import compat
 from torch_bridge._interop.exchange import to_host
 from torch_bridge._interop.operators import on_values, opaque
@@ -91,7 +93,7 @@ def plan(mask: Tensor, *, capacity: int | Buckets | None = None, align: int = 1)
         ValueError: if the mask is not 2-D, holds other values than 0 and 1, or does not fit.
     """
     mask = tensor("mask", mask)
-    align = static_int("align", align, minimum=1)
+    align = static_count("align", align)
     has_filler = capacity is not None or align > 1
     wanted: Sequence[Field] = (*_FIELDS, "sources", "filler_slots") if has_filler else _FIELDS
     indices, ids, positions, lengths, totals, offsets, *gather = planned(
@@ -196,15 +198,20 @@ def unpack(
     """
     check_any_layout(layout)
     _check_tensors(layout)
-    grid = (layout.batch, layout.seq_len)
 
     def move(_: str, leaf: Tensor, fill: Scalar) -> Tensor:
-        if isinstance(layout, SharedLayout):
-            rows = torch.cat([leaf, leaf.new_full((1, *leaf.shape[1:]), fill)])
-            return repeat_rows(rows, layout.slots.flatten()).view(*grid, *leaf.shape[1:])
-        return scatter_rows(leaf, layout.indices.long(), grid, fill)
+        return unpack_tensor(leaf, layout, fill)
 
     return map_torch_leaves(move, tree, fill, buffer_axis(layout))
+
+
+def unpack_tensor(x: Tensor, layout: Layout[Tensor] | SharedLayout[Tensor], fill: Scalar) -> Tensor:
+    grid = (layout.batch, layout.seq_len)
+    if isinstance(layout, SharedLayout):
+        rows = torch.cat([x, x.new_full((1, *x.shape[1:]), fill)])
+        return repeat_rows(rows, layout.slots.flatten()).view(*grid, *x.shape[1:])
+    is_exact = isinstance(layout, _ReadyLayout) and layout.filler_slots is None
+    return scatter_rows(x, layout.indices.long(), grid, fill, has_filler=not is_exact)
 
 
 def check_tensor_layout(layout: Layout[Tensor]) -> None:

@@ -14,8 +14,8 @@ from torch.utils.data import get_worker_info
 from jaxpack._core import masks
 from jaxpack._core.buckets import Buckets
 from jaxpack._core.checks import check_choice, raise_first
-from jaxpack._core.masks import Capacity, RowStats
-from jaxpack._core.planner import Planner
+from jaxpack._core.masks import Capacity
+from jaxpack._core.planner import Planner, Slots
 from jaxpack._core.runtime.forks import forked_after_jax_started
 from jaxpack._core.sizes import INT32_MAX, power_of_two, round_up
 from torch_bridge._interop.exchange import adopt, from_host, reachable, share, to_host
@@ -109,40 +109,47 @@ def _plan(
     name: str, mask: Tensor, fields: str, align: int, sizes: list[int], is_buckets: bool
 ) -> list[Tensor]:
     names = fields.split()
-    parts = {}
-    capacity = from_sizes(sizes, is_buckets)
-    if uses_jit():
-        flags, rows = _read_for_jit(name, mask)
-        size = masks.choose_capacity(rows.lengths, align, capacity)
-        per_slot = _jitted(flags, tuple(x for x in names if x in _PER_SLOT), align, size)
-        parts = {field: part.to(mask.device) for field, part in per_slot.items()}
-        # What is left for the host needs only the lengths, and the mask's shape.
-        real = np.broadcast_to(False, mask.shape)
-    else:
-        rows = masks.measure_rows(real := real_tokens(name, mask))
-        size = masks.choose_capacity(rows.lengths, align, capacity)
-    planner = Planner(real, rows, align, size)
-    for field in names:
-        if field not in parts:
-            values = getattr(planner, field)
-            values = values.astype(np.int64 if field in _INT64 else np.int32, copy=False)
-            parts[field] = from_host(values, mask)
+    route = _under_jit if uses_jit() else _on_host
+    parts, slots = route(name, mask, names, align, from_sizes(sizes, is_buckets))
     if "segment_ids" in parts and mask.is_cuda:
-        remember(parts["segment_ids"], planner.segment_ids)
+        remember(parts["segment_ids"], slots.segment_ids)
     return [parts[field] for field in names]
 
 
-def _read_for_jit(name: str, mask: Tensor) -> tuple[Tensor, RowStats[np.ndarray]]:
-    mask = reachable(mask, allow_host_copy=True)
-    real = mask.bool()
+def _on_host(
+    name: str, mask: Tensor, fields: list[str], align: int, capacity: Capacity
+) -> tuple[dict[str, Tensor], Slots[np.ndarray]]:
+    real = real_tokens(name, mask)
+    seqlens = masks.row_lengths(real)
+    planner = Planner(real, seqlens, masks.choose_capacity(seqlens, align, capacity), align)
+    return _uploaded(planner, fields, mask), planner
+
+
+def _under_jit(
+    name: str, mask: Tensor, fields: list[str], align: int, capacity: Capacity
+) -> tuple[dict[str, Tensor], Slots[np.ndarray]]:
+    """JAX works out the fields that have a value for each slot. The rest need only the lengths."""
+    values = reachable(mask, allow_host_copy=True)
+    real = values.bool()
     # Exact shapes need one wait for the device. The mask's faults ride along with the lengths.
-    lengths, faults = to_host(torch.stack([real.sum(1), (real != mask).sum(1)]).int())
+    seqlens, faults = to_host(torch.stack([real.sum(1), (real != values).sum(1)]).int())
     if faults.any():
-        raise_first(masks.mask_faults(name, to_host(mask)))
-    return real, RowStats(lengths.copy())
+        raise_first(masks.mask_faults(name, to_host(values)))
+    slots = Slots(seqlens.copy(), masks.choose_capacity(seqlens, align, capacity), align)
+    per_slot = _in_buckets(real, tuple(x for x in fields if x in _PER_SLOT), align, slots.capacity)
+    parts = {field: part.to(mask.device) for field, part in per_slot.items()}
+    return parts | _uploaded(slots, [x for x in fields if x not in parts], mask), slots
 
 
-def _jitted(real: Tensor, names: tuple[str, ...], align: int, size: int) -> dict[str, Tensor]:
+def _uploaded(slots: Slots[np.ndarray], fields: list[str], like: Tensor) -> dict[str, Tensor]:
+    parts = {}
+    for field in fields:
+        dtype = np.int64 if field in _INT64 else np.int32
+        parts[field] = from_host(getattr(slots, field).astype(dtype, copy=False), like)
+    return parts
+
+
+def _in_buckets(real: Tensor, fields: tuple[str, ...], align: int, size: int) -> dict[str, Tensor]:
     """Every size goes to a bucket: a torch user's change each step, and compiling is slow."""
     rows, columns = real.shape
     batch, width, capacity = map(power_of_two, (rows, columns, size))
@@ -151,16 +158,26 @@ def _jitted(real: Tensor, names: tuple[str, ...], align: int, size: int) -> dict
         width = columns
         capacity = size
     widened = share(torch.nn.functional.pad(real, (0, width - columns, 0, batch - rows)))
-    parts = _slots(widened, np.array([rows, columns], np.int32), names, align, capacity)
-    return {name: adopt(parts[name])[:size].to(_dtype(name)) for name in names}
+    parts = _jitted(widened, np.int32(rows), np.int32(columns), fields, align, capacity)
+    return {field: adopt(parts[field])[:size].to(_dtype(field)) for field in fields}
 
 
-@jax.jit(static_argnums=(2, 3, 4))
-def _slots(
-    real: jax.Array, grid: jax.Array, names: tuple[str, ...], align: int, capacity: int
+@jax.jit(static_argnums=(3, 4, 5))
+def _jitted(
+    real: jax.Array,
+    rows: jax.Array,
+    columns: jax.Array,
+    fields: tuple[str, ...],
+    align: int,
+    capacity: int,
 ) -> dict[str, jax.Array]:
-    planner = Planner(real, masks.measure_rows(real), align, capacity, grid)
-    return {name: getattr(planner, name) for name in names}
+    """`real` was widened from `(rows, columns)`, and the indices point into that smaller grid."""
+    planner = Planner(real, masks.row_lengths(real), capacity, align)
+    parts = {field: getattr(planner, field) for field in fields}
+    for field in parts.keys() & {"indices", "sources"}:
+        row, column = divmod(parts[field], max(real.shape[1], 1))
+        parts[field] = jax.numpy.minimum(row * columns + column, rows * columns)
+    return parts
 
 
 def real_tokens(name: str, mask: Tensor) -> np.ndarray:

@@ -1,5 +1,6 @@
 """The private interfaces that `hf` uses. Each is looked up when needed."""
 
+import inspect
 import sys
 from collections.abc import Callable, MutableMapping
 from contextvars import ContextVar
@@ -18,6 +19,14 @@ Functions = MutableMapping[Any, Callable[..., Any]]
 
 REPLICATE = "_replicate_for_data_parallel"
 """The method with which `DataParallel` copies a module."""
+
+_JOINING_MASKS = ("and_masks.<locals>.and_mask", "or_masks.<locals>.or_mask")
+_MASKS_BY_DISTANCE = (
+    "bidirectional_mask_function",
+    "causal_mask_function",
+    "sliding_window_bidirectional_overlay.<locals>.inner_mask",
+    "sliding_window_overlay.<locals>.inner_mask",
+)
 
 _PAUSED: ContextVar[Any] = ContextVar("jaxpack.paused_compiler", default=None)
 
@@ -121,6 +130,16 @@ def mask_overrides() -> Functions:
     """What `ALL_MASK_ATTENTION_FUNCTIONS[name] = function` writes to."""
     masking = require("transformers.masking_utils", "transformers")
     return masking.ALL_MASK_ATTENTION_FUNCTIONS._local_mapping
+
+
+def depends_only_on_distance(rule: Any) -> bool:
+    """Whether a mask function is made only of transformers' own causal and sliding rules."""
+    if not inspect.isfunction(rule) or rule.__globals__["__name__"] != "transformers.masking_utils":
+        return False
+    if rule.__code__.co_qualname in _JOINING_MASKS:
+        parts = inspect.getclosurevars(rule).nonlocals.get("mask_functions", [None])
+        return all(map(depends_only_on_distance, parts))
+    return rule.__code__.co_qualname in _MASKS_BY_DISTANCE
 
 
 def loss_function(model: nn.Module) -> Callable[..., Any]:

@@ -5,7 +5,6 @@ import dataclasses
 import functools
 import inspect
 import math
-import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -13,6 +12,7 @@ import torch
 from torch import nn
 
 from jaxpack._core.runtime.extras import require
+from jaxpack._core.runtime.warn import warn_once
 from torch_bridge.hf import _compat
 from torch_bridge.hf._call.call import Call
 from torch_bridge.hf._call.inputs import CACHES, Batch, read_mask
@@ -49,6 +49,7 @@ class Settings:
     verdict: Verdict
     options: Options
     stats: Stats = dataclasses.field(default_factory=Stats)
+    said: set[str] = dataclasses.field(default_factory=set)
 
 
 class _NothingToGain(Unpackable):
@@ -121,7 +122,7 @@ def _dispatch(
     try:
         call = _plan(model, inputs, settings)
     except Unpackable as error:
-        _note_padded(stats, error, slots)
+        _note_padded(settings, error, slots)
     else:
         output = call.run(forward)
         if call.stack.tokens:
@@ -129,19 +130,17 @@ def _dispatch(
             stats.tokens += call.stack.tokens
         else:
             reason = "the shapes that its layers get do not show where each token is."
-            _note_padded(stats, Unpackable(reason), slots)
+            _note_padded(settings, Unpackable(reason), slots)
         return output
     with routed({x: RUN_PADDED for x in model.modules() if SETTINGS in vars(x)}):
         return _compat.resuming_the_compiler(forward, *args, **kwargs)
 
 
-def _note_padded(stats: Stats, error: Unpackable, slots: int) -> None:
-    reason = str(error)
-    is_new = reason not in stats.padded
-    stats.padded[reason] += 1
-    stats.tokens += slots
-    if is_new and not isinstance(error, _NothingToGain):
-        warnings.warn(f"This call runs padded: {reason}", stacklevel=1)
+def _note_padded(settings: Settings, error: Unpackable, slots: int) -> None:
+    settings.stats.padded[str(error)] += 1
+    settings.stats.tokens += slots
+    if not isinstance(error, _NothingToGain):
+        warn_once(f"This call runs padded: {error}", said=settings.said)
 
 
 def _plan(model: Any, inputs: dict[str, Any], settings: Settings) -> Call:

@@ -1,4 +1,4 @@
-"""The command line of the check."""
+"""`python -m jaxpack check`."""
 
 import argparse
 import importlib
@@ -11,13 +11,17 @@ from jaxpack._cli.check import on_jax
 from jaxpack._cli.check.cases import TOLERANCES
 from jaxpack._cli.check.results import HEADER
 
+PURPOSE = (
+    "Run every attention kernel and packing route of this machine against a plain loop, in JAX and "
+    "in torch. The exit status is 1 if a number is wrong."
+)
 
-def main(argv: list[str]) -> None:
-    argparse.ArgumentParser(
-        prog="python -m jaxpack check",
-        description="Run every attention kernel and packing route of this machine against a plain "
-        "loop, in JAX and in torch. The exit status is 1 if a number is wrong.",
-    ).parse_args(argv)
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """It takes none."""
+
+
+def run(args: argparse.Namespace) -> None:
     backends = [on_jax]
     has_torch = importlib.util.find_spec("torch") is not None
     if has_torch:

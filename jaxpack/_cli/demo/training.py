@@ -1,12 +1,12 @@
 """The demo's second half: train one model on the same sequences, padded and packed."""
 
+import sys
 import time
 from collections.abc import Callable, Iterable
 
 import jax
 import numpy as np
 from flax import nnx
-from tqdm import tqdm
 
 import jaxpack
 from jaxpack._cli.demo import baseline
@@ -86,9 +86,12 @@ def report(sequences: Sequences, steps: int) -> None:
     }
     with jax.default_matmul_precision("highest"):
         stock = float(jax.jit(padded_loss)(model, *grids[0][:2]))
-        runs = {name: Run(model, *ways[name]) for name in tqdm(ways, "  compiling", leave=False)}
+        runs = {}
+        for name, (loss, batches) in ways.items():
+            print(f"  compiling: {name}", file=sys.stderr)
+            runs[name] = Run(model, loss, batches)
         # The runs take turns, so that whatever else the machine does slows them alike.
-        for _ in tqdm(range(max(run.steps for run in runs.values())), "  training", leave=False):
+        for _ in range(max(run.steps for run in runs.values())):
             for run in runs.values():
                 run.advance()
     packed = runs[PACKED].losses

@@ -1,7 +1,6 @@
 """What the entries of a feature dict mean, and the array operations that a backend supplies."""
 
 import enum
-import logging
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Protocol, TypeGuard
@@ -9,6 +8,7 @@ from typing import Any, Protocol, TypeGuard
 import numpy as np
 
 from jaxpack._core.arrays import ShapedT, is_traced
+from jaxpack._core.runtime.warn import warn_once
 
 Features = Mapping[str, Any]
 Model = Callable[..., Any]
@@ -64,9 +64,8 @@ class Role(enum.Enum):
     PLAIN = "axis 1 counts tokens if it is as wide as the mask"
 
 
-# Plain containers, because torch.compile warns of functools' caches and then ignores them.
+# A plain dict, because torch.compile warns of functools' caches and then ignores them.
 _ROLES: dict[str, Role] = {}
-_LOGGED: set[str] = set()
 
 
 def role(key: str) -> Role:
@@ -156,6 +155,4 @@ def same_metadata(backend: Backend[ShapedT], first: object, other: object) -> bo
 
 
 def log_once(message: str) -> None:
-    if message not in _LOGGED:
-        _LOGGED.add(message)
-        logging.getLogger("jaxpack.columns").warning(message)
+    warn_once(message, logger="jaxpack.columns")

@@ -1,7 +1,6 @@
 """Noticing a loop that compiles again and again. Each compilation stays until the process ends."""
 
 import functools
-import warnings
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -9,6 +8,7 @@ import jax
 import numpy as np
 
 from jaxpack._core.arrays import is_traced
+from jaxpack._core.runtime.warn import warn_once
 
 ResultT = TypeVar("ResultT")
 
@@ -21,10 +21,9 @@ _FEWER_SHAPES = (
 
 def warn_if_many(compilations: int, what: str, advice: str) -> None:
     if compilations % MANY_COMPILATIONS == 0:
-        warnings.warn(
+        warn_once(
             f"{what} has been compiled {MANY_COMPILATIONS} times or more. That is slow, and each "
-            f"compilation keeps some megabytes, so a long loop will run out of memory. {advice}",
-            stacklevel=2,
+            f"compilation keeps some megabytes, so a long loop will run out of memory. {advice}"
         )
 
 

@@ -2,7 +2,6 @@
 
 import functools
 import importlib
-import warnings
 from types import ModuleType
 from typing import Literal, get_args
 
@@ -11,6 +10,7 @@ from jax.lax import Precision
 from jaxtyping import Array
 
 from jaxpack._core.checks import check_choice
+from jaxpack._core.runtime.warn import warn_once
 from jaxpack._jax.attention import kernel
 from jaxpack._jax.attention.dense import dense
 from jaxpack._jax.attention.inputs import Inputs
@@ -59,17 +59,12 @@ def _fastest(target: Target, options: Options, inputs: Inputs) -> kernel.Kernel:
             reason = f"failed to lower ({type(error).__name__}: {first_line})"
         reasons.append(f'"{name}" {reason}')
     if reasons:
-        _warn_once(", and ".join(reasons))
+        why = ", and ".join(reasons)
+        warn_once(
+            f'segment_attention falls back to the slower "xla", because {why}. '
+            'Pass implementation="xla" to silence this.'
+        )
     return TILED
-
-
-@functools.cache
-def _warn_once(reasons: str) -> None:
-    warnings.warn(
-        f'segment_attention falls back to the slower "xla", because {reasons}. '
-        'Pass implementation="xla" to silence this.',
-        stacklevel=1,
-    )
 
 
 def _by_name(

@@ -5,7 +5,8 @@ from collections.abc import Callable, Mapping
 import numpy as np
 
 from jaxpack._core.columns.entries import MASK
-from jaxpack._core.sizes import round_up
+from jaxpack._core.planner import Slots
+from jaxpack._core.sizes import MAX_SLOTS, check_size
 from jaxpack.data._assemble.fields import (
     Places,
     Segment,
@@ -36,6 +37,7 @@ def assemble(
     `template(field)` gives a segment that lends its shape to a field that is empty here.
     """
     capacity, *image_capacities = capacities
+    check_size("the size of a batch", len(rows) * max(*capacities, max_segments), MAX_SLOTS)
     segments = [segment for row in rows for segment in row]
     batch, spans = _layout(rows, capacity, max_segments, options)
     # An empty list has neither a dtype nor trailing axes, so only segments with tokens count.
@@ -75,18 +77,15 @@ def _layout(
     segment_ids, positions = (np.zeros((len(rows), capacity), np.int32) for _ in range(2))
     example_ids = np.full((len(rows), max_segments), -1, np.int64)
     batch: Batch = {"segment_ids": segment_ids, "positions": positions, "example_ids": example_ids}
-    counting = np.arange(capacity, dtype=np.int32)
-    spans = []
+    spans: list[tuple[int, slice]] = []
     for at, row in enumerate(rows):
+        lengths = [segment.length for segment in row]
+        slots = Slots(np.array(lengths, np.int32), capacity, options.align)
+        segment_ids[at] = slots.segment_ids
+        positions[at] = slots.positions
         example_ids[at, : len(row)] = [segment.example for segment in row]
-        offset = 0
-        for number, segment in enumerate(row, start=1):
-            span = at, slice(offset, offset + segment.length)
-            segment_ids[span] = number
-            positions[span] = counting[: segment.length]
-            if segment.length:
-                spans.append(span)
-            offset += round_up(segment.length, options.align)
+        starts = slots.starts[:-1].tolist()
+        spans += [(at, slice(x, x + n)) for x, n in zip(starts, lengths, strict=True) if n]
     if options.overlong == "split":
         batch["example_offsets"] = np.zeros(example_ids.shape, np.int32)
         batch["example_offsets"][example_ids >= 0] = [s.start for row in rows for s in row]

@@ -4,6 +4,8 @@ Every version of the order of `PackedBatches` rests on every choice made here, t
 """
 
 import hashlib
+import heapq
+import itertools
 
 import numpy as np
 
@@ -43,26 +45,33 @@ def whole_steps(rows: Bins, slots: np.ndarray, step_rows: int) -> Bins:
     sizes = slots[rows.items]
     owners = np.repeat(np.arange(count), held)
     emptiest = np.argsort(rows.sums(slots), kind="stable")[: step_rows - missing]
-    last = [np.arange(rows.offsets[row], rows.offsets[row + 1]) for row in emptiest]
-    loads = [_divisible_load(row, sizes) for row in last]
     held[emptiest] = 0
+    # Both heaps give the largest first, and of equals the earliest.
+    donors = [(-items, row) for row, items in enumerate(held.tolist()) if items > 1]
+    heapq.heapify(donors)
+    divisible: list[tuple[int, int, np.ndarray]] = []
+    turns = itertools.count()
+
+    def offer(row: np.ndarray) -> None:
+        if len(row) > 1:
+            heapq.heappush(divisible, (-int(sizes[row].sum()), next(turns), row))
+
+    for row in emptiest:
+        offer(np.arange(rows.offsets[row], rows.offsets[row + 1]))
     for new in range(count, count + missing):
-        if max(loads) >= 0:
-            at = loads.index(max(loads))
-            del loads[at]
-            halves = _halve(last.pop(at), sizes)
-            last += halves
-            loads += [_divisible_load(row, sizes) for row in halves]
-            owners[halves[1]] = new
-        elif held[donor := held.argmax()] > 1:
+        if divisible:
+            kept, moved = _halve(heapq.heappop(divisible)[2], sizes)
+            offer(kept)
+            offer(moved)
+            owners[moved] = new
+        elif donors:
+            donor = heapq.heappop(donors)[1]
             held[donor] -= 1
             owners[rows.offsets[donor] + held[donor]] = new
+            if held[donor] > 1:
+                heapq.heappush(donors, (-int(held[donor]), donor))
     offsets = int64_offsets(np.bincount(owners, minlength=count + missing))
     return Bins(rows.items[np.argsort(owners, kind="stable")], offsets)
-
-
-def _divisible_load(row: np.ndarray, sizes: np.ndarray) -> int:
-    return int(sizes[row].sum()) if len(row) > 1 else -1
 
 
 def _halve(row: np.ndarray, sizes: np.ndarray) -> list[np.ndarray]:

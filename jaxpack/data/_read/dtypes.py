@@ -1,11 +1,11 @@
 """One dtype for each field in every batch, so that a jitted step does not compile again."""
 
-import logging
 import numbers
 
 import numpy as np
 
-_log = logging.getLogger("jaxpack.data")
+from jaxpack._core.runtime.warn import warn_once
+
 _OBJECT = np.dtype(object)
 _INT64 = np.dtype(np.int64)
 
@@ -29,7 +29,8 @@ class Dtypes:
 
     def __init__(self) -> None:
         self._seen: dict[str, frozenset[np.dtype]] = {}
-        self._given: dict[str, list[np.dtype]] = {}
+        self._first: dict[str, np.dtype] = {}
+        self._said: set[str] = set()
 
     def see(self, name: str, value: object) -> None:
         before = self._seen.get(name, frozenset())
@@ -55,14 +56,12 @@ class Dtypes:
         # A field with one bad example, which is refused in its own batch, stays numbers in others.
         seen = self._seen.get(name, frozenset()) | own
         dtype = _common(seen if _OBJECT in own else seen - {_OBJECT})
-        if dtype not in (given := self._given.setdefault(name, [dtype])):
-            given.append(dtype)
-            _log.warning(
-                "The field %r was %s in earlier batches, and is %s in this one, so a jitted step "
-                "will compile again. Give it one type in every example.",
-                name,
-                given[0],
-                dtype,
+        if dtype != (first := self._first.setdefault(name, dtype)):
+            warn_once(
+                f"The field {name!r} was {first} in earlier batches, and is {dtype} in this one, "
+                "so a jitted step will compile again. Give it one type in every example.",
+                said=self._said,
+                logger="jaxpack.data",
             )
         return dtype
 

@@ -4,13 +4,13 @@ import copy
 import dataclasses
 import functools
 import itertools
-import logging
 import zlib
 from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
 
+from jaxpack._core.runtime.warn import warn_once
 from jaxpack.data._assemble.batch import Batch, assemble
 from jaxpack.data._assemble.fields import Segment, per_token
 from jaxpack.data._assemble.images import describe_entries, template_from
@@ -36,7 +36,6 @@ from jaxpack.data._state import State
 from jaxpack.data._stream.groups import Runs, checksum
 from jaxpack.data._stream.reader import START, Reader
 
-_log = logging.getLogger("jaxpack.data")
 _STARVED = 0.9
 
 
@@ -88,7 +87,7 @@ class Buffer:
         self._examples_read = 0
         self._units_made = 0
         self._tokens_are_rows = False
-        self._has_warned = False
+        self._said: set[str] = set()
         self._round: _Round | None = None
 
     def _read_runs(self, mark: State, first: int) -> Iterator[list[Record]]:
@@ -210,14 +209,13 @@ class Buffer:
         slots = sum(unit.sizes[0] for unit in self._units)
         step = self.options.step_rows * self.options.capacity
         has_spare_segments = size < self.options.step_rows * self.options.limits[-1]
-        if slots < _STARVED * step and has_spare_segments and not self._has_warned:
-            self._has_warned = True
-            _log.warning(
-                "The buffer of %d examples fills only %.0f%% of one step. For full batches, raise "
-                "buffer_size to about %d.",
-                size,
-                100 * slots / step,
-                4 * size * step // max(slots, 1),
+        if slots < _STARVED * step and has_spare_segments:
+            warn_once(
+                f"The buffer of {size} examples fills only {slots / step:.0%} of one step. For "
+                f"full batches, raise buffer_size to about {4 * size * step // max(slots, 1)}.",
+                said=self._said,
+                key="starved",
+                logger="jaxpack.data",
             )
 
     def _begin_round(self, turn: int, carried: int, ended: bool) -> _Round:

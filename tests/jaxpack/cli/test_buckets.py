@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from jaxpack import Buckets
-from jaxpack._cli.buckets import main
+from jaxpack.__main__ import main
 from jaxpack.data._waste import waste_curve
 
 LENGTHS = np.random.default_rng(0).lognormal(3, 1, 500).astype(int) + 1
@@ -32,7 +32,7 @@ def test_the_stated_waste_is_that_of_real_epochs(align):
 
 
 def test_the_fewest_buckets_that_reach_the_goal_are_saved(corpus, tmp_path, capsys):
-    main([corpus, "--max-waste", "0.15", "--save", str(tmp_path / "buckets.json")])
+    main(["buckets", corpus, "--max-waste", "0.15", "--save", str(tmp_path / "buckets.json")])
     printed = capsys.readouterr().out
     saved = Buckets.load(tmp_path / "buckets.json")
     table = re.findall(r"^ +\d+ +([\d.]+)% +(\[.*\])$", printed, re.MULTILINE)
@@ -42,13 +42,13 @@ def test_the_fewest_buckets_that_reach_the_goal_are_saved(corpus, tmp_path, caps
 
 
 def test_a_goal_out_of_reach_is_said(corpus, capsys):
-    main([corpus, "--max-compilations", "1"])
+    main(["buckets", corpus, "--max-compilations", "1"])
     assert "No choice reaches" in capsys.readouterr().out
 
 
 def test_a_file_smaller_than_a_batch(tmp_path, capsys):
     (tmp_path / "two.txt").write_text("abcde\nfgh\n")
-    main([str(tmp_path / "two.txt")])
+    main(["buckets", str(tmp_path / "two.txt")])
     assert "Recommended: Buckets([8])" in capsys.readouterr().out
 
 
@@ -63,5 +63,5 @@ def test_a_file_smaller_than_a_batch(tmp_path, capsys):
 )
 def test_bad_arguments(corpus, tmp_path, monkeypatch, arguments, message):
     monkeypatch.chdir(tmp_path)
-    with pytest.raises(ValueError, match=message):
-        main([corpus, *arguments])
+    with pytest.raises(SystemExit, match=message):
+        main(["buckets", corpus, *arguments])

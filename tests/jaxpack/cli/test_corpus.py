@@ -15,7 +15,7 @@ FORMS = {
     "plain.txt": LINES,
     "no-extension": LINES,
     "text.jsonl": [json.dumps({"text": line}, ensure_ascii=False) for line in LINES],
-    "lines.json": [json.dumps({"input_ids": ids, "text": "?"}) for ids in BYTES],
+    "ids.ndjson": [json.dumps({"input_ids": ids, "text": "?"}) for ids in BYTES],
     "list.JSON": json.dumps([{"input_ids": [ids]} for ids in BYTES], indent=1).splitlines(),
     "text.csv": ["id,text", *(f'1,"{line}"' for line in LINES)],
     "ids.tsv": ["input_ids\tid", *(f"{ids}\t1" for ids in BYTES)],
@@ -34,7 +34,7 @@ def run(tmp_path, capsys):
 
 
 @pytest.mark.parametrize("name", FORMS)
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r", "\n\n \r\n"])
 def test_a_bom_crlf_or_empty_lines_change_nothing(tmp_path, name, encoding, newline):
     (tmp_path / name).write_bytes(newline.join(["", *FORMS[name]]).encode(encoding))
@@ -55,12 +55,16 @@ TABLE = pandas.DataFrame({"input_ids": [[1, 2, 3], [4]]})
         ("a.parquet", TABLE.to_parquet(), [], "field 'input_ids'", "2 sequences, 4 tokens"),
         ("a.jsonl", CHAT, [], "UTF-8 byte", "1 sequences, 4 tokens"),
         ("a.csv", "length\n7\n30\n", [], "file's lengths", "2 sequences, 37 tokens"),
+        ("a.csv", "Length\n7.0\n3e1\n", [], "field 'Length'", "2 sequences, 37 tokens"),
+        ("a.csv", "id;length\n1;7\n", ["--delimiter", ";"], "'length'", "1 sequences, 7 tokens"),
+        ("a.jsonl", '{"input_ids": [5.0, 6.0]}', [], "file's ids", "1 sequences, 2 tokens"),
+        ("a.jsonl", PADDED.upper(), [], "without the padding", "2 sequences, 4 tokens"),
         ("a.txt", "7\n30\n", ["--holds", "lengths"], "file's lengths", "2 sequences, 37 tokens"),
         ("a.txt", "7\n30\n", [], "UTF-8 byte", "2 sequences, 3 tokens"),
         ("a.txt", PADDED, ["--format", "jsonl"], "JSON Lines", "2 sequences, 4 tokens"),
         ("a.csv", "n\n7\n", ["--field", "n", "--holds", "lengths"], "'n'", "1 sequences, 7 tokens"),
     ],
-    ids=range(10),
+    ids=range(14),
 )
 def test_it_says_how_it_read_the_file(run, name, content, arguments, how, counts):
     first, second, *_ = run(name, content, *arguments).splitlines()
@@ -90,32 +94,38 @@ def test_a_tokenizer_counts_text_and_chats(run, tmp_path):
         ("a", None, "cannot read .*No such file"),
         ("a", b"", "is empty"),
         ("a", b"\xef\xbb\xbf\r\n \n", "is empty"),
-        ("a", b"caf\xe9", r"not utf-8 text \(see byte 3\)"),
+        ("a", b"caf\xe9", "not UTF-8 text: it holds the byte 0xe9"),
+        ("a.csv", "text\na".encode("utf-16"), "not UTF-8 text"),
         ("a", b"a\0b", "NUL"),
         ("a", PADDED, "names no format. Give --format"),
         ("a.gz", b"plain", "Not a gzipped file"),
         ("a.gz", gzip.compress(b"plain")[:-9], "ended before"),
         ("a.parquet", b"plain", "a.parquet: .*Parquet"),
-        ("a.jsonl", b'{"text": "a"}\n\n{"text": ', "line 3: not JSON"),
-        ("a.json", b'[\n{"text": }]', "line 2: not JSON"),
-        ("a.jsonl", "[" * 100_000, "nested too deeply"),
-        ("a.json", "[" * 100_000, "nested too deeply"),
+        ("a.jsonl", b'{"text": "a"}\n\n{"text": ', "line 3: .*text.* is not valid JSON"),
+        ("a.json", b'[\n{"text": }]', "not valid JSON .*line 2"),
+        ("a.json", PADDED, "give --format jsonl"),
+        ("a.json", b'{"text": "a"}', "expected a list of records"),
+        ("a.jsonl", "[" * 100_000, "not valid JSON"),
+        ("a.json", "[" * 100_000, "not valid JSON"),
         ("a.json", "[[1, 2]]", "record 1: expected an object"),
         ("a.jsonl", b'{"body": "a"}', r"line 1: expected one of .*got \['body'\]"),
         ("a.jsonl", b'{"text": "a"}\n{"body": "a"}', "line 2: no field 'text'"),
         ("a.jsonl", b'{"text": null}', "must be a string"),
         ("a.jsonl", b'{"text": "\\ud800"}', "surrogate"),
         ("a.jsonl", b'{"text": ""}', "holds no tokens"),
-        ("a.jsonl", b'{"input_ids": [1, 2.5]}', "list of ints"),
+        ("a.jsonl", b'{"input_ids": [1, 2.5]}', "list of ints .* got 2.5"),
         ("a.jsonl", b'{"input_ids": [4294967301]}', "list of ints"),
         ("a.jsonl", b'{"input_ids": [1], "attention_mask": [1, 0]}', "2 entries for 1 ids"),
-        ("a.jsonl", b'{"length": -1}', "int from 0 up"),
+        ("a.jsonl", b'{"length": -1}', "whole number .* got -1"),
+        ("a.csv", "length\n3\nn/a\n", "line 3: .* got 'n/a'"),
+        ("a.csv", "length\n3.5\n", "got '3.5'"),
         ("a.jsonl", b'{"messages": ["hello"]}', 'objects with "role"'),
         ("a.csv", "text\na,b\n", "line 2: 2 cells"),
         ("a.csv", 'text\n"a\n', "unexpected end of data"),
-        ("a.csv", "id;text\n1;a\n", r"got \['id;text'\]"),
+        ("a.csv", "id;text\n1;a\n", "Give --delimiter ';'"),
+        ("a.csv", "id\ttext\n1\ta\n", "Give --format tsv"),
     ],
-    ids=range(27),
+    ids=range(33),
 )
 def test_a_bad_file_gets_one_line(run, name, content, match):
     with pytest.raises(SystemExit, match=match) as stopped:

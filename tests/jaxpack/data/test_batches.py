@@ -186,7 +186,7 @@ def test_groups_by_field_or_tensor():
         ({"rows": 0}, ValueError, "rows must be at least 1"),
         ({"seed": None}, TypeError, "seed must be an int"),
         ({"align": 128}, ValueError, "align is 128"),
-        ({"buckets": 2**31}, ValueError, "int32"),
+        ({"buckets": 2**31}, ValueError, "the limit"),
         ({"overlong": "wrap"}, ValueError, "got 'wrap'"),
         ({"lengths": [1]}, ValueError, "lengths has 1 entries for 200 examples"),
         ({"groups": [1]}, ValueError, "groups has 1 entries for 200 examples"),

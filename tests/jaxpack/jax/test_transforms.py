@@ -175,7 +175,7 @@ def test_a_64_bit_mask_is_checked_before_it_is_narrowed():
 
 
 def test_a_batch_past_int32_is_refused_before_it_is_read():
-    with pytest.raises(ValueError, match="int32 offsets"):
+    with pytest.raises(ValueError, match="the limit"):
         jaxpack.plan(np.broadcast_to(True, (2**20, 2**20)))
 
 

@@ -174,9 +174,8 @@ def test_writing_to_one_result_changes_no_other(route):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_large_rows_are_moved_bit_for_bit(dtype, monkeypatch):
-    monkeypatch.setattr("torch_bridge._ops.moves._LAZY_FROM", 1)
-    x = torch.randint(256, (3, 4, 1 << 16), dtype=torch.uint8).view(dtype)
+def test_rows_are_moved_bit_for_bit(dtype):
+    x = torch.randint(256, (3, 4, 4096), dtype=torch.uint8).view(dtype)
     expected = torch.where(MASK[..., None] > 0, x.view(torch.uint8), 0)
     assert torch.equal(through_unpad(x, MASK).view(torch.uint8), expected)
 

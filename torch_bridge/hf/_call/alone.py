@@ -16,7 +16,12 @@ from torch_bridge.hf._call.call import Call
 from torch_bridge.hf._call.head import PackedHead
 from torch_bridge.hf._call.inputs import LABELS, MEDIA, SPANS, Batch, is_option
 from torch_bridge.hf._call.padding import refuse_labels_of_empty_rows, refuse_reading_padding
-from torch_bridge.hf._call.rows import Places
+from torch_bridge.hf._call.rows import (
+    axis_in_grid,
+    layout_of,
+    to_grid,
+    to_row,
+)
 from torch_bridge.hf._model.packable import (
     Head,
     Unpackable,
@@ -41,14 +46,14 @@ class Alone(Call):
         if target.accepts("use_cache"):
             given["use_cache"] = False
         real = np.arange(_width(batch)) < batch.lengths[:, None]
-        self._theirs = batch.places
-        self._ours = Places(real.shape, np.flatnonzero(real), batch.mask)
+        self._theirs = batch.layout
+        self._ours = layout_of(real, batch.mask)
         given["attention_mask"] = batch.mask
         if target.head is not Head.CHOICE:
             for name in ["attention_mask", *filter(batch.is_per_token, batch.given)]:
                 given[name] = self._inwards(name, given[name])
         inner = Batch(target, given, real)
-        inner.places = self._ours
+        inner.layout = self._ours
         if target.max_positions is not None:
             positions = given.get("position_ids")
             needed = real.shape[1] if positions is None else int(positions.max()) + 1
@@ -68,24 +73,24 @@ class Alone(Call):
         super().after_backbone(output)
         if self._pools_last:
             states = output["last_hidden_state"]
-            rows, width = self._ours.shape
+            rows, width = self.batch.real.shape
             columns = np.minimum(np.arange(width), np.maximum(self.batch.lengths[:, None] - 1, 0))
             cells = from_host((columns + width * np.arange(rows)[:, None]).ravel(), states)
             output["last_hidden_state"] = take_rows(states.flatten(0, 1), cells).view(states.shape)
 
     def returned(self, name: str, x: Any) -> Any:
         def moved(grid: Tensor, axis: int = 0, fill: Scalar = 0) -> Tensor:
-            return self._theirs.spread(self._ours.take(grid, axis), axis, fill)
+            return to_grid(to_row(grid, self._ours, axis), self._theirs, axis, fill)
 
         if not isinstance(x, Tensor) or x.ndim < 2 or MEDIA.search(name):
             return x
         if name == "router_logits" and x.ndim == 2:
-            return moved(x.unflatten(0, self._ours.shape)).flatten(0, 1)
+            return moved(x.unflatten(0, self.batch.real.shape)).flatten(0, 1)
         if self.target.head is Head.SPAN and name.endswith("_logits"):
             return moved(x, fill=torch.finfo(x.dtype).min)
-        if x.ndim > 2 and (axis := self._ours.axis_in_grid(x)) is not None:
+        if x.ndim > 2 and (axis := axis_in_grid(x, self._ours)) is not None:
             return moved(x, axis)
-        if x.shape in (self._ours.shape, (len(x), self._ours.shape[1] - 1)) and not (
+        if x.shape in (self.batch.real.shape, (len(x), self.batch.real.shape[1] - 1)) and not (
             name == "pooler_output" or (name == "logits" and not self.target.head.scores_tokens)
         ):
             raise ValueError(
@@ -96,7 +101,7 @@ class Alone(Call):
 
     def _inwards(self, name: str, x: Tensor) -> Tensor:
         axis = int(name == "position_ids" and x.ndim == 3)
-        return self._ours.spread(self._theirs.take(x, axis), axis, self._fill(name))
+        return to_grid(to_row(x, self._theirs, axis), self._ours, axis, self._fill(name))
 
     def _fill(self, name: str) -> Scalar:
         if name == "input_ids":

@@ -16,7 +16,11 @@ from torch_bridge._ops.attention.choice import Implementation
 from torch_bridge.hf import _compat
 from torch_bridge.hf._call.groups import Groups
 from torch_bridge.hf._call.inputs import is_option
-from torch_bridge.hf._call.rows import Places
+from torch_bridge.hf._call.rows import (
+    AnyLayout,
+    to_grid,
+    to_row,
+)
 from torch_bridge.hf._patches import route
 
 ATTENTION = "jaxpack"
@@ -51,8 +55,8 @@ class BySegment(PackedMask):
 class PadAgain(PackedMask):
     """Has a module that mixes tokens work on the padded grid, under the model's own `mask`."""
 
-    def __init__(self, places: Places, mask: object, groups: Groups | None) -> None:
-        self.places = places
+    def __init__(self, layout: AnyLayout, mask: object, groups: Groups | None) -> None:
+        self.layout = layout
         self.mask = mask
         self.groups = groups
 
@@ -133,7 +137,7 @@ def _pad_again(
                 return grid
             # Such as a residual that the module adds.
             if isinstance(x, Tensor) and x.dtype == hidden.dtype and x.shape == hidden.shape:
-                return note.places.spread(x)
+                return to_grid(x, note.layout)
             return x
 
         output = forward(*map(padded, args), **{k: padded(x) for k, x in kwargs.items()})
@@ -143,15 +147,15 @@ def _pad_again(
     groups = None if torch.compiler.is_compiling() else note.groups
     # The rows can be split only if nothing else that the module gets depends on them.
     if groups and all(x is hidden or isinstance(x, PadAgain | None) or is_option(x) for x in given):
-        places = groups.places
-        parts = places.spread(hidden).squeeze(0).split([mask.numel() for mask in groups.masks])
+        layout = groups.layout
+        parts = to_grid(hidden, layout).squeeze(0).split([mask.numel() for mask in groups.masks])
         flat = []
         for part, mask in zip(parts, groups.masks, strict=True):
             states, output = on_grid(part.unflatten(0, mask.shape), mask)
             flat.append(states.flatten(0, 1))
         states = torch.cat(flat)[None]
     else:
-        places = note.places
-        states, output = on_grid(places.spread(hidden))
-    packed = places.take(states)
+        layout = note.layout
+        states, output = on_grid(to_grid(hidden, layout))
+    packed = to_row(states, layout)
     return packed if isinstance(output, Tensor) else type(output)([packed, *output[1:]])

@@ -4,7 +4,10 @@ from typing import Any
 
 from torch import Tensor
 
-from torch_bridge.hf._call.rows import Places
+from torch_bridge.hf._call.rows import (
+    AnyLayout,
+    to_grid,
+)
 
 
 class PackedCache:
@@ -24,9 +27,9 @@ class PackedCache:
         self._updates.append((key, value, args, kwargs))
         return key, value
 
-    def write(self, places: Places) -> None:
+    def write(self, layout: AnyLayout) -> None:
         """Give the real cache those keys and values, padded again."""
         while self._updates:
             key, value, args, kwargs = self._updates.pop(0)
-            grids = (places.spread(x.transpose(1, 2)).transpose(1, 2) for x in (key, value))
+            grids = (to_grid(x.transpose(1, 2), layout).transpose(1, 2) for x in (key, value))
             self._cache.update(*grids, *args, **kwargs)

@@ -16,6 +16,9 @@ from torch_bridge._ops.moves import filled_unless
 from torch_bridge.hf import _compat
 from torch_bridge.hf._call.head import SCORES_ONLY, PackedHead
 from torch_bridge.hf._call.inputs import Batch
+from torch_bridge.hf._call.rows import (
+    axis_in_grid,
+)
 from torch_bridge.hf._call.stack import Stack
 from torch_bridge.hf._model.foreign import refuse_foreign_parts
 from torch_bridge.hf._model.packable import Head, Unpackable
@@ -119,7 +122,7 @@ class Call:
             return x
         if name in _SPAN_LOGITS and x.shape == real.shape:
             return filled_unless(self._is_real, x, torch.finfo(x.dtype).min)
-        axis = self.stack.places.axis_in_grid(x)
+        axis = axis_in_grid(x, self.stack.layout)
         if name in _ON_GRID and axis is not None and x.ndim > axis + 2:
             return filled_unless(self._is_real.view(*real.shape, *[1] * (x.ndim - axis - 2)), x, 0)
         if name in _POOLED and x.ndim == 2 and len(x) == len(real) and not real.any(1).all():

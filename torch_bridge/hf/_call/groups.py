@@ -1,12 +1,17 @@
 """Pad again in a few grids of like lengths, which hold far less padding than one."""
 
+import dataclasses
 from typing import NamedTuple
 
 import numpy as np
 from torch import Tensor
 
 from jaxpack._core.shared_layout import SharedLayout
-from torch_bridge.hf._call.rows import Places
+from torch_bridge._interop.exchange import from_host
+from torch_bridge.hf._call.rows import (
+    AnyLayout,
+    shared_layout_of,
+)
 
 # One more call of a module costs about as much as this many tokens. The second is an estimate.
 _CALL_ON_CPU = 128
@@ -14,15 +19,15 @@ _CALL_ELSEWHERE = 4096
 
 
 class Groups(NamedTuple):
-    places: Places
+    layout: AnyLayout
     """The tokens in one long row, which holds the grids one after another."""
     masks: list[Tensor]
 
 
 def in_groups(
-    real: np.ndarray, tree: SharedLayout[np.ndarray] | None, like: Tensor
+    real: np.ndarray, layout: AnyLayout, tree: SharedLayout[np.ndarray] | None, like: Tensor
 ) -> Groups | None:
-    """`None` if one grid is best."""
+    """`None` if one grid is best. `tree` is the layout on the host, if it is a shared one."""
     lengths = real.sum(1)
     order = np.argsort(-lengths, kind="stable")[: np.count_nonzero(lengths)]
     edges = _cheapest_cuts(lengths[order], _CALL_ON_CPU if like.is_cpu else _CALL_ELSEWHERE)
@@ -34,11 +39,19 @@ def in_groups(
     starts = np.zeros_like(lengths)
     starts[order] = room.cumsum() - room
     cells = starts[:, None] + real.cumsum(1) - 1
-    places = Places((1, int(room.sum())), cells[real], like)
-    flat = places.spread(like.new_ones(1, int(lengths.sum())))[0].split((counts * widths).tolist())
-    if tree is not None:
-        places = places.shared(cells.ravel()[tree.indices], tree.slots[real])
-    return Groups(places, [x.view(int(n), -1) for x, n in zip(flat, counts, strict=True)])
+    size = int(room.sum())
+    is_token = np.zeros(size, bool)
+    is_token[cells[real]] = True
+    flat = from_host(is_token, like).to(like.dtype).split((counts * widths).tolist())
+    if tree is None:
+        layout = dataclasses.replace(layout, indices=from_host(cells[real], like))
+    else:
+        slots = np.full((1, size), tree.capacity)
+        slots[0, cells[real]] = tree.slots[real]
+        moved = dataclasses.replace(tree, indices=cells.ravel()[tree.indices], slots=slots)
+        layout = shared_layout_of(moved, like)
+    masks = [x.view(int(n), -1) for x, n in zip(flat, counts, strict=True)]
+    return Groups(dataclasses.replace(layout, batch=1, seq_len=size), masks)
 
 
 def _cheapest_cuts(lengths: np.ndarray, call: int) -> list[int]:

@@ -9,7 +9,10 @@ from jaxpack._core.fills import IGNORED_LABEL
 from torch_bridge._interop.exchange import from_host
 from torch_bridge._ops.moves import take_rows
 from torch_bridge.hf._call.inputs import LABELS, Batch
-from torch_bridge.hf._call.rows import Places
+from torch_bridge.hf._call.rows import (
+    layout_of,
+    to_grid,
+)
 from torch_bridge.hf._model.packable import Head
 
 # With this keyword, trl's trainers get scores for each label in place of the logits.
@@ -22,7 +25,7 @@ class PackedHead:
     def __init__(self, batch: Batch, loss_only: bool, returned: np.ndarray) -> None:
         """`returned` marks the same tokens in the grid that the caller gets."""
         given = batch.given
-        rows, width = returned.shape
+        width = returned.shape[1]
         ignored = given.get("ignore_index", IGNORED_LABEL)
         self._shifts = batch.target.head is Head.NEXT_TOKEN and "shift_labels" not in given
         self._scores_only = bool(given.get(SCORES_ONLY))
@@ -36,10 +39,11 @@ class PackedHead:
             targets[:, : labels.shape[1]] = labels
         targets = targets[batch.real]
         kept = min(given.get("logits_to_keep") or width, width)
-        row_of, column_of = np.nonzero(returned)
-        column_of -= width - kept
-        is_needed = targets != ignored if self._drops_logits else column_of >= 0
-        self._places = Places((rows, kept), (row_of * kept + column_of)[is_needed], batch.mask)
+        first = width - kept
+        is_needed = targets != ignored if self._drops_logits else np.nonzero(returned)[1] >= first
+        needed = np.zeros_like(returned)
+        needed[returned] = is_needed
+        self._layout = layout_of(needed[:, first:], batch.mask)
         sources = np.flatnonzero(batch.real)[is_needed]
         self._count = len(sources)
 
@@ -65,10 +69,10 @@ class PackedHead:
             return {name: self._spread_scores(x) for name, x in scores.items()}
         logits = None if self._drops_logits else output.get("logits")
         if logits is not None and logits.ndim == 3:
-            logits = self._places.spread(logits[:, : self._count])
+            logits = to_grid(logits[:, : self._count], self._layout)
         return {"logits": logits} if "logits" in output else {}
 
     def _spread_scores(self, scores: Tensor) -> Tensor:
         """Labels that the model shifts have no score for the last column."""
-        grid = self._places.spread(scores[:, : self._count])
+        grid = to_grid(scores[:, : self._count], self._layout)
         return grid[:, :-1] if self._shifts else grid

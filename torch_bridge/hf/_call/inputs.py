@@ -13,7 +13,10 @@ from jaxpack._core.checks import raise_first
 from jaxpack._core.masks import check_grid, mask_faults
 from jaxpack._core.runtime.extras import require
 from torch_bridge._interop.exchange import to_host
-from torch_bridge.hf._call.rows import Places
+from torch_bridge.hf._call.rows import (
+    AnyLayout,
+    layout_of,
+)
 from torch_bridge.hf._model.packable import Head, Packable, Unpackable
 
 CACHES = ("cache", "cache_params", "past_key_values")
@@ -64,8 +67,8 @@ class Batch:
         return bool((runs > 1).any())
 
     @functools.cached_property
-    def places(self) -> Places:
-        return Places(self.real.shape, np.flatnonzero(self.real), self.mask)
+    def layout(self) -> AnyLayout:
+        return layout_of(self.real, self.mask)
 
     @functools.cached_property
     def labels(self) -> dict[str, np.ndarray]:

@@ -47,7 +47,9 @@ class Rule:
         real = self._real
         columns = np.flatnonzero(real.any(0))
         real = real[:, columns[0] : columns[-1] + 1]
-        seen = self._seen(int(columns[0]), real.shape[1])
+        seen = self._seen_by_distance(real.shape[1])
+        if seen is None:
+            seen = self._seen_pair_by_pair(int(columns[0]), real.shape[1])
         first, last, count = np.broadcast_to(seen, (3, *real.shape))
         if (count != last - first + 1)[real].any():
             return None
@@ -71,11 +73,24 @@ class Rule:
         hides = (first != start).any() or (right and (last != end).any())
         return SegmentRule(ids, not right, (left, right) if hides else None)
 
-    def _seen(self, offset: int, width: int) -> np.ndarray:
-        """Each query's first key, last key and number of keys: `(3, batch or 1, width)`.
+    def _seen_by_distance(self, width: int) -> np.ndarray | None:
+        """Each query's first key, last key and number of keys: `(3, 1, width)`.
 
-        Every pair is tried, a few queries at a time, so that no rule can be misread.
+        One query shows all of a rule that depends only on distance. It is `None` for any other.
         """
+        rule: Any = self._arguments.get("mask_function")
+        if not _compat.depends_only_on_distance(rule):
+            return None
+        keys = torch.arange(2 * width - 1, device="cpu")
+        query = torch.full_like(keys, width - 1)
+        distances = np.flatnonzero(to_host(rule(0, 0, query, keys))) - (width - 1)
+        if 0 not in distances or (np.diff(distances) > 1).any():
+            return None
+        first, last = (np.arange(width) + distances[[0, -1], None]).clip(0, width - 1)
+        return np.stack([first, last, last - first + 1])[:, None]
+
+    def _seen_pair_by_pair(self, offset: int, width: int) -> np.ndarray:
+        """The same for any rule, as `(3, batch or 1, width)`, a few queries at a time."""
         evaluate = require("transformers.masking_utils", "transformers").sdpa_mask
         step = max(1, _PAIRS_AT_A_TIME // (len(self._real) * width))
         found = []

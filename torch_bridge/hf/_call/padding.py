@@ -50,7 +50,8 @@ def refuse_reading_padding(batch: Batch) -> None:
 def refuse_callers_reading_padding(batch: Batch, found: Callers) -> None:
     """The same for a model around this one, whose own call we have not seen, and for a trainer."""
     for model, inputs in found:
-        if not isinstance(model, nn.Module):
+        is_trainer = not isinstance(model, nn.Module)
+        if is_trainer:
             # To smooth the labels, or for a loss of the user's, it keeps them from the model.
             if batch.target.head is not Head.NONE and not batch.labels:
                 _check_head(batch.target.model, *_with_labels(inputs, batch), batch.real)

@@ -1,66 +1,64 @@
-"""Moving values between a padded grid and one packed row."""
+"""`pack` and `unpack` in transformers' shapes, where a packed buffer is `(1, tokens, ...)`.
 
-import copy
+A tensor may have one more axis in front, as positions of several kinds do.
+"""
+
+import dataclasses
+from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from jaxpack._core.fills import Scalar
-from torch_bridge._interop.exchange import from_host
-from torch_bridge._ops.moves import filled, repeat_rows, take_rows, write_rows
+from jaxpack._core.layout import Layout
+from jaxpack._core.shared_layout import SharedLayout
+from torch_bridge._interop.exchange import from_host, to_host
+from torch_bridge._ops.moves import take_tokens
+from torch_bridge._ops.packing import plan, unpack_tensor
+
+AnyLayout = Layout[Any] | SharedLayout[Any]
 
 
-class Places:
-    """Where the tokens of a row lie in a grid. A tensor may have one more axis before those."""
+def layout_of(real: np.ndarray, like: Tensor) -> Layout[Tensor]:
+    """The plan of a mask that is on the host. Only what the moves read goes to `like`'s device."""
+    layout = plan(torch.from_numpy(real))
+    return dataclasses.replace(layout, indices=from_host(to_host(layout.indices), like))
 
-    def __init__(self, shape: tuple[int, int], cells: np.ndarray, like: Tensor) -> None:
-        """`cells` are flat indices in the grid."""
-        self.shape = shape
-        self.cells = from_host(cells, like)
-        self.is_whole = np.array_equal(cells, np.arange(shape[0] * shape[1]))
-        self.sources = self.cells
-        self.repeats: Tensor | None = None
 
-    def shared(self, sources: np.ndarray, repeats: np.ndarray) -> "Places":
-        """For a row that holds only the cells `sources`. `repeats` has each cell's slot in it."""
-        places = copy.copy(self)
-        places.sources, places.repeats = (from_host(x, self.cells) for x in (sources, repeats))
-        places.is_whole = False
-        return places
+def shared_layout_of(tree: SharedLayout[Any], like: Tensor) -> SharedLayout[Any]:
+    """The same for a prefix tree that was planned on the host."""
+    indices = from_host(tree.indices.astype(np.int64), like)
+    return dataclasses.replace(tree, indices=indices, slots=from_host(tree.slots, like))
 
-    def axis_in_grid(self, x: object) -> int | None:
-        """The axis of the rows, if `x` has a value for each cell or for each column."""
-        return _find(x, (self.shape, (1, self.shape[1])))
 
-    def is_ambiguous(self, x: Tensor) -> bool:
-        """Whether its first axis may be the rows, or one of position kinds or of streams."""
-        rows, width = self.shape
-        return rows == width <= 4 and x.shape[:3] == (rows,) * 3
+def to_row(grid: Tensor, layout: AnyLayout, axis: int = 0) -> Tensor:
+    """From `(batch or 1, seq_len, ...)` to `(1, tokens, ...)`."""
+    if axis:
+        return to_row(grid.movedim(0, 2), layout).movedim(2, 0)
+    sources = layout.indices if len(grid) == layout.batch else layout.indices % layout.seq_len
+    return take_tokens(grid, sources)[None]
 
-    def axis_in_row(self, x: object) -> int | None:
-        return _find(x, ((1, self.sources.shape[0]),))
 
-    def take(self, grid: Tensor, axis: int = 0) -> Tensor:
-        """From `(batch or 1, width, ...)` to `(1, tokens, ...)`."""
-        if axis:
-            return self.take(grid.movedim(0, 2)).movedim(2, 0)
-        if self.is_whole:
-            return grid.expand(*self.shape, *grid.shape[2:]).flatten(0, 1)[None]
-        sources = self.sources if len(grid) == self.shape[0] else self.sources % self.shape[1]
-        return take_rows(grid.flatten(0, 1), sources)[None]
+def to_grid(row: Tensor, layout: AnyLayout, axis: int = 0, fill: Scalar = 0) -> Tensor:
+    """The inverse of `to_row`, with `fill` on padding."""
+    if axis:
+        return to_grid(row.movedim(0, 2), layout, fill=fill).movedim(2, 0)
+    return unpack_tensor(row.squeeze(0), layout, fill)
 
-    def spread(self, row: Tensor, axis: int = 0, fill: Scalar = 0) -> Tensor:
-        """The inverse of `take`, with `fill` on padding."""
-        if axis:
-            return self.spread(row.movedim(0, 2), fill=fill).movedim(2, 0)
-        tokens = row.squeeze(0)
-        if self.repeats is not None:
-            tokens = repeat_rows(tokens, self.repeats)
-        if not self.is_whole:
-            grid = filled(tokens, (self.shape[0] * self.shape[1], *tokens.shape[1:]), fill)
-            write_rows(grid, self.cells, tokens)
-            tokens = grid
-        return tokens.unflatten(0, self.shape)
+
+def axis_in_grid(x: object, layout: AnyLayout) -> int | None:
+    """The axis of the rows, if `x` has a value for each cell or for each column."""
+    return _find(x, ((layout.batch, layout.seq_len), (1, layout.seq_len)))
+
+
+def axis_in_row(x: object, layout: AnyLayout) -> int | None:
+    return _find(x, ((1, layout.capacity),))
+
+
+def is_ambiguous(x: Tensor, layout: AnyLayout) -> bool:
+    """Whether its first axis may be the rows, or one of position kinds or of streams."""
+    return layout.batch == layout.seq_len <= 4 and x.shape[:3] == (layout.batch,) * 3
 
 
 def _find(x: object, shapes: tuple[tuple[int, int], ...]) -> int | None:

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import warnings
 import weakref
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
@@ -12,6 +11,7 @@ import torch
 from torch import Tensor
 
 from jaxpack._core.runtime.extras import require
+from jaxpack._core.runtime.warn import warn_once
 from jaxpack._core.shared_layout import Branches, SharedLayout
 from torch_bridge._interop import compat
 from torch_bridge._interop.exchange import from_host
@@ -23,7 +23,15 @@ from torch_bridge.hf._call.groups import Groups, in_groups
 from torch_bridge.hf._call.inputs import Batch, is_cache
 from torch_bridge.hf._call.masks import Rule, making_masks
 from torch_bridge.hf._call.prefixes import tree_of
-from torch_bridge.hf._call.rows import Places
+from torch_bridge.hf._call.rows import (
+    axis_in_grid,
+    axis_in_row,
+    is_ambiguous,
+    layout_of,
+    shared_layout_of,
+    to_grid,
+    to_row,
+)
 from torch_bridge.hf._model import foreign
 from torch_bridge.hf._model.layers import Layer, is_mask
 from torch_bridge.hf._options import Options
@@ -48,7 +56,7 @@ class Stack:
         self._options = options
         self._is_to_share = options.share_prefixes
         is_same = real is batch.real
-        self.places = batch.places if is_same else Places(real.shape, np.flatnonzero(real), mask)
+        self.layout = batch.layout if is_same else layout_of(real, mask)
         self.tree: SharedLayout[np.ndarray] | None = None
         self.tokens = 0
         """How many tokens a packed layer has worked on."""
@@ -82,11 +90,10 @@ class Stack:
 
     def spread_recorded(self, output: Any) -> None:
         """Put back on the grid what transformers' hooks recorded inside the layers."""
-        places = self.places
 
         def on_grid(x: object) -> object:
-            if isinstance(x, Tensor) and x.ndim == 2 and len(x) == len(places.sources):
-                return places.spread(x[None]).flatten(0, 1)
+            if isinstance(x, Tensor) and x.ndim == 2 and len(x) == self.layout.capacity:
+                return to_grid(x[None], self.layout).flatten(0, 1)
             return self._spread(x)
 
         for name in ("hidden_states", "router_logits"):
@@ -100,7 +107,7 @@ class Stack:
 
     def _make_mask(self, make: Callable[..., Any], /, **arguments: Any) -> Any:
         """A stand-in for a mask. It is empty, so any use but ours fails and none mixes rows."""
-        rows, width = self.places.shape
+        rows, width = self._real.shape
         sizes = tuple(arguments[name] for name in ("batch_size", "q_length", "kv_length"))
         kind = arguments["config"].get_text_config().model_type
         is_ours = sizes == (rows, width, width) and kind == self._target.text_config.model_type
@@ -111,7 +118,7 @@ class Stack:
         if not any(layer.can_use_segments for layer in self._target.layers):
             return rule.dense
         # Its second axis numbers the rule, which so outlasts a slice or a change of dtype.
-        return self.places.cells.new_empty((1, len(self._rules), 0, 0), dtype=torch.bool)
+        return self.layout.indices.new_empty((1, len(self._rules), 0, 0), dtype=torch.bool)
 
     def _run_layer(self, layer: Layer, /, *args: Any, **kwargs: Any) -> Any:
         names = layer.parameters[: len(args)]
@@ -124,14 +131,14 @@ class Stack:
 
         hidden = given.pop(layer.parameters[0])
         tensors = [x for x in compat.pytree().tree_leaves([hidden, given]) if torch.is_tensor(x)]
-        axis = self.places.axis_in_grid(hidden)
-        if axis is None or not masks or any(map(self.places.is_ambiguous, tensors)):
+        axis = axis_in_grid(hidden, self.layout)
+        if axis is None or not masks or any(is_ambiguous(x, self.layout) for x in tensors):
             self._is_to_share = False
             dense = {name: self._dense(mask) for name, mask in masks.items()}
             return run({layer.parameters[0]: hidden, **given, **dense})
         if self._is_to_share:
             self._share(tensors)
-        self.tokens = len(self.places.sources)
+        self.tokens = self.layout.capacity
         notes = {name: self._note(mask) for name, mask in masks.items() if mask is not None}
         by_segment = layer.can_use_segments and notes and all(notes.values())
         caches = {}
@@ -142,9 +149,9 @@ class Stack:
             given |= {name: self._take(given[name]) for name in layer.own_inputs if name in given}
             given |= {name: self._pad_again(x) for name, x in masks.items()}
         with routed({attention.IN_PACKED_LAYER: True}):
-            output = run({layer.parameters[0]: self.places.take(hidden, axis), **given})
+            output = run({layer.parameters[0]: to_row(hidden, self.layout, axis), **given})
         for cache in caches.values():
-            cache.write(self.places)
+            cache.write(self.layout)
         if isinstance(output, Tensor):
             return self._spread(output)
         rest = map(self._spread, output[1:]) if by_segment else output[1:]
@@ -153,15 +160,15 @@ class Stack:
     def _take(self, x: Any) -> Any:
         if type(x) is tuple:
             return tuple(map(self._take, x))
-        if (axis := self.places.axis_in_grid(x)) is None:
+        if (axis := axis_in_grid(x, self.layout)) is None:
             return x
         if x not in self._taken:
-            self._taken[x] = self.places.take(x, axis)
+            self._taken[x] = to_row(x, self.layout, axis)
         return self._taken[x]
 
     def _spread(self, x: Any) -> Any:
-        axis = self.places.axis_in_row(x)
-        return x if axis is None else self.places.spread(x, axis)
+        axis = axis_in_row(x, self.layout)
+        return x if axis is None else to_grid(x, self.layout, axis)
 
     def _rule(self, mask: object) -> Rule | None:
         is_stand_in = isinstance(mask, Tensor) and mask.ndim == 4 and not mask.numel()
@@ -177,7 +184,7 @@ class Stack:
             isinstance(mask, Tensor) and mask.ndim == 2 and mask.data_ptr() == self._mask.data_ptr()
         )
         groups = self._groups if is_plain else None
-        return self._leased(PadAgain(self.places, self._dense(mask), groups))
+        return self._leased(PadAgain(self.layout, self._dense(mask), groups))
 
     @functools.cached_property
     def _groups(self) -> Groups | None:
@@ -185,7 +192,7 @@ class Stack:
         mixers = (mixer for layer in self._target.layers for mixer in layer.mixers)
         if self._batch.has_holes or any(map(_compat.gathers_weights, mixers)):
             return None
-        return in_groups(self._real, self.tree, self._mask)
+        return in_groups(self._real, self.layout, self.tree, self._mask)
 
     def _dense(self, mask: object) -> object:
         return rule.dense if (rule := self._rule(mask)) else mask
@@ -217,20 +224,20 @@ class Stack:
         """Find the common prefixes from all that the first layer is given."""
         self._is_to_share = False
         if reason := self._why_nothing_is_shared():
-            warnings.warn(f"share_prefixes shares nothing here, because {reason}.", stacklevel=1)
+            warn_once(f"share_prefixes shares nothing here, because {reason}.")
             return
         grids = [self._batch.given["input_ids"], *inputs]
         if not all(x.can_use_segments for x in self._target.layers) or self._batch.has_holes:
             # A module that is padded again may count columns.
             grids.append(from_host(np.arange(self._real.shape[1])[None], self._mask))
         rows = [
-            self.places.take(x, axis).movedim(axis + 1, 0)
+            to_row(x, self.layout, axis).movedim(axis + 1, 0)
             for x in grids
-            if (axis := self.places.axis_in_grid(x)) is not None
+            if (axis := axis_in_grid(x, self.layout)) is not None
         ]
         if tree := tree_of(rows, self._real):
             self.tree = tree
-            self.places = self.places.shared(tree.indices, tree.slots[self._real])
+            self.layout = shared_layout_of(tree, self._mask)
 
     def _why_nothing_is_shared(self) -> str | None:
         given = self._batch.given

@@ -7,6 +7,7 @@ import inspect
 import sys
 from typing import TYPE_CHECKING, Any, NoReturn, cast
 
+from packaging.version import Version
 from torch import nn
 
 from jaxpack._core.runtime.extras import require
@@ -75,7 +76,7 @@ _REFUSED_OPTIONS = {
     "output_attentions": "packed attention never forms the attention weights",
 }
 # Before this release of transformers, the sweep finds some of the listed types inexact.
-_OLDEST_RELEASE = (5, 17)
+_OLDEST_RELEASE = Version("5.17.dev0")
 _TOKENWISE_ADAPTERS = ("LORA", "IA3")
 _FIXED_ROPE = ("default", "linear", "llama3", "proportional", "yarn")
 
@@ -207,8 +208,8 @@ def verdict_on(model: "PreTrainedModel") -> Verdict:
         return vars(model)[VERDICT]
     advice = "If hf.check_packed passes on it, it may be packed"
     release = require("transformers", "transformers").__version__
-    if tuple(map(int, release.split(".")[:2])) < _OLDEST_RELEASE:
-        oldest = ".".join(map(str, _OLDEST_RELEASE))
+    if Version(release) < _OLDEST_RELEASE:
+        oldest = _OLDEST_RELEASE.base_version
         _refuse(model, f"transformers {release} is installed, and {oldest} is needed. {advice}")
     kinds = [model.config.model_type]
     if (text := model.config.get_text_config().model_type) and not text.startswith(kinds[0]):

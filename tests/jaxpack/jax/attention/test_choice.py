@@ -36,7 +36,6 @@ AFTER_CUDNN = {"pallas"} if HAS_TRITON else set()
 
 @pytest.fixture(autouse=True)
 def _on_hopper_with_nothing_said_yet():
-    choice._warn_once.cache_clear()
     with cudnn_stand_in.found():
         yield
 
