@@ -3,7 +3,7 @@
 import gc
 import importlib.metadata
 import os
-import tempfile
+from pathlib import Path
 
 import hypothesis
 import jax
@@ -12,7 +12,7 @@ import jaxtyping
 import numpy as np
 import pytest
 
-from tests import type_checks
+from tests import sampling, type_checks
 from tests.absent import ABSENT, lacked_by
 
 with jaxtyping.install_import_hook("jaxpack._jax", f"{type_checks.__name__}.after_the_call"):
@@ -24,11 +24,9 @@ jax.config.update("jax_default_matmul_precision", "highest")
 jax.config.update("jax_numpy_rank_promotion", "raise")
 
 # The arrays are tiny, so the time goes into compiling, and into threads that wait for each other.
-# Every process of one run shares a cache. The check command runs with the usual compiler.
-if "JAXPACK_TEST_CACHE" not in os.environ:
-    _cache = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
-    os.environ["JAXPACK_TEST_CACHE"] = _cache.name
-jax.config.update("jax_compilation_cache_dir", os.environ["JAXPACK_TEST_CACHE"])
+# The cache outlasts a run. The check command runs with the usual compiler.
+CACHE = os.environ.get("JAXPACK_TEST_CACHE", str(Path(__file__).parent / ".cache" / "jax"))
+jax.config.update("jax_compilation_cache_dir", CACHE)
 jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 jax.config.update("jax_disable_most_optimizations", True)
 os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"
@@ -56,6 +54,11 @@ else:
 @pytest.fixture(autouse=True)
 def _names_for_examples(doctest_namespace):
     doctest_namespace.update(NAMES_FOR_EXAMPLES)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    sampling.leave_the_rest_to_the_slow_tests(items)
 
 
 def _skipped_if_it_lacks_a_package(report):

@@ -17,7 +17,7 @@ CALLS = {
     ),
     "max_segments": lambda: data.pack_sequences(EXAMPLES, buckets=4, max_segments=HUGE),
     "the size of a batch": lambda: data.pack_sequences(EXAMPLES, buckets=HUGE, max_segments=2),
-    "parts": lambda: data.balance([1, 2], HUGE),
+    "parts": lambda: data.balance([1, 2], parts=HUGE),
     "the number of sequences": lambda: data.split_sequences([1, 2], [1, 2 * HUGE]),
     "align": lambda: jaxpack.plan(MASK, align=HUGE),
     "the filler of this alignment": lambda: jaxpack.plan(np.ones((999, 1)), align=2**20),
@@ -36,4 +36,4 @@ def test_it_is_refused(name):
 
 def test_many_more_ranks_or_parts_than_sequences_are_served():
     assert len(data.PackedBatches(EXAMPLES * 5000, buckets=64, num_ranks=200_000)) == 1
-    assert sum(map(len, data.balance([1, 2] * 50, 200_000))) == 100
+    assert sum(map(len, data.balance([1, 2] * 50, parts=200_000))) == 100

@@ -1,4 +1,18 @@
-"""Ascend NPUs. Importing this does not import `torch_npu`."""
+"""Ascend NPUs. Importing this does not import `torch_npu`.
+
+`segment_attention` calls `npu_fusion_attention` with at most 1,000 sequences and 1,000,000 tokens
+at a time. In these cases it uses torch's ordinary attention, or raises with `implementation="npu"`:
+
+- The chip lacks the kernel, as the first Ascend 910 and the 310 series do.
+- There are over 256 heads, a head is wider than 768, or the values are wider than the keys.
+- One sequence alone is past the limit of tokens.
+- There is a window, and a segment's tokens are not adjacent.
+- The call has `block_ids` or `soft_cap`, or `sinks` with a CANN or `torch_npu` from before 8.5.
+
+The kernel keeps its output for the backward pass, so do not write to that in place while training.
+Full attention is `sparse_mode` 0. Causal attention is 3 and a window 4, both with the 2048 x 2048
+upper triangle as `atten_mask`, where true means hidden.
+"""
 
 from typing import Any
 

@@ -30,6 +30,12 @@ def merge_feature_batches(
     Narrow columns are filled on the right: ids with `pad_token_id`, labels with -100, and the rest
     with 0.
 
+    The fill is on the right even in a left-padded column, so that no position changes. Columns do
+    not merge if they differ in their keys, rows or metadata, if floats would need padding, if their
+    widths differ with no mask, or if a batch is flattened or an array lacks a row for each sample.
+    Inside `jit`, metadata counts as equal only if it is the very same object. A batch keeps its
+    width, and not a bucket's, if the model could read the fill.
+
     >>> short = {"input_ids": jnp.array([[5]]), "attention_mask": jnp.array([[1]])}
     >>> long = {"input_ids": jnp.array([[6, 7]]), "attention_mask": jnp.array([[1, 1]])}
     >>> merge_feature_batches([short, long], pad_token_id=9)["input_ids"]
@@ -69,6 +75,12 @@ def chunked_padded_forward(
     """Run `model` on a few rows at a time, each chunk without its trailing padding.
 
     Padding can be dropped only where the mask is concrete.
+
+    A padded chunk ends after its last real token, or the last of `query_expansion_positions`. A
+    flattened one gets its own tokens, offsets, `seq_idx` and `max_length_q`. Images and videos go
+    by `num_images_per_sample` and `num_videos_per_sample`, and a chunk with none has no pixel keys.
+    If the offsets or those counts are traced, the batch runs in one pass. Chunks save time and not
+    memory, since all their activations are kept for the backward pass.
 
     >>> def model(features):
     ...     return {**features, "token_embeddings": features["input_ids"][..., None] / 2}

@@ -43,6 +43,17 @@ class PackedBatches(Sequence[Batch]):
     entry `i` belongs to segment `i + 1` and an unused one has the id -1. Every example appears once
     in an epoch. To resume, on any number of ranks, use `state_at` and `resume`.
 
+    A field has one dtype in all batches, which holds all its values. Integers that would change in
+    it are an error, and so is a `None` among numbers, unless the field is in `per_example`. With
+    `lengths`, no example is read ahead, so each batch has the dtypes of its own values. The leading
+    axis of 1 that `return_tensors` adds is removed. Beside a pandas frame, a Series with another
+    index is an error, and orders 1 and 2 ask you to sort a shuffled index first.
+
+    The pieces of a split example each count `positions` from 0 and repeat its per-example fields,
+    and `example_offsets` says where each starts. A group is truncated at its longest members,
+    dropped whole, and never split. Targets, and examples with images, are never cut. A source can
+    be truncated, but not split. With `targets`, nothing can be spread.
+
     >>> batches = PackedBatches([[1, 2, 3], [4, 5], [6]], buckets=[8], shuffle=False)
     >>> batches[0]["input_ids"]
     array([1, 2, 3, 4, 5, 6, 0, 0])

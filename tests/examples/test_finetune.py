@@ -141,6 +141,7 @@ def test_each_example_is_evaluated_in_its_place(tiny):
     np.testing.assert_allclose(got, [loss.item() for loss in expected], atol=1e-4)
 
 
+@pytest.mark.slow
 def test_a_run_on_two_devices_resumes_exactly(tiny, tmp_path):
     program = """
 import sys

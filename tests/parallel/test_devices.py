@@ -18,11 +18,15 @@ from tests.processes import assert_suite_passes
 
 
 @pytest.mark.skipif(HAS_EIGHT, reason="this is that process")
-@pytest.mark.parametrize("name", ["devices", "log_probs", "long_rows", "columns"])
-def test_on_eight_devices(name):
+@pytest.mark.parametrize(
+    "names",
+    [["devices"], pytest.param(["log_probs", "long_rows", "columns"], marks=pytest.mark.slow)],
+    ids=" ".join,
+)
+def test_on_eight_devices(names):
     options = {"JAX_NUM_CPU_DEVICES": "8", "JAX_PLATFORMS": "cpu"}
-    path = Path(__file__).with_name(f"test_{name}.py")
-    assert_suite_passes(path, "-k", "not test_on_eight_devices", **options)
+    paths = [Path(__file__).with_name(f"test_{name}.py") for name in names]
+    assert_suite_passes(*paths, "-k", "not test_on_eight_devices", **options)
 
 
 def sharded(kind, *arrays):

@@ -53,6 +53,11 @@ def batches(draw):
     return draw(arrays(np.int32, mask.shape, elements=tokens, fill=st.nothing())), mask
 
 
+def windowed_mask(lib, ids, mask):
+    branches = lib.plan_shared(ids, mask, capacity=mask.shape[0] * mask.shape[1]).branches
+    return lib.segment_mask(branches, causal=True, window=(3, 0))
+
+
 @product_backends
 @given(batch=batches())
 def test_each_distinct_prefix_has_one_slot(backend, batch):
@@ -68,15 +73,10 @@ def test_each_distinct_prefix_has_one_slot(backend, batch):
         assert prefixes[divmod(found["indices"][slot], ids.shape[1])] == prefix
         assert found["positions"][slot] == len(prefix) - 1
         assert found["parents"][slot] == slots.get(prefix[:-1], ids.size)
-
-    def mask_of(lib, ids, mask):
-        branches = lib.plan_shared(ids, mask, capacity=mask.shape[0] * mask.shape[1]).branches
-        return lib.segment_mask(branches, causal=True, window=(3, 0))
-
     expected = np.eye(ids.size, dtype=bool)
     for prefix, slot in slots.items():
         expected[slot, [slots[prefix[:n]] for n in range(1, len(prefix) + 1)][-4:]] = True
-    np.testing.assert_array_equal(backend.run(mask_of, ids, mask)[0], expected)
+    np.testing.assert_array_equal(backend.run(windowed_mask, ids, mask)[0], expected)
 
 
 def rollouts():

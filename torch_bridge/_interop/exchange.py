@@ -19,8 +19,8 @@ _XLA_ALIGNMENT = 16
 def to_jax(tree: PyTree, *, allow_host_copy: bool = False) -> PyTree:
     """Turn each tensor into a JAX array of the same dtype, by DLPack. No gradient follows it.
 
-    The array shares the tensor's memory if that is contiguous and aligned, so do not write to the
-    tensor while JAX may read it.
+    The array shares the tensor's memory if that is contiguous, not pinned, and aligned to 64 bytes
+    (16 on a GPU). So do not write to the tensor while JAX may read it.
 
     >>> to_jax({"x": torch.ones(2, dtype=torch.bfloat16)})
     {'x': Array([1, 1], dtype=bfloat16)}

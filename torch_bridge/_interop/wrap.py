@@ -35,6 +35,11 @@ def wrap(
     must be hashable, and a new value or shape compiles again. The backward pass runs `jax_fn`
     again, so only the inputs are kept. Forward mode and `torch.func` work too.
 
+    Under `torch.compile` with dynamic shapes, one graph serves every size if JAX can trace the
+    function with symbolic sizes. A result whose shape depends on one exact size is an error when
+    that size comes, and needs `dynamic=False`. A random key breaks the graph, and a change of JAX's
+    settings after compiling is an error.
+
     >>> x = torch.tensor([1.0, 2.0], requires_grad=True)
     >>> wrap(lambda x: jnp.sum(x**2))(x).backward()
     >>> x.grad

@@ -38,6 +38,10 @@ def column_merging_disabled() -> Iterator[None]:
 
     A jitted function is traced once inside and once outside.
 
+    A jitted function traces again inside the block. JAX keys its cache by thread, so that function
+    also keeps columns apart while another task of the thread is inside a block, and may merge in a
+    thread that only inherits the block's context.
+
     >>> column = {"input_ids": jnp.array([[5, 6]])}
     >>> with column_merging_disabled():
     ...     print(jaxpack.merge_feature_batches([column, column]))

@@ -6,6 +6,10 @@ is left. Memory is then the same for any number of segments.
 
 cuDNN's own packed layout would save those copies. But it needs Hopper and a static bound on the
 number of segments, and XLA gives its backward pass a float32 copy of the whole of q for each one.
+On JAX 0.10.2 it is also wrong with grouped heads.
+
+A grid's rows are 128, 512, 2,048 and so on slots wide, and cuDNN compiles each width. A window
+counts slots, so with one, a batch whose segments have gaps runs on "xla", as decided at run time.
 """
 
 import functools

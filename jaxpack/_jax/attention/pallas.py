@@ -2,7 +2,8 @@
 
 It serves the calls that cuDNN cannot, such as float32, on the releases of JAX that have Triton.
 Each program here owns one tile of one head, and loops over the tiles that share a segment with it.
-All rows go in one launch, and nothing masks the inputs before it.
+All rows go in one launch, and nothing masks the inputs before it. JAX's own `mha` visits the tiles
+of every segment, and has no windows or grouped heads.
 """
 
 import functools

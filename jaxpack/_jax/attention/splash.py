@@ -2,6 +2,8 @@
 
 Given segment ids, splash only masks, and its dynamic masks are `(tokens, tokens)` arrays. But it
 reads the tiles to visit from a small table at run time, so the table is built here from the ids.
+Up to four sizes of table are compiled, and a row's longest segment picks one. Segments much shorter
+than a tile share one. Splash scales q in its own dtype, which rounds bfloat16 once more.
 """
 
 import functools

@@ -47,6 +47,10 @@ def pack_stream(
 ) -> "PackedStream":
     """Generate the kind of batch that `PackedBatches` holds, from any iterable.
 
+    A field widens from the first value that needs it, so a jitted step compiles again, and a
+    warning says so. To find a group whose members lie apart, the stream knows its first 65,536 keys
+    and its latest 65,536. After resuming, it knows its first eight and those from its buffer on.
+
     >>> import itertools
     >>> endless = itertools.cycle([[1, 2, 3], [4]])
     >>> stream = pack_stream(endless, buckets=[4], max_segments=2, shuffle=False)

@@ -30,6 +30,7 @@ def test_it_runs_pallas():
 
 
 @pytest.mark.parametrize("is_broken", [False, True])
+@pytest.mark.slow
 def test_it_runs_cudnn_and_finds_a_window_that_is_off_by_one(is_broken, monkeypatch):
     attention = compat.cudnn_attention
 

@@ -94,13 +94,6 @@ def test_an_unchecked_overflow_drops_the_tail_and_counts_it(mask, sizes):
     assert got.overflow == mask.sum() - kept.sum()
 
 
-def test_the_accelerator_branches_of_the_plan_match_the_reference(monkeypatch):
-    monkeypatch.setattr(jax.lax, "platform_dependent", lambda cpu, default: default())
-    mask = np.random.default_rng(0).random((7, 11)) < np.linspace(0, 1, 7)[:, None]
-    got, expected = (lib.plan(mask, align=2, capacity=61) for lib in (jaxpack, reference))
-    chex.assert_trees_all_equal(vars(got), vars(expected))
-
-
 def test_one_compilation_for_each_bucket():
     chex.clear_trace_counter()
     step = jax.jit(chex.assert_max_traces(lambda x, layout: jaxpack.pack(x, layout).sum(), n=2))

@@ -41,13 +41,13 @@ def through_the_line(model, ids, mask):
 
 # The last two are a step's waits and uploads. They come from planning and from checking the inputs.
 STEPS = {
-    "llama": ("llama", "CausalLM", through_forward, 3, 5),
-    "llama, responses": ("llama", "CausalLM", through_responses, 3, 4),
-    "llama, shared": ("llama", "CausalLM", through_shared, 4, 13),
-    "llama, enabled": ("llama", "CausalLM", through_the_line, 3, 4),
-    "mistral, in a window": ("mistral", "CausalLM", through_forward, 3, 5),
-    "bert": ("bert", "MaskedLM", through_forward, 3, 5),
-    "bert, classifying": ("bert", "SequenceClassification", through_classifier, 2, 3),
+    "llama": ("llama", "CausalLM", through_forward, 2, 5),
+    "llama, responses": ("llama", "CausalLM", through_responses, 2, 4),
+    "llama, shared": ("llama", "CausalLM", through_shared, 3, 13),
+    "llama, enabled": ("llama", "CausalLM", through_the_line, 2, 4),
+    "mistral, in a window": ("mistral", "CausalLM", through_forward, 2, 5),
+    "bert": ("bert", "MaskedLM", through_forward, 2, 5),
+    "bert, classifying": ("bert", "SequenceClassification", through_classifier, 1, 3),
 }
 
 

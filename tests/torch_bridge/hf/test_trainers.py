@@ -136,9 +136,7 @@ def test_sft_trainer(options, tmp_path):
 
 
 @pytest.mark.parametrize("lora", [False, True])
-def test_the_sft_trainers_own_forward_packs_every_call_and_then_goes_through_the_door(
-    lora, tmp_path
-):
+def test_the_sft_trainers_own_forward_packs_every_call_and_is_then_patched(lora, tmp_path):
     trainer, _, _ = trained(functools.partial(tuning, lora=lora), tmp_path, {})
     counts = hf.stats(trainer.model)
     assert counts.packed == 6 and not counts.padded

@@ -326,6 +326,7 @@ def test_loss_only_keeps_the_logits_where_no_loss_is_computed():
 
 def test_a_copy_of_a_model_under_mixed_precision_runs_its_own_weights():
     model = hf.enable_packing(tiny.model("llama", "CausalLM").cpu())
+    AcceleratorState._reset_state(reset_partial_state=True)
     try:
         twin = copy.deepcopy(Accelerator(mixed_precision="bf16", cpu=True).prepare(model))
     finally:
