@@ -232,8 +232,8 @@ def test_many_empty_examples_are_warned_of(caplog, empty, options):
 def test_a_buffer_too_small_for_a_step_names_a_size_that_fills_it(caplog):
     def fill(buffer_size):
         counts = Counts()
-        options = {"buckets": 64, "rows": 8, "max_segments": 32}
-        list(pack_stream([[1] * 4] * 1024, buffer_size=buffer_size, counts=counts, **options))
+        options = {"buckets": 64, "rows": 8, "max_segments": 32, "shuffle": False}
+        list(pack_stream([[1] * 4] * 4096, buffer_size=buffer_size, counts=counts, **options))
         return counts.fill
 
     assert fill(32) == 0.25
