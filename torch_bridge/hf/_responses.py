@@ -23,10 +23,6 @@ from torch_bridge.hf._model.packable import Packable, packable
 from torch_bridge.hf._options import Options
 from torch_bridge.hf._patches import Redirected
 
-# The output layer is fastest on many rows, and a softmax on as few as stay in the cache.
-_CPU_SOFTMAX_ROWS = 16
-_CPU_SOFTMAX_LOGITS = 1 << 19
-
 
 class ResponseScores(NamedTuple):
     """What `response_log_probs` returns, in float32 or wider, with 0 outside the responses.
@@ -222,11 +218,7 @@ def _score(
     states = output_kind(last_hidden_state=hidden[None])
     head = _with_stub(target.model, backbone, target.model.get_output_embeddings(), states)
     output = head(input_ids=targets[None], return_dict=True)
-    logits = output.logits.squeeze(0)
-    fitting = max(_CPU_SOFTMAX_ROWS, _CPU_SOFTMAX_LOGITS // logits.shape[1])
-    rows = fitting if logits.is_cpu else len(logits)
-    blocks = zip(logits.split(rows), targets.split(rows), strict=True)
-    return torch.cat([score(*block) for block in blocks])
+    return score(output.logits.squeeze(0), targets)
 
 
 def _with_stub(module: nn.Module, backbone: Any, output_layer: Any, states: Any) -> Any:
