@@ -2,7 +2,9 @@
 
 import itertools
 import math
+import struct
 from collections.abc import Iterable, Mapping
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -10,6 +12,7 @@ from numpy.typing import ArrayLike
 from jaxpack._core.buckets import Buckets
 from jaxpack._core.checks import check_leading
 from jaxpack._core.fills import Fill
+from jaxpack._core.planner import Slots
 from jaxpack._core.segments import check_tokens_axis
 from jaxpack._core.sizes import (
     MAX_COUNT,
@@ -90,6 +93,8 @@ def pack_sequences(
     if isinstance(examples, Mapping | str):
         raise TypeError(f"examples must be a list of examples, got a {type(examples).__name__}.")
     examples = list(by_position(examples))
+    if (batch := _pack_lists_of_ints(examples, options)) is not None:
+        return batch
     source = Source(examples, options)
     sizes = source.measure(None)
     capacities = _capacities(sizes, options)
@@ -101,6 +106,36 @@ def pack_sequences(
         return next(itertools.chain(holders, row), Segment(0, nothing, 0, 0, 0))
 
     return assemble([row], capacities, max_segments, options, template, source.dtypes)
+
+
+def _pack_lists_of_ints(examples: list[Any], options: Options) -> Batch | None:
+    """What `assemble` gives for a usual request, four times as fast. None for any other.
+
+    A server waits for this on the host, however fast its model is.
+    """
+    has_options = options.images or options.per_example or options.kept or options.spread
+    is_default = options.align == 1 and options.fill is None and options.tokens == "input_ids"
+    are_lists = all(type(ids) is list and ids and type(ids[0]) is int for ids in examples)
+    if has_options or not (is_default and are_lists):
+        return None
+    try:
+        # NumPy takes three times as long to read a list.
+        data = bytearray().join([struct.pack(f"{len(ids)}q", *ids) for ids in examples])
+    except (struct.error, TypeError):
+        return None
+    lengths = np.array(list(map(len, examples)), np.int32)
+    (capacity,) = _capacities(lengths[None], options)
+    check_size("the size of a batch", capacity)
+    slots = Slots(lengths, capacity)
+    example_ids = np.full(options.limits[-1], -1, np.int64)
+    example_ids[: len(examples)] = np.arange(len(examples))
+    data += bytes(8 * capacity - len(data))
+    return {
+        "segment_ids": slots.segment_ids,
+        "positions": slots.positions,
+        "example_ids": example_ids,
+        "input_ids": np.frombuffer(data, np.int64),
+    }
 
 
 def _capacities(sizes: np.ndarray, options: Options) -> list[int]:
