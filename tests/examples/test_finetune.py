@@ -94,11 +94,9 @@ def test_smollm2s_packed_logits_are_those_of_transformers():
         pytest.skip(f"{SMOL} did not download: {error}")
     examples = [x["input_ids"] for x in finetune.conversations(tokenizer)]
     sequences = [ids for ids in examples if len(ids) <= 85][:3]
-    theirs = in_torch(SMOL)
-    rounded, exact = (logits_in_torch(theirs.to(x), sequences) for x in (torch.float, torch.double))
-    # Logits reach 41, where transformers' own float32 is about 1e-4 from its float64.
-    allowed = max(1e-4, 2 * abs(rounded - exact).max())
-    assert abs(packed_logits(SMOL, sequences) - exact).max() < allowed < 3e-4
+    exact = logits_in_torch(in_torch(SMOL).to(torch.double), sequences)
+    # Logits reach 41. By the CPU, float32's rounding moves them 1e-4 to 2e-4.
+    assert abs(packed_logits(SMOL, sequences) - exact).max() < 3e-4
 
 
 def test_another_architecture_is_refused(tmp_path):
