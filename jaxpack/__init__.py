@@ -33,6 +33,8 @@ from jaxpack._jax.segments import (
 )
 from jaxpack._jax.unpadding import pad_input, unpad_input
 from jaxpack._jax.zigzag import zigzag_join, zigzag_split
+from jaxpack._transform.api import packed
+from jaxpack._transform.report import explain
 
 __version__ = "0.1.0"
 
@@ -40,6 +42,9 @@ __version__ = "0.1.0"
 sys.modules["jaxpack._buckets"] = sys.modules[__name__]
 
 __all__ = [  # noqa: RUF022
+    # Any padded function, without its padding.
+    "packed",
+    "explain",
     # Plan once, move anything.
     "Buckets",
     "Layout",

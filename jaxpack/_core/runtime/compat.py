@@ -4,6 +4,7 @@ import contextlib
 import functools
 import importlib
 import inspect
+import itertools
 import sys
 from collections.abc import Callable
 from types import ModuleType
@@ -148,3 +149,35 @@ def is_in_grain_loader(frame: Any) -> bool:
 def is_split_by_node(dataset: object) -> bool:
     """Whether `split_dataset_by_node` has left a Hugging Face stream with one rank's share."""
     return getattr(getattr(dataset, "_distributed", None), "world_size", 1) > 1
+
+
+def scan_counts(params: dict[str, Any]) -> tuple[int, int]:
+    """How many of a traced scan's inputs are constants, and how many are its carry."""
+    if "ft_in" not in params:
+        return params["num_consts"], params["num_carry"]
+    constants, carry, _ = params["ft_in"].unpack()
+    return len(constants), len(carry)
+
+
+def is_of_backward_pass(equation: Any) -> bool:
+    return "transpose(" in str(equation.source_info.name_stack)
+
+
+def frames_of(equation: Any) -> list[Any]:
+    """The Python frames that made a traced operation, from the innermost to where tracing began."""
+    traceback = equation.source_info.traceback
+    frames = traceback.frames if traceback else []
+    return list(itertools.takewhile(lambda x: "trace_to_jaxpr" not in x.function_name, frames))
+
+
+def nnx() -> ModuleType | None:
+    """Flax's NNX, if the program has loaded it."""
+    return sys.modules.get("flax.nnx")
+
+
+def without_dead_code(closed: Any) -> tuple[Any, list[Any]]:
+    """A traced program without what no output needs, and the constants that precede its inputs."""
+    from jax._src.interpreters import partial_eval
+
+    jaxpr, kept, _ = partial_eval.dce_jaxpr_consts(closed.jaxpr, [True] * len(closed.out_avals), True)
+    return jaxpr, list(itertools.compress(closed.consts, kept))

@@ -66,27 +66,22 @@ Visits = tuple[Array, Callable[[Array], Array]]
 class Schedule:
     """The tiles of keys that each tile of one row's queries visits. One may start at any slot.
 
-    They cover the range of `key_ranges`. In a prefix tree that range holds every earlier branch,
-    so the tiles in which a query has no ancestor, or none within its window, are left out.
+    They cover the slots from `starts` to `stops`. Each of `tests` has a number for each query and
+    for each key, and leaves out the tiles in which no key reaches the lowest of the queries.
     """
 
-    def __init__(self, mask: Mask[Array], tile: int, cut: Cut = jnp.asarray) -> None:
-        starts, stops = key_ranges(mask, tile, cut)
+    def __init__(
+        self, starts: Array, stops: Array, tile: int, keys: int, tests: list[tuple[Array, Array]]
+    ) -> None:
         self._tile = tile
-        self._keys = len(mask.ids_of_keys)
+        self._keys = keys
         self._highest: list[Array] = []
         lowest = []
-        if mask.last_ids is not None and mask.positions is not None:
-            left = mask.window_of(lambda x: x)[0]
-            tests = [(mask.ids, mask.last_ids)]
-            if left is not None:
-                tests.append((mask.positions - left, mask.positions))
-            for of_query, of_key in tests:
-                of_query = jnp.where(mask.ids != 0, of_query, MAX_WINDOW)
-                lowest.append(_by_tile(cut(of_query), tile, MAX_WINDOW).min(axis=1))
-                zero = np.zeros((), of_key.dtype)
-                ahead = [(0, tile - 1)]
-                self._highest.append(lax.reduce_window(of_key, zero, lax.max, (tile,), (1,), ahead))
+        for of_query, of_key in tests:
+            lowest.append(_by_tile(of_query, tile, MAX_WINDOW).min(axis=1))
+            zero = np.zeros((), of_key.dtype)
+            ahead = [(0, tile - 1)]
+            self._highest.append(lax.reduce_window(of_key, zero, lax.max, (tile,), (1,), ahead))
         self.entries = starts, jnp.maximum(stops - starts + tile - 1, 0) // tile, lowest
         """With one element for each tile of queries, which `visits` takes."""
 
@@ -100,3 +95,18 @@ class Schedule:
             is_needed &= lookup(highest, start + numbers * self._tile) >= low
         needed = start + true_indices(is_needed, len(numbers)) * self._tile
         return is_needed.sum(dtype=jnp.int32), lambda i: needed[i]
+
+
+def schedule_of(mask: Mask[Array], tile: int, cut: Cut = jnp.asarray) -> Schedule:
+    """In a prefix tree, the range of `key_ranges` holds every earlier branch.
+
+    So the tiles in which a query has no ancestor, or none within its window, are left out.
+    """
+    tests = []
+    if mask.last_ids is not None and mask.positions is not None:
+        left = mask.window_of(lambda x: x)[0]
+        tests.append((mask.ids, mask.last_ids))
+        if left is not None:
+            tests.append((mask.positions - left, mask.positions))
+    tests = [(cut(jnp.where(mask.ids != 0, mine, MAX_WINDOW)), theirs) for mine, theirs in tests]
+    return Schedule(*key_ranges(mask, tile, cut), tile, len(mask.ids_of_keys), tests)

@@ -14,7 +14,7 @@ from jaxpack._jax.attention.dropout import dropout_factors
 from jaxpack._jax.attention.filler import row_by_row
 from jaxpack._jax.attention.inputs import Inputs
 from jaxpack._jax.attention.kernel import Kernel, Options
-from jaxpack._jax.attention.ranges import Schedule
+from jaxpack._jax.attention.ranges import schedule_of
 
 
 def tile_size(tokens: int) -> int:
@@ -39,7 +39,7 @@ class _Tiles:
         self.accumulator = jnp.promote_types(q.dtype, jnp.float32)
         self.mask = jax.tree.map(lambda x: _pad(x, self.size), mask)
         self.k, self.v = (_pad(x, self.size).swapaxes(0, 1) for x in (k, v))
-        self.schedule = Schedule(mask, self.size, inputs.of_queries)
+        self.schedule = schedule_of(mask, self.size, inputs.of_queries)
         starts = jnp.arange(0, self.length, self.size, dtype=jnp.int32)
         self.first_queries = starts if first is None else first + starts
 

@@ -13,7 +13,7 @@ import pytest
 from jaxpack import plan_shared, segment_attention
 from jaxpack._core.attention import Mask
 from jaxpack._jax.attention.mask import make_jax_mask
-from jaxpack._jax.attention.ranges import Schedule, key_ranges
+from jaxpack._jax.attention.ranges import key_ranges, schedule_of
 from tests import reference
 from tests.backends import ints, normal
 from tests.compilations import compilations
@@ -103,7 +103,7 @@ def test_only_the_keys_of_a_tiles_own_segments_are_read():
 def test_other_branches_are_not_read(window, expected):
     ids = ints([[1] * 8 + [2] * 4, [1] * 8 + [3] * 4, [5] * 4 + [0] * 8])
     mask = make_jax_mask(plan_shared(ids, ids != 0).branches, None, None, True, window)
-    schedule = Schedule(mask, 4)
+    schedule = schedule_of(mask, 4)
     visits = [schedule.visits(jax.tree.map(itemgetter(i), schedule.entries)) for i in range(5)]
     assert [[int(first_key(i)) for i in range(steps)] for steps, first_key in visits] == expected
 

@@ -1,0 +1,1 @@
+"""`packed` and `explain`: run a padded JAX function without its padding."""

@@ -1,0 +1,56 @@
+"""`packed`: a padded function, run without its padding."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar, cast
+
+from jaxpack._core.runtime.warn import warn_once
+from jaxpack._core.shared_layout import check_any_layout
+from jaxpack._transform.arguments import read_argnums, trace
+from jaxpack._transform.grid import AnyLayout
+from jaxpack._transform.program import Program
+
+FunctionT = TypeVar("FunctionT", bound=Callable[..., Any])
+
+
+def packed(fn: FunctionT, layout: AnyLayout, *, argnums: int | Sequence[int]) -> FunctionT:
+    """Run a function of a padded batch without the padding. The function stays as it is.
+
+    >>> def loss(weights, batch):
+    ...     errors = jnp.tanh(batch["x"] @ weights).sum(-1)
+    ...     return (errors * batch["mask"]).sum() / batch["mask"].sum()
+    >>> batch = {"x": jnp.ones((2, 3, 4)), "mask": jnp.array([[1, 1, 1], [1, 0, 0]])}
+    >>> layout = jaxpack.plan(batch["mask"])
+    >>> weights = jnp.eye(4)
+    >>> bool(jnp.allclose(packed(loss, layout, argnums=1)(weights, batch), loss(weights, batch)))
+    True
+
+    Args:
+        fn: any function that `jax.jit` can trace. It may take and update NNX modules.
+        layout: the result of `plan` or `plan_shared` for this batch. It may be traced.
+        argnums: the positional arguments that hold the batch. In those, each array whose shape
+            begins with `(batch, seq_len)` lies on the grid, and any other that begins with
+            `(batch,)` has one entry for each row.
+
+    Returns:
+        A function that takes and returns what `fn` does. A result on the grid equals `fn`'s at
+        the real tokens, and is 0 on padding. Every other result equals `fn`'s.
+
+    Raises:
+        ValueError: when it is called, if the marked arguments reach nothing that can be packed, the
+            layout has lost tokens, a result depends on the padding, or rows disagree on a token
+            that they share. Under `jit` the last three come at run time, and on several devices
+            they make the results NaN.
+    """
+    check_any_layout(layout)
+    marked = read_argnums(argnums)
+
+    @functools.wraps(fn, updated=())
+    def call(*args: Any, **kwargs: Any) -> Any:
+        traced = trace(fn, args, kwargs, marked, layout)
+        program = Program(traced, layout)
+        if reason := program.why_all_is_padded():
+            warn_once(f"jaxpack.packed saves nothing here: {reason}. jaxpack.explain says more.")
+        return traced.finish(program.run())
+
+    return cast(FunctionT, call)

@@ -1,0 +1,134 @@
+"""Tracing a call, in which only the marked arrays are arguments and all else is closed over."""
+
+import dataclasses
+import operator
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxpack._core.arrays import as_dicts
+from jaxpack._core.runtime import compat
+from jaxpack._jax.arrays import in_jax_dtype
+from jaxpack._transform.grid import AnyLayout
+
+
+@dataclasses.dataclass
+class Traced:
+    """
+    Attributes:
+        jaxpr: the function of `constants` and `marked`.
+        finish: from its outputs to what the function returned. It updates any NNX modules.
+        returned: how many of the outputs were returned. The others are the modules' new state.
+    """
+
+    jaxpr: Any
+    constants: list[Any]
+    marked: list[Any]
+    finish: Callable[[Sequence[Any]], Any]
+    returned: int
+
+
+def read_argnums(argnums: object) -> tuple[int, ...]:
+    try:
+        numbers = argnums if isinstance(argnums, Sequence) else [argnums]
+        return tuple(map(operator.index, numbers))  # type: ignore[arg-type]
+    except TypeError:
+        raise TypeError(f"argnums must be an int or a tuple of ints, got {argnums!r}.") from None
+
+
+def _is_array(x: object) -> bool:
+    return isinstance(x, jax.Array | np.ndarray)
+
+
+def trace(
+    fn: Callable[..., Any],
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any],
+    argnums: tuple[int, ...],
+    layout: AnyLayout,
+) -> Traced:
+    if outside := [i for i in argnums if not -len(args) <= i < len(args)]:
+        raise TypeError(
+            f"argnums names argument {outside[0]}, but the call has {len(args)} positional ones."
+        )
+    numbers = sorted({i % len(args) for i in argnums})
+    leaves, structure = jax.tree.flatten({i: args[i] for i in numbers})
+    found, structure = jax.tree.flatten_with_path(jax.tree.unflatten(structure, as_dicts(leaves)))
+    grid = (layout.batch, layout.seq_len)
+    shapes = [x.shape for _, x in found if _is_array(x)]
+    if not any(shape[:2] == grid for shape in shapes):
+        raise ValueError(
+            f"argnums={argnums} marks no array whose shape begins with the layout's (batch, "
+            f"seq_len), {grid}. It marks the shapes {shapes[:8]}. Pass the batch as an argument, "
+            "not in a closure, and name that argument."
+        )
+    marked = {
+        i: in_jax_dtype(f"args{jax.tree_util.keystr(path)}", x) if isinstance(x, np.ndarray) else x
+        for i, (path, x) in enumerate(found)
+        if _is_array(x) and x.shape[:1] == grid[:1]
+    }
+    modules = _Modules(({i: x for i, x in enumerate(args) if i not in numbers}, dict(kwargs)))
+    results: list[Any] = []
+
+    def flat(*arrays: Any) -> list[Any]:
+        given = dict(zip(marked, arrays, strict=True))
+        batch = jax.tree.unflatten(structure, [given.get(i, x) for i, (_, x) in enumerate(found)])
+        others, keywords = modules.copied()
+        result = fn(*((others | batch)[i] for i in range(len(args))), **keywords)
+        leaves, shape = jax.tree.flatten((result, modules.changes((others, keywords))))
+        results.extend([shape, [None if _is_array(x) else x for x in leaves]])
+        results.append(sum(map(_is_array, jax.tree.leaves(result))))
+        return list(filter(_is_array, leaves))
+
+    closed = jax.make_jaxpr(flat)(*marked.values())
+    shape, statics, returned = results
+
+    def finish(outputs: Sequence[Any]) -> Any:
+        arrays = iter(outputs)
+        result, changes = jax.tree.unflatten(
+            shape, [next(arrays) if x is None else x for x in statics]
+        )
+        modules.update(changes)
+        return result
+
+    return Traced(closed.jaxpr, list(closed.consts), list(marked.values()), finish, returned)
+
+
+class _Modules:
+    """Arguments that may hold NNX variables, which a trace can change only in a copy of its own."""
+
+    def __init__(self, tree: Any) -> None:
+        self.tree = tree
+        self.nnx: Any = compat.nnx()
+        self.variables = self._variables_of(tree)
+        self.before: list[Any] = []
+
+    def _variables_of(self, tree: Any) -> list[Any]:
+        if self.nnx is None:
+            return []
+        return [x for _, x in self.nnx.iter_graph(tree) if isinstance(x, self.nnx.Variable)]
+
+    def copied(self) -> Any:
+        if not self.variables:
+            return self.tree
+        copy = self.nnx.clone(self.tree)
+        self.copies = self._variables_of(copy)
+        self.before = [x.get_raw_value() for x in self.copies]
+        return copy
+
+    def changes(self, copy: Any) -> dict[int, Any]:
+        if not self.variables:
+            return {}
+        if len(self._variables_of(copy)) != len(self.copies):
+            raise ValueError(
+                "the function adds variables to an NNX module, as sow does, and packed cannot "
+                "hand those back. Return them instead."
+            )
+        after = enumerate(x.get_raw_value() for x in self.copies)
+        return {i: x for i, x in after if x is not self.before[i]}
+
+    def update(self, changes: Mapping[int, Any]) -> None:
+        for i, value in changes.items():
+            self.variables[i].set_raw_value(value)

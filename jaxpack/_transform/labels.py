@@ -1,0 +1,89 @@
+"""What an axis of a traced array runs along: the batch's rows, its tokens, or neither."""
+
+import enum
+from typing import NamedTuple
+
+
+class Extent(NamedTuple):
+    """Columns `start` to `stop` of the grid, between `lead` and `trail` others that are all real.
+
+    A program makes the others when it puts an image or a first token before its text.
+    """
+
+    start: int
+    stop: int
+    lead: int = 0
+    trail: int = 0
+
+    @property
+    def added(self) -> int:
+        return self.lead + self.trail
+
+    @property
+    def width(self) -> int:
+        return self.stop - self.start + self.added
+
+
+class Tokens(NamedTuple):
+    """Index `i` is column `i + offset` of the extent."""
+
+    extent: Extent
+    offset: int = 0
+
+    def shifted(self, by: int) -> "Tokens":
+        return Tokens(self.extent, self.offset + by)
+
+    def widened(self, size: int, before: int, after: int) -> "Tokens":
+        """The label once an axis of this `size` has got more entries on either side."""
+        extent = self.extent
+        if before <= self.offset and self.offset + size + after <= extent.width:
+            return self.shifted(-before)
+        first = self.offset - extent.lead
+        start, stop = (min(max(x, 0) + extent.start, extent.stop) for x in (first, first + size))
+        lead = before + min(max(-first, 0), size)
+        return Tokens(Extent(start, stop, lead, before + size + after - lead - (stop - start)))
+
+
+class Flat(NamedTuple):
+    """The rows one after another, each with `width` tokens."""
+
+    tokens: Tokens
+    width: int
+
+
+class Kind(enum.Enum):
+    ROWS = "the batch's rows"
+    MIXED = "rows or tokens, in an order that is not known"
+    UNSURE = "perhaps rows or tokens"
+
+
+ROWS = Kind.ROWS
+MIXED = Kind.MIXED
+UNSURE = Kind.UNSURE
+
+Label = Tokens | Flat | Kind | None
+"""`None` is an axis of features. Labels only choose what is packed, so none can change a number."""
+
+
+def is_known(label: Label) -> bool:
+    return label is ROWS or isinstance(label, Tokens | Flat)
+
+
+class View(NamedTuple):
+    """One way to pack an array. Its `row` axis becomes the devices, and its `column` their slots.
+
+    The two are the same axis if the rows are flattened. A batch of one row needs no `row`.
+    """
+
+    row: int | None
+    column: int
+    tokens: Tokens
+    width: int
+
+    @property
+    def is_flat(self) -> bool:
+        return self.row == self.column
+
+    @property
+    def axes(self) -> tuple[int, ...]:
+        return (self.column,) if self.row is None or self.is_flat else (self.row, self.column)

@@ -1,0 +1,177 @@
+"""One traced call: its graph, the choice of what is packed, and the run."""
+
+import collections
+import functools
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array
+
+from jaxpack._core import masks
+from jaxpack._core.shared_layout import SharedLayout
+from jaxpack._transform import axes, choice, faults, meshes, rules, states
+from jaxpack._transform.arguments import Traced
+from jaxpack._transform.graph import Body, Builder, Node, Op
+from jaxpack._transform.grid import AnyLayout, Grid, Sizes, real_cells
+from jaxpack._transform.interpreter import Interpreter
+from jaxpack._transform.labels import MIXED, ROWS, Extent, Tokens
+
+MOST_KEPT = 16
+_COMPILED: collections.OrderedDict[Hashable, Callable[..., Any]] = collections.OrderedDict()
+"""The latest programs by what they compute, so that calls outside `jit` compile once too."""
+
+
+class Program:
+    def __init__(self, traced: Traced, layout: AnyLayout, is_split: bool = True) -> None:
+        self.layout = layout
+        self.arrays = traced.constants + traced.marked
+        mesh, split = meshes.split_of_rows(traced.marked, layout.batch)
+        split = split if is_split else ()
+        is_shared = isinstance(layout, SharedLayout)
+        self.sizes = Sizes(layout.batch, layout.seq_len, layout.capacity, is_shared, mesh, split)
+        builder = Builder()
+        body = builder.top(traced.jaxpr)
+        self.key = (self.sizes, len(traced.marked), traced.returned, *builder.key)
+        self.graph = Graph(body, builder.ops, self.sizes, len(traced.marked), traced.returned)
+
+    def why_all_is_padded(self) -> str | None:
+        ops = list(self.graph.body.walk())
+        if any(op.is_rewritten or op.outputs[0].is_packed for op in ops if op.outputs):
+            return None
+        reasons = (reason_for(op.padded_for) for op in reversed(ops) if op.padded_for)
+        return next(reasons, None)
+
+    def run(self) -> list[Array]:
+        compiled = _COMPILED.pop(self.key, None) or jax.jit(self.graph.run)
+        _COMPILED[self.key] = compiled
+        if len(_COMPILED) > MOST_KEPT:
+            _COMPILED.popitem(last=False)
+        results, *fault = compiled(self.layout, self.arrays)
+        message = functools.partial(_message, self.graph.ops, self.sizes.capacity)
+        return faults.guarded(results, message, *fault)
+
+
+def reason_for(reader: Op | str | None) -> str:
+    if isinstance(reader, Op):
+        return f"{reader.name} at {faults.line_of(reader)} has no rule, and may read the padding"
+    return str(reader)
+
+
+def _message(ops: Sequence[Op], capacity: int, code: int, lost: int, tokens: int) -> str:
+    if code != faults.OVERFLOW:
+        return faults.message_for(ops, code)
+    return next(masks.capacity_faults(np.array([max(tokens, capacity) + lost]), 1, capacity))[1]()
+
+
+class Graph:
+    """The analysed program. It holds none of the call's arrays."""
+
+    def __init__(self, body: Body, ops: list[Op], sizes: Sizes, marked: int, returned: int) -> None:
+        self.body = body
+        self.ops = ops
+        self.sizes = sizes
+        self.extent = Extent(0, sizes.seq_len)
+        batch = body.params[len(body.params) - marked :]
+        for node in batch:
+            node.labels[0] = ROWS if sizes.batch > 1 else None
+            if node.shape[1:2] == (sizes.seq_len,):
+                node.labels[1] = Tokens(self.extent)
+        follower = axes.Follower(sizes.batch, may_widen=not sizes.is_shared)
+        follower.follow(body)
+        self.is_on_grid = [i < returned and self._is_on_grid(x) for i, x in enumerate(body.results)]
+        for node, is_on_grid in zip(body.results, self.is_on_grid, strict=True):
+            if is_on_grid and MIXED in node.labels[:2]:
+                node.labels[:2] = [ROWS if sizes.batch > 1 else None, Tokens(self.extent)]
+                follower.follow(body)
+        _check_is_reached(body, [x for x in batch if x.shape[1:2] == (sizes.seq_len,)])
+        follower.finish(body)
+        for node in body.params:
+            node.is_argument = True
+            choice.flag_as_given(node)
+        others = (
+            x for x, on_grid in zip(body.results, self.is_on_grid, strict=True) if not on_grid
+        )
+        choice.Chooser(sizes.batch, sizes.slots, sizes.is_shared).choose(body, others)
+
+    def _is_on_grid(self, node: Node) -> bool:
+        if node.shape[:2] != (self.sizes.batch, self.sizes.seq_len):
+            return False
+        rows, tokens = node.labels[:2]
+        has_rows = rows in (ROWS, MIXED) or self.sizes.batch == 1
+        return has_rows and (
+            isinstance(tokens, Tokens) or tokens is MIXED or self.sizes.seq_len == 1
+        )
+
+    def run(
+        self, layout: AnyLayout, arrays: list[Array]
+    ) -> tuple[list[Array], Array, Array, Array]:
+        """The results, and the fault with the numbers for its message."""
+        mesh = self.sizes.mesh
+        typed = [x.aval.sharding for x in self.body.params if hasattr(x.aval, "sharding")]
+        explicit = next((x.mesh for x in typed if x.mesh.explicit_axes), None)
+        if explicit is None:
+            return self._run(layout, arrays)
+        with jax.sharding.use_abstract_mesh(mesh):
+            given = jax.tree.map(functools.partial(meshes.moved_to, mesh), (layout, arrays))
+            results, *fault = self._run(*given)
+        pairs = zip(results, self.body.results, strict=True)
+        results = [meshes.moved_to(explicit, x, node.aval.sharding.spec) for x, node in pairs]
+        return results, *(meshes.moved_to(explicit, x) for x in fault)  # type: ignore[return-value]
+
+    def _run(
+        self, layout: AnyLayout, arrays: list[Array]
+    ) -> tuple[list[Array], Array, Array, Array]:
+        homes = (
+            x.home for x in _nodes(self.body) if x.home and self.sizes.batch * self.sizes.seq_len
+        )
+        grid = Grid.of(layout, self.sizes, sorted({home.tokens.extent for home in homes}))
+        run = Interpreter(grid, self.ops)
+        for node, array in zip(self.body.params, arrays, strict=True):
+            run.give(node, array)
+        run.run(self.body)
+        real = real_cells(layout)
+        results = []
+        fault = jnp.where(layout.overflow > 0, jnp.int32(faults.OVERFLOW), faults.EXACT)
+        for node, is_on_grid in zip(self.body.results, self.is_on_grid, strict=True):
+            value = jnp.asarray(run.whole(node))
+            state = run.state(node) if node.is_inexact else faults.EXACT
+            if is_on_grid:
+                is_real = jnp.expand_dims(real, range(2, node.ndim))
+                value = jnp.where(is_real, value, jnp.zeros_like(value))
+                state = jnp.where(real, states.refit(state, node.tracked, (0, 1)), faults.EXACT)
+            if node.op:
+                fault = jnp.maximum(
+                    fault, states.fault_in(states.blamed(state, faults.reads_padding(node.op)))
+                )
+            results.append(value)
+        tokens = layout.capacity if self.sizes.is_shared else layout.seqlens.sum()
+        return results, fault, layout.overflow, jnp.int32(tokens)
+
+
+def _nodes(body: Body) -> Iterator[Node]:
+    yield from body.params
+    for op in body.ops:
+        yield from op.outputs
+        for inner in op.all_bodies:
+            yield from _nodes(inner)
+
+
+def _check_is_reached(body: Body, batch: list[Node]) -> None:
+    reached = set(batch)
+    readers = []
+    for op in body.ops:
+        if not reached.isdisjoint(op.inputs):
+            reached.update(op.outputs)
+            readers.append(op)
+
+    def has_product(op: Op) -> bool:
+        return any(map(rules.is_product, Body([], [op], []).walk()))
+
+    if not readers or (any(map(has_product, body.ops)) and not any(map(has_product, readers))):
+        raise ValueError(
+            "the marked arguments reach no operation that can be packed. If the function closes "
+            "over the batch, pass the batch as an argument instead, and name it in argnums."
+        )
