@@ -102,33 +102,21 @@ class _Modules:
     def __init__(self, tree: Any) -> None:
         self.tree = tree
         self.nnx: Any = compat.nnx()
-        self.variables = self._variables_of(tree)
-        self.before: list[Any] = []
+        self.before = {path: x.get_raw_value() for path, x in self._variables(tree).items()}
 
-    def _variables_of(self, tree: Any) -> list[Any]:
-        if self.nnx is None:
-            return []
-        return [x for _, x in self.nnx.iter_graph(tree) if isinstance(x, self.nnx.Variable)]
+    def _variables(self, tree: Any) -> dict[Any, Any]:
+        found = self.nnx.iter_graph(tree) if self.nnx else ()
+        return {path: x for path, x in found if isinstance(x, self.nnx.Variable)}
 
     def copied(self) -> Any:
-        if not self.variables:
-            return self.tree
-        copy = self.nnx.clone(self.tree)
-        self.copies = self._variables_of(copy)
-        self.before = [x.get_raw_value() for x in self.copies]
-        return copy
+        return self.nnx.clone(self.tree) if self.before else self.tree
 
-    def changes(self, copy: Any) -> dict[int, Any]:
-        if not self.variables:
-            return {}
-        if len(self._variables_of(copy)) != len(self.copies):
-            raise ValueError(
-                "the function adds variables to an NNX module, as sow does, and packed cannot "
-                "hand those back. Return them instead."
-            )
-        after = enumerate(x.get_raw_value() for x in self.copies)
-        return {i: x for i, x in after if x is not self.before[i]}
+    def changes(self, copy: Any) -> Any:
+        """The variables that the call has changed or added."""
+        after = self._variables(copy).items() if self.before else ()
+        changed = {k: x for k, x in after if x.get_raw_value() is not self.before.get(k)}
+        return self.nnx.from_flat_state(changed) if changed else None
 
-    def update(self, changes: Mapping[int, Any]) -> None:
-        for i, value in changes.items():
-            self.variables[i].set_raw_value(value)
+    def update(self, changes: Any) -> None:
+        if changes is not None:
+            self.nnx.update(self.tree, changes)

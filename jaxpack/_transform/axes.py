@@ -32,6 +32,10 @@ def carries(op: Op) -> list[tuple[Node, Node]]:
     return list(zip(body.params[: op.carried], body.results[: op.carried], strict=True))
 
 
+def loops_over_tokens(op: Op) -> bool:
+    return any(skipped and given.labels[0] not in (None, ROWS) for given, _, skipped in entries(op))
+
+
 def derivatives(op: Op) -> list[tuple[Node, Node]]:
     """Each derivative that a custom rule gives, and the node that it is the derivative of."""
     if op.derivative is None:

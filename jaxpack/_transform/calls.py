@@ -116,12 +116,13 @@ def _scan(run: "Interpreter", op: Op) -> None:
     given = _cross(run, op, [x for _, x in op.entries], body.params)
     options = {name: op.params[name] for name in ("length", "reverse", "unroll")}
     carry, stacked = lax.scan(step, given[:count], given[count:], **options)
-    for out, param, (value, state) in zip(op.outputs, body.params, carry, strict=False):
-        own = None if state is None else states.refit(state, param.tracked, out.tracked)
-        run.give(out, value, own)
-    for out, (value, state) in zip(op.outputs[count:], stacked, strict=True):
-        own = None if state is None else states.refit(state, sorted({0, *out.tracked}), out.tracked)
-        run.give(out, value, own)
+    owns = [param.tracked for param in body.params[:count]]
+    owns += [tuple(sorted({0, *out.tracked})) for out in op.outputs[count:]]
+    for out, own, (value, state) in zip(op.outputs, owns, carry + stacked, strict=True):
+        if state is not None:
+            state = states.refit(state, own, out.tracked)
+            state = run.states.blame(op, out, state) if axes.loops_over_tokens(op) else state
+        run.give(out, value, state)
 
 
 class _Custom:
@@ -181,6 +182,7 @@ class _Custom:
         pairs = axes.derivatives(self.op)
         run.run(self.rule.for_results([x for x, _ in pairs]))
         found = {param: _value(run, x, param) for x, param in pairs}
+        found |= {x: grid.tokens_only(found[x], x.home) for x in found if x.is_packed}
         fault = states.worst(EXACT, *(self._leak(run, *pair) for pair in pairs))
         return run.checked([found.get(param) for param in self.params], fault), None
 

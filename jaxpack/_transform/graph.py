@@ -193,7 +193,10 @@ class Builder:
 
         for equation in jaxpr.eqns:
             inputs = list(map(read, equation.invars))
-            if (inner := self._replacement(equation, inputs)) is not None:
+            avals = [var.aval for var in equation.outvars]
+            if not equation.effects and all(0 in getattr(x, "shape", ()) for x in avals):
+                outputs = [self._node(aval) for aval in avals]
+            elif (inner := self._replacement(equation, inputs)) is not None:
                 outputs = self._inline(inner, inputs, ops, (equation, *callers))
             else:
                 ops.append(self._op(equation, inputs, callers))

@@ -116,6 +116,11 @@ class Grid:
         columns = self.places(view).columns - view.tokens.offset
         return (columns >= 0) & (columns < view.width)
 
+    def tokens_only(self, x: Array, view: View) -> Array:
+        """A packed array with zeros on filler, and on the tokens that are outside the view."""
+        counts = self.along_slots((self.places(view).ids != 0) & self.is_inside(view), view, x.ndim)
+        return jnp.where(counts, x, jnp.zeros((), x.dtype))
+
     def pack(self, x: Array, view: View) -> Array:
         """`x` may have size 1 along rows or columns. If it has along both, it comes back as it is."""
         if all(x.shape[axis] == 1 for axis in view.axes):

@@ -39,7 +39,7 @@ class Interpreter:
         self.ops = ops
         self.batch = grid.sizes.batch
         self.memo = collections.ChainMap() if memo is None else memo
-        self._states = states.States(self)
+        self.states = states.States(self)
 
     def nested(self) -> "Interpreter":
         return Interpreter(self.grid, self.ops, self.memo.new_child())
@@ -168,9 +168,9 @@ class Interpreter:
         views = summed_views(op, self.grid.sizes.is_shared)
         if views is None:
             return None
-        left, right = (self.at(x, view) for x, view in zip(op.inputs, views, strict=True))
-        is_token = self.grid.along_slots(self.grid.places(views[0]).ids != 0, views[0], left.ndim)
-        return self.bind(op, jnp.where(is_token, left, jnp.zeros((), left.dtype)), right)[0]
+        packed = (self.at(x, view) for x, view in zip(op.inputs, views, strict=True))
+        left, right = (self.grid.tokens_only(x, view) for x, view in zip(packed, views, strict=True))
+        return self.bind(op, left, right)[0]
 
     def views_for(self, node: Node, view: View) -> list[View | None] | None:
         """How to pack the inputs of `node`, unless it is to be taken from the grid."""
@@ -210,7 +210,7 @@ class Interpreter:
 
     @_remembered
     def state(self, node: Node) -> State:
-        state = self._states.of(node)
+        state = self.states.of(node)
         if node.is_packed and node.home and node.op:
             state = sharing.doubted(self, state, node, node.home, node.tracked, node.op)
             if node.is_pivot:

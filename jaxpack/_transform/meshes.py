@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax import lax
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 from jaxtyping import Array
@@ -44,6 +45,8 @@ def moved_to(mesh: Any, x: Any, spec: PartitionSpec | None = None) -> Any:
 
 
 def constant(node: Node) -> Any:
+    if 0 in node.shape:
+        return jnp.zeros(node.shape, node.dtype)
     has_explicit_axes = hasattr(node.aval, "sharding") and node.aval.sharding.mesh.explicit_axes
     if has_explicit_axes and isinstance(node.constant, jax.Array):
         return moved_to(jax.sharding.get_abstract_mesh(), node.constant)

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import jax
 
 from jaxpack._core.shared_layout import check_any_layout
-from jaxpack._transform import rules
+from jaxpack._transform import axes, rules
 from jaxpack._transform.arguments import read_argnums, trace
 from jaxpack._transform.faults import line_of
 from jaxpack._transform.flops import count_flops, of_equation
@@ -94,8 +94,7 @@ def _on_grid(
 ) -> Iterator[tuple[Op, int, str]]:
     for op in body.ops:
         labels = [label for x in op.inputs for label in x.labels]
-        is_looped = op.name == "scan" and any(isinstance(x, Tokens) for _, given in op.entries[op.carried :] for x in given.labels[:1])
-        if is_looped:
+        if axes.loops_over_tokens(op):
             yield op, times, "it is a loop over the tokens"
         elif op.bodies:
             rounds = times * op.params.get("length", 1)

@@ -89,7 +89,7 @@ class States:
             return ZERO
         if node.is_tested:
             value = self.run.lazy(node)
-            is_zero = holds_everywhere(value == 0, node)
+            is_zero = holds_everywhere(value == np.zeros((), node.dtype), node)
             is_zero = is_zero & is_constant(value) if node.is_float else is_zero
             return jnp.where(is_zero, jnp.int32(ZERO), EXACT)
         op = node.maker
@@ -107,7 +107,7 @@ class States:
             state = self._local(op, node)
         else:
             state = self._moved(op, node)
-        return self._blame(op, node, state) if self._reads_others(op, node) else state
+        return self.blame(op, node, state) if self._reads_others(op, node) else state
 
     def _reads_others(self, op: Op, node: Node) -> bool:
         if not node.is_inexact or rules.only_arranges(op) or (node.is_packed and not node.is_pivot):
@@ -128,7 +128,7 @@ class States:
             return False
         return x.home.tokens != node.home.tokens
 
-    def _blame(self, op: Op, node: Node, state: State) -> State:
+    def blame(self, op: Op, node: Node, state: State) -> State:
         found = blamed(state, reads_padding(op))
         if node.home is None or isinstance(state, int):
             return found

@@ -115,9 +115,9 @@ def assert_same(loss, batches, w=None, plan=layout_of):
         assert_close(packed(w, batch, plan(batch)), padded(w, batch))
 
 
-def report_of(loss, batch=None, plan=layout_of):
+def report_of(loss, batch=None, plan=layout_of, width=WIDTH):
     batch = batch_of() if batch is None else batch
-    return jaxpack.explain(loss, plan(batch), argnums=1)(weights_of(), batch)
+    return jaxpack.explain(loss, plan(batch), argnums=1)(weights_of(width), batch)
 
 
 def left_padded(loss, batch=None, plan=layout_of):

@@ -168,7 +168,7 @@ def test_rows_that_span_several_tiles(name):
 def test_the_pairs_that_a_mask_hides_are_skipped():
     batch = long_batch([1024, 8], 1024)
     flops = {
-        name: h.report_of(h.around(SKIPPED[name]), batch, lambda b: jaxpack.plan(b["mask"]))
+        name: h.report_of(h.around(SKIPPED[name]), batch, lambda b: jaxpack.plan(b["mask"]), 128)
         for name in ("both ways", "causal", "window")
     }
     whole, half, window = (report.flops_packed for report in flops.values())

@@ -1,0 +1,77 @@
+"""NNX modules as arguments, whose state a call changes."""
+
+import jax
+import jax.numpy as jnp
+import optax
+import pytest
+from flax import nnx
+
+import jaxpack
+from tests.jaxpack.transform import harness as h
+
+
+class Model(nnx.Module):
+    def __init__(self):
+        rngs = nnx.Rngs(0)
+        self.embed = nnx.Embed(h.VOCABULARY, 8, rngs=rngs)
+        self.attention = nnx.MultiHeadAttention(2, 8, dropout_rate=0.2, decode=False, deterministic=False, rngs=rngs)
+        self.norm = nnx.BatchNorm(8, rngs=rngs)
+        self.dropout = nnx.Dropout(0.3, rngs=rngs)
+        self.same_dropout = self.dropout
+
+    def __call__(self, ids, mask):
+        x = self.embed(ids)
+        x = self.dropout(x + self.attention(x, mask=nnx.make_attention_mask(mask, mask)))
+        return self.embed.attend(self.same_dropout(self.norm(x, mask=mask[..., None] != 0)))
+
+
+def loss_fn(model, batch):
+    losses = optax.softmax_cross_entropy_with_integer_labels(model(*batch.values()), batch["ids"])
+    return losses.mean(where=batch["mask"] != 0)
+
+
+def state_of(model):
+    return jax.tree.leaves(nnx.state(model, nnx.Not(nnx.RngKey)))
+
+
+@pytest.mark.parametrize("jit", [nnx.jit, lambda f: f], ids=["jitted", "eager"])
+@pytest.mark.parametrize("is_inside", [False, True], ids=["grad outside", "update inside"])
+def test_training_follows_the_padded_run(jit, is_inside):
+    def update(model, optimizer, batch, loss=loss_fn):
+        value, gradients = nnx.value_and_grad(loss)(model, batch)
+        optimizer.update(model, gradients)
+        return value
+
+    def packed_update(model, optimizer, batch):
+        layout = h.layout_of(batch)
+        if is_inside:
+            return jaxpack.packed(update, layout, argnums=2)(model, optimizer, batch)
+        return update(model, optimizer, batch, jaxpack.packed(loss_fn, layout, argnums=1))
+
+    runs = []
+    for step in (jit(packed_update), nnx.jit(update)):
+        model = Model()
+        optimizer = nnx.Optimizer(model, optax.sgd(0.1), wrt=nnx.Param)
+        losses = [step(model, optimizer, h.batch_of(name)) for name in ("right", "right", "holes")]
+        runs.append((losses, state_of(model)))
+    h.assert_close(*runs)
+
+
+def test_a_variable_that_the_call_adds_is_handed_back():
+    def sowing(model, batch):
+        value = loss_fn(model, batch)
+        model.sow(nnx.Intermediate, "loss", value)
+        return value
+
+    model = Model()
+    batch = h.batch_of()
+    value = jaxpack.packed(sowing, h.layout_of(batch), argnums=1)(model, batch)
+    assert jnp.array_equal(model.loss[0], value)
+
+
+def test_explain_changes_no_module():
+    model = Model()
+    before = state_of(model)
+    batch = h.batch_of()
+    jaxpack.explain(loss_fn, h.layout_of(batch), argnums=1)(model, batch)
+    h.assert_close(state_of(model), before, 0)
