@@ -17,6 +17,7 @@ SUITES = (
     "moves",
     "attention",
     "training",
+    "unchanged",
     "finetune",
     "devices",
     "vision",

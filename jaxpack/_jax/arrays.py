@@ -1,6 +1,7 @@
 """Turning what callers pass into arrays, without changing a value."""
 
 import numbers
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -69,7 +70,7 @@ def integers(name: str, value: object) -> AnyArray:
     return array
 
 
-def vary_together(*arrays: jax.Array) -> list[jax.Array]:
+def vary_together(*arrays: Any) -> list[Any]:
     """Under `shard_map`, let all vary over the same mesh axes, as loops and `custom_vjp` need."""
     varying = [jax.typeof(array).manual_axis_type.varying for array in arrays]
     axes = frozenset().union(*varying)

@@ -16,6 +16,7 @@ from jaxpack._transform import axes, sharing, states
 from jaxpack._transform.faults import EXACT, ZERO, reads_padding
 from jaxpack._transform.graph import Body, Node, Op, differentiable, floats
 from jaxpack._transform.grid import Grid
+from jaxpack._transform.meshes import varying_over
 from jaxpack._transform.states import State
 
 if TYPE_CHECKING:
@@ -56,7 +57,9 @@ def _state(run: "Interpreter", op: Op, node: Node, like: Node) -> Array | None:
         view = _view(node, like)
         state = sharing.doubted(run, state, node, view, wanted, op)
         state = states.settled(state, run.real(view, wanted), node.may_be_zero)
-    return states.in_full(state, [node.shape[axis] for axis in wanted])
+    state = states.in_full(state, [node.shape[axis] for axis in wanted])
+    # Under `shard_map`, a loop's carry must vary over the same axes in every round.
+    return varying_over(state, jax.sharding.get_abstract_mesh().manual_axes)
 
 
 def _cross(

@@ -71,9 +71,12 @@ def guarded(tree: Any, message: Callable[..., str], code: ArrayLike, *details: A
     """`tree`, if `code` is not above 0. Otherwise an error, or where none can be raised, NaN."""
     if isinstance(code, int) and code <= 0:
         return tree
-    is_faulty = _fault_p.bind(jnp.asarray(code), *details, message=message)
+    is_own_fault = _fault_p.bind(jnp.asarray(code), *details, message=message)
 
     def spoiled(x: Array) -> Array:
+        # Under `shard_map`, a result that all devices share has the faults of them all.
+        own, theirs = (jax.typeof(each).manual_axis_type.varying for each in (is_own_fault, x))
+        is_faulty = lax.pmax(is_own_fault, tuple(own - theirs)) if own - theirs else is_own_fault
         if jnp.issubdtype(x.dtype, jnp.inexact):
             # A product, so that the gradients are spoiled too, and cannot drop the check.
             return x * jnp.where(is_faulty, np.nan, 1).astype(x.dtype)

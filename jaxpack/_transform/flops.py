@@ -10,7 +10,7 @@ from jax import lax
 from jax.extend.core import JaxprEqn, Literal, jaxprs_in_params
 
 from jaxpack._core.runtime import compat
-from jaxpack._transform import rules
+from jaxpack._transform import meshes, rules
 from jaxpack._transform.rules import Across
 
 CALLS = {
@@ -67,7 +67,7 @@ def _call(closed: Any, *inputs: Any) -> tuple[list[Any], Any]:
 def _run(jaxpr: Any, given: Sequence[Any]) -> tuple[list[Any], Any]:
     values = dict(zip((*jaxpr.constvars, *jaxpr.invars), given, strict=True))
     fixed = 0.0
-    total = jnp.float32(0)
+    counts = []
 
     def read(var: Any) -> Any:
         return var.val if isinstance(var, Literal) else values[var]
@@ -78,7 +78,7 @@ def _run(jaxpr: Any, given: Sequence[Any]) -> tuple[list[Any], Any]:
         with equation.ctx.manager:
             if primitive.name in (*CALLS, "scan", "while", "cond") and _varies(equation):
                 outputs, more = _through(primitive.name, equation.params, inputs)
-                total += more
+                counts.append(more)
             elif equation.outvars:
                 found = primitive.bind(*inputs, **primitive.get_bind_params(equation.params))
                 outputs = found if primitive.multiple_results else [found]
@@ -86,7 +86,12 @@ def _run(jaxpr: Any, given: Sequence[Any]) -> tuple[list[Any], Any]:
             else:
                 outputs = []
         values.update(zip(equation.outvars, outputs, strict=True))
-    return list(map(read, jaxpr.outvars)), total + fixed
+    return list(map(read, jaxpr.outvars)), sum(_on_this_mesh(x) for x in counts) + jnp.float32(fixed)
+
+
+def _on_this_mesh(count: Any) -> Any:
+    mesh = jax.sharding.get_abstract_mesh()
+    return count if mesh.empty else meshes.moved_to(mesh, count)
 
 
 def _through(name: str, params: dict[str, Any], inputs: list[Any]) -> tuple[list[Any], Any]:

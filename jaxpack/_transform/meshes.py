@@ -10,6 +10,7 @@ from jax import lax
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 from jaxtyping import Array
 
+from jaxpack._jax.arrays import vary_together
 from jaxpack._transform import rules
 from jaxpack._transform.graph import Node, Op
 
@@ -44,6 +45,11 @@ def moved_to(mesh: Any, x: Any, spec: PartitionSpec | None = None) -> Any:
         return jax.sharding.reshard(x, NamedSharding(mesh, spec or PartitionSpec()))
 
 
+def varying_over(x: Array, axes: Sequence[str]) -> Array:
+    missing = {*axes} - jax.typeof(x).manual_axis_type.varying
+    return lax.pcast(x, tuple(missing), to="varying") if missing else x
+
+
 def constant(node: Node) -> Any:
     if 0 in node.shape:
         return jnp.zeros(node.shape, node.dtype)
@@ -63,9 +69,11 @@ def bind(op: Op, inputs: Sequence[Any], changes: Mapping[str, Any]) -> list[Arra
         spec = op.params["dst_sharding" if op.name == "reshard" else "sharding"].spec
         is_split = any(spec) and not mesh.empty
         return [lax.with_sharding_constraint(inputs[0], spec) if is_split else inputs[0]]
+    if op.name == "pvary":
+        return [varying_over(inputs[0], op.params["axes"])]
     if rules.rule_of(op) or op.name == "iota":
         placed = {name: None for name in ("sharding", "out_sharding") if name in op.params}
-        return op.bind(*inputs, **changes, **({} if op.name in PLACING else placed))
+        return op.bind(*vary_together(*inputs), **changes, **({} if op.name in PLACING else placed))
     if not is_typed:
         with op.equation.ctx.manager:
             return op.bind(*inputs, **changes)

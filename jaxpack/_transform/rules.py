@@ -210,7 +210,7 @@ def _moves(along: Callable[[Op, int], Axes], **fields: Any) -> Rule:
 
 
 FIRST = slice(0, 1)
-SAME = "convert_element_type copy name stage stop_gradient reshard sharding_constraint"
+SAME = "convert_element_type copy name stage stop_gradient reshard sharding_constraint pvary"
 """The operations that leave each entry as it is."""
 
 RULES: dict[str, Rule] = {

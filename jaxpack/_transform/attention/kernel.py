@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array
 
+from jaxpack._jax.arrays import vary_together
 from jaxpack._jax.attention.ranges import Schedule
 from jaxpack._transform.attention.match import Apply, Arrange, Program, Steps
 from jaxpack._transform.grid import broadcast
@@ -41,7 +42,7 @@ def run_steps(steps: Steps, x: Array, terms: Sequence[Array]) -> Array:
     """`x` and the terms are `(rows, *heads, queries, keys)`, and any axis may have size 1."""
     for step in steps:
         if isinstance(step, Apply):
-            operands = [x if i is None else terms[i] for i in step.operands]
+            operands = vary_together(*(x if i is None else terms[i] for i in step.operands))
             shape = jnp.broadcast_shapes(*map(jnp.shape, operands))
             x = step.primitive.bind(
                 *(broadcast(each, shape) for each in operands), **dict(step.params)

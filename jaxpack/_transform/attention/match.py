@@ -167,7 +167,7 @@ class _Walk:
             x = op.inputs[carriers[0]]
             if math.prod(x.shape) != math.prod(node.shape) or not x.is_float:
                 break
-            if op.name in ("reshard", "sharding_constraint", "name", "copy"):
+            if op.name in ("reshard", "sharding_constraint", "name", "copy", "pvary"):
                 pass
             elif rules.is_elementwise(op):
                 if is_linear and not _multiplies(op, carriers[0]):
