@@ -53,20 +53,15 @@ class Follower:
     def follow(self, body: Body) -> None:
         """Where an operation loses the order, the uses of its output may show it again."""
         self._forward(body)
-        self._backward(body, tracks=False)
-        self._forward(body)
+        if any(x in (MIXED, UNSURE) for node in body.nodes() for x in node.labels):
+            self._backward(body, tracks=False)
+            self._forward(body)
 
     def finish(self, body: Body) -> None:
         """Also track the axes of masks that are not marked, and give each node its home."""
         self._backward(body, tracks=True)
-        self._settle(body)
-
-    def _settle(self, body: Body) -> None:
-        for node in (*body.params, *(x for op in body.ops for x in op.outputs)):
+        for node in body.nodes():
             node.home = self._home(node)
-        for op in body.ops:
-            for inner in op.all_bodies:
-                self._settle(inner)
 
     def _home(self, node: Node) -> View | None:
         rows = [axis for axis, label in enumerate(node.labels) if label is ROWS]
@@ -116,7 +111,7 @@ class Follower:
             return None
         if not (rule := rules.rule_of(op)):
             return _guess(op, out.shape[axis], self.batch)
-        if (axes := rule.along(op, axis)) is not None:
+        if (axes := rules.along(op, axis)) is not None:
             found = [
                 (x.labels[a], x) for x, a in zip(op.inputs, axes, strict=True) if a is not None
             ]
@@ -275,6 +270,7 @@ def split_of(flat: Node, axis: int, other: Node, batch: int) -> tuple[int, int] 
     return None
 
 
+@rules.kept_in_op
 def followed(op: Op, place: int) -> dict[int, int]:
     """For each axis of one input that the operation follows, the axis of the output."""
     found = ((rules.along(op, axis), axis) for axis in range(op.outputs[0].ndim))

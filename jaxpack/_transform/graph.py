@@ -98,6 +98,13 @@ class Body:
                 needed.update(op.inputs)
         return Body(self.params, ops[::-1], list(results))
 
+    def nodes(self) -> Iterator[Node]:
+        yield from self.params
+        for op in self.ops:
+            yield from op.outputs
+            for body in op.all_bodies:
+                yield from body.nodes()
+
     def walk(self) -> Iterator["Op"]:
         for op in self.ops:
             yield op
@@ -117,6 +124,7 @@ class Op:
             its inputs or the cotangents of its outputs.
         padded_for: why it must be exact on padding too: an operation or a result that reads it.
         attention: what it computes, if it is the last product of attention.
+        known: the answers of its rule so far.
         is_rewritten: it is a call with something inexact in it, so its bodies are interpreted.
     """
 
@@ -134,6 +142,7 @@ class Op:
     attention: Any = None
     is_in_attention: bool = False
     is_rewritten: bool = False
+    known: dict[Hashable, Any] = dataclasses.field(default_factory=dict)
 
     def __post_init__(self) -> None:
         self.name: str = self.equation.primitive.name
@@ -149,6 +158,10 @@ class Op:
         return list(found) if primitive.multiple_results else [found]
 
 
+Ops = dict[Hashable, Op]
+"""A body's operations in order, by what each computes."""
+
+
 class Builder:
     """Makes graphs. Two with the same `key` compute the same function of their parameters."""
 
@@ -156,16 +169,17 @@ class Builder:
         self.ops: list[Op] = []
         self.key: list[Hashable] = []
         self._numbers: dict[Node, int] = {}
+        self._constants: dict[Hashable, Node] = {}
         self._derivatives = 0
 
     def top(self, jaxpr: Any) -> Body:
         params = [self._node(var.aval) for var in (*jaxpr.constvars, *jaxpr.invars)]
-        ops: list[Op] = []
+        ops: Ops = {}
         return self._body(params, ops, self._run(jaxpr, params, ops, ()))
 
-    def _body(self, params: list[Node], ops: list[Op], results: list[Node]) -> Body:
+    def _body(self, params: list[Node], ops: Ops, results: list[Node]) -> Body:
         self.key.append(tuple(self._numbers[node] for node in results))
-        return Body(params, ops, results).for_results(results)
+        return Body(params, [*ops.values()], results).for_results(results)
 
     def _node(self, aval: Any, op: Op | None = None, index: int | None = None) -> Node:
         node = Node(aval, op, index)
@@ -174,18 +188,20 @@ class Builder:
         return node
 
     def _constant(self, value: Any, aval: Any) -> Node:
-        node = self._node(aval)
-        node.constant = value
-        is_number = not node.ndim and not isinstance(value, jax.Array)
-        node.is_zero = node.may_be_zero = is_number and bool(np.asarray(value) == 0)
-        self.key.append(np.asarray(value).tobytes() if is_number else _Identity(value))
-        return node
+        is_number = not aval.shape and not isinstance(value, jax.Array)
+        key = aval, np.asarray(value).tobytes() if is_number else _Identity(value)
+        if key not in self._constants:
+            node = self._constants[key] = self._node(aval)
+            node.constant = value
+            node.is_zero = node.may_be_zero = is_number and bool(np.asarray(value) == 0)
+            self.key.append(key)
+        return self._constants[key]
 
-    def _inline(self, closed: Any, given: list[Node], ops: list[Op], callers: Any) -> list[Node]:
+    def _inline(self, closed: Any, given: list[Node], ops: Ops, callers: Any) -> list[Node]:
         constants = [self._constant(x, jax.typeof(x)) for x in getattr(closed, "consts", ())]
         return self._run(getattr(closed, "jaxpr", closed), constants + given, ops, callers)
 
-    def _run(self, jaxpr: Any, given: list[Node], ops: list[Op], callers: Any) -> list[Node]:
+    def _run(self, jaxpr: Any, given: list[Node], ops: Ops, callers: Any) -> list[Node]:
         nodes = dict(zip((*jaxpr.constvars, *jaxpr.invars), given, strict=True))
 
         def read(var: Any) -> Node:
@@ -199,8 +215,12 @@ class Builder:
             elif (inner := self._replacement(equation, inputs)) is not None:
                 outputs = self._inline(inner, inputs, ops, (equation, *callers))
             else:
-                ops.append(self._op(equation, inputs, callers))
-                outputs = ops[-1].outputs
+                # Each layer makes the same masks and rotations again.
+                key: Hashable = equation.primitive, tuple(equation.params.items()), *inputs
+                key = object() if equation.effects or "jaxpr" in "".join(equation.params) else key
+                if key not in ops:
+                    ops[key] = self._op(equation, inputs, callers)
+                outputs = ops[key].outputs
             nodes.update(zip(equation.outvars, outputs, strict=True))
         return list(map(read, jaxpr.outvars))
 
@@ -246,7 +266,7 @@ class Builder:
         return params
 
     def _add_body(self, op: Op, closed: Any, given: list[Node]) -> None:
-        ops: list[Op] = []
+        ops: Ops = {}
         results = self._inline(closed, given, ops, (op.equation, *op.callers))
         op.bodies.append(self._body([param for param, _ in op.entries], ops, results))
 
@@ -281,7 +301,7 @@ class Builder:
             return
         op.extra = [(self._node(x.aval, op), x) for x in partners]
         given = params + [param for param, _ in op.extra]
-        ops: list[Op] = []
+        ops: Ops = {}
         self._derivatives += 1
         results = self._inline(closed, given, ops, (op.equation, *op.callers))
         self._derivatives -= 1

@@ -1,7 +1,7 @@
 """Packing on several devices. It runs with automatic axes, whatever axes the function was given."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -14,7 +14,7 @@ from jaxpack._jax.arrays import vary_together
 from jaxpack._transform import rules
 from jaxpack._transform.graph import Node, Op
 
-PLACING = ("reshard", "sharding_constraint")
+PLACING = {"reshard": "dst_sharding", "sharding_constraint": "sharding"}
 
 
 def split_of_rows(arrays: Sequence[Any], batch: int) -> tuple[Any, tuple[str, ...]]:
@@ -53,43 +53,40 @@ def varying_over(x: Array, axes: Sequence[str]) -> Array:
 def constant(node: Node) -> Any:
     if 0 in node.shape:
         return jnp.zeros(node.shape, node.dtype)
-    has_explicit_axes = hasattr(node.aval, "sharding") and node.aval.sharding.mesh.explicit_axes
-    if has_explicit_axes and isinstance(node.constant, jax.Array):
+    if isinstance(node.constant, jax.Array) and explicit_mesh([node]):
         return moved_to(jax.sharding.get_abstract_mesh(), node.constant)
     return node.constant
 
 
 def bind(op: Op, inputs: Sequence[Any], changes: Mapping[str, Any]) -> list[Array]:
+    """Apply an operation to arrays of the current mesh."""
     mesh = jax.sharding.get_abstract_mesh()
-    own = op.equation.ctx.cur_abstract_mesh
-    is_typed = any(
-        _mesh_of(x).explicit_axes for x in (*op.inputs, *op.outputs) if hasattr(x.aval, "sharding")
-    )
-    if op.name == "reshard" or (op.name == "sharding_constraint" and is_typed):
-        spec = op.params["dst_sharding" if op.name == "reshard" else "sharding"].spec
-        is_split = any(spec) and not mesh.empty
-        return [lax.with_sharding_constraint(inputs[0], spec) if is_split else inputs[0]]
     if op.name == "pvary":
         return [varying_over(inputs[0], op.params["axes"])]
+    if op.name in PLACING:
+        spec = op.params[PLACING[op.name]].spec
+        if op.name == "sharding_constraint" and not explicit_mesh(op.inputs):
+            return op.bind(*inputs)
+        return [lax.with_sharding_constraint(inputs[0], spec) if any(spec) else inputs[0]]
     if rules.rule_of(op) or op.name == "iota":
-        placed = {name: None for name in ("sharding", "out_sharding") if name in op.params}
-        return op.bind(*vary_together(*inputs), **changes, **({} if op.name in PLACING else placed))
-    if not is_typed:
-        with op.equation.ctx.manager:
-            return op.bind(*inputs, **changes)
-    # It may hold a traced program, whose types name the explicit axes.
-    own = (
-        next(_mesh_of(x) for x in (*op.outputs, *op.inputs) if _mesh_of(x).explicit_axes)
-        if own.empty
-        else own
-    )
-    typed = [
-        moved_to(own, x, node.aval.sharding.spec) for x, node in zip(inputs, op.inputs, strict=True)
-    ]
+        unplaced = {name: None for name in ("sharding", "out_sharding") if name in op.params}
+        inputs = vary_together(*inputs) if mesh.manual_axes else inputs
+        return op.bind(*inputs, **changes, **unplaced)
     with op.equation.ctx.manager:
-        found = op.bind(*typed, **changes)
+        own = jax.sharding.get_abstract_mesh()
+        typed = own if own.explicit_axes else explicit_mesh([*op.inputs, *op.outputs])
+        if not typed or not mesh.auto_axes:
+            return op.bind(*inputs, **changes)
+        # It may hold a traced program, whose types name the explicit axes.
+        pairs = zip(inputs, op.inputs, strict=True)
+        found = op.bind(*(moved_to(typed, x, spec_of(node)) for x, node in pairs), **changes)
     return [moved_to(mesh, x) for x in found]
 
 
-def _mesh_of(node: Node) -> Any:
-    return node.aval.sharding.mesh
+def explicit_mesh(nodes: Iterable[Node]) -> Any:
+    meshes = (x.aval.sharding.mesh for x in nodes if hasattr(x.aval, "sharding"))
+    return next((mesh for mesh in meshes if mesh.explicit_axes), None)
+
+
+def spec_of(node: Node) -> PartitionSpec | None:
+    return node.aval.sharding.spec if hasattr(node.aval, "sharding") else None

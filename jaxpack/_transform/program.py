@@ -2,7 +2,7 @@
 
 import collections
 import functools
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import jax
@@ -110,22 +110,21 @@ class Graph:
     ) -> tuple[list[Array], Array, Array, Array]:
         """The results, and the fault with the numbers for its message."""
         mesh = self.sizes.mesh
-        typed = [x.aval.sharding for x in self.body.params if hasattr(x.aval, "sharding")]
-        explicit = next((x.mesh for x in typed if x.mesh.explicit_axes), None)
+        explicit = meshes.explicit_mesh(self.body.nodes())
         if explicit is None:
             return self._run(layout, arrays)
         with jax.sharding.use_abstract_mesh(mesh):
             given = jax.tree.map(functools.partial(meshes.moved_to, mesh), (layout, arrays))
             results, *fault = self._run(*given)
         pairs = zip(results, self.body.results, strict=True)
-        results = [meshes.moved_to(explicit, x, node.aval.sharding.spec) for x, node in pairs]
+        results = [meshes.moved_to(explicit, x, meshes.spec_of(node)) for x, node in pairs]
         return results, *(meshes.moved_to(explicit, x) for x in fault)  # type: ignore[return-value]
 
     def _run(
         self, layout: AnyLayout, arrays: list[Array]
     ) -> tuple[list[Array], Array, Array, Array]:
         homes = (
-            x.home for x in _nodes(self.body) if x.home and self.sizes.batch * self.sizes.seq_len
+            x.home for x in self.body.nodes() if x.home and self.sizes.batch * self.sizes.seq_len
         )
         grid = Grid.of(layout, self.sizes, sorted({home.tokens.extent for home in homes}))
         run = Interpreter(grid, self.ops)
@@ -149,14 +148,6 @@ class Graph:
             results.append(value)
         tokens = layout.capacity if self.sizes.is_shared else layout.seqlens.sum()
         return results, fault, layout.overflow, jnp.int32(tokens)
-
-
-def _nodes(body: Body) -> Iterator[Node]:
-    yield from body.params
-    for op in body.ops:
-        yield from op.outputs
-        for inner in op.all_bodies:
-            yield from _nodes(inner)
 
 
 def _check_is_reached(body: Body, batch: list[Node]) -> None:

@@ -2,9 +2,10 @@
 
 import dataclasses
 import enum
+import functools
 import math
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, TypeVar, cast
 
 from jaxpack._transform.graph import Node, Op
 
@@ -12,6 +13,7 @@ Axes = list[int | None] | None
 """For each input, its axis that runs along an axis of the output, or `None` if it has none. In
 place of the list, `None` says that the operation moves or mixes entries along that axis."""
 Sizes = Mapping[int, int]
+FunctionT = TypeVar("FunctionT", bound=Callable[..., Any])
 
 
 class Zeros(enum.Enum):
@@ -274,16 +276,29 @@ RULES: dict[str, Rule] = {
 }
 
 
+def kept_in_op(function: FunctionT) -> FunctionT:
+    """For an answer that only the shapes and parameters of the operation decide."""
+
+    @functools.wraps(function)
+    def recall(op: Op, *rest: int) -> Any:
+        if (key := (function, rest)) not in op.known:
+            op.known[key] = function(op, *rest)
+        return op.known[key]
+
+    return cast(FunctionT, recall)
+
+
+@kept_in_op
 def rule_of(op: Op) -> Rule | None:
     if op.name == "integer_pow" and op.params["y"] > 0:
         return RULES["square"]
     if op.name == "tile" and op.inputs[0].ndim != op.outputs[0].ndim:
         return None
-    is_empty = any(0 in node.shape for node in (*op.inputs, *op.outputs))
-    # Joining an empty piece on is common, and harmless.
+    is_empty = any(0 in node.shape for node in op.inputs)
     return None if is_empty and op.name != "concatenate" else RULES.get(op.name)
 
 
+@kept_in_op
 def along(op: Op, axis: int) -> Axes:
     rule = rule_of(op)
     return rule.along(op, axis) if rule else None

@@ -14,7 +14,6 @@ from jaxpack._transform.attention.match import Apply, Arrange, Program, Steps
 from jaxpack._transform.grid import broadcast
 
 
-
 class Queries(NamedTuple):
     """`(tiles, size)` each. `first` and `stop` bound the keys that a query sees."""
 

@@ -170,7 +170,7 @@ class _Walk:
             if op.name in ("reshard", "sharding_constraint", "name", "copy", "pvary"):
                 pass
             elif rules.is_elementwise(op):
-                if is_linear and not _multiplies(op, carriers[0]):
+                if not (_multiplies if is_linear else _keeps_ordinary)(op, carriers[0]):
                     break
                 steps.append(self._applied(op, carriers[0], pair))
             elif rules.only_arranges(op):
@@ -233,6 +233,12 @@ def _multiplies(op: Op, carrier: int) -> bool:
     if op.name == "select_n":
         return all(x.is_zero for i, x in enumerate(op.inputs) if i not in (0, carrier))
     return op.name in ("mul", "convert_element_type") or (op.name, carrier) == ("div", 0)
+
+
+def _keeps_ordinary(op: Op, carrier: int) -> bool:
+    """Whether a score of zero can stand for the others, where masks make it hugely negative."""
+    names = "add sub neg max min clamp select_n tanh logistic reduce_precision stop_gradient"
+    return op.name in names.split() or _multiplies(op, carrier)
 
 
 def _unconverted(node: Node) -> Node:
