@@ -67,7 +67,9 @@ def _forked_gpt2(model: zoo.Model, params: Any, ids: jax.Array, mask: jax.Array)
             normed = layer._self_attention_layer_norm(x)
             projections = attention.query_dense, attention.key_dense, attention.value_dense
             qkv = (project(normed)[0] for project in projections)
-            x += attention.output_dense(jaxpack.segment_attention(*qkv, segment_ids, causal=True)[None])
+            x += attention.output_dense(
+                jaxpack.segment_attention(*qkv, segment_ids, causal=True)[None]
+            )
             inner = layer._feedforward_intermediate_dense(layer._feedforward_layer_norm(x))
             x += layer._feedforward_output_dense(inner)
         return gpt.layer_norm(x)[0], lambda hidden: hidden @ table.T
@@ -103,9 +105,13 @@ def _against_padded(work: str, model: zoo.Model, fork: Callable, fill: float) ->
         PACKED: (_packed_step(model.loss), (jaxpack.plan(mask, capacity=capacity),)),
     }
     calls = {name: (step, model.params, batch, *more) for name, (step, more) in steps.items()}
-    jitted = {name: functools.partial(jax.jit(step), *given) for name, (step, *given) in calls.items()}
+    jitted = {
+        name: functools.partial(jax.jit(step), *given) for name, (step, *given) in calls.items()
+    }
     contenders = jitted | {
-        PACKED: lambda: jitted[PACKED].func(model.params, batch, jaxpack.plan(mask, capacity=capacity))
+        PACKED: lambda: jitted[PACKED].func(
+            model.params, batch, jaxpack.plan(mask, capacity=capacity)
+        )
     }
     timed = race(work, contenders, tolerance=1e-4)
     saved = tokens_saved(mask)
@@ -122,8 +128,20 @@ def _against_padded(work: str, model: zoo.Model, fork: Callable, fill: float) ->
         fields = {"fill": fill, "tokens_saved": saved}
         yield timed.speedup(PACKED, rival, at_least=0.9 * saved, **fields)
         fewer = flops[rival] / flops[PACKED]
-        yield Figure(work, f"{PACKED}: operations saved against {rival}", fewer, at_least=0.9 * saved, **fields)
-        yield Figure(work, f"{PACKED}: memory against {rival}", held[PACKED] / held[rival], at_most=0.5, **fields)
+        yield Figure(
+            work,
+            f"{PACKED}: operations saved against {rival}",
+            fewer,
+            at_least=0.9 * saved,
+            **fields,
+        )
+        yield Figure(
+            work,
+            f"{PACKED}: memory against {rival}",
+            held[PACKED] / held[rival],
+            at_most=0.5,
+            **fields,
+        )
 
 
 def llama(device: str) -> Iterator[Figure]:
@@ -169,7 +187,12 @@ def grpo(device: str) -> Iterator[Figure]:
     ids = np.int32(np.c_[prompts, rng.integers(1, SIZE.vocabulary, (ROWS, 112))])
     mask = np.int32(np.arange(512) < 400 + rng.integers(16, 113, (ROWS, 1)))
     scored = mask * (np.arange(512) >= 400)
-    batch = {"ids": ids, "mask": mask, "scored": scored, "advantages": np.float32(rng.normal(size=ROWS))}
+    batch = {
+        "ids": ids,
+        "mask": mask,
+        "scored": scored,
+        "advantages": np.float32(rng.normal(size=ROWS)),
+    }
     batch["old"] = np.asarray(jax.jit(model.log_probs)(model.params, batch))
 
     def surrogate(log_probs: jax.Array, batch: dict) -> jax.Array:
@@ -183,7 +206,9 @@ def grpo(device: str) -> Iterator[Figure]:
     def forked(params: Any, batch: dict) -> jax.Array:
         hidden, head = _forked_llama(model, params, batch["ids"], batch["mask"])
         logits = head(hidden.reshape(ROWS, 512, -1)[:, 399:-1].reshape(ROWS * 112, -1))
-        losses = optax.softmax_cross_entropy_with_integer_labels(logits, batch["ids"][:, 400:].ravel())
+        losses = optax.softmax_cross_entropy_with_integer_labels(
+            logits, batch["ids"][:, 400:].ravel()
+        )
         return surrogate(jnp.pad(-losses.reshape(ROWS, -1), ((0, 0), (399, 0))), batch)
 
     distinct = jaxpack.plan_shared(ids, mask).capacity
@@ -192,7 +217,9 @@ def grpo(device: str) -> Iterator[Figure]:
     contenders = {
         STOCK: functools.partial(jax.jit(jax.value_and_grad(loss)), model.params, batch),
         PADDED: functools.partial(jax.jit(jax.value_and_grad(forked)), model.params, batch),
-        PACKED: lambda: step(model.params, batch, jaxpack.plan_shared(ids, mask, capacity=capacity)),
+        PACKED: lambda: step(
+            model.params, batch, jaxpack.plan_shared(ids, mask, capacity=capacity)
+        ),
     }
     timed = race("tunix Llama 3, a GRPO step", contenders, tolerance=1e-4)
     saved = mask.size / distinct

@@ -36,7 +36,9 @@ class Chooser:
         whole_results = list(whole_results)
         if self.is_shared:
             products = (op for op in body.walk() if rules.is_product(op) and op.outputs[0].home)
-            self._feeds_product = _ancestors(x for op in products if not _is_backward(op) for x in op.inputs)
+            self._feeds_product = _ancestors(
+                x for op in products if not _is_backward(op) for x in op.inputs
+            )
         while True:
             self._flag_all(body, may_pack=True)
             reads: list[tuple[Node, Op | str]] = [
@@ -70,7 +72,9 @@ class Chooser:
             for out in op.outputs:
                 out.is_inexact = out.is_packed = out.is_pivot = out.is_wanted_whole = False
                 out.is_zero = out.may_be_zero = out.is_tested = False
-            is_allowed = may_pack and not op.padded_for and not (self.is_shared and _is_backward(op))
+            is_allowed = (
+                may_pack and not op.padded_for and not (self.is_shared and _is_backward(op))
+            )
             if op.bodies and not op.padded_for:
                 self._flag_call(op, is_allowed)
             for out in op.outputs:

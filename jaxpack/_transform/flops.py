@@ -47,7 +47,9 @@ def of_equation(equation: JaxprEqn) -> float:
     if name == "dot_general":
         return 2 * size * math.prod(shapes[0][a] for a in params["dimension_numbers"][0][0])
     if name == "conv_general_dilated":
-        return 2 * size * math.prod(shapes[1]) / max(shapes[1][params["dimension_numbers"][1][0]], 1)
+        return (
+            2 * size * math.prod(shapes[1]) / max(shapes[1][params["dimension_numbers"][1][0]], 1)
+        )
     if rule is None:
         inner = sum(of_equation(x) for jaxpr in jaxprs_in_params(params) for x in jaxpr.eqns)
         return inner * (params["length"] if name == "scan" else 1)
@@ -86,7 +88,9 @@ def _run(jaxpr: Any, given: Sequence[Any]) -> tuple[list[Any], Any]:
             else:
                 outputs = []
         values.update(zip(equation.outvars, outputs, strict=True))
-    return list(map(read, jaxpr.outvars)), sum(_on_this_mesh(x) for x in counts) + jnp.float32(fixed)
+    return list(map(read, jaxpr.outvars)), sum(_on_this_mesh(x) for x in counts) + jnp.float32(
+        fixed
+    )
 
 
 def _on_this_mesh(count: Any) -> Any:
@@ -108,7 +112,9 @@ def _through(name: str, params: dict[str, Any], inputs: list[Any]) -> tuple[list
             return outputs[:carried], (outputs[carried:], count)
 
         first, sliced = inputs[fixed : fixed + carried], inputs[fixed + carried :]
-        carry, (stacked, counts) = lax.scan(step, first, sliced, params["length"], params["reverse"])
+        carry, (stacked, counts) = lax.scan(
+            step, first, sliced, params["length"], params["reverse"]
+        )
         return carry + stacked, counts.sum()
     of_test = params["cond_nconsts"]
     fixed = of_test + params["body_nconsts"]

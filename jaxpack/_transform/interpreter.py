@@ -169,7 +169,9 @@ class Interpreter:
         if views is None:
             return None
         packed = (self.at(x, view) for x, view in zip(op.inputs, views, strict=True))
-        left, right = (self.grid.tokens_only(x, view) for x, view in zip(packed, views, strict=True))
+        left, right = (
+            self.grid.tokens_only(x, view) for x, view in zip(packed, views, strict=True)
+        )
         return self.bind(op, left, right)[0]
 
     def views_for(self, node: Node, view: View) -> list[View | None] | None:
@@ -179,7 +181,7 @@ class Interpreter:
             return None
         if node.is_packed:
             return axes.input_views(node, view, self.batch) if view == node.home else None
-        is_small = not node.is_inexact and not node.has_features
+        is_small = not (node.is_inexact or node.is_float or node.has_features)
         if is_small or rules.is_product(op) or ("given", node) in self.memo:
             return None
         return axes.input_views(node, view, self.batch)

@@ -81,7 +81,9 @@ def explain(
             totals[line_of(op), op.name, reason] += times * of_equation(op.equation)
         unpacked = [Unpacked(*key, flops) for key, flops in totals.items()]
         return Explanation(
-            count_flops(lambda *x: jax.core.eval_jaxpr(traced.jaxpr, *x), traced.constants, *traced.marked),
+            count_flops(
+                lambda *x: jax.core.eval_jaxpr(traced.jaxpr, *x), traced.constants, *traced.marked
+            ),
             count_flops(program.graph.run, layout, program.arrays),
             sorted(unpacked, key=lambda each: -each.flops),
         )
@@ -100,7 +102,9 @@ def _on_grid(
             rounds = times * op.params.get("length", 1)
             for inner in op.bodies[: None if op.name == "cond" else 1]:
                 yield from _on_grid(inner, sizes, rounds, op.padded_for or reader)
-        elif any(isinstance(x, Tokens | Flat) or x is MIXED for x in labels) or (UNSURE in labels and rules.is_product(op) and op.outputs[0].is_inexact):
+        elif any(isinstance(x, Tokens | Flat) or x is MIXED for x in labels) or (
+            UNSURE in labels and rules.is_product(op) and op.outputs[0].is_inexact
+        ):
             if reason := _reason(op, sizes, op.padded_for or reader):
                 yield op, times, reason
 
@@ -109,7 +113,11 @@ def _reason(op: Op, sizes: Sizes, reader: Op | str | None) -> str | None:
     rule = rules.rule_of(op)
     if rule is None or (rule.across is rules.Across.UNKNOWN and not rules.is_elementwise(op)):
         is_costly = any(x.is_float or x.is_learned for x in op.inputs)
-        return "it has no rule for the tokens" if is_costly and not any(x.is_inexact for x in op.inputs) else None
+        return (
+            "it has no rule for the tokens"
+            if is_costly and not any(x.is_inexact for x in op.inputs)
+            else None
+        )
     out = op.outputs[0]
     if not rules.is_product(op) or out.is_packed or op.is_in_attention:
         return None

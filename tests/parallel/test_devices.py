@@ -20,7 +20,11 @@ from tests.processes import assert_suite_passes
 @pytest.mark.skipif(HAS_EIGHT, reason="this is that process")
 @pytest.mark.parametrize(
     "names",
-    [["devices"], pytest.param(["packed"], marks=pytest.mark.slow), pytest.param(["log_probs", "long_rows", "columns"], marks=pytest.mark.slow)],
+    [
+        ["devices"],
+        pytest.param(["packed"], marks=pytest.mark.slow),
+        pytest.param(["log_probs", "long_rows", "columns"], marks=pytest.mark.slow),
+    ],
     ids=" ".join,
 )
 def test_on_eight_devices(names):

@@ -108,7 +108,9 @@ def test_shared_prefixes(kind):
 
 @axis_types
 def test_weights_that_are_split_too(kind):
-    loss = model(lambda w, b, x: x + jnp.tanh(x @ w["b"]).sum(-1, keepdims=True) * both_ways(w, b, x))
+    loss = model(
+        lambda w, b, x: x + jnp.tanh(x @ w["b"]).sum(-1, keepdims=True) * both_ways(w, b, x)
+    )
     expected = expected_of(loss)
     mesh = mesh_of(kind, rows=4, model=2)
     layout = jaxpack.plan(MASK)
@@ -158,7 +160,11 @@ def test_each_device_on_its_own_rows_in_shard_map():
 
     mesh = mesh_of(AxisType.Auto, rows=4)
     got, expected = (
-        jax.jit(jax.value_and_grad(jax.shard_map(f, mesh=mesh, in_specs=(P(), P("rows")), out_specs=P())))(W, BATCH)
+        jax.jit(
+            jax.value_and_grad(
+                jax.shard_map(f, mesh=mesh, in_specs=(P(), P("rows")), out_specs=P())
+            )
+        )(W, BATCH)
         for f in (packed, loss)
     )
     h.assert_close(got, expected, 1e-4)

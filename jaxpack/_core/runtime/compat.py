@@ -179,5 +179,7 @@ def without_dead_code(closed: Any) -> tuple[Any, list[Any]]:
     """A traced program without what no output needs, and the constants that precede its inputs."""
     from jax._src.interpreters import partial_eval
 
-    jaxpr, kept, _ = partial_eval.dce_jaxpr_consts(closed.jaxpr, [True] * len(closed.out_avals), True)
+    jaxpr, kept, _ = partial_eval.dce_jaxpr_consts(
+        closed.jaxpr, [True] * len(closed.out_avals), True
+    )
     return jaxpr, list(itertools.compress(closed.consts, kept))

@@ -123,7 +123,11 @@ def _on_one_device(setting: Setting, *arrays: Any) -> tuple[Array, Array]:
     def of_tiles(term: Array) -> Array:
         if term.ndim == 1:
             return broadcast(term, (tiles,))
-        by_tile = split(term, mode="edge") if len(term) > 1 else broadcast(term[None], (tiles, *term.shape))
+        by_tile = (
+            split(term, mode="edge")
+            if len(term) > 1
+            else broadcast(term[None], (tiles, *term.shape))
+        )
         return jnp.moveaxis(by_tile, 1, -2)[:, None]
 
     def joined(x: Array) -> Array:

@@ -82,9 +82,13 @@ INSIDE = {
     "scan backwards": scanned(reverse=True, unroll=2),
     "scan under remat": scanned(jax.checkpoint),
     "fori_loop": lambda w, b, x: lax.fori_loop(0, 2, lambda i, x: block(w, b, x) + i, x),
-    "cond": lambda w, b, x: lax.cond(b["mask"][0, 0] > 0, lambda: block(w, b, x), lambda: x * 0 + 1),
+    "cond": lambda w, b, x: lax.cond(
+        b["mask"][0, 0] > 0, lambda: block(w, b, x), lambda: x * 0 + 1
+    ),
     "cond on a loss": lambda w, b, x: lax.cond(h.masked_mean(w, b, x) > 0, jnp.sin, jnp.cos, x),
-    "vmap over weights": lambda w, b, x: jax.vmap(lambda k: block(w | {"q": k}, b, x))(w["kernel"]).sum(0),
+    "vmap over weights": lambda w, b, x: jax.vmap(lambda k: block(w | {"q": k}, b, x))(
+        w["kernel"]
+    ).sum(0),
     "clipped gradient": lambda w, b, x: clipped_gradient(x @ w["q"]),
     "custom product": lambda w, b, x: product(x, w["q"]),
     "custom jvp": lambda w, b, x: rounded(x),
@@ -102,7 +106,9 @@ def test_inside(name):
 
 @pytest.mark.parametrize("name", ["jit", "remat", "scan under remat", "cond", "custom product"])
 def test_grad_inside(name):
-    step = jax.value_and_grad(lambda w, b: h.next_token_loss(w, b, INSIDE[name](w, b, h.embedded(w, b))))
+    step = jax.value_and_grad(
+        lambda w, b: h.next_token_loss(w, b, INSIDE[name](w, b, h.embedded(w, b)))
+    )
     packed = jax.jit(lambda batch, layout: jaxpack.packed(step, layout, argnums=1)(W, batch))
     padded = jax.jit(step)
     for batch in map(h.batch_of, h.MASKS):
@@ -137,7 +143,8 @@ def test_vmap_over_batches_with_plans_made_inside():
         return jaxpack.packed(h.language_model, h.layout_of(batch), argnums=1)(w, batch)
 
     got, expected = (
-        jax.jit(jax.vmap(jax.value_and_grad(f), (None, 0)))(W, batches) for f in (packed, h.language_model)
+        jax.jit(jax.vmap(jax.value_and_grad(f), (None, 0)))(W, batches)
+        for f in (packed, h.language_model)
     )
     h.assert_close(got, expected)
 
@@ -146,7 +153,8 @@ def test_vmap_over_weights():
     stacked = jax.tree.map(lambda x: jnp.stack([x, -x]), W)
     packed = jaxpack.packed(h.language_model, h.layout_of(BATCH), argnums=1)
     got, expected = (
-        jax.jit(jax.vmap(jax.value_and_grad(f), (0, None)))(stacked, BATCH) for f in (packed, h.language_model)
+        jax.jit(jax.vmap(jax.value_and_grad(f), (0, None)))(stacked, BATCH)
+        for f in (packed, h.language_model)
     )
     h.assert_close(got, expected)
 
@@ -183,7 +191,9 @@ def test_remat_still_saves_memory():
 
 def test_no_logits_are_formed_for_padding():
     def loss(w, batch):
-        return h.next_token_loss({"head": jnp.tile(w["head"], (1, 300))}, batch, h.embedded(w, batch))
+        return h.next_token_loss(
+            {"head": jnp.tile(w["head"], (1, 300))}, batch, h.embedded(w, batch)
+        )
 
     assert temporary_bytes(loss) < 0.35 * temporary_bytes(loss, pack=False)
 
@@ -201,19 +211,31 @@ def test_sizes_that_are_all_alike():
 
     x, *others = jax.jit(results)(w, batch)
     layout = jaxpack.plan(mask)
-    h.assert_close(jaxpack.packed(results, layout, argnums=1)(w, batch), (x * mask[..., None], *others))
+    h.assert_close(
+        jaxpack.packed(results, layout, argnums=1)(w, batch), (x * mask[..., None], *others)
+    )
     assert not jaxpack.explain(results, layout, argnums=1)(w, batch).unpacked
 
 
 @pytest.mark.parametrize(
-    "mask", [[[1, 1, 1, 0, 0]], [[1], [0], [1]], [[0, 0, 0], [0, 0, 0]], [[0, 1], [1, 0]], np.zeros((0, 3))], ids=str
+    "mask",
+    [
+        [[1, 1, 1, 0, 0]],
+        [[1], [0], [1]],
+        [[0, 0, 0], [0, 0, 0]],
+        [[0, 1], [1, 0]],
+        np.zeros((0, 3)),
+    ],
+    ids=str,
 )
 def test_the_smallest_batches(mask):
     mask = np.int32(mask)
     batch = {"ids": np.arange(mask.size, dtype=np.int32).reshape(mask.shape), "mask": mask}
 
     def loss(w, batch):
-        return h.masked_mean(w, batch, h.embedded(w, batch)) + (h.language_model(w, batch) if mask.size else 0)
+        return h.masked_mean(w, batch, h.embedded(w, batch)) + (
+            h.language_model(w, batch) if mask.size else 0
+        )
 
     h.assert_same(loss, [batch], plan=lambda batch: jaxpack.plan(batch["mask"]))
 
@@ -303,7 +325,9 @@ class TestMistakes:
         with pytest.raises(ValueError, match="reach no operation that can be packed"):
             jaxpack.packed(lambda w, _: h.language_model(w, BATCH), layout, argnums=1)(W, BATCH)
         with pytest.raises(ValueError, match="reach no operation that can be packed"):
-            jaxpack.packed(lambda mask: h.language_model(W, BATCH) * mask.sum(), layout, argnums=0)(BATCH["mask"])
+            jaxpack.packed(lambda mask: h.language_model(W, BATCH) * mask.sum(), layout, argnums=0)(
+                BATCH["mask"]
+            )
 
     def test_argnums(self):
         with pytest.raises(TypeError, match="argnums must be an int or a tuple"):

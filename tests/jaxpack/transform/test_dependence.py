@@ -62,7 +62,9 @@ def last_column(w, batch, x):
 
 
 def gate_that_starts_closed(w, batch, x):
-    return x + (x * (w["positions"] - lax.stop_gradient(w["positions"])).sum(-1)[None, :, None]).sum(1, keepdims=True)
+    return x + (
+        x * (w["positions"] - lax.stop_gradient(w["positions"])).sum(-1)[None, :, None]
+    ).sum(1, keepdims=True)
 
 
 def branch_on_the_padding(w, batch, x):
@@ -70,7 +72,9 @@ def branch_on_the_padding(w, batch, x):
 
 
 def in_a_loop(w, batch, x):
-    return lax.scan(lambda x, _: (jnp.tanh(x @ w["q"]) - x.mean(1, keepdims=True), None), x, length=2)[0]
+    return lax.scan(
+        lambda x, _: (jnp.tanh(x @ w["q"]) - x.mean(1, keepdims=True), None), x, length=2
+    )[0]
 
 
 @pytest.mark.parametrize(
@@ -96,8 +100,12 @@ def in_a_loop(w, batch, x):
 )
 def test_the_error_names_the_line(layer):
     batch = h.batch_of()
-    with pytest.raises(h.ERRORS, match=rf"depends on its padding.*test_dependence.py:\d+ \({layer.__name__}"):
-        jax.block_until_ready(h.packed_step(h.around(layer))(h.weights_of(), batch, h.layout_of(batch)))
+    with pytest.raises(
+        h.ERRORS, match=rf"depends on its padding.*test_dependence.py:\d+ \({layer.__name__}"
+    ):
+        jax.block_until_ready(
+            h.packed_step(h.around(layer))(h.weights_of(), batch, h.layout_of(batch))
+        )
 
 
 @pytest.mark.parametrize("transform", [lambda f: f, jax.grad, lambda f: jax.jit(jax.grad(f))])
@@ -117,7 +125,9 @@ def test_the_gradient_of_a_mask_depends_on_the_padding():
     batch = h.batch_of()
 
     def loss(mask, ids):
-        return h.masked_mean(h.weights_of(), {"mask": mask}, h.embedded(h.weights_of(), {"ids": ids}))
+        return h.masked_mean(
+            h.weights_of(), {"mask": mask}, h.embedded(h.weights_of(), {"ids": ids})
+        )
 
     packed = jaxpack.packed(loss, h.layout_of(batch), argnums=(0, 1))
     given = jnp.float32(batch["mask"]), batch["ids"]
@@ -144,7 +154,9 @@ def test_a_result_that_is_not_on_the_grid_keeps_its_padding():
 
     given = h.weights_of(), h.batch_of()
     with pytest.warns(UserWarning, match="a result that is not on the grid holds its padding"):
-        h.assert_close(jaxpack.packed(shifted, h.layout_of(given[1]), argnums=1)(*given), shifted(*given))
+        h.assert_close(
+            jaxpack.packed(shifted, h.layout_of(given[1]), argnums=1)(*given), shifted(*given)
+        )
 
 
 def test_what_the_padding_holds_does_not_matter():

@@ -58,7 +58,10 @@ def keras_paligemma():
     images = jax.random.uniform(KEY, (h.ROWS, 8, 8, 3))
 
     def inputs(ids, mask):
-        return zoo.text_inputs(ids, mask) | {"images": images, "response_mask": (mask.cumsum(1) > 2) * mask}
+        return zoo.text_inputs(ids, mask) | {
+            "images": images,
+            "response_mask": (mask.cumsum(1) > 2) * mask,
+        }
 
     return zoo.of_keras(backbone, inputs, lambda out: out[:, 4:])
 
@@ -80,7 +83,9 @@ def equinox_decoder():
         x = jax.vmap(embed)(ids)
         rotate = jax.vmap(rotary, 1, 1)
         seen = jnp.tri(len(ids), dtype=bool) & (mask != 0)[None]
-        x += attention(x, x, x, seen, key=key, process_heads=lambda q, k, v: (rotate(q), rotate(k), v))
+        x += attention(
+            x, x, x, seen, key=key, process_heads=lambda q, k, v: (rotate(q), rotate(k), v)
+        )
         return jax.vmap(head)(jax.vmap(norm)(x))
 
     return zoo.Model(params, lambda *given: jax.vmap(one_row, (None, 0, 0, 0))(*given, keys))
@@ -138,7 +143,11 @@ RIGHT = ("right", "empty")
 MODELS = {
     "tunix Llama 3": (from_package("tunix", zoo.tunix_llama), h.MASKS, set()),
     "tunix Llama 3, scanned": (from_package("tunix", zoo.tunix_llama, True), h.MASKS, set()),
-    "tunix Qwen 3 with experts": (from_package("tunix", zoo.tunix_qwen_with_experts), h.MASKS, set()),
+    "tunix Qwen 3 with experts": (
+        from_package("tunix", zoo.tunix_qwen_with_experts),
+        h.MASKS,
+        set(),
+    ),
     "tunix Gemma 3": (from_package("tunix", zoo.tunix_gemma), h.MASKS, set()),
     "keras-hub GPT-2": (from_package("keras_hub", zoo.keras_gpt2), h.MASKS, set()),
     "keras-hub BERT": (keras_bert, h.MASKS, set()),

@@ -14,7 +14,9 @@ class Model(nnx.Module):
     def __init__(self):
         rngs = nnx.Rngs(0)
         self.embed = nnx.Embed(h.VOCABULARY, 8, rngs=rngs)
-        self.attention = nnx.MultiHeadAttention(2, 8, dropout_rate=0.2, decode=False, deterministic=False, rngs=rngs)
+        self.attention = nnx.MultiHeadAttention(
+            2, 8, dropout_rate=0.2, decode=False, deterministic=False, rngs=rngs
+        )
         self.norm = nnx.BatchNorm(8, rngs=rngs)
         self.dropout = nnx.Dropout(0.3, rngs=rngs)
         self.same_dropout = self.dropout

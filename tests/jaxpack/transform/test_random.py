@@ -34,7 +34,12 @@ def random_step(rng, axes):
         return jnp.moveaxis(function(jnp.moveaxis(x, axis, -1)), -1, axis)
 
     def loop(x, y):
-        steps = lax.scan(lambda c, t: (jnp.sin(c + t),) * 2, jnp.zeros((SIDE, SIDE)), jnp.moveaxis(x, axis, 0), reverse=by == 1)
+        steps = lax.scan(
+            lambda c, t: (jnp.sin(c + t),) * 2,
+            jnp.zeros((SIDE, SIDE)),
+            jnp.moveaxis(x, axis, 0),
+            reverse=by == 1,
+        )
         return jnp.moveaxis(steps[1], 0, axis) + y
 
     steps = [
@@ -49,7 +54,9 @@ def random_step(rng, axes):
         lambda w, m, x, y: x @ w[name],
         lambda w, m, x, y: along(x, lambda x: x @ w[name]),
         lambda w, m, x, y: (x.reshape(-1, SIDE) @ w[name]).reshape(SHAPE),
-        lambda w, m, x, y: jnp.tanh(x.transpose(order)).reshape(SIDE, -1).reshape(SHAPE).transpose(order.argsort()),
+        lambda w, m, x, y: (
+            jnp.tanh(x.transpose(order)).reshape(SIDE, -1).reshape(SHAPE).transpose(order.argsort())
+        ),
         lambda w, m, x, y: x + w[name][None],
         lambda w, m, x, y: x * jnp.expand_dims(w[name], other),
         lambda w, m, x, y: x - y.mean(axis, keepdims=True),
@@ -63,13 +70,17 @@ def random_step(rng, axes):
         lambda w, m, x, y: cut(jnp.pad(x, widths), 0, SIDE),
         lambda w, m, x, y: jnp.pad(cut(x, by, SIDE) * 2, widths, constant_values=by - 1),
         lambda w, m, x, y: jnp.concatenate([cut(x, 0, by), cut(y, by, SIDE)], axis),
-        lambda w, m, x, y: jnp.concatenate([t @ w[name] for t in jnp.split(x, [by], other % 2)], other % 2),
+        lambda w, m, x, y: jnp.concatenate(
+            [t @ w[name] for t in jnp.split(x, [by], other % 2)], other % 2
+        ),
         lambda w, m, x, y: jnp.repeat(cut(x, 0, SIDE, 2), 2, axis),
         lambda w, m, x, y: jnp.take(x, picks, axis),
         lambda w, m, x, y: along(x, lambda x: x.at[..., picks].add(1.0).at[..., by].set(0.0)),
         lambda w, m, x, y: x.at[(slice(None),) * axis + (picks,)].add(y),
         lambda w, m, x, y: jnp.take_along_axis(x, jnp.int32(y > 0.123), axis),
-        lambda w, m, x, y: lax.dynamic_update_slice_in_dim(x, lax.dynamic_slice_in_dim(y, jnp.int32(by), 2, axis), 1, axis),
+        lambda w, m, x, y: lax.dynamic_update_slice_in_dim(
+            x, lax.dynamic_slice_in_dim(y, jnp.int32(by), 2, axis), 1, axis
+        ),
         lambda w, m, x, y: lax.reduce_window(x, 0.0, lax.add, window, (1, 1, 1), "SAME"),
         lambda w, m, x, y: jnp.stack([x, y], axis).sum(axis),
         lambda w, m, x, y: along(x, lambda x: jnp.fft.fft(x).real / 3),

@@ -58,7 +58,9 @@ def test_a_causal_model_gets_the_padded_numbers(name):
     h.assert_same(policy_loss(CAUSAL[name]), map(batch_of, names), plan=plan)
 
 
-@pytest.mark.parametrize("layer", [test_attention.of_jax, test_layers.RIGHT_PADDING["causal convolution"]])
+@pytest.mark.parametrize(
+    "layer", [test_attention.of_jax, test_layers.RIGHT_PADDING["causal convolution"]]
+)
 def test_what_counts_in_columns_needs_the_shared_tokens_in_the_same_columns(layer):
     h.assert_same(policy_loss(layer), [batch_of()], plan=plan)
     batch = batch_of("at other columns")
@@ -92,12 +94,17 @@ NOT_SHARED = {
     "attention dropout": test_attention.SKIPPED["dropout"],
     "by row": lambda w, b, x: x * b["advantages"][:, None, None],
     "by row, through a gate that starts closed": lambda w, b, x: (
-        x + b["advantages"][:, None, None] * (w["bias"] - jax.lax.stop_gradient(w["bias"]))[None, None]
+        x
+        + b["advantages"][:, None, None]
+        * (w["bias"] - jax.lax.stop_gradient(w["bias"]))[None, None]
     ),
     "the row's mean": lambda w, b, x: x + (x * h.on_tokens(b)).sum(1, keepdims=True),
     "recurrence backwards": test_layers.ANY_PADDING["recurrence backwards"][0],
     "a mask of its own": test_attention.hidden_by(
-        lambda b: h.causal(b) & ((jnp.arange(h.LENGTH) != 1)[None] | (b["advantages"] > 0)[:, None])[:, None, None]
+        lambda b: (
+            h.causal(b)
+            & ((jnp.arange(h.LENGTH) != 1)[None] | (b["advantages"] > 0)[:, None])[:, None, None]
+        )
     ),
 }
 
@@ -106,7 +113,9 @@ NOT_SHARED = {
 def test_rows_that_disagree_on_a_shared_token_are_an_error(name):
     batch = batch_of()
     with pytest.raises(h.ERRORS, match=r"share a token.*test"):
-        jax.block_until_ready(h.packed_step(policy_loss(NOT_SHARED[name]))(h.weights_of(), batch, plan(batch)))
+        jax.block_until_ready(
+            h.packed_step(policy_loss(NOT_SHARED[name]))(h.weights_of(), batch, plan(batch))
+        )
 
 
 def test_an_input_that_is_differentiated_is_not_shared():
@@ -133,7 +142,10 @@ def test_each_prefix_runs_once_and_no_logits_are_formed_for_its_copies():
     layout = jaxpack.plan_shared(ids, batch["mask"])
     report = jaxpack.explain(loss, layout, argnums=1)(w, batch)
     assert report.flops_packed < 0.25 * report.flops_padded
-    steps = [jax.jit(jax.grad(f)).lower(w, batch).compile() for f in (jaxpack.packed(loss, layout, argnums=1), loss)]
+    steps = [
+        jax.jit(jax.grad(f)).lower(w, batch).compile()
+        for f in (jaxpack.packed(loss, layout, argnums=1), loss)
+    ]
     packed, padded = (step.memory_analysis().temp_size_in_bytes for step in steps)
     assert packed < 0.3 * padded
     h.assert_close(*(step(w, batch) for step in steps), 2e-4)
