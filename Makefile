@@ -10,7 +10,7 @@ CUDA := $(shell nvidia-smi -L >/dev/null 2>&1 && echo '"jax[cuda13]"')
 # The tests start many processes, and each would otherwise compile the same Python files again.
 export PYTHONDONTWRITEBYTECODE :=
 
-.PHONY: demo example test test-all test-without-torch test-newest-jax lint bench api notebooks
+.PHONY: demo example test test-all test-without-torch test-newest-jax test-models lint bench bench-models api notebooks
 
 demo: $(VENV)/.base
 	$(BIN)/python -m jaxpack $(if $(FILE),"$(FILE)")
@@ -34,6 +34,10 @@ test-newest-jax: $(VENV)-newest-jax/.test
 	$(<D)/bin/python $(INSTALL) --upgrade --no-warn-conflicts jax $(CUDA)
 	$(<D)/bin/python $(PYTEST) $(QUICK) $(ARGS)
 
+# `packed` on models from tunix, keras-hub and Equinox.
+test-models: $(VENV)-models/.models
+	$(<D)/bin/python $(PYTEST) tests/jaxpack/transform/test_models.py $(ARGS)
+
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -41,6 +45,10 @@ lint: $(VENV)/.dev
 
 bench: $(VENV)/.dev
 	$(BIN)/python -m benchmarks $(ARGS)
+
+bench-models: $(VENV)-models/.models
+	$(<D)/bin/python $(INSTALL) --editable ".[torch,plot]"
+	$(<D)/bin/python -m benchmarks $(or $(ARGS),unchanged)
 
 api: $(VENV)/.dev
 	$(BIN)/pdoc --docformat google --output-directory $(or $(OUT),docs/api) \
@@ -64,6 +72,10 @@ notebooks: $(VENV)/.dev
 
 %/.test: pyproject.toml constraints.txt | %/bin/python
 	$*/bin/python $(INSTALL) --no-compile --editable ".[plot,example,test]" $(CUDA)
+	touch $@
+
+%/.models: pyproject.toml constraints.txt | %/bin/python
+	$*/bin/python $(INSTALL) --no-compile --editable ".[models,test]" $(CUDA)
 	touch $@
 
 %/.dev: pyproject.toml constraints.txt | %/bin/python

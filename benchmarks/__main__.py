@@ -17,7 +17,6 @@ SUITES = (
     "moves",
     "attention",
     "training",
-    "unchanged",
     "finetune",
     "devices",
     "vision",
@@ -30,6 +29,8 @@ SUITES = (
     "data",
     "mixing",
 )
+WITH_MODELS = ("unchanged",)
+"""The suites that run only when they are named, since they need `make bench-models`."""
 # glibc hands large blocks back to the system, and the page faults then cost ten times the copy.
 # That would slow the side with the larger arrays, so it keeps them, unless its peak is measured.
 KEEP_MEMORY = {
@@ -93,7 +94,7 @@ def main() -> None:
     by_suite: dict[str, list[str]] = {}
     for name in arguments.names or [x for x in SUITES if x in shown or not arguments.page]:
         by_suite.setdefault(name.partition(".")[0], []).append(name)
-    if unknown := set(by_suite) - set(SUITES):
+    if unknown := set(by_suite) - {*SUITES, *WITH_MODELS}:
         parser.error(f"no suite is called {', '.join(unknown)}")
     if arguments.rounds is not None and arguments.rounds < 1:
         parser.error(f"--rounds must be at least 1, got {arguments.rounds}")

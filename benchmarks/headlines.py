@@ -25,15 +25,33 @@ _MINILM = "all-MiniLM-L6-v2 (23M parameters)"
 _SMOL = "SmolLM2-135M, log-probabilities of 16 x 256, 40% real"
 _HIDDEN = "hidden states of 32 x 512 x 768"
 _PADDED = "the padded step"
+_OWN = "the model's own padded step"
 _STOCK = "the stock padded step"
 _SORTED = "batches sorted by length, then padded"
 
 # fmt: off
 _TABLES = {
+    "`jaxpack.packed` on unchanged models, forward and backward": [
+        ("tunix's Llama 3, 2 layers of width 256, 16 x 512, 30% real", _PADDED,
+         "unchanged.llama", "*30% real*speed against the padded step"),
+        ("the same", _OWN, "unchanged.llama", "*30% real*speed against the model's*"),
+        ("the same, memory", _PADDED, "unchanged.llama", "*memory against the padded step"),
+        ("the same with no padding", _OWN, "unchanged.llama", "*100% real*the model's*"),
+        ("the same at 30%, in a `scan` under `remat`", _PADDED,
+         "unchanged.scanned", "*speed against the padded step"),
+        ("keras-hub's GPT-2 of that size, 30% real", _PADDED,
+         "unchanged.gpt2", "*30% real*speed against the padded step"),
+        ("a GRPO step of that Llama: 2 prompts of 400 with 8 responses each", _PADDED,
+         "unchanged.grpo", "*against the padded step"),
+        ("tracing and compiling that Llama with 30 layers", _OWN,
+         "unchanged.compiling", "*against the model's*"),
+        ("SmolLM2-135M in Flax, a step of `make example` on 8 chats, with AdamW",
+         "the same model on hand-packed rows", "finetune.unchanged", "*"),
+    ],
     "Training steps": [
         (f"{_STEP}, 30% real", _PADDED, "training.by_fill", "* 30% real: packed*"),
         ("the same with no padding", _PADDED, "training.by_fill", "*100% real: packed*"),
-        ("SmolLM2-135M in Flax, a step of `make example` on 8 chats", _PADDED,
+        ("SmolLM2-135M in Flax, a step on 8 chats in hand-packed rows", _PADDED,
          "finetune.one_step", "*"),
         ("8 such steps", _SORTED, "finetune.against_sorted", "*"),
         ("Flax vision tower and decoder, 4 layers of width 256, 12 examples with ragged images",
@@ -57,14 +75,11 @@ _TABLES = {
          "trainers.dpo", "*"),
         ("`GRPOTrainer`'s update, 8 responses that share a prompt of 160", _STOCK,
          "trainers.grpo", "*"),
-        ("the MiniLM reranker, 16 pairs", _STOCK, "trainers.reranking", "*"),
-        ("Qwen3.5, 4 layers of width 256, 16 x 256", _STOCK, "trainers.hybrid", "*"),
     ],
     "Shared prefixes, forward and backward": [
         ("Flax, 2 layers of width 256: 2 prompts of 400 with 8 responses each", "packing alone",
          "prefixes.flax", "*GRPO*without sharing"),
         ("Llama, the same", "packing alone", "prefixes.llama", "*GRPO*without sharing"),
-        ("the same with nothing to share", "packing alone", "prefixes.llama", "*nothing*"),
         ("SmolLM2-135M, 8 responses to one prompt of 400", "packing alone",
          "prefixes.smollm_grpo", "*without sharing"),
     ],
@@ -91,16 +106,12 @@ _TABLES = {
     "On several devices": [
         ("Attention on a row of 65,536 tokens with 8 heads: the memory of each of 4 devices",
          "one device", "devices.memory", "a row of*8 for keys*of 4 devices*"),
-        ("the same with one head of keys", "one device",
-         "devices.memory", "a row of*1 for keys*of 4 devices*"),
     ],
     "In bfloat16, with new lengths at every step": [
         ("torch attention, chat lengths", "the fastest bare kernel",
          "kernels.torch_kernels", "*chat*"),
         ("Llama training step, 30% real", _PADDED, "steps.llama", "* 30% real*"),
         ("the same with no padding", _PADDED, "steps.llama", "*100% real*"),
-        ("BERT training step, 30% real", _PADDED, "steps.bert", "* 30% real*"),
-        ("the same with no padding", _PADDED, "steps.bert", "*100% real*"),
         ("JAX decoder training step, 30% real", _PADDED, "steps.jax_decoder", "* 30% real*"),
         ("the same with no padding", _PADDED, "steps.jax_decoder", "*100% real*"),
     ],
@@ -111,13 +122,10 @@ _TABLES = {
          "packing.by_size", "*256 x 2048: bridge*vectorised torch"),
         ("the same for 8 x 128", "vectorised torch with no checks",
          "packing.by_size", "*, 8 x 128: bridge*vectorised torch"),
-        (f"`unpad_input` in torch, {_HIDDEN}", "transformers' own",
-         "moves.large", "unpad_input*: bridge*transformers"),
         ("`bert_padding.unpad_input`, 8 x 128 x 768", "`nonzero` and `gather`",
          "moves.as_bert_padding", "*unpad_input, 8 x*gather"),
-        (f"merging images into {_HIDDEN}, in torch", "plain torch indexing",
-         "moves.large", "merge*: bridge: speed*"),
-        ("the same under `jit`", "plain torch indexing", "moves.large", "merge*: jit: speed*"),
+        (f"merging images into {_HIDDEN}, under `jit`", "plain torch indexing",
+         "moves.large", "merge*: jit: speed*"),
         ("100 tiny calls through `wrap`", "calling the jitted function",
          "packing.fixed_cost", "*wrap*"),
     ],
@@ -126,8 +134,6 @@ _TABLES = {
          "data.against_seqpacker", "*on all*"),
         ("`PackedBatches`, an epoch of 10,000 examples", "Grain's packing, with 16 open rows",
          "data.epoch", "*against Grain, 16 bins"),
-        ("`pack_sequences`, 64 lists of up to 512 ids", "padding them with NumPy",
-         "data.requests", "*any lengths*"),
     ],
 }
 

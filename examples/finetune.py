@@ -1,6 +1,7 @@
-"""Fine-tune SmolLM2 on packed batches, to describe the functions of Python's standard library.
+"""Fine-tune SmolLM2 to describe the functions of Python's standard library.
 
-Stop it and run it again, on any number of devices, and it goes on from its last checkpoint.
+The model and the loss are written for padded batches. One line of `train_step` packs them.
+Stop it and run it again, and it goes on from its last checkpoint.
 """
 
 import argparse
@@ -8,7 +9,6 @@ import importlib
 import inspect
 from pathlib import Path
 
-import grain
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -19,11 +19,9 @@ from flax import nnx
 
 import jaxpack
 from examples import llama
-from jaxpack.data import PackedBatches
-from jaxpack.nn import SegmentMask
 
 MODULES = "argparse calendar datetime decimal heapq inspect logging os shutil statistics tarfile"
-Batch = dict[str, jax.Array]
+Batch = dict[str, np.ndarray]
 
 
 def conversations(tokenizer: transformers.PreTrainedTokenizerBase) -> list[dict]:
@@ -41,105 +39,79 @@ def conversations(tokenizer: transformers.PreTrainedTokenizerBase) -> list[dict]
     return examples
 
 
-def token_losses(model: llama.Llama, batch: Batch) -> tuple[jax.Array, jax.Array]:
-    """Each token's loss, and whether it has one."""
-    hidden = model(batch["input_ids"], batch["positions"], SegmentMask(batch["segment_ids"]))
-    labels = jaxpack.next_token_labels(batch["labels"], batch["segment_ids"])
-    kernel = model.embed_tokens.embedding[...].T
-    return -jaxpack.token_log_probs(hidden, kernel, labels, check=False), labels != -100
+def padded(examples: list[dict], width: int) -> Batch:
+    def column(name: str, fill: int) -> np.ndarray:
+        rows = [np.int32(x[name]) for x in examples]
+        return np.stack([np.pad(x, (0, width - len(x)), constant_values=fill) for x in rows])
+
+    mask = np.arange(width) < np.c_[[len(x["input_ids"]) for x in examples]]
+    return {"input_ids": column("input_ids", 0), "labels": column("labels", -100), "mask": mask}
 
 
-@nnx.jit(donate_argnums=(0, 1), static_argnames="losses_of")
+def loss_fn(model: llama.Llama, batch: Batch) -> jax.Array:
+    ids = batch["input_ids"]
+    logits = model.embed_tokens.attend(model(ids, jnp.arange(ids.shape[1])[None]))
+    labels = batch["labels"][:, 1:]
+    losses = optax.softmax_cross_entropy_with_integer_labels(logits[:, :-1], labels.clip(0))
+    return losses.mean(where=labels != -100)
+
+
+@nnx.jit(donate_argnums=(0, 1))
 def train_step(
-    model: llama.Llama, optimizer: nnx.Optimizer, batches: Batch, losses_of=token_losses
+    model: llama.Llama, optimizer: nnx.Optimizer, batch: Batch, layout: jaxpack.Layout
 ) -> jax.Array:
-    """One update from the micro-batches that are stacked along the first axis."""
-
-    def summed(model: llama.Llama, batch: Batch) -> tuple[jax.Array, jax.Array]:
-        losses, weights = losses_of(model, batch)
-        return jaxpack.loss_sum_and_count(losses, batch["segment_ids"], weights=weights)
-
-    def accumulate(sums: tuple, batch: Batch) -> tuple[tuple, None]:
-        return optax.tree.add(sums, jax.value_and_grad(summed, has_aux=True)(model, batch)), None
-
-    # Micro-batches differ in their tokens, so the sums are divided only once all are in.
-    zeros = (0.0, 0.0), optax.tree.zeros_like(model)
-    ((total, count), gradients), _ = jax.lax.scan(accumulate, zeros, batches)
-    share = 1 / jnp.maximum(count, 1)
-    optimizer.update(model, nnx.state(optax.tree.scale(share, gradients)))
-    return total * share
+    loss, gradients = nnx.value_and_grad(jaxpack.packed(loss_fn, layout, argnums=1))(model, batch)
+    optimizer.update(model, gradients)
+    return loss
 
 
-@nnx.jit(static_argnums=2)
-def example_losses(model: llama.Llama, batch: Batch, max_segments: int) -> jax.Array:
-    sums = jaxpack.segment_pool(
-        jnp.stack(token_losses(model, batch), -1),
-        batch["segment_ids"],
-        num_segments=max_segments,
-        mode="sum",
-        check=False,
-    )
-    return sums[..., 0] / sums[..., 1]
-
-
-def evaluate(model: llama.Llama, batches: PackedBatches, rows: jax.NamedSharding) -> np.ndarray:
-    """The mean loss of each example, in the order of the dataset."""
-    found = []
-    for batch in batches:
-        losses = example_losses(model, jax.device_put(batch, rows), batches.max_segments)
-        found.append(np.asarray(losses)[batch["example_ids"] >= 0])
-    return np.concatenate(found)
-
-
-def main(argv: list[str] | None = None) -> np.ndarray:
+def main(argv: list[str] | None = None) -> float:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--folder", type=Path, default="checkpoints")
     parser.add_argument("--steps", type=int, default=10, help="the update to stop at")
-    parser.add_argument("--capacity", type=int, default=512, help="the tokens on each device")
-    parser.add_argument("--accumulate", type=int, default=2, help="the micro-batches of an update")
+    parser.add_argument("--rows", type=int, default=8, help="the examples of a batch")
+    parser.add_argument("--width", type=int, default=512, help="longer examples are left out")
     options = parser.parse_args(argv)
 
-    mesh = jax.make_mesh((jax.device_count(),), ("rows",), (jax.sharding.AxisType.Auto,))
-    whole, rows, stacked_rows = (
-        jax.NamedSharding(mesh, spec) for spec in (jax.P(), jax.P("rows"), jax.P(None, "rows"))
-    )
+    found = conversations(transformers.AutoTokenizer.from_pretrained(options.model))
+    examples = [x for x in found if len(x["input_ids"]) <= options.width]
+    print(f"{len(examples)} of {len(found)} examples have at most {options.width} tokens")
+    held_out = padded(examples[::25], options.width)
+    del examples[::25]
+
+    def batch_at(step: int) -> Batch:
+        chosen = np.random.default_rng(step).choice(len(examples), options.rows, replace=False)
+        return padded([examples[i] for i in chosen], options.width)
+
+    buckets = jaxpack.Buckets.fit([batch_at(i)["mask"].sum() for i in range(100)], count=3)
+    buckets = jaxpack.Buckets(sorted({*buckets.sizes, options.rows * options.width}))
     model = llama.load(options.model)
     optimizer = nnx.Optimizer(model, optax.adamw(5e-5), wrt=nnx.Param)
-    model, optimizer = jax.device_put((model, optimizer), whole)
-
-    examples = conversations(transformers.AutoTokenizer.from_pretrained(options.model))
-    held_out = examples[::25]
-    del examples[::25]
-    shape = {"buckets": options.capacity, "rows": mesh.size, "overlong": "truncate"}
-    validation = PackedBatches(held_out, shuffle=False, **shape)
-    training = PackedBatches(examples, num_epochs=options.steps * options.accumulate, **shape)
+    evaluate = jaxpack.packed(loss_fn, jaxpack.plan(held_out["mask"]), argnums=1)
+    first = batch_at(1)
+    print(jaxpack.explain(loss_fn, jaxpack.plan(first["mask"]), argnums=1)(model, first))
 
     saving = ocp.CheckpointManagerOptions(max_to_keep=1)
     with ocp.CheckpointManager(options.folder.absolute(), options=saving) as checkpoints:
         if done := checkpoints.latest_step() or 0:
-            saved = ocp.args.Composite(
-                state=ocp.args.StandardRestore(nnx.state((model, optimizer))),
-                data=ocp.args.JsonRestore(),
-            )
-            restored = checkpoints.restore(done, args=saved)
+            saved = ocp.args.StandardRestore(nnx.state((model, optimizer)))
+            restored = checkpoints.restore(done, args=ocp.args.Composite(state=saved))
             nnx.update((model, optimizer), restored.state)
-            training = training.resume(restored.data)
-        data = iter(grain.MapDataset.source(training).batch(options.accumulate).to_iter_dataset())
-        print(f"step {done}: held-out loss {evaluate(model, validation, rows).mean():.4f}")
+        print(f"step {done}: held-out loss {evaluate(model, held_out):.4f}")
         for step in range(done + 1, options.steps + 1):
-            loss = train_step(model, optimizer, jax.device_put(next(data), stacked_rows))
+            batch = batch_at(step)
+            loss = train_step(
+                model, optimizer, batch, jaxpack.plan(batch["mask"], capacity=buckets)
+            )
             print(f"step {step}: loss {loss:.4f}", flush=True)
             if step % 5 == 0 or step == options.steps:
-                saved = ocp.args.Composite(
-                    state=ocp.args.StandardSave(nnx.state((model, optimizer))),
-                    data=ocp.args.JsonSave(training.state_at((step - done) * options.accumulate)),
-                )
-                checkpoints.save(step, args=saved)
+                state = ocp.args.StandardSave(nnx.state((model, optimizer)))
+                checkpoints.save(step, args=ocp.args.Composite(state=state))
 
-    losses = evaluate(model, validation, rows)
-    print(f"held-out loss {losses.mean():.4f}; for each example: {losses.round(2)}")
-    return losses
+    final = float(evaluate(model, held_out))
+    print(f"held-out loss {final:.4f}")
+    return final
 
 
 if __name__ == "__main__":

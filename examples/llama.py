@@ -1,10 +1,7 @@
-"""A Llama decoder in Flax NNX, which reads the weights of transformers' `LlamaForCausalLM`.
-
-Two things let it run packed. It takes its positions as an argument, and it hands its mask to
-`jaxpack.nn.dot_product_attention`.
-"""
+"""A Llama decoder in Flax NNX, which reads the weights of transformers' `LlamaForCausalLM`."""
 
 import functools
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -12,7 +9,7 @@ import safetensors.flax
 import transformers
 from flax import nnx
 
-from jaxpack.nn import dot_product_attention
+causal_attention = functools.partial(jax.nn.dot_product_attention, is_causal=True)
 
 
 def rotated(x: jax.Array, positions: jax.Array, base: float) -> jax.Array:
@@ -44,13 +41,13 @@ class Layer(nnx.Module):
         self.up_proj = linear(width, inner)
         self.down_proj = linear(inner, width)
 
-    def __call__(self, x: jax.Array, positions: jax.Array, mask: object) -> jax.Array:
+    def __call__(self, x: jax.Array, positions: jax.Array, attention: Callable) -> jax.Array:
         normed = self.input_layernorm(x)
         projections = (self.q_proj, self.k_proj, self.v_proj)
         q, k, v = (each(normed).reshape(*x.shape[:-1], -1, self.dim) for each in projections)
         q = rotated(q, positions, self.base)
         k = rotated(k, positions, self.base)
-        attended = dot_product_attention(q, k, v, mask=mask, is_causal=True)
+        attended = attention(q, k, v)
         x += self.o_proj(attended.reshape(*x.shape[:-1], -1))
         normed = self.post_attention_layernorm(x)
         return x + self.down_proj(nnx.silu(self.gate_proj(normed)) * self.up_proj(normed))
@@ -65,9 +62,11 @@ class Llama(nnx.Module):
         self.layers = stacked(rngs.split(config.num_hidden_layers))
         self.norm = nnx.RMSNorm(config.hidden_size, epsilon=config.rms_norm_eps, rngs=rngs)
 
-    def __call__(self, ids: jax.Array, positions: jax.Array, mask: object) -> jax.Array:
+    def __call__(
+        self, ids: jax.Array, positions: jax.Array, attention: Callable = causal_attention
+    ) -> jax.Array:
         def step(x: jax.Array, layer: Layer) -> tuple[jax.Array, None]:
-            return layer(x, positions, mask), None
+            return layer(x, positions, attention), None
 
         return self.norm(jax.lax.scan(step, self.embed_tokens(ids), self.layers)[0])
 

@@ -17,7 +17,7 @@ from jaxpack._core.sizes import (
     static_int,
 )
 from jaxpack._jax.attention.mask import make_jax_mask
-from jaxpack._jax.attention.ranges import Schedule
+from jaxpack._jax.attention.ranges import schedule_of
 from jaxpack.data._waste import waste_curve
 
 if TYPE_CHECKING:
@@ -172,7 +172,7 @@ def attention_tiles(
     style = {"cmap": "Blues", "interpolation": "nearest", "vmin": 0, "vmax": 1.5}
     axes.imshow(seen & (mask.ids[queries] != 0), extent=(0, width, height, 0), **style)
     rectangle = require("matplotlib.patches", "plot").Rectangle
-    schedule = Schedule(mask, tile)
+    schedule = schedule_of(mask, tile)
     for row, query in enumerate(range(0, height, tile)):
         steps, first_key = schedule.visits(jax.tree.map(itemgetter(row), schedule.entries))
         for key in first_key(jnp.arange(width // tile + 1)).tolist()[: int(steps)]:

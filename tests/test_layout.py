@@ -11,6 +11,7 @@ from tests.processes import ROOT
 
 CORE = "jaxpack._core"
 JAX = "jaxpack._jax"
+TRANSFORM = "jaxpack._transform"
 INTEROP = "torch_bridge._interop"
 OPS = "torch_bridge._ops"
 ON_JAX = {CORE, JAX, "jaxpack.data"}
@@ -18,6 +19,7 @@ ON_TORCH = {CORE, "jaxpack", INTEROP, OPS}
 MAY_IMPORT = {
     CORE: set(),
     JAX: {CORE},
+    TRANSFORM: {CORE, JAX},
     "jaxpack.data": {CORE},
     "jaxpack.nn": ON_JAX,
     "jaxpack.plot": ON_JAX,
@@ -25,7 +27,7 @@ MAY_IMPORT = {
     # The commands call both packages as a user would, by their public names.
     "jaxpack._cli": ON_JAX | {"jaxpack", "jaxpack.nn", "torch_bridge"},
     "jaxpack.__main__": {"jaxpack._cli"},
-    "jaxpack": {CORE, JAX},
+    "jaxpack": {CORE, JAX, TRANSFORM},
     INTEROP: {CORE, "jaxpack"},
     OPS: {CORE, "jaxpack", INTEROP},
     "torch_bridge.hf": ON_TORCH,

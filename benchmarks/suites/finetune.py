@@ -1,4 +1,4 @@
-"""The fine-tuning example's own step: SmolLM2-135M in Flax, with AdamW, on real text"""
+"""The fine-tuning examples' own steps: SmolLM2-135M in Flax, with AdamW, on real text"""
 
 import functools
 from collections.abc import Callable, Iterable, Iterator
@@ -13,11 +13,10 @@ from flax import nnx
 import jaxpack
 from benchmarks.batches import tokens_saved
 from benchmarks.harness import Figure, race
-from examples import finetune, llama
+from examples import finetune, finetune_rows, llama
 from jaxpack._cli.demo.baseline import along_one_axis
 from jaxpack._core.sizes import round_up
 from jaxpack.data import PackedBatches, pack_sequences
-from jaxpack.nn import SegmentMask
 
 NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PACKED = "packed"
@@ -38,6 +37,31 @@ def one_step(device: str) -> Iterator[Figure]:
         [_padded(batch, 1)],
         lambda: [pack_sequences(batch, buckets=capacity, max_segments=ROWS)],
     )
+
+
+def unchanged(device: str) -> Iterator[Figure]:
+    """The same batch, through `jaxpack.packed` and through the hand-written port."""
+    examples = sorted(_in_batches(_examples()), key=_share_of_real_tokens)[STEPS // 2]
+    capacity = round_up(sum(map(_length, examples)), 8)
+    width = max(map(_length, examples))
+    model = llama.load(NAME)
+    optimizer = nnx.Optimizer(model, optax.adamw(1e-30), wrt=nnx.Param)
+
+    def by_hand() -> jax.Array:
+        batch = pack_sequences(examples, buckets=capacity, max_segments=ROWS)
+        return finetune_rows.train_step(model, optimizer, jax.tree.map(lambda x: x[None], batch))
+
+    def packed() -> jax.Array:
+        batch = finetune.padded(examples, width)
+        layout = jaxpack.plan(batch["mask"], capacity=capacity)
+        return finetune.train_step(model, optimizer, batch, layout)
+
+    rival = "the hand-written port"
+    contenders = {rival: by_hand, PACKED: packed}
+    timed = race(
+        f"SmolLM2-135M in Flax, {ROWS} x {width}", contenders, tolerance=1e-4, min_rounds=5
+    )
+    yield timed.cost(PACKED, rival, tokens_saved=1.0, at_most=1.05)
 
 
 def against_sorted(device: str) -> Iterator[Figure]:
@@ -65,14 +89,14 @@ def _raced(work: str, rival: str, padded: list[dict], pack: Callable[[], Iterabl
 
     def step(batch: dict, losses_of) -> tuple[jax.Array, int]:
         stacked = jax.tree.map(lambda x: x[None], batch)
-        loss = finetune.train_step(model, optimizer, stacked, losses_of)
+        loss = finetune_rows.train_step(model, optimizer, stacked, losses_of)
         return loss, (batch["labels"] != -100).sum()
 
     masks = [batch["segment_ids"] != 0 for batch in padded]
     losses = [functools.partial(_padded_losses, int(mask.sum())) for mask in masks]
     contenders = {
         rival: lambda: list(map(step, padded, losses)),
-        PACKED: lambda: [step(batch, finetune.token_losses) for batch in pack()],
+        PACKED: lambda: [step(batch, finetune_rows.token_losses) for batch in pack()],
     }
     timed = race(work, contenders, view=_mean_loss, tolerance=1e-4, min_rounds=3)
     saved = tokens_saved(*masks)
@@ -81,7 +105,7 @@ def _raced(work: str, rival: str, padded: list[dict], pack: Callable[[], Iterabl
 
 def _padded_losses(tokens: int, model: llama.Llama, batch: dict) -> tuple[jax.Array, jax.Array]:
     """The output layer runs on as many slots as there are real tokens, as it does when packed."""
-    hidden = model(batch["input_ids"], batch["positions"], SegmentMask(batch["segment_ids"]))
+    hidden = finetune_rows.hidden_states(model, batch)
     labels = jnp.roll(batch["labels"], -1)
     kernel = model.embed_tokens.embedding[...].T
     scores = jaxpack.token_log_probs(hidden, kernel, labels, max_labels=tokens, check=False)
@@ -116,4 +140,4 @@ def _mean_loss(steps: list[tuple[jax.Array, int]]) -> float:
     return np.average(losses, weights=counts)
 
 
-PARTS = (one_step, against_sorted)
+PARTS = (one_step, unchanged, against_sorted)

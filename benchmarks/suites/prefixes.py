@@ -20,6 +20,7 @@ from benchmarks.suites.models import SMOL_LM, pretrained
 from jaxpack._cli.corpus import docstrings
 from jaxpack._cli.demo.baseline import along_one_axis
 from jaxpack._cli.demo.model import LanguageModel
+from jaxpack._cli.demo.ported import ported
 from jaxpack._core.sizes import round_up
 from jaxpack.nn import SegmentMask
 from torch_bridge.hf import response_log_probs
@@ -105,7 +106,9 @@ def grpo_loss(library, log_probs, scored):
 
 def in_jax(work: str, ids, mask, scored, padded: bool = True) -> Race:
     """Every contender forms logits for the scored tokens alone."""
-    structure, parameters = nnx.split(LanguageModel(256, ids.shape[1], 256, rngs=nnx.Rngs(0)))
+    structure, parameters = nnx.split(
+        ported(LanguageModel(256, ids.shape[1], 256, rngs=nnx.Rngs(0)))
+    )
 
     @jax.jit
     @partial(jax.grad, has_aux=True)

@@ -11,8 +11,9 @@ import jaxpack
 from benchmarks.batches import FILLS, padded_batch, tokens_saved
 from benchmarks.harness import Figure, race
 from jaxpack._cli.demo import baseline
-from jaxpack._cli.demo.model import LanguageModel, pack_batch, packed_loss, training_step
+from jaxpack._cli.demo.model import LanguageModel, training_step
 from jaxpack._cli.demo.padding import labelled_slots
+from jaxpack._cli.demo.ported import pack_batch, packed_loss
 from jaxpack._core.sizes import round_up
 
 ROWS = 16

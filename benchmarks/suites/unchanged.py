@@ -163,20 +163,26 @@ def compiling(device: str) -> Iterator[Figure]:
     model = zoo.tunix_llama(SIZE._replace(layers=30))
     batch = _batch(0.3)
     layout = jaxpack.plan(batch["mask"])
-    steps = {STOCK: (jax.value_and_grad(model.loss),), PACKED: (_packed_step(model.loss), layout)}
+    slots = labelled_slots(batch["mask"], layout.capacity)
+    forked = functools.partial(_forked_loss, _forked_llama, model)
+    steps = {
+        STOCK: (jax.value_and_grad(model.loss),),
+        PADDED: (jax.value_and_grad(forked), slots),
+        PACKED: (_packed_step(model.loss), layout),
+    }
     seconds: dict[str, list[float]] = {name: [] for name in steps}
     for _ in range(limited(3)):
         for name, (step, *more) in steps.items():
             jax.clear_caches()
             start = time.perf_counter()
-            lowered = jax.jit(step).lower(model.params, batch, *more)
-            print(name, time.perf_counter() - start)
-            lowered.compile()
+            jax.jit(step).lower(model.params, batch, *more).compile()
             seconds[name].append(time.perf_counter() - start)
-    medians = {name: float(np.median(each)) for name, each in seconds.items()}
-    measure = f"{PACKED}: time to trace and compile against {STOCK}"
-    ratio = medians[PACKED] / medians[STOCK]
-    yield Figure("tunix Llama 3, 30 layers", measure, ratio, at_most=1.5, seconds=medians)
+    for rival in (STOCK, PADDED):
+        medians = {name: float(np.median(seconds[name])) for name in (PACKED, rival)}
+        measure = f"{PACKED}: time to trace and compile against {rival}"
+        ratio = medians[PACKED] / medians[rival]
+        fields = {"seconds": medians, "tokens_saved": tokens_saved(batch["mask"])}
+        yield Figure("tunix Llama 3, 30 layers", measure, ratio, at_most=1.5, **fields)
 
 
 def grpo(device: str) -> Iterator[Figure]:

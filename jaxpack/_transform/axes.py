@@ -155,7 +155,8 @@ class Follower:
             if isinstance(label, Tokens):
                 return Flat(label, old.shape[pair[1]])
         for each, label in enumerate(old.labels):
-            if isinstance(label, Flat) and axis in (pair := self._split_of(old, each, new) or ()):
+            pair = self._split_of(old, each, new)
+            if isinstance(label, Flat) and pair and axis in pair:
                 return ROWS if axis == pair[0] else label.tokens
         return MIXED if any(old.labels[each] for each in overlapping(new, axis, old)) else None
 
@@ -218,7 +219,7 @@ class Follower:
 
 
 def _rank(label: Label, node: Node) -> tuple[Any, ...]:
-    """Hidden states decide where they differ from masks and labels, since moving them costs more."""
+    """Hidden states win over masks and labels, since moving them costs more."""
     tokens = label.tokens if isinstance(label, Flat) else label
     place = (-tokens.extent.added, -abs(tokens.offset)) if isinstance(tokens, Tokens) else (0, 0)
     return is_known(label), label is MIXED, label is UNSURE, node.is_learned, place

@@ -5,7 +5,7 @@ An array crosses a call as its value, packed or not, and its state.
 
 import functools
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -17,15 +17,12 @@ from jaxpack._transform.faults import EXACT, ZERO, reads_padding
 from jaxpack._transform.graph import Body, Node, Op, differentiable, floats
 from jaxpack._transform.grid import Grid
 from jaxpack._transform.meshes import varying_over
-from jaxpack._transform.states import State
-
-if TYPE_CHECKING:
-    from jaxpack._transform.interpreter import Interpreter
+from jaxpack._transform.run import Run, State
 
 Crossing = tuple[Array, Array | None]
 
 
-def run_call(run: "Interpreter", op: Op) -> None:
+def run_call(run: Run, op: Op) -> None:
     # What a body reads from outside is made there, once, and is what `remat` saves.
     for x in op.inputs:
         if x.is_inexact or not x.home:
@@ -33,7 +30,7 @@ def run_call(run: "Interpreter", op: Op) -> None:
     CALLS[op.name](run, op)
 
 
-def _value(run: "Interpreter", node: Node, like: Node) -> Array:
+def _value(run: Run, node: Node, like: Node) -> Array:
     """The value of `node` in the form of `like`, which may have one leading axis more or less."""
     return run.at(node, _view(node, like)) if like.is_packed else run.whole(node)
 
@@ -47,7 +44,7 @@ def _view(node: Node, like: Node) -> Any:
     )
 
 
-def _state(run: "Interpreter", op: Op, node: Node, like: Node) -> Array | None:
+def _state(run: Run, op: Op, node: Node, like: Node) -> Array | None:
     if not like.is_inexact:
         return None
     added = node.ndim - like.ndim
@@ -62,24 +59,22 @@ def _state(run: "Interpreter", op: Op, node: Node, like: Node) -> Array | None:
     return varying_over(state, jax.sharding.get_abstract_mesh().manual_axes)
 
 
-def _cross(
-    run: "Interpreter", op: Op, nodes: Sequence[Node], likes: Sequence[Node]
-) -> list[Crossing]:
+def _cross(run: Run, op: Op, nodes: Sequence[Node], likes: Sequence[Node]) -> list[Crossing]:
     pairs = zip(nodes, likes, strict=True)
     return [(_value(run, *pair), _state(run, op, *pair)) for pair in pairs]
 
 
-def _receive(run: "Interpreter", nodes: Sequence[Node], crossed: Sequence[Crossing]) -> None:
+def _receive(run: Run, nodes: Sequence[Node], crossed: Sequence[Crossing]) -> None:
     for node, (value, state) in zip(nodes, crossed, strict=True):
         run.give(node, value, state)
 
 
-def _run_body(run: "Interpreter", op: Op, body: Body) -> list[Crossing]:
+def _run_body(run: Run, op: Op, body: Body) -> list[Crossing]:
     run.run(body)
     return _cross(run, op, body.results, op.outputs)
 
 
-def _remat(run: "Interpreter", op: Op) -> None:
+def _remat(run: Run, op: Op) -> None:
     def body() -> list[Crossing]:
         inner = run.nested()
         if op.params["differentiated"] and op.params["prevent_cse"]:
@@ -95,7 +90,7 @@ def _remat(run: "Interpreter", op: Op) -> None:
     )
 
 
-def _cond(run: "Interpreter", op: Op) -> None:
+def _cond(run: Run, op: Op) -> None:
     index = op.inputs[0]
     branches = [lambda body=body: _run_body(run.nested(), op, body) for body in op.bodies]
     crossed = lax.switch(run.whole(index), branches)
@@ -105,7 +100,7 @@ def _cond(run: "Interpreter", op: Op) -> None:
     _receive(run, op.outputs, crossed)
 
 
-def _scan(run: "Interpreter", op: Op) -> None:
+def _scan(run: Run, op: Op) -> None:
     body = op.bodies[0]
     count = op.carried
 
@@ -124,27 +119,30 @@ def _scan(run: "Interpreter", op: Op) -> None:
     for out, own, (value, state) in zip(op.outputs, owns, carry + stacked, strict=True):
         if state is not None:
             state = states.refit(state, own, out.tracked)
-            state = run.states.blame(op, out, state) if axes.loops_over_tokens(op) else state
+            state = (
+                states.States(run).blame(op, out, state) if axes.loops_over_tokens(op) else state
+            )
         run.give(out, value, state)
 
 
 class _Custom:
-    """A function with a custom derivative. Its rule runs later, so it reads nothing from outside."""
+    """A function with a custom derivative. Its rule runs later, so it closes over no array."""
 
-    def __init__(self, run: "Interpreter", op: Op) -> None:
+    def __init__(self, run: Run, op: Op) -> None:
         assert op.derivative
         self.op = op
         self.rule = op.derivative
         self.params = [param for param, _ in op.entries]
         self.varied = differentiable(op)
-        self.start = functools.partial(type(run), ops=run.ops)
+        interpreter: Any = type(run)
+        self.start = functools.partial(interpreter, ops=run.ops)
 
-    def entered(self, grid: Grid, values: Sequence[Array], known: Sequence[State]) -> "Interpreter":
+    def entered(self, grid: Grid, values: Sequence[Array], known: Sequence[State]) -> Run:
         run = self.start(grid)
         _receive(run, self.params, list(zip(values, known, strict=True)))
         return run
 
-    def outputs(self, run: "Interpreter", body: Body) -> list[Array]:
+    def outputs(self, run: Run, body: Body) -> list[Array]:
         run.run(body)
         return [_value(run, *pair) for pair in zip(body.results, self.op.outputs, strict=False)]
 
@@ -189,7 +187,7 @@ class _Custom:
         fault = states.worst(EXACT, *(self._leak(run, *pair) for pair in pairs))
         return run.checked([found.get(param) for param in self.params], fault), None
 
-    def _leak(self, run: "Interpreter", cotangent: Node, param: Node) -> State:
+    def _leak(self, run: Run, cotangent: Node, param: Node) -> State:
         """A gradient must be exact where its input is, and zero where that is not known."""
         own = states.refit(run.state(cotangent), cotangent.tracked, param.tracked)
         theirs = run.state(param)
@@ -206,7 +204,7 @@ def _inexact(node: Node) -> Node:
     return like
 
 
-def _custom(run: "Interpreter", op: Op) -> None:
+def _custom(run: Run, op: Op) -> None:
     custom = _Custom(run, op)
     values, known = map(list, zip(*_cross(run, op, op.inputs, custom.params), strict=True))
     inner = run.nested()
@@ -226,7 +224,7 @@ def _custom(run: "Interpreter", op: Op) -> None:
     _receive(run, op.outputs, list(zip(outputs, found, strict=True)))
 
 
-def _of_cotangent(run: "Interpreter", param: Node, out: Node, state: Array | None) -> Array:
+def _of_cotangent(run: Run, param: Node, out: Node, state: Array | None) -> Array:
     """No result reads an entry that is not known, so its cotangent is zero."""
     is_unread = jnp.zeros([1] * len(out.tracked), bool) if state is None else state > EXACT
     if out.is_packed:

@@ -249,7 +249,7 @@ def masking_terms(node: Node, marks: bool = False) -> list[tuple[Node, dict[int,
 
 
 def _is_sum(op: Op | None) -> bool:
-    """Whether a hugely negative term survives it. What a token's own maximum is taken from does not."""
+    """Whether a hugely negative term survives it. A softmax over features does not count."""
     if op is None:
         return False
     if op.name in ("mul", "div"):

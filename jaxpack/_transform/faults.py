@@ -30,7 +30,7 @@ PADDING = 1
 OVERFLOW = 2**31 - 1
 
 HIDING = 500.0
-"""A score this far below its row's highest gets a weight of exactly 0, whatever the padding adds."""
+"""A score this far below its row's highest gets a weight of 0, whatever the padding adds."""
 
 
 def reads_padding(op: Op) -> int:
@@ -139,5 +139,5 @@ def is_constant(x: Array) -> Array:
 
 
 @is_constant.defjvp
-def _is_varied(primals: Any, tangents: Any) -> tuple[Array, np.ndarray]:
+def _is_varied(primals: Any, tangents: Any) -> tuple[Array, Any]:
     return jnp.array(False), np.zeros((), jax.dtypes.float0)

@@ -122,7 +122,7 @@ class Grid:
         return jnp.where(counts, x, jnp.zeros((), x.dtype))
 
     def pack(self, x: Array, view: View) -> Array:
-        """`x` may have size 1 along rows or columns. If it has along both, it comes back as it is."""
+        """`x` may have size 1 along rows or columns. With both, it comes back as it is."""
         if all(x.shape[axis] == 1 for axis in view.axes):
             return x
         table = self.to_front(x, view)

@@ -3,7 +3,7 @@
 import collections
 import functools
 import itertools
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, MutableMapping, Sequence
 from typing import Any
 
 import jax.numpy as jnp
@@ -15,7 +15,7 @@ from jaxpack._transform.faults import ZERO, guarded, message_for
 from jaxpack._transform.graph import Body, Node, Op
 from jaxpack._transform.grid import Grid, broadcast
 from jaxpack._transform.labels import View
-from jaxpack._transform.states import State
+from jaxpack._transform.run import State
 
 DEEPEST = 24
 """A longer chain of operations is computed as it comes, since Python limits recursion."""
@@ -38,11 +38,11 @@ class Interpreter:
         self.grid = grid
         self.ops = ops
         self.batch = grid.sizes.batch
-        self.memo = collections.ChainMap() if memo is None else memo
+        self.memo: MutableMapping[Any, Any] = {} if memo is None else memo
         self.states = states.States(self)
 
     def nested(self) -> "Interpreter":
-        return Interpreter(self.grid, self.ops, self.memo.new_child())
+        return Interpreter(self.grid, self.ops, collections.ChainMap({}, self.memo))
 
     def give(self, node: Node, value: Array, state: State = None) -> None:
         """Set a node's value, which is packed if the node is, and its state if it is inexact."""
@@ -73,9 +73,6 @@ class Interpreter:
         """Make the node in its own form, with its state."""
         self.at(node, node.home) if node.is_packed else self.lazy(node)
         self.state(node)
-
-    def bind(self, op: Op, *inputs: Any, **changes: Any) -> list[Array]:
-        return meshes.bind(op, inputs, changes)
 
     def whole(self, node: Node) -> Array:
         return broadcast(self.lazy(node), node.shape)
@@ -113,16 +110,16 @@ class Interpreter:
         if rules.is_elementwise(op) and op.name not in meshes.PLACING:
             inputs = [self.lazy(x) for x in op.inputs]
             shape = jnp.broadcast_shapes(*map(jnp.shape, inputs))
-            return self.bind(op, *(broadcast(x, shape) if jnp.ndim(x) else x for x in inputs))
+            return meshes.bind(op, *(broadcast(x, shape) if jnp.ndim(x) else x for x in inputs))
         if op.name in ("broadcast_in_dim", "reshape", "transpose", "squeeze"):
             return self._arranged(op, out)
-        return self.bind(op, *map(self.whole, op.inputs))
+        return meshes.bind(op, *map(self.whole, op.inputs))
 
     def _without_rule(self, op: Op) -> list[Array]:
         if op.name == "iota":
             (out,) = op.outputs
             others = rules.without(out.ndim, [op.params["dimension"]])
-            return self.bind(op, shape=rules.sized(out.shape, dict.fromkeys(others, 1)))
+            return meshes.bind(op, shape=rules.sized(out.shape, dict.fromkeys(others, 1)))
         # Its inexact inputs have no tokens, as a loss that is printed or summed over devices.
         return self.bind(
             op,
@@ -150,7 +147,7 @@ class Interpreter:
             elif rules.along(op, axis) == [None]:
                 sizes[axis] = 1
         resized = rules.RULES[op.name].resized(op, sizes)
-        return self.bind(op, broadcast(value, tuple(shape)), **resized)
+        return meshes.bind(op, broadcast(value, tuple(shape)), **resized)
 
     def _reduced(self, op: Op) -> list[Array] | None:
         """Reduce a packed array's features first, so that less of it goes back to the grid."""
@@ -160,8 +157,8 @@ class Interpreter:
         early = tuple(axis for axis in op.params["axes"] if axis not in x.tracked)
         if not early:
             return None
-        packed = self.bind(op, self.at(x, x.home), axes=early)[0]
-        return self.bind(op, self._unpacked(jnp.expand_dims(packed, early), x))
+        packed = meshes.bind(op, self.at(x, x.home), axes=early)[0]
+        return meshes.bind(op, self._unpacked(jnp.expand_dims(packed, early), x))
 
     def _sum_over_tokens(self, op: Op) -> Array | None:
         """A weight's gradient. The padding's share of it is zero, or the state says otherwise."""
@@ -172,7 +169,7 @@ class Interpreter:
         left, right = (
             self.grid.tokens_only(x, view) for x, view in zip(packed, views, strict=True)
         )
-        return self.bind(op, left, right)[0]
+        return meshes.bind(op, left, right)[0]
 
     def views_for(self, node: Node, view: View) -> list[View | None] | None:
         """How to pack the inputs of `node`, unless it is to be taken from the grid."""
@@ -200,7 +197,7 @@ class Interpreter:
         pairs = zip(op.inputs, views, strict=True)
         inputs = [self.at(x, each) if each else self.whole(x) for x, each in pairs]
         sizes = self.grid.packed_sizes(view)
-        found = self.bind(op, *inputs, **rules.RULES[op.name].resized(op, sizes))
+        found = meshes.bind(op, *inputs, **rules.RULES[op.name].resized(op, sizes))
         if op.name == "pad" and views[0] and rules.along(op, view.column) is None:
             is_inside = self.grid.along_slots(self.grid.is_inside(views[0]), view, found[0].ndim)
             return [jnp.where(is_inside, found[0], inputs[1])]

@@ -1,7 +1,7 @@
 """Packing on several devices. It runs with automatic axes, whatever axes the function was given."""
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import jax
@@ -58,8 +58,9 @@ def constant(node: Node) -> Any:
     return node.constant
 
 
-def bind(op: Op, inputs: Sequence[Any], changes: Mapping[str, Any]) -> list[Array]:
+def bind(op: Op, *given: Any, **changes: Any) -> list[Array]:
     """Apply an operation to arrays of the current mesh."""
+    inputs: Sequence[Any] = given
     mesh = jax.sharding.get_abstract_mesh()
     if op.name == "pvary":
         return [varying_over(inputs[0], op.params["axes"])]

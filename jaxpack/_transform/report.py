@@ -53,7 +53,7 @@ def explain(
     >>> def hidden(weights, x):
     ...     return jnp.fft.fft(x @ weights, axis=1).real @ weights
     >>> layout = jaxpack.plan([[1, 1, 1], [1, 0, 0]])
-    >>> report = explain(hidden, layout, argnums=1)(jnp.eye(8), jnp.ones((2, 3, 8)))
+    >>> report = explain(hidden, layout, argnums=1)(jnp.eye(64), jnp.ones((2, 3, 64)))
     >>> report.flops_packed < report.flops_padded, [each.operation for each in report.unpacked]
     (True, ['dot_general', 'fft'])
 
@@ -95,18 +95,20 @@ def _on_grid(
     body: Body, sizes: Sizes, times: int, reader: Op | str | None
 ) -> Iterator[tuple[Op, int, str]]:
     for op in body.ops:
-        labels = [label for x in op.inputs for label in x.labels]
         if axes.loops_over_tokens(op):
             yield op, times, "it is a loop over the tokens"
         elif op.bodies:
             rounds = times * op.params.get("length", 1)
-            for inner in op.bodies[: None if op.name == "cond" else 1]:
+            for inner in op.bodies if op.name == "cond" else op.bodies[:1]:
                 yield from _on_grid(inner, sizes, rounds, op.padded_for or reader)
-        elif any(isinstance(x, Tokens | Flat) or x is MIXED for x in labels) or (
-            UNSURE in labels and rules.is_product(op) and op.outputs[0].is_inexact
-        ):
-            if reason := _reason(op, sizes, op.padded_for or reader):
-                yield op, times, reason
+        elif _has_tokens(op) and (reason := _reason(op, sizes, op.padded_for or reader)):
+            yield op, times, reason
+
+
+def _has_tokens(op: Op) -> bool:
+    labels = {label for x in op.inputs for label in x.labels}
+    is_sure = MIXED in labels or any(isinstance(x, Tokens | Flat) for x in labels)
+    return is_sure or (UNSURE in labels and any(x.is_inexact for x in op.inputs))
 
 
 def _reason(op: Op, sizes: Sizes, reader: Op | str | None) -> str | None:

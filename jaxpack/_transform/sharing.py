@@ -1,27 +1,23 @@
 """Checking that rows which share a token agree on all that goes into it."""
 
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING
 
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array
 
-from jaxpack._transform import axes, rules, states
+from jaxpack._transform import axes, meshes, rules, states
 from jaxpack._transform.faults import ZERO, differs_between_rows, is_constant
 from jaxpack._transform.graph import Node, Op
 from jaxpack._transform.grid import Grid
 from jaxpack._transform.labels import View
-from jaxpack._transform.states import State
-
-if TYPE_CHECKING:
-    from jaxpack._transform.interpreter import Interpreter
+from jaxpack._transform.run import Run, State
 
 
 def doubted(
-    run: "Interpreter", state: State, node: Node, view: View, tracked: Sequence[int], op: Op
+    run: Run, state: State, node: Node, view: View, tracked: Sequence[int], op: Op
 ) -> State:
-    """`state`, and a fault for each token whose slot was computed from other inputs than its own."""
+    """`state`, and a fault for each token whose slot was computed from other inputs."""
     if not run.grid.sizes.is_shared:
         return state
     for source, inner in dict.fromkeys(_taken_from_grid(run, node, view, {node})):
@@ -37,7 +33,7 @@ def doubted(
 
 
 def _taken_from_grid(
-    run: "Interpreter", node: Node, view: View, seen: set[object]
+    run: Run, node: Node, view: View, seen: set[object]
 ) -> Iterator[tuple[Node, View]]:
     views = run.views_for(node, view)
     if views is None or node.op is None:
@@ -55,7 +51,7 @@ def differences(grid: Grid, value: Array, view: View) -> Array:
     return (shared != value) & (shared == shared)
 
 
-def _differs(run: "Interpreter", node: Node, view: View) -> Array | None:
+def _differs(run: Run, node: Node, view: View) -> Array | None:
     """`(batch, width)`, or `None` for an array that is the same for all tokens."""
     grid = run.grid
     value = run.lazy(node)
@@ -72,7 +68,7 @@ def _by_cell(grid: Grid, flags: Array, view: View) -> Array:
     return grid.to_front(flags, view).reshape(grid.sizes.batch, view.width, -1).any(-1)
 
 
-def _has_other_origin(run: "Interpreter", node: Node, view: View) -> Array:
+def _has_other_origin(run: Run, node: Node, view: View) -> Array:
     grid = run.grid
     places = grid.places(view)
     rows, columns = (grid.window(x[places.slots], view) for x in (places.rows, places.columns))
@@ -104,8 +100,8 @@ def _arguments_by_row(node: Node, axis: int) -> list[tuple[Node, int]]:
     return [each for each in seen if each[0].is_argument]
 
 
-def picked(run: "Interpreter", op: Op) -> Array | None:
-    """Each row's own entries of a shared token, as its label's logit, with no logits on the grid."""
+def picked(run: Run, op: Op) -> Array | None:
+    """Each row's own entries of a packed array, such as its labels' logits, without unpacking."""
     table, indices = op.inputs
     view = table.home
     numbers = op.params["dimension_numbers"]
@@ -126,4 +122,4 @@ def picked(run: "Interpreter", op: Op) -> Array | None:
         (*numbers.start_index_map, view.column),
     )
     changes = {"dimension_numbers": numbers, "indices_are_sorted": False, "unique_indices": False}
-    return run.bind(op, run.at(table, view), starts, **changes)[0]
+    return meshes.bind(op, run.at(table, view), starts, **changes)[0]

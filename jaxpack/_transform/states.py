@@ -6,25 +6,20 @@ worst over the other axes. A plain int stands for the same state everywhere.
 
 import functools
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jaxtyping import Array
 
-from jaxpack._transform import axes, choice, rules
+from jaxpack._transform import axes, choice, meshes, rules
 from jaxpack._transform.faults import EXACT, HIDING, PADDING, ZERO, is_constant, reads_padding
 from jaxpack._transform.graph import Node, Op
 from jaxpack._transform.grid import broadcast
 from jaxpack._transform.labels import View, is_known
 from jaxpack._transform.rules import Across, Zeros
-
-if TYPE_CHECKING:
-    from jaxpack._transform.interpreter import Interpreter
-
-State = Any
-"""An int32 array, or an int."""
+from jaxpack._transform.run import Run, State
 
 
 def refit(
@@ -36,7 +31,7 @@ def refit(
     lost = tuple(i for i, axis in enumerate(own) if axis not in wanted)
     if lost:
         state = join(state, lost)
-    kept = [wanted.index(axis) for axis in own if axis in wanted]  # type: ignore[arg-type]
+    kept = [wanted.index(axis) for axis in own if axis in wanted]
     if kept != sorted(kept):
         state = state.transpose(np.argsort(kept).tolist())
     return jnp.expand_dims(state, rules.without(len(wanted), kept))
@@ -56,7 +51,7 @@ def fault_in(state: State) -> State:
     return state if isinstance(state, int) else state.max(initial=EXACT)
 
 
-def blamed(state: State, code: int) -> State:
+def blamed(state: State, code: State) -> State:
     return state if isinstance(state, int) else jnp.where(state == PADDING, code, state)
 
 
@@ -81,7 +76,7 @@ def holds_everywhere(test: Array, node: Node) -> Array:
 class States:
     """The rules for states. They read values and other states from an interpreter."""
 
-    def __init__(self, run: "Interpreter") -> None:
+    def __init__(self, run: Run) -> None:
         self.run = run
 
     def of(self, node: Node) -> State:
@@ -228,7 +223,7 @@ class States:
                 "batch_group_count": 1,
                 "preferred_element_type": None,
             }
-            return self.run.bind(op, a.astype(jnp.float32), b.astype(jnp.float32), **plain)[0] > 0.5
+            return meshes.bind(op, a.astype(jnp.float32), b.astype(jnp.float32), **plain)[0] > 0.5
 
         is_unknown = meet(image > EXACT, kernel > ZERO) | meet(image > ZERO, kernel > EXACT)
         known = jnp.where(meet(image > ZERO, kernel > ZERO), EXACT, ZERO)
@@ -281,7 +276,7 @@ class States:
             scatter = scatter if is_set else functools.partial(lax.scatter_max, mode=given["mode"])
             return [scatter(table, indices, updates, given["dimension_numbers"])]
         fill = {"fill_value": EXACT} if op.name == "gather" else {}
-        return self.run.bind(op, *states, **rule.resized(op, sizes), **fill)
+        return meshes.bind(op, *states, **rule.resized(op, sizes), **fill)
 
 
 def _zero_or(is_zero: Any, state: State, ndim: int) -> State:

@@ -11,9 +11,8 @@ import transformers
 from flax import nnx
 
 import jaxpack
-from examples import finetune, llama
+from examples import finetune, finetune_rows, llama
 from jaxpack.data import PackedBatches
-from jaxpack.nn import SegmentMask
 from tests.processes import output_of
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -73,9 +72,7 @@ def logits_in_torch(model, sequences):
 def packed_logits(name, sequences):
     model = llama.load(name)
     batch = jaxpack.data.pack_sequences(sequences, buckets=256, max_segments=8)
-    hidden = nnx.jit(llama.Llama.__call__)(
-        model, batch["input_ids"], batch["positions"], SegmentMask(batch["segment_ids"])
-    )
+    hidden = nnx.jit(finetune_rows.hidden_states)(model, batch)
     return model.embed_tokens.attend(hidden)[batch["segment_ids"] > 0]
 
 
@@ -105,14 +102,25 @@ def test_another_architecture_is_refused(tmp_path):
         llama.load(tmp_path)
 
 
-def test_an_accumulated_step_is_one_padded_step_of_transformers(tiny):
+def accumulated_step(model, optimizer):
+    batches = PackedBatches(EXAMPLES, buckets=72, rows=1, shuffle=False)
+    assert len(batches) > 1
+    stacked = jax.tree.map(lambda *x: np.stack(x), *batches)
+    return finetune_rows.train_step(model, optimizer, stacked)
+
+
+def packed_step(model, optimizer):
+    batch = finetune.padded(EXAMPLES, 80)
+    return finetune.train_step(model, optimizer, batch, jaxpack.plan(batch["mask"]))
+
+
+@pytest.mark.parametrize("step", [packed_step, accumulated_step])
+def test_a_step_is_one_padded_step_of_transformers(tiny, step):
     import torch
 
-    batches = PackedBatches(EXAMPLES, buckets=72, rows=1, shuffle=False)
     model = llama.load(tiny)
     theirs = in_torch(tiny)
-    optimizer = nnx.Optimizer(model, optax.sgd(1.0), wrt=nnx.Param)
-    loss = finetune.train_step(model, optimizer, jax.tree.map(lambda *x: np.stack(x), *batches))
+    loss = step(model, nnx.Optimizer(model, optax.sgd(1.0), wrt=nnx.Param))
     padded = {
         name: torch.nn.utils.rnn.pad_sequence([torch.tensor(x[name]) for x in EXAMPLES], True, fill)
         for name, fill in (("input_ids", 0), ("labels", -100))
@@ -120,7 +128,6 @@ def test_an_accumulated_step_is_one_padded_step_of_transformers(tiny):
     expected = theirs(**padded).loss
     expected.backward()
     table = theirs.model.embed_tokens.weight
-    assert len(batches) > 1
     chex.assert_trees_all_close(
         (loss, model.embed_tokens.embedding[...]),
         (expected.detach().numpy(), (table - table.grad).detach().numpy()),
@@ -135,19 +142,23 @@ def test_each_example_is_evaluated_in_its_place(tiny):
     theirs = in_torch(tiny)
     device = jax.devices()[0]
     expected = [theirs(**{k: torch.tensor(v)[None] for k, v in x.items()}).loss for x in EXAMPLES]
-    got = finetune.evaluate(llama.load(tiny), batches, device)
+    got = finetune_rows.evaluate(llama.load(tiny), batches, device)
     np.testing.assert_allclose(got, [loss.item() for loss in expected], atol=1e-4)
 
 
 @pytest.mark.slow
-def test_a_run_on_two_devices_resumes_exactly(tiny, tmp_path):
-    program = """
+@pytest.mark.parametrize(
+    ("name", "size"), [("finetune", "--width"), ("finetune_rows", "--capacity")]
+)
+def test_a_run_resumes_exactly(tiny, tmp_path, name, size):
+    program = f"""
 import sys
-from examples.finetune import main
+import numpy as np
+from examples.{name} import main
 
 def run(folder, steps):
-    options = ["--folder", f"{sys.argv[2]}/{folder}", "--steps", str(steps), "--capacity", "256"]
-    return main(["--model", sys.argv[1], *options])
+    options = ["--folder", sys.argv[2] + "/" + folder, "--steps", str(steps), "{size}", "256"]
+    return np.array(main(["--model", sys.argv[1], *options]))
 
 straight, stopped, resumed = run("straight", 4), run("stopped", 2), run("stopped", 4)
 assert (resumed == straight).all() and straight.mean() < stopped.mean()

@@ -15,6 +15,7 @@ import optax
 from flax import nnx
 
 from jaxpack._cli.demo.model import LanguageModel
+from jaxpack._cli.demo.ported import ported
 from jaxpack.nn import SegmentMask
 
 WIDEST_DENSE = 128
@@ -41,8 +42,8 @@ def dense_causal_attention(
 def hidden_states(model: LanguageModel, ids: jax.Array, is_real: jax.Array) -> jax.Array:
     """`(rows * width, features)`, from a right-padded batch."""
     width = ids.shape[1]
+    model = ported(model)
     if width <= WIDEST_DENSE:
-        model = nnx.clone(model)
         for block in model.blocks:
             block.attention.attention_fn = functools.partial(dense_causal_attention, width)
     segment_ids, positions = along_one_axis(is_real)

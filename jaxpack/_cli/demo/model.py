@@ -1,17 +1,13 @@
-"""A small language model of stock Flax layers, and its loss on a padded and on a packed batch."""
+"""A small language model of stock Flax layers, which knows nothing of packing, and its loss."""
 
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import optax
 from flax import nnx
-from jaxtyping import ArrayLike, PyTree
-
-import jaxpack
-from jaxpack.nn import SegmentMask, enable_packing
-
-Mask = jax.Array | SegmentMask
+from jaxtyping import PyTree
 
 _ADAMW = optax.adamw(1e-3)
 
@@ -24,8 +20,8 @@ class Block(nnx.Module):
         self.up = nnx.Linear(width, 4 * width, rngs=rngs)
         self.down = nnx.Linear(4 * width, width, rngs=rngs)
 
-    def __call__(self, x: jax.Array, mask: Mask) -> jax.Array:
-        x += self.attention(self.attention_norm(x), mask=mask)  # type: ignore[arg-type]
+    def __call__(self, x: jax.Array, mask: Any) -> jax.Array:
+        x += self.attention(self.attention_norm(x), mask=mask)
         return x + self.down(nnx.gelu(self.up(self.mlp_norm(x))))
 
 
@@ -36,12 +32,11 @@ class LanguageModel(nnx.Module):
         self.blocks = nnx.List([Block(width, 4, rngs) for _ in range(2)])
         self.norm = nnx.LayerNorm(width, rngs=rngs)
         self.head = nnx.Linear(width, vocabulary, rngs=rngs)
-        enable_packing(self)
 
-    def __call__(self, ids: jax.Array, positions: jax.Array, mask: Mask) -> jax.Array:
+    def __call__(self, ids: jax.Array, positions: jax.Array, mask: Any) -> jax.Array:
         return self.head(self.hidden(ids, positions, mask))
 
-    def hidden(self, ids: jax.Array, positions: jax.Array, mask: Mask) -> jax.Array:
+    def hidden(self, ids: jax.Array, positions: jax.Array, mask: Any) -> jax.Array:
         x = self.tokens(ids) + self.positions(positions)
         for block in self.blocks:
             x = block(x, mask)
@@ -49,27 +44,10 @@ class LanguageModel(nnx.Module):
 
 
 def padded_loss(model: LanguageModel, ids: jax.Array, mask: jax.Array) -> jax.Array:
-    """The reference, in stock Flax. A causal mask already hides padding on the right."""
+    """A causal mask already hides padding on the right."""
     logits = model(ids, jnp.arange(ids.shape[1])[None], nnx.make_causal_mask(ids[:1], dtype=bool))
     losses = optax.softmax_cross_entropy_with_integer_labels(logits, jnp.roll(ids, -1, axis=1))
     return (losses[:, :-1] * mask[:, 1:]).sum() / jnp.maximum(mask[:, 1:].sum(), 1)
-
-
-def packed_loss(
-    model: LanguageModel, ids: jax.Array, segment_ids: jax.Array, positions: jax.Array
-) -> jax.Array:
-    logits = model(ids, positions, SegmentMask(segment_ids, causal=True))
-    labels = jaxpack.next_token_labels(ids, segment_ids)
-    losses = optax.softmax_cross_entropy_with_integer_labels(logits, jnp.maximum(labels, 0))
-    return jaxpack.mean_loss(losses, segment_ids, weights=labels != -100)
-
-
-def pack_batch(
-    ids: ArrayLike, mask: ArrayLike, capacity: int | jaxpack.Buckets
-) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """The arguments of `packed_loss`."""
-    layout = jaxpack.plan(mask, capacity=capacity)
-    return jaxpack.pack(ids, layout), layout.segment_ids, layout.positions
 
 
 def training_step(

@@ -1,8 +1,10 @@
 """The demo's second half: train one model on the same sequences, padded and packed."""
 
+import math
 import sys
 import time
 from collections.abc import Callable, Iterable
+from typing import Any
 
 import jax
 import numpy as np
@@ -10,14 +12,9 @@ from flax import nnx
 
 import jaxpack
 from jaxpack._cli.demo import baseline
-from jaxpack._cli.demo.model import (
-    LanguageModel,
-    pack_batch,
-    packed_loss,
-    padded_loss,
-    training_step,
-)
+from jaxpack._cli.demo.model import LanguageModel, padded_loss, training_step
 from jaxpack._cli.demo.padding import labelled_slots, pad_batch
+from jaxpack._cli.demo.ported import packed_loss
 from jaxpack._core.sizes import round_up
 
 ROWS = 16
@@ -25,12 +22,16 @@ MAX_LENGTH = 512
 WIDTH = 128
 TOLERANCE = 1e-3
 PADDED = "padded"
-PACKED = "packed"
+PACKED = "jaxpack.packed"
 SORTED = "sorted by length"
 FULL = "packed into full batches"
 
 Sequences = list[np.ndarray]
-Arrays = tuple[np.ndarray | jax.Array, ...]
+Arrays = tuple[Any, ...]
+
+
+def without_padding(model: LanguageModel, layout: jaxpack.Layout, *batch: jax.Array) -> jax.Array:
+    return jaxpack.packed(padded_loss, layout, argnums=(1, 2))(model, *batch)
 
 
 class Run:
@@ -43,9 +44,9 @@ class Run:
         batches: Callable[[], Iterable[Arrays]],
     ) -> None:
         self._step, self._state = training_step(model, loss)
-        shapes = [(arrays[0].shape, arrays) for arrays in batches()]
+        shapes = [(tuple(map(np.shape, jax.tree.leaves(x))), x) for x in batches()]
         self.steps = len(shapes)
-        self.slots = sum(arrays[0].size for _, arrays in shapes)
+        self.slots = sum(math.prod(shape[0]) for shape, _ in shapes)
         self.compilations = len(dict(shapes))
         start = time.perf_counter()
         for arrays in dict(shapes).values():
@@ -80,7 +81,10 @@ def report(sequences: Sequences, steps: int) -> None:
     model = LanguageModel(vocabulary, MAX_LENGTH, WIDTH, rngs=nnx.Rngs(0))
     ways: dict[str, tuple[Callable[..., jax.Array], Callable[[], Iterable[Arrays]]]] = {
         PADDED: (baseline.loss, lambda: grids),
-        PACKED: (packed_loss, lambda: (pack_batch(ids, mask, buckets) for ids, mask, _ in grids)),
+        PACKED: (
+            without_padding,
+            lambda: ((jaxpack.plan(mask, capacity=buckets), ids, mask) for ids, mask, _ in grids),
+        ),
         SORTED: (baseline.loss, lambda: sorted_grids),
         FULL: (packed_loss, lambda: _full(used, steps)),
     }

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -19,12 +19,10 @@ from jaxpack._transform.attention.pairs import Pairs, Shape, find_pairs
 from jaxpack._transform.faults import EXACT, PADDING, differs_between_rows, reads_padding
 from jaxpack._transform.graph import Node, Op
 from jaxpack._transform.grid import Grid, broadcast
-
-if TYPE_CHECKING:
-    from jaxpack._transform.interpreter import Interpreter
+from jaxpack._transform.run import Run
 
 
-def attend(run: "Interpreter", op: Op) -> tuple[Array, Array]:
+def attend(run: Run, op: Op) -> tuple[Array, Array]:
     """The packed output of a product that ends attention, and its state."""
     found = op.attention
     out = op.outputs[0]
@@ -36,7 +34,7 @@ def attend(run: "Interpreter", op: Op) -> tuple[Array, Array]:
         run.memo[key] = find_pairs(shape, run.grid, [_term(run, *each) for each in found.terms])
     arrays = [_arranged(run, x) for x in operands]
     known = [_state(run, x, found.first) for x in operands]
-    codes = np.int32([reads_padding(found.first), differs_between_rows(found.first)])
+    codes = np.array([reads_padding(found.first), differs_between_rows(found.first)], np.int32)
     packed, state = _attend(shape, run.grid, run.memo[key], arrays, known, codes)
     sizes = run.grid.packed_sizes(out.home)
     packed = packed.reshape([sizes.get(axis, out.shape[axis]) for axis in found.order])
@@ -44,14 +42,14 @@ def attend(run: "Interpreter", op: Op) -> tuple[Array, Array]:
     return packed, states.on_cells(state, out.home, out.tracked)
 
 
-def _arranged(run: "Interpreter", operand: Operand) -> Array:
+def _arranged(run: Run, operand: Operand) -> Array:
     """`(slots, heads, groups, features)`."""
     node, view, *parts = operand
     x = run.at(node, view).transpose(*view.axes, *(axis for part in parts for axis in part))
     return x.reshape(-1, *(math.prod(node.shape[axis] for axis in part) for part in parts))
 
 
-def _state(run: "Interpreter", operand: Operand, op: Op) -> Array:
+def _state(run: Run, operand: Operand, op: Op) -> Array:
     node, view = operand[:2]
     state = states.refit(run.state(node), node.tracked, view.axes)
     if not (node.is_packed and view == node.home):
@@ -60,7 +58,7 @@ def _state(run: "Interpreter", operand: Operand, op: Op) -> Array:
     return states.in_full(state, shape[-len(view.axes) :]).reshape(shape)
 
 
-def _term(run: "Interpreter", node: Node, pair: Pair) -> Array:
+def _term(run: Run, node: Node, pair: Pair) -> Array:
     x = jnp.asarray(run.lazy(node))
     if not x.ndim:
         return x

@@ -278,7 +278,8 @@ def _summed(total: Node, like: Node, key: int) -> Node | None:
 
 
 def _queries_and_keys(op: Op, pair: Pair, home: View, keys: View) -> tuple[Operand, Operand] | None:
-    query, key = (rules.along(op, axis) or [] for axis in (pair.query, pair.key))
+    query: list[Any] = rules.along(op, pair.query) or []
+    key: list[Any] = rules.along(op, pair.key) or []
     row = [None, None] if pair.row is None else rules.along(op, pair.row) or []
     side = int(query[0] is None)
     other = 1 - side
@@ -290,7 +291,7 @@ def _queries_and_keys(op: Op, pair: Pair, home: View, keys: View) -> tuple[Opera
     views = (
         home._replace(row=row[side], column=query[side]),
         keys._replace(row=row[other], column=key[other]),
-    )  # type: ignore[arg-type]
+    )
     found = [
         Operand(
             op.inputs[each],

@@ -37,7 +37,7 @@ def test_the_whole_demo(tmp_path, capsys):
         r"packed\s+\d+%\s+[\d,]+  [\d.]+ -> ",
         r"sorted by length\s+\d+%",
         r"losses agree",
-        r"[\d.]+x, where the tokens allow 2.\dx: packed, against padded",
+        r"[\d.]+x, where the tokens allow 2.\dx: jaxpack.packed, against padded",
         r"[\d.]+x, where the tokens allow 1.\dx: .* against sorted by length",
     ):
         assert re.search(line, said), said
@@ -47,8 +47,8 @@ def test_the_whole_demo(tmp_path, capsys):
     ("target", "name", "match"),
     [
         (packing.jaxpack, "postprocess_packed_seqs", "round trip"),
-        (training, "packed_loss", "differ"),
-        (training, "padded_loss", "differ"),
+        (training, "without_padding", "differ"),
+        (baseline, "loss", "differ"),
     ],
 )
 def test_the_demo_notices_a_wrong_result(tmp_path, monkeypatch, target, name, match):

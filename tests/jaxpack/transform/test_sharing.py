@@ -64,7 +64,7 @@ def test_a_causal_model_gets_the_padded_numbers(name):
 def test_what_counts_in_columns_needs_the_shared_tokens_in_the_same_columns(layer):
     h.assert_same(policy_loss(layer), [batch_of()], plan=plan)
     batch = batch_of("at other columns")
-    with pytest.raises(h.ERRORS, match="share a token|depends on its padding"):
+    with pytest.raises(h.ERRORS, match=r"share a token|depends on its padding"):
         jax.block_until_ready(h.packed_step(policy_loss(layer))(h.weights_of(), batch, plan(batch)))
 
 
