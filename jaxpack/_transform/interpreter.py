@@ -121,7 +121,7 @@ class Interpreter:
             others = rules.without(out.ndim, [op.params["dimension"]])
             return meshes.bind(op, shape=rules.sized(out.shape, dict.fromkeys(others, 1)))
         # Its inexact inputs have no tokens, as a loss that is printed or summed over devices.
-        return self.bind(
+        return meshes.bind(
             op,
             *(
                 self.checked(self.whole(x), self.state(x)) if x.is_inexact else self.whole(x)
