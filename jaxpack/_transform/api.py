@@ -50,7 +50,7 @@ def packed(fn: FunctionT, layout: AnyLayout, *, argnums: int | Sequence[int]) ->
         traced = trace(fn, args, kwargs, marked, layout)
         program = Program(traced, layout)
         if reason := program.why_all_is_padded():
-            warn_once(f"jaxpack.packed saves nothing here: {reason}. jaxpack.explain says more.")
+            warn_once(f"jaxpack.packed packs nothing here: {reason}. jaxpack.explain says more.")
         return traced.finish(program.run())
 
     return cast(FunctionT, call)

@@ -62,22 +62,26 @@ def trace(
         raise ValueError(
             f"argnums={argnums} marks no array whose shape begins with the layout's (batch, "
             f"seq_len), {grid}. It marks the shapes {shapes[:8]}. Pass the batch as an argument, "
-            "not in a closure, and name that argument."
+            "not in a closure, with prompts and responses joined, and name that argument."
         )
     marked = {
         i: in_jax_dtype(f"args{jax.tree_util.keystr(path)}", x) if isinstance(x, np.ndarray) else x
         for i, (path, x) in enumerate(found)
         if _is_array(x) and x.shape[:1] == grid[:1]
     }
-    modules = _Modules(({i: x for i, x in enumerate(args) if i not in numbers}, dict(kwargs)))
+    owner = getattr(fn, "__self__", fn)
+    is_module = (nnx := compat.nnx()) is not None and isinstance(owner, nnx.Module)
+    unmarked = {i: x for i, x in enumerate(args) if i not in numbers}
+    modules = _Modules((unmarked, dict(kwargs), [owner] * is_module))
     results: list[Any] = []
 
     def flat(*arrays: Any) -> list[Any]:
         given = dict(zip(marked, arrays, strict=True))
         batch = jax.tree.unflatten(structure, [given.get(i, x) for i, (_, x) in enumerate(found)])
-        others, keywords = modules.copied()
-        result = fn(*((others | batch)[i] for i in range(len(args))), **keywords)
-        leaves, shape = jax.tree.flatten((result, modules.changes((others, keywords))))
+        copy = others, keywords, owners = modules.copied()
+        bound = fn if not owners else owners[0] if fn is owner else getattr(owners[0], fn.__name__)
+        result = bound(*((others | batch)[i] for i in range(len(args))), **keywords)
+        leaves, shape = jax.tree.flatten((result, modules.changes(copy)))
         results.extend([shape, [None if _is_array(x) else x for x in leaves]])
         results.append(sum(map(_is_array, jax.tree.leaves(result))))
         return list(filter(_is_array, leaves))

@@ -83,6 +83,7 @@ class Follower:
             for out in op.outputs:
                 out.is_learned |= rules.is_product(op) or any(x.is_learned for x in op.inputs)
                 out.is_random |= op.name == "random_bits" or any(x.is_random for x in op.inputs)
+                out.is_tangent |= any(x.is_tangent for x in op.inputs)
                 if not op.bodies:
                     found = [self._label(op, out, axis) for axis in range(out.ndim)]
                     out.labels = list(map(_better, out.labels, found))
@@ -110,12 +111,14 @@ class Follower:
         if not any(x.tracked for x in op.inputs):
             return None
         if not (rule := rules.rule_of(op)):
-            return _guess(op, out.shape[axis], self.batch)
+            return _guess(op, out, axis)
         if (axes := rules.along(op, axis)) is not None:
             found = [
                 (x.labels[a], x) for x, a in zip(op.inputs, axes, strict=True) if a is not None
             ]
-            return max(found, key=lambda each: _rank(*each))[0] if found else None
+            label = max(found, key=lambda each: _rank(*each))[0] if found else None
+            is_picked = op.name == "gather" and axes[0] is None and is_mixed(op, op.inputs[0], 0)
+            return label or (UNSURE if is_picked else None)
         first = op.inputs[0]
         if op.name == "reshape":
             return self._reshaped(first, out, axis)
@@ -124,7 +127,7 @@ class Follower:
             source = image[result.index(axis)]
             return None if axis == result[1] else _kept(first, source, out.shape[axis])
         if op.name in ("gather", "stack"):
-            return MIXED if op.name == "gather" and is_mixed(op, first, 0) else None
+            return UNSURE if op.name == "gather" and is_mixed(op, first, 0) else None
         if rule.keeps_axes:
             scattered = UNSURE if is_mixed(op, op.inputs[-1], len(op.inputs) - 1) else None
             return _kept(first, axis, out.shape[axis]) or scattered
@@ -147,7 +150,9 @@ class Follower:
             wider = label.shifted(max(-before, 0)).widened(kept, max(before, 0), max(after, 0))
             if kept > 0 and (self.may_widen or wider.extent == label.extent):
                 return wider
-        return MIXED if any(x.labels[axis] for x in pieces) else None
+        labels = [x.labels[axis] for x in pieces]
+        keeps_order = op.name in ("slice", "split", "pad", "concatenate", "fft")
+        return _regrouped(labels) if keeps_order and ROWS not in labels else _moved(labels)
 
     def _reshaped(self, old: Node, new: Node, axis: int) -> Label:
         if (pair := self._split_of(new, axis, old)) and old.labels[pair[0]] is ROWS:
@@ -158,7 +163,7 @@ class Follower:
             pair = self._split_of(old, each, new)
             if isinstance(label, Flat) and pair and axis in pair:
                 return ROWS if axis == pair[0] else label.tokens
-        return MIXED if any(old.labels[each] for each in overlapping(new, axis, old)) else None
+        return _regrouped([old.labels[each] for each in overlapping(new, axis, old)])
 
     def _split_of(self, flat: Node, axis: int, other: Node) -> tuple[int, int] | None:
         return split_of(flat, axis, other, self.batch)
@@ -234,22 +239,28 @@ def _merge(node: Node, source: Node, labels: list[Label]) -> bool:
     node.labels = list(map(_better, node.labels, labels))
     node.is_learned |= source.is_learned
     node.is_random |= source.is_random
+    node.is_tangent |= source.is_tangent
     return before != (node.labels, node.is_learned)
 
 
+def _regrouped(labels: list[Label]) -> Label:
+    return MIXED if any(labels) and UNSURE not in labels else _moved(labels)
+
+
+def _moved(labels: list[Label]) -> Label:
+    return UNSURE if any(labels) else None
+
+
 def _kept(node: Node, axis: int, size: int) -> Label:
-    label = node.labels[axis]
-    return label if label is None or node.shape[axis] == size else MIXED
+    return node.labels[axis] if node.shape[axis] == size else _regrouped([node.labels[axis]])
 
 
-def _guess(op: Op, size: int, batch: int) -> Label:
+def _guess(op: Op, out: Node, axis: int) -> Label:
     """After an operation with no rule. A size can rule an axis out, but never says what it is."""
-    found = {x.labels[a] for x in op.inputs for a in range(x.ndim) if x.shape[a] == size}
-    if not any(found):
-        return None
-    return (
-        UNSURE if {None, UNSURE} & found or (ROWS in found and len(found - {MIXED}) > 1) else MIXED
-    )
+    size = out.shape[axis]
+    found = [x.labels[a] for x in op.inputs for a in range(x.ndim) if x.shape[a] == size]
+    is_ambiguous = None in found or out.shape.count(size) > 1 or (ROWS in found and axis > 0)
+    return _moved(found) if is_ambiguous else _regrouped(found)
 
 
 def overlapping(node: Node, axis: int, other: Node) -> list[int]:

@@ -169,7 +169,10 @@ class _Custom:
         return run.checked(outputs, fault), tangents
 
     def _beyond(self, own: State, allowed: State) -> State:
-        return states.blamed(jnp.where(allowed > EXACT, EXACT, own), reads_padding(self.op))
+        """A tangent must be exact where its output is, and zero where that is."""
+        code = reads_padding(self.op)
+        own = jnp.where((allowed == ZERO) & (own == EXACT), code, own)
+        return states.blamed(jnp.where(allowed > EXACT, EXACT, own), code)
 
     def forward(self, values: list[Array], rest: Any) -> tuple[list[Array], Any]:
         grid, known, _ = rest
@@ -204,11 +207,23 @@ def _inexact(node: Node) -> Node:
     return like
 
 
+def run_primal(run: Run, op: Op) -> None:
+    """Run a function without its custom derivative."""
+    _receive(run, op.outputs, _run_body(_with_inputs(run, op)[0], op, op.bodies[0]))
+
+
+def _with_inputs(run: Run, op: Op) -> tuple[Run, list[Crossing]]:
+    params = [param for param, _ in op.entries]
+    given = _cross(run, op, op.inputs, params)
+    inner = run.nested()
+    _receive(inner, params, given)
+    return inner, given
+
+
 def _custom(run: Run, op: Op) -> None:
     custom = _Custom(run, op)
-    values, known = map(list, zip(*_cross(run, op, op.inputs, custom.params), strict=True))
-    inner = run.nested()
-    _receive(inner, custom.params, list(zip(values, known, strict=True)))
+    inner, given = _with_inputs(run, op)
+    values, known = map(list, zip(*given, strict=True))
     found = [state for _, state in _run_body(inner, op, op.bodies[0])]
     function: Any
     if op.name == "custom_jvp_call":
@@ -217,18 +232,17 @@ def _custom(run: Run, op: Op) -> None:
         function = jax.custom_jvp(custom.primal)
         function.defjvp(custom.jvp)
     else:
-        of_extra = [_of_cotangent(run, x, out, found[out.index or 0]) for x, out in op.extra]
+        found = [None if state is None else jnp.maximum(state, EXACT) for state in found]
+        of_extra = [_of_cotangent(x, out, found[out.index or 0]) for x, out in op.extra]
         function = jax.custom_vjp(custom.primal)
         function.defvjp(custom.forward, custom.backward)
     outputs = function(values, (run.grid, known, of_extra))
     _receive(run, op.outputs, list(zip(outputs, found, strict=True)))
 
 
-def _of_cotangent(run: Run, param: Node, out: Node, state: Array | None) -> Array:
+def _of_cotangent(param: Node, out: Node, state: Array | None) -> Array:
     """No result reads an entry that is not known, so its cotangent is zero."""
     is_unread = jnp.zeros([1] * len(out.tracked), bool) if state is None else state > EXACT
-    if out.is_packed:
-        is_unread |= ~run.real(out.home, out.tracked)
     return states.refit(jnp.where(is_unread, jnp.int32(ZERO), EXACT), out.tracked, param.tracked)
 
 

@@ -9,13 +9,20 @@ import dataclasses
 from collections.abc import Callable, Iterable
 
 import jax
+import numpy as np
 
 from jaxpack._core.runtime import compat
 from jaxpack._transform import axes, rules
 from jaxpack._transform.attention.match import match_attention
 from jaxpack._transform.graph import Body, Node, Op
-from jaxpack._transform.labels import Extent, View
+from jaxpack._transform.labels import UNSURE, Extent, View
 from jaxpack._transform.rules import Across, Zeros
+
+EXTREMES = {"reduce_max": 1, "argmax": 1, "reduce_min": -1, "argmin": -1}
+KEEPS_PADDING = (
+    "a result that is not on the grid holds its padding, so multiply it by its mask, or pad it to "
+    "(batch, seq_len)"
+)
 
 
 @dataclasses.dataclass
@@ -42,9 +49,7 @@ class Chooser:
         while True:
             self._flag_all(body, may_pack=True)
             reads: list[tuple[Node, Op | str]] = [
-                (x, "a result that is not on the grid holds its padding")
-                for x in whole_results
-                if _holds_padding(x)
+                (x, KEEPS_PADDING) for x in whole_results if _holds_padding(x)
             ]
             reads += [(x, op) for op in _interpreted(body) for x in self._needed_whole(op, body)]
             if not any([_keep_padded(*read) for read in reads]):  # noqa: C419
@@ -138,6 +143,9 @@ class Chooser:
                 sources = [op.entries[i][0]]
                 out.home = sources[0].home
             _flag_like(out, sources, may_pack)
+            if op.name == "custom_vjp_call" and out.is_inexact and out.may_be_zero:
+                # Its rule may pass on the gradient of an entry that is zero, so that must arrive.
+                out.is_packed = out.may_be_zero = False
             if op.name == "cond" and op.inputs[0].is_inexact:
                 out.is_inexact = True
                 out.is_tested = False
@@ -158,8 +166,8 @@ def _is_backward(op: Op) -> bool:
 
 def flag_as_given(node: Node) -> None:
     """An exact array, of which only its values tell where it is zero."""
-    is_number = node.dtype is not None and not jax.dtypes.issubdtype(
-        node.dtype, jax.dtypes.extended
+    is_number = node.dtype is not None and any(
+        jax.dtypes.issubdtype(node.dtype, kind) for kind in (np.number, np.bool_)
     )
     is_noise = node.is_random and node.has_features
     is_array = isinstance(node.aval, jax.core.ShapedArray)
@@ -189,10 +197,10 @@ def _flag_zeros(op: Op, out: Node) -> None:
     some = any if picks or zeros is Zeros.ANY else all
     out.may_be_zero = zeros is not Zeros.NEVER and some(x.may_be_zero for x in data)
     if out.is_inexact:
-        if op.name == "exp" and (terms := masking_terms(op.inputs[0], marks=True)):
-            out.may_be_zero = bool(terms)
-        elif op.name == "reduce_max" and axes.is_mixed(op, data[0], 0):
-            masking_terms(data[0], marks=True)
+        if op.name == "exp" or (op.name == "logistic" and out.home is None):
+            out.may_be_zero = may_be_masked(op.inputs[0], marks=True)
+        elif op.name in EXTREMES and axes.is_mixed(op, data[0], 0):
+            may_be_masked(data[0], marks=True)
         return
     out.is_zero = zeros is Zeros.ALL and all(x.is_zero for x in rules.data_of(op))
     is_arithmetic = op.name in ("add", "sub") or not out.may_be_zero
@@ -217,46 +225,36 @@ def is_local(op: Op) -> bool:
     return not any(x in data and axes.is_mixed(op, x, i) for i, x in enumerate(op.inputs))
 
 
-def masking_terms(node: Node, marks: bool = False) -> list[tuple[Node, dict[int, int]]]:
-    """The arrays that, where they are exact and hugely negative, make `node` so too.
+def may_be_masked(node: Node, marks: bool = False) -> bool:
+    """Whether it has a term that may be exact and huge on padding, as a mask that is added is.
 
-    Each comes with the axis of `node` for each of its own. With `marks`, the sums on the way are
-    flagged to be computed on padding too.
+    With `marks`, the sums on the way are flagged to be computed on padding too.
     """
-    found = []
-    pending: list[tuple[Node, dict[int, int], tuple[Node, ...]]] = []
-    pending.append((node, {axis: axis for axis in range(node.ndim)}, ()))
-    seen = set()
-    while pending:
-        term, places, sums = pending.pop()
-        if not term.tracked or term in seen:
-            continue
-        seen.add(term)
-        op = term.maker
-        if not term.is_packed and (term is node or not term.is_inexact or not _is_sum(op)):
-            found.append((term, places))
-            for each in sums * marks:
-                each.is_wanted_whole = True
-        if op and term.is_inexact and _is_sum(op):
-            for i, x in enumerate(op.inputs):
-                is_added = (
-                    op.name in ("add", "max") or x is rules.data_of(op)[0] or op.name == "mul"
-                )
-                if is_added and (op.name != "mul" or x.is_inexact):
-                    inner = {a: places[b] for a, b in axes.followed(op, i).items() if b in places}
-                    pending.append((x, inner, (*sums, term)))
-    return found
+    found: dict[Node, bool] = {}
+
+    def search(node: Node) -> bool:
+        if node not in found:
+            terms = [search(x) for x in terms_of(node)]
+            found[node] = any(terms) or (not terms and bool(node.tracked) and not node.is_packed)
+            node.is_wanted_whole |= marks and any(terms)
+        return found[node]
+
+    return search(node) or (bool(node.tracked) and not node.is_packed)
 
 
-def _is_sum(op: Op | None) -> bool:
-    """Whether a hugely negative term survives it. A softmax over features does not count."""
-    if op is None:
-        return False
+def terms_of(node: Node) -> list[Node]:
+    """The inputs that make `node` huge where they are. A softmax over features has none."""
+    op = node.maker
+    rule = op and rules.rule_of(op)
+    if not (op and rule and node.is_inexact and node.tracked):
+        return []
+    inexact = [x for x in op.inputs if x.is_inexact]
     if op.name in ("mul", "div"):
-        return sum(x.is_inexact for x in op.inputs) == 1
-    if op.name == "sub":
-        return not op.inputs[1].is_packed
-    return op.name in ("add", "max") or (rules.only_arranges(op) and is_local(op))
+        return inexact if len(inexact) == 1 and inexact[0] in rules.data_of(op) else []
+    if op.name == "sub" and op.inputs[1].is_inexact:
+        return [] if op.inputs[1].is_packed else op.inputs[:1]
+    is_moved = rules.only_arranges(op) or op.name in ("concatenate", "pad", "slice")
+    return op.inputs if is_moved or op.name in ("add", "sub", "neg", "max") else []
 
 
 def _groups_tokens(op: Op) -> bool:
@@ -272,7 +270,8 @@ def _groups_tokens(op: Op) -> bool:
 
 
 def _holds_padding(node: Node) -> bool:
-    return node.is_packed and not node.may_be_zero
+    is_like_grid = node.is_packed or (len(node.tracked) > 1 and node.labels[1] is UNSURE)
+    return is_like_grid and node.is_inexact and not node.may_be_zero
 
 
 def _is_linear(op: Op) -> bool:

@@ -11,6 +11,7 @@ from jax.extend.core import JaxprEqn, Literal, jaxprs_in_params
 
 from jaxpack._core.runtime import compat
 from jaxpack._transform import meshes, rules
+from jaxpack._transform.graph import holds
 from jaxpack._transform.rules import Across
 
 CALLS = {
@@ -57,11 +58,6 @@ def of_equation(equation: JaxprEqn) -> float:
     return 0 if is_free else max(size, *map(math.prod, shapes))
 
 
-def _varies(equation: JaxprEqn) -> bool:
-    inner = (x for jaxpr in jaxprs_in_params(equation.params) for x in jaxpr.eqns)
-    return equation.primitive.name in ("while", "cond") or any(map(_varies, inner))
-
-
 def _call(closed: Any, *inputs: Any) -> tuple[list[Any], Any]:
     return _run(getattr(closed, "jaxpr", closed), [*getattr(closed, "consts", ()), *inputs])
 
@@ -78,7 +74,9 @@ def _run(jaxpr: Any, given: Sequence[Any]) -> tuple[list[Any], Any]:
         primitive = equation.primitive
         inputs = list(map(read, equation.invars))
         with equation.ctx.manager:
-            if primitive.name in (*CALLS, "scan", "while", "cond") and _varies(equation):
+            if primitive.name in (*CALLS, "scan", "while", "cond") and holds(
+                equation, "while", "cond"
+            ):
                 outputs, more = _through(primitive.name, equation.params, inputs)
                 counts.append(more)
             elif equation.outvars:

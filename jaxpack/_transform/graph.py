@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.extend.core import JaxprEqn, Literal
+from jax.extend.core import JaxprEqn, Literal, jaxprs_in_params
 
 from jaxpack._core.runtime import compat
 from jaxpack._transform.labels import Label, View
@@ -29,6 +29,7 @@ class Node:
         index: its place among that operation's outputs. Parameters and constants have `None`.
         home: how it would be packed.
         is_learned: it comes from a matrix product, as masks and positions do not.
+        is_tangent: it comes from a tangent in a custom rule, so all work on it must be linear.
         is_inexact: some of its entries may differ from the padded program's.
         is_packed: it is computed packed. On padding it is then zero, or not known.
         is_pivot: it is packed by choice, and not because its inputs are.
@@ -47,6 +48,7 @@ class Node:
     is_argument: bool = False
     is_learned: bool = False
     is_random: bool = False
+    is_tangent: bool = False
     is_inexact: bool = False
     is_packed: bool = False
     is_pivot: bool = False
@@ -188,11 +190,13 @@ class Builder:
         return node
 
     def _constant(self, value: Any, aval: Any) -> Node:
-        is_number = not aval.shape and not isinstance(value, jax.Array)
-        key = aval, np.asarray(value).tobytes() if is_number else _Identity(value)
+        # A NumPy array may be changed between two calls.
+        is_fixed = isinstance(value, jax.Array)
+        key = aval, _Identity(value) if is_fixed else np.asarray(value).tobytes()
         if key not in self._constants:
             node = self._constants[key] = self._node(aval)
             node.constant = value
+            is_number = not (is_fixed or aval.shape or aval.dtype == jax.dtypes.float0)
             node.is_zero = node.may_be_zero = is_number and bool(np.asarray(value) == 0)
             self.key.append(key)
         return self._constants[key]
@@ -230,6 +234,9 @@ class Builder:
         if name in INLINED:
             return params[INLINED[name]]
         if name in CUSTOM and self._derivatives >= DEEPEST_DERIVATIVE:
+            return params["call_jaxpr"]
+        is_plain = name == "custom_jvp_call" and not any(x.ndim for x in inputs[1:])
+        if is_plain and compat.is_jax_softmax(params["call_jaxpr"]):
             return params["call_jaxpr"]
         if name == "reshape" and params["dimensions"] is not None:
             order = params["dimensions"]
@@ -300,6 +307,8 @@ class Builder:
             op.bodies = []
             return
         op.extra = [(self._node(x.aval, op), x) for x in partners]
+        for param, _ in op.extra:
+            param.is_tangent = is_forward
         given = params + [param for param, _ in op.extra]
         ops: Ops = {}
         self._derivatives += 1
@@ -307,6 +316,12 @@ class Builder:
         self._derivatives -= 1
         op.derivative = self._body(given, ops, results)
         op.bodies.append(op.derivative.for_results(results[: len(op.outputs)]))
+
+
+def holds(equation: JaxprEqn, *names: str) -> bool:
+    """Whether it is one of these primitives, or has one inside."""
+    inner = (x for jaxpr in jaxprs_in_params(equation.params) for x in jaxpr.eqns)
+    return equation.primitive.name in names or any(holds(x, *names) for x in inner)
 
 
 def differentiable(op: Op) -> list[int]:

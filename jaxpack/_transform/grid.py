@@ -42,7 +42,7 @@ class Sizes(NamedTuple):
 class Places(NamedTuple):
     """The plan of one extent. Filler repeats the first slot, and padding reads that slot.
 
-    So they hold a real token's values, and no operation makes a NaN of them.
+    So they hold a real token's values, of which no operation on one token makes a NaN.
     """
 
     real: Bool[Array, "batch width"]
@@ -204,3 +204,20 @@ def broadcast(x: Array, shape: tuple[int, ...]) -> Array:
     if jnp.shape(x) == shape:
         return x
     return lax.broadcast_in_dim(x, shape, tuple(range(jnp.ndim(x))))
+
+
+def noise(shape: tuple[int, ...], seed: int = 0) -> Array:
+    """Fixed numbers between 0 and 1, which differ along every axis."""
+    indices = (lax.broadcasted_iota(jnp.float32, shape, axis) for axis in range(len(shape)))
+    total = sum((x * (axis + 2) ** 0.45 for axis, x in enumerate(indices)), (seed + 2) ** 0.45)
+    return jnp.broadcast_to(jnp.float32(total - jnp.floor(total)), shape)
+
+
+def stand_in(x: Array, is_kept: Array) -> Array:
+    """`x` where `is_kept`. Elsewhere it has no gradient, and is unlike any other token.
+
+    Two equal tokens would make a NaN of their distance's gradient, though a mask then drops it.
+    """
+    if not jnp.issubdtype(x.dtype, jnp.floating):
+        return x
+    return jnp.where(is_kept, x, lax.stop_gradient(x) * (0.9 - noise(x.shape) / 4).astype(x.dtype))

@@ -13,7 +13,7 @@ from jaxpack._transform import axes, calls, meshes, rules, sharing, states
 from jaxpack._transform.attention.attend import attend
 from jaxpack._transform.faults import ZERO, guarded, message_for
 from jaxpack._transform.graph import Body, Node, Op
-from jaxpack._transform.grid import Grid, broadcast
+from jaxpack._transform.grid import Grid, broadcast, stand_in
 from jaxpack._transform.labels import View
 from jaxpack._transform.run import State
 
@@ -44,6 +44,9 @@ class Interpreter:
     def nested(self) -> "Interpreter":
         return Interpreter(self.grid, self.ops, collections.ChainMap({}, self.memo))
 
+    def apart(self) -> "Interpreter":
+        return Interpreter(self.grid, self.ops)
+
     def give(self, node: Node, value: Array, state: State = None) -> None:
         """Set a node's value, which is packed if the node is, and its state if it is inexact."""
         self.memo[("at", node, node.home) if node.is_packed else ("lazy", node)] = value
@@ -56,7 +59,9 @@ class Interpreter:
         depths: dict[Node, int] = {}
         for op in body.ops:
             depth = 1 + max((depths.get(x, 0) for x in op.inputs), default=0)
-            if op.is_rewritten:
+            if op.name == "custom_vjp_call" and op.bodies and sharing.PROBING in self.memo:
+                calls.run_primal(self, op)
+            elif op.is_rewritten:
                 calls.run_call(self, op)
             elif op.attention:
                 self.give(op.outputs[0], *attend(self, op))
@@ -89,10 +94,13 @@ class Interpreter:
 
     def _unpacked(self, packed: Array, node: Node) -> Array:
         assert node.home
+        is_real = self.real(node.home, node.tracked)
         value = self.grid.unpack(packed, node.home)
+        if not node.is_tangent:
+            value = stand_in(value, states.refit(is_real, node.tracked, range(node.ndim)))
         if not node.may_be_zero:
             return value
-        is_zero = (self.state(node) == ZERO) & ~self.real(node.home, node.tracked)
+        is_zero = (self.state(node) == ZERO) & ~is_real
         is_zero = states.refit(is_zero, node.tracked, range(node.ndim))
         return jnp.where(is_zero, jnp.zeros((), value.dtype), value)
 
@@ -187,7 +195,10 @@ class Interpreter:
     def at(self, node: Node, view: View) -> Array:
         """The array at the real tokens, packed in this view."""
         if self.views_for(node, view) is None:
-            return self.grid.broadcast(self.grid.pack(self.lazy(node), view), node.shape, view)
+            x = self.grid.broadcast(self.grid.pack(self.lazy(node), view), node.shape, view)
+            if node.is_inexact and not node.is_tangent and view.width < view.tokens.extent.width:
+                return stand_in(x, self.grid.along_slots(self.grid.is_inside(view), view, x.ndim))
+            return x
         return self._packed_outputs(node.op, view, tuple(self.views_for(node, view) or ()))[
             node.index
         ]

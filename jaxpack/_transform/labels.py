@@ -53,8 +53,8 @@ class Flat(NamedTuple):
 
 class Kind(enum.Enum):
     ROWS = "the batch's rows"
-    MIXED = "rows or tokens, in an order that is not known"
-    UNSURE = "perhaps rows or tokens"
+    MIXED = "rows or tokens, still in their order, but regrouped or filtered"
+    UNSURE = "perhaps rows or tokens, and perhaps moved"
 
 
 ROWS = Kind.ROWS

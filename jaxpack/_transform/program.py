@@ -42,7 +42,9 @@ class Program:
         if any(op.is_rewritten or op.outputs[0].is_packed for op in ops if op.outputs):
             return None
         reasons = (reason_for(op.padded_for) for op in reversed(ops) if op.padded_for)
-        return next(reasons, None)
+        is_full = self.sizes.capacity >= self.sizes.batch * self.sizes.seq_len
+        is_costly = any(map(rules.is_product, ops)) and not is_full
+        return next(reasons, "no product works on each token alone" if is_costly else None)
 
     def run(self) -> list[Array]:
         compiled = _COMPILED.pop(self.key, None) or jax.jit(self.graph.run)

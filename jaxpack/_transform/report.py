@@ -96,7 +96,7 @@ def _on_grid(
 ) -> Iterator[tuple[Op, int, str]]:
     for op in body.ops:
         if axes.loops_over_tokens(op):
-            yield op, times, "it is a loop over the tokens"
+            yield op, times, "it is a loop over the tokens, or over groups of rows"
         elif op.bodies:
             rounds = times * op.params.get("length", 1)
             for inner in op.bodies if op.name == "cond" else op.bodies[:1]:
@@ -108,7 +108,7 @@ def _on_grid(
 def _has_tokens(op: Op) -> bool:
     labels = {label for x in op.inputs for label in x.labels}
     is_sure = MIXED in labels or any(isinstance(x, Tokens | Flat) for x in labels)
-    return is_sure or (UNSURE in labels and any(x.is_inexact for x in op.inputs))
+    return is_sure or (UNSURE in labels and any(x.is_learned for x in op.inputs))
 
 
 def _reason(op: Op, sizes: Sizes, reader: Op | str | None) -> str | None:
@@ -132,5 +132,5 @@ def _reason(op: Op, sizes: Sizes, reader: Op | str | None) -> str | None:
     if out.home and sizes.slots(out.home.tokens.extent) >= sizes.batch * out.home.width:
         return "the packed buffer is no smaller than its grid"
     if any(x in (MIXED, UNSURE) for each in op.inputs for x in each.labels):
-        return "its tokens are in an order that was not followed"
+        return "its rows or tokens have been regrouped in a way that is not followed"
     return "it combines tokens, and is not self-attention with a plain softmax"

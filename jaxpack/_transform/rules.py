@@ -122,6 +122,10 @@ def _is_partly_updated(op: Op, axis: int) -> bool:
     return op.inputs[0].shape[axis] != op.inputs[1].shape[axis]
 
 
+def _is_transformed(op: Op, axis: int) -> bool:
+    return axis >= op.inputs[0].ndim - len(op.params["fft_lengths"])
+
+
 def _is_in_window(op: Op, axis: int) -> bool:
     names = "window_dimensions", "window_strides", "base_dilation"
     return any(op.params[name][axis] != 1 for name in names) or any(op.params["padding"][axis])
@@ -219,13 +223,13 @@ RULES: dict[str, Rule] = {
     **_each(
         """acos acosh atan2 bessel_i0e bessel_i1e cos cosh digamma eq erfc exp exp2 ge gt igamma
         igammac integer_pow is_finite le lgamma log logistic lt ne nextafter not polygamma pow
-        rsqrt zeta clz eq_to le_to lt_to""",
+        rsqrt zeta clz eq_to le_to lt_to acospi atan2pi cospi fma fmuladd log2 one_minus_square""",
         Rule(elementwise),
     ),
     **_each(
         f"""{SAME} abs add add_any asin asinh atan atanh cbrt ceil clamp complex conj erf erf_inv
         expm1 floor imag log1p max min neg or population_count real reduce_precision round sign sin
-        sinh sqrt square sub tan tanh xor""",
+        sinh sqrt square sub tan tanh xor asinpi atanpi exp2m1 log2p1 sinpi tanpi""",
         Rule(elementwise, Zeros.ALL),
     ),
     **_each("mul and", Rule(elementwise, Zeros.ANY)),
@@ -251,6 +255,7 @@ RULES: dict[str, Rule] = {
         Rule(_except(_is_in_window), across=Across.SLIDES, keeps_axes=True),
     ),
     "sort": Rule(_except_in("dimension")),
+    "fft": Rule(_except(_is_transformed)),
     "top_k": Rule(_except_in("axis")),
     "broadcast_in_dim": _moves(_broadcast, resized=_new_shape("shape")),
     "reshape": _moves(_reshape, resized=_new_shape("new_sizes")),

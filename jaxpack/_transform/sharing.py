@@ -1,17 +1,22 @@
 """Checking that rows which share a token agree on all that goes into it."""
 
+import contextlib
 from collections.abc import Iterator, Sequence
 
+import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array
 
-from jaxpack._transform import axes, meshes, rules, states
+from jaxpack._transform import axes, meshes, states
 from jaxpack._transform.faults import ZERO, differs_between_rows, is_constant
-from jaxpack._transform.graph import Node, Op
-from jaxpack._transform.grid import Grid
+from jaxpack._transform.graph import Body, Node, Op, holds
+from jaxpack._transform.grid import Grid, noise
 from jaxpack._transform.labels import View
 from jaxpack._transform.run import Run, State
+
+PROBING = "probing"
+"""In an interpreter's memo while it computes a sensitivity."""
 
 
 def doubted(
@@ -57,47 +62,67 @@ def _differs(run: Run, node: Node, view: View) -> Array | None:
     value = run.lazy(node)
     if not any(node.shape[axis] > 1 and value.shape[axis] > 1 for axis in view.axes):
         return None
-    found = _by_cell(grid, differences(grid, lax.stop_gradient(value), view), view)
-    if node.is_float:
-        # Equal values may still have gradients of their own.
-        found |= _has_other_origin(run, node, view) & ~is_constant(value)
-    return found & grid.real(view)
+    found = differences(grid, lax.stop_gradient(value), view)
+    if (change := sensitivity(run, node)) is not None:
+        found |= differences(grid, change, view)
+    by_cell = grid.to_front(found, view).reshape(grid.sizes.batch, view.width, -1).any(-1)
+    return by_cell & grid.real(view)
 
 
-def _by_cell(grid: Grid, flags: Array, view: View) -> Array:
-    return grid.to_front(flags, view).reshape(grid.sizes.batch, view.width, -1).any(-1)
+def sensitivity(run: Run, node: Node) -> Array | None:
+    """How `node` changes if all that is being differentiated changes a little.
+
+    Two rows may hold equal values, and still have gradients of their own: from an input, or through
+    a weight that starts at 0. Their changes then differ.
+    """
+    if not node.is_float or PROBING in run.memo:
+        return None
+    body, sources = _made_from(node)
+    values = [run.at(x, x.home) if x.is_packed else run.whole(x) for x in sources]
+    known = [run.state(x) if x.is_inexact else None for x in sources]
+    varied = {i: values[i] for i, x in enumerate(sources) if x.is_float}
+    if not varied:
+        return None
+
+    def made(some: dict[int, Array]) -> Array:
+        inner = run.apart()
+        inner.memo[PROBING] = True
+        for i, x in enumerate(sources):
+            inner.give(x, some.get(i, values[i]), known[i])
+        inner.run(body)
+        return inner.whole(node)
+
+    changes = {
+        i: (noise(jnp.shape(x), i) * ~is_constant(x)).astype(x.dtype) for i, x in varied.items()
+    }
+    # Without a forward derivative, nothing shows that the rows agree.
+    change = noise(node.shape)
+    if not any(map(_lacks_forward_mode, body.walk())):
+        with contextlib.suppress(TypeError, ValueError, NotImplementedError):
+            change = jax.jvp(made, (lax.stop_gradient(varied),), (changes,))[1]
+    value = run.lazy(node)
+    return jnp.where(is_constant(value), 0, lax.slice(change, [0] * node.ndim, value.shape))
 
 
-def _has_other_origin(run: Run, node: Node, view: View) -> Array:
-    grid = run.grid
-    places = grid.places(view)
-    rows, columns = (grid.window(x[places.slots], view) for x in (places.rows, places.columns))
-    shape = run.lazy(node).shape
-    if view.row is None or shape[view.row] == 1:
-        return columns != view.tokens.offset + jnp.arange(view.width)[None]
-    is_other = rows != jnp.arange(run.batch)[:, None]
-    if node.is_argument or view.is_flat or shape[view.column] > 1:
-        return is_other & node.is_argument
-    found = jnp.zeros_like(is_other)
-    for source, axis in _arguments_by_row(node, view.row):
-        given = run.whole(source)
-        table = jnp.moveaxis(given, axis, 0).reshape(run.batch, -1)
-        is_same = (table[:, None] == table[None]).all(-1) & is_constant(given)
-        found |= is_other & ~jnp.take_along_axis(is_same, rows, 1)
-    return found
+def _lacks_forward_mode(op: Op) -> bool:
+    is_entered = op.is_rewritten or (op.name == "custom_vjp_call" and op.bodies)
+    return bool(op.attention) or (not is_entered and holds(op.equation, "custom_vjp_call"))
 
 
-def _arguments_by_row(node: Node, axis: int) -> list[tuple[Node, int]]:
-    seen = {(node, axis): None}
-    pending = [(node, axis)]
+def _made_from(node: Node) -> tuple[Body, list[Node]]:
+    """The operations on floats that lead to `node` on the grid, and the arrays that they read."""
+    ops: set[Op] = set()
+    sources: dict[Node, None] = {}
+    pending = [node]
     while pending:
-        node, axis = pending.pop()
-        if op := node.maker:
-            for each in zip(op.inputs, rules.along(op, axis) or (), strict=False):
-                if each[1] is not None and each not in seen:
-                    seen[each] = None  # type: ignore[index]
-                    pending.append(each)  # type: ignore[arg-type]
-    return [each for each in seen if each[0].is_argument]
+        x = pending.pop()
+        op = x.maker
+        if op and x.is_float and not x.is_packed and not op.equation.effects:
+            pending += [] if op in ops else op.inputs
+            ops.add(op)
+        elif x.op or x.is_argument:
+            sources[x] = None
+    return Body([], sorted(ops, key=lambda op: op.number), [node]), list(sources)
 
 
 def picked(run: Run, op: Op) -> Array | None:

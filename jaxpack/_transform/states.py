@@ -5,7 +5,7 @@ worst over the other axes. A plain int stands for the same state everywhere.
 """
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax.numpy as jnp
@@ -96,12 +96,12 @@ class States:
             state = self._dot(op, node)
         elif rule.across is Across.CONVOLVES:
             state = self._convolution(op, node)
-        elif op.name == "reduce_max" and axes.is_mixed(op, op.inputs[0], 0):
-            state = self._maximum(op, node)
+        elif op.name in choice.EXTREMES and axes.is_mixed(op, op.inputs[0], 0):
+            state = self._extreme(op, node)
         elif choice.is_local(op) or rule.across in (Across.REDUCES, Across.UNKNOWN):
             state = self._local(op, node)
         else:
-            state = self._moved(op, node)
+            state = self._kept_at_zero(node, self._moved(op, node, self.run.state))
         return self.blame(op, node, state) if self._reads_others(op, node) else state
 
     def _reads_others(self, op: Op, node: Node) -> bool:
@@ -155,7 +155,7 @@ class States:
             return self._unknown(op, node, everything)
         zeros = rules.rule_of(op).zeros  # type: ignore[union-attr]
         states = {i: self._aligned(op, i, node) for i in everything if op.inputs[i].may_be_zero}
-        if op.name == "exp":
+        if op.name in ("exp", "logistic"):
             is_zero = self._is_masked(op.inputs[0], self.run.lazy(op.inputs[0]))
         elif zeros is Zeros.ANY:
             is_zero = functools.reduce(jnp.logical_or, [x == ZERO for x in states.values()])
@@ -169,19 +169,36 @@ class States:
 
     def _is_masked(self, node: Node, gap: Array) -> Array:
         """Where `gap` is hugely negative, and would be whatever the padding held."""
-        found = []
-        for term, places in choice.masking_terms(node):
-            is_low = holds_everywhere(self.run.lazy(term) < -HIDING, term)
-            is_low &= self.run.state(term) <= EXACT if term.is_inexact else True
-            own = [places.get(axis) for axis in term.tracked]
-            found.append(refit(is_low, own, node.tracked, jnp.all))
-        return holds_everywhere(gap < -HIDING, node) & functools.reduce(jnp.logical_or, found)
+        return holds_everywhere(gap < -HIDING, node) & (self._hugeness(node, {}) == ZERO)
 
-    def _maximum(self, op: Op, node: Node) -> State:
+    def _hugeness(self, node: Node, seen: dict[Node, State]) -> State:
+        """`ZERO` where `node` or one of its terms is exact and huge, so it moves as states do."""
+        if node in seen:
+            return seen[node]
+        is_root = not seen
+        seen[node] = EXACT
+        op = node.maker
+        terms = {x: self._hugeness(x, seen) for x in choice.terms_of(node)}
+        found: list[State] = []
+        if op and terms and rules.is_elementwise(op):
+            places = (i for i, x in enumerate(op.inputs) if x in terms)
+            found += [self._aligned(op, i, node, terms[op.inputs[i]]) for i in places]
+        elif op and terms:
+            found.append(self._moved(op, node, terms.__getitem__))
+        if (is_root or not terms) and node.tracked and not node.is_packed:
+            is_huge = holds_everywhere(jnp.abs(self.run.lazy(node)) > HIDING, node)
+            is_huge &= self.run.state(node) <= EXACT if node.is_inexact else True
+            found.append(jnp.where(is_huge, jnp.int32(ZERO), EXACT))
+        arrays = [x for x in found if not isinstance(x, int)]
+        seen[node] = functools.reduce(jnp.minimum, arrays) if arrays else EXACT
+        return seen[node]
+
+    def _extreme(self, op: Op, node: Node) -> State:
+        """An entry that a mask has put far from the maximum or minimum does not count."""
         x = op.inputs[0]
         state = self.run.state(x)
-        if x.is_inexact and x.is_float and choice.masking_terms(x):
-            value = lax.stop_gradient(self.run.whole(x))
+        if x.is_inexact and x.is_float and choice.may_be_masked(x):
+            value = choice.EXTREMES[op.name] * lax.stop_gradient(self.run.whole(x))
             gap = value - value.max(op.params["axes"], keepdims=True)
             state = jnp.where(self._is_masked(x, gap), EXACT, state)
         return self._kept_at_zero(node, self._aligned(op, 0, node, state))
@@ -213,7 +230,11 @@ class States:
         ]
         full[0][specs[0][1]] = full[1][specs[1][1]] = full[0][specs[0][1]] or full[1][specs[1][1]]
         image, kernel = (
-            self._spread(x, [n if is_full else 1 for n, is_full in zip(x.shape, each, strict=True)])
+            _spread(
+                x,
+                self.run.state(x),
+                [n if is_full else 1 for n, is_full in zip(x.shape, each, strict=True)],
+            )
             for x, each in zip(op.inputs, full, strict=True)
         )
 
@@ -231,10 +252,7 @@ class States:
         state = refit(jnp.where(is_unknown, code, known), range(node.ndim), node.tracked)
         return self._kept_at_zero(node, state)
 
-    def _spread(self, node: Node, shape: Sequence[int]) -> Array:
-        return in_full(refit(self.run.state(node), node.tracked, range(node.ndim)), shape)
-
-    def _moved(self, op: Op, node: Node) -> State:
+    def _moved(self, op: Op, node: Node, state_of: Callable[[Node], State]) -> State:
         """Apply the operation to the states, with size 1 along the features that it follows."""
         rule = rules.RULES[op.name]
         data = range(len(op.inputs))[rule.data]
@@ -249,11 +267,13 @@ class States:
         if op.name == "reshape":
             narrow[0], sizes = _untracked_blocks(op.inputs[0], node)
         inputs = [
-            self._spread(x, rules.sized(x.shape, narrow[i])) if i in data else self.run.whole(x)
+            _spread(x, state_of(x), rules.sized(x.shape, narrow[i]))
+            if i in data
+            else self.run.whole(x)
             for i, x in enumerate(op.inputs)
         ]
         moved = self._applied(op, inputs, sizes)[node.index or 0]
-        return self._kept_at_zero(node, refit(moved, range(node.ndim), node.tracked))
+        return refit(moved, range(node.ndim), node.tracked)
 
     def _applied(self, op: Op, states: list[Array], sizes: Mapping[int, int]) -> list[Array]:
         rule = rules.RULES[op.name]
@@ -277,6 +297,10 @@ class States:
             return [scatter(table, indices, updates, given["dimension_numbers"])]
         fill = {"fill_value": EXACT} if op.name == "gather" else {}
         return meshes.bind(op, *states, **rule.resized(op, sizes), **fill)
+
+
+def _spread(node: Node, state: State, shape: Sequence[int]) -> Array:
+    return in_full(refit(state, node.tracked, range(node.ndim)), shape)
 
 
 def _zero_or(is_zero: Any, state: State, ndim: int) -> State:

@@ -183,3 +183,9 @@ def without_dead_code(closed: Any) -> tuple[Any, list[Any]]:
         closed.jaxpr, [True] * len(closed.out_avals), True
     )
     return jaxpr, list(itertools.compress(closed.consts, kept))
+
+
+def is_jax_softmax(closed: Any) -> bool:
+    """Whether this is the traced body of `jax.nn.softmax`, which newer JAX gives a custom rule."""
+    name, _, place = closed.jaxpr.debug_info.func_src_info.partition(" at ")
+    return name == "_softmax" and place.startswith(jax.__path__[0])

@@ -31,7 +31,11 @@ def attend(run: Run, op: Op) -> tuple[Array, Array]:
     shape = Shape(found.program, *(x.view._replace(row=0, column=1) for x in operands[:2]))
     key = "pairs", shape, *found.terms
     if key not in run.memo:
-        run.memo[key] = find_pairs(shape, run.grid, [_term(run, *each) for each in found.terms])
+        terms = [_term(run.lazy(x), x, pair) for x, pair in found.terms]
+        shared = found.terms * run.grid.sizes.is_shared
+        changes = [(sharing.sensitivity(run, x), x, pair) for x, pair in shared if x.ndim]
+        varied = [_term(*each) for each in changes if each[0] is not None]
+        run.memo[key] = find_pairs(shape, run.grid, terms, varied)
     arrays = [_arranged(run, x) for x in operands]
     known = [_state(run, x, found.first) for x in operands]
     codes = np.array([reads_padding(found.first), differs_between_rows(found.first)], np.int32)
@@ -58,8 +62,8 @@ def _state(run: Run, operand: Operand, op: Op) -> Array:
     return states.in_full(state, shape[-len(view.axes) :]).reshape(shape)
 
 
-def _term(run: Run, node: Node, pair: Pair) -> Array:
-    x = jnp.asarray(run.lazy(node))
+def _term(value: Any, node: Node, pair: Pair) -> Array:
+    x = jnp.asarray(value)
     if not x.ndim:
         return x
     x = x[None] if pair.row is None else x

@@ -7,6 +7,8 @@ import dataclasses
 import math
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from jaxpack._transform import rules
 from jaxpack._transform.graph import Node, Op
 from jaxpack._transform.labels import Tokens, View
@@ -51,6 +53,7 @@ class Program(NamedTuple):
     Attributes:
         before: the steps up to the softmax.
         after: the steps from there, which only multiply each weight.
+        has_soft_mask: large scores could outweigh one of its masks.
     """
 
     before: Steps
@@ -59,6 +62,7 @@ class Program(NamedTuple):
     score_dtype: Any
     weight_dtype: Any
     precisions: tuple[Any, Any]
+    has_soft_mask: bool
 
 
 class Operand(NamedTuple):
@@ -107,6 +111,7 @@ class _Walk:
     def __init__(self) -> None:
         self.ops: list[Op] = []
         self.terms: list[tuple[Node, Pair]] = []
+        self.has_soft_mask = False
 
     def attention(self, op: Op, side: int, batch: int) -> Attention | None:
         out = op.outputs[0]
@@ -148,7 +153,13 @@ class _Walk:
         places = [next(i for i, x in enumerate(sources) if x[each] == a) for each, a in wanted]
         precisions = first.params["precision"], op.params["precision"]
         program = Program(
-            before, (*after, last), pair.head_shape(raw), raw.dtype, node.dtype, precisions
+            before,
+            (*after, last),
+            pair.head_shape(raw),
+            raw.dtype,
+            node.dtype,
+            precisions,
+            self.has_soft_mask,
         )
         operand = Operand(values, keys, value_heads, [], features)
         return Attention(*operands, operand, self.terms, program, [*home.axes, *places], first)
@@ -172,6 +183,7 @@ class _Walk:
             elif rules.is_elementwise(op):
                 if not (_multiplies if is_linear else _keeps_ordinary)(op, carriers[0]):
                     break
+                self.has_soft_mask |= not is_linear and _is_soft(op, x)
                 steps.append(self._applied(op, carriers[0], pair))
             elif rules.only_arranges(op):
                 old = inner.heads(x)
@@ -239,6 +251,18 @@ def _keeps_ordinary(op: Op, carrier: int) -> bool:
     """Whether a score of zero can stand for the others, where masks make it hugely negative."""
     names = "add sub neg max min clamp select_n tanh logistic reduce_precision stop_gradient"
     return op.name in names.split() or _multiplies(op, carrier)
+
+
+def _is_soft(op: Op, scores: Node) -> bool:
+    if op.name != "select_n":
+        return op.name in ("add", "sub")
+    for fill in op.inputs[1:]:
+        while fill is not scores and fill.maker and rules.only_arranges(fill.maker):
+            fill = fill.maker.inputs[0]
+        is_known = isinstance(fill.constant, int | float | np.ndarray | np.number)
+        if fill is not scores and not (is_known and np.all(np.float64(fill.constant) <= -1e9)):
+            return True
+    return False
 
 
 def _unconverted(node: Node) -> Node:

@@ -10,7 +10,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from jaxpack._transform import sharing
 from jaxpack._transform.attention.kernel import Keys, Queries, run_steps
-from jaxpack._transform.attention.match import Apply, Program
+from jaxpack._transform.attention.match import Program
 from jaxpack._transform.faults import HIDING
 from jaxpack._transform.grid import Grid, broadcast
 from jaxpack._transform.labels import View
@@ -29,7 +29,7 @@ class Pairs(NamedTuple):
 
     Attributes:
         visible: 1 where some head sees the pair. Rows and queries may have size 1.
-        margin: for a mask that is added, the largest score beside which it still hides.
+        margin: for a soft mask, the largest score beside which it still hides.
         is_unshared: the queries that do not get the same in all the rows that share them.
         terms: the masks and biases for each slot, or for each device if all slots have the same.
         key_slots: for each device in order, its own slots and the rest of their rows.
@@ -45,8 +45,11 @@ class Pairs(NamedTuple):
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def find_pairs(shape: Shape, grid: Grid, terms: list[Array]) -> Pairs:
-    """Each term is a scalar, or `(rows, *heads, queries, keys)` with any axes of size 1."""
+def find_pairs(shape: Shape, grid: Grid, terms: list[Array], changes: list[Array]) -> Pairs:
+    """Each term is a scalar, or `(rows, *heads, queries, keys)` with any axes of size 1.
+
+    `changes` are the terms' sensitivities, on which rows that share a query must agree too.
+    """
     visible, margin = _visible(shape, lax.stop_gradient(terms))
     places = grid.places(shape.keys)
     columns = places.columns - shape.keys.tokens.offset
@@ -54,7 +57,8 @@ def find_pairs(shape: Shape, grid: Grid, terms: list[Array]) -> Pairs:
     if grid.sizes.is_shared:
         columns = places.positions
         terms = [_by_position(grid, shape.keys, x) for x in terms]
-        is_unshared = _is_unshared(grid, shape, visible, lax.stop_gradient(terms))
+        changes = [_by_position(grid, shape.keys, x) for x in changes]
+        is_unshared = _is_unshared(grid, shape, visible, lax.stop_gradient(terms + changes))
     slots = _key_slots(grid, shape.keys)
     first, stop = _bounds(grid, shape, visible)
     if grid.sizes.axes:
@@ -83,7 +87,7 @@ def _visible(shape: Shape, terms: list[Array]) -> tuple[Array, Array | None]:
     top = base.max(-1, keepdims=True)
     is_hidden = base - top < -HIDING
     visible = ~is_hidden.all(1)
-    if not any(isinstance(x, Apply) and x.primitive.name in ("add", "sub") for x in program.before):
+    if not program.has_soft_mask:
         return visible, None
     nearest = jnp.where(is_hidden, base - top, -jnp.inf).max((1, 3))
     return visible, jnp.abs(top).max((1, 3)) - nearest / 4

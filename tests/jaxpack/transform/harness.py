@@ -106,13 +106,13 @@ def packed_step(loss):
     return jax.jit(step)
 
 
-def assert_same(loss, batches, w=None, plan=layout_of):
+def assert_same(loss, batches, w=None, plan=layout_of, tolerance=2e-5):
     """The value and every gradient, with one compilation for all the batches."""
     w = weights_of() if w is None else w
     padded = jax.jit(jax.value_and_grad(loss))
     packed = packed_step(loss)
     for batch in batches:
-        assert_close(packed(w, batch, plan(batch)), padded(w, batch))
+        assert_close(packed(w, batch, plan(batch)), padded(w, batch), tolerance)
 
 
 def report_of(loss, batch=None, plan=layout_of, width=WIDTH):

@@ -36,6 +36,11 @@ def by_hand(scores):
     return weights / weights.sum(-1, keepdims=True)
 
 
+def with_custom_rule(scores):
+    with jax.softmax_custom_jvp(True):
+        return jax.nn.softmax(scores)
+
+
 def dropped(scores):
     weights = jax.nn.softmax(scores)
     return jnp.where(jax.random.bernoulli(KEY, 0.7, weights.shape), weights / 0.7, 0)
@@ -117,6 +122,7 @@ SKIPPED = {
         w, x, lambda s: jnp.where(keys(b), s * w["bias"][None, :2, None, None] * w["a"][0, 0], -1e9)
     ),
     "softmax by hand": weighed_by(by_hand),
+    "softmax with its custom rule": weighed_by(with_custom_rule),
     "dropout": weighed_by(dropped),
     "gated heads": lambda w, b, x: weighed_by(
         lambda s: jax.nn.softmax(s) * w["bias"][None, :2, None, None]
@@ -130,6 +136,12 @@ ON_THE_GRID = {
     "sink": weighed_by(with_sink),
     "through logs": weighed_by(lambda s: jnp.exp(jax.nn.log_softmax(s))),
     "no softmax": lambda w, b, x: attention(w, x, lambda s: jnp.tanh(s) * causal(b), lambda s: s),
+    "sink, with the mask added": lambda w, b, x: attention(
+        w, x, lambda s: s + jnp.where(causal(b), 0, -1e9), with_sink
+    ),
+    "sigmoid": lambda w, b, x: attention(
+        w, x, lambda s: s + jnp.where(causal(b), 0, -1e9), jax.nn.sigmoid
+    ),
     "heads in rows": heads_in_rows,
     "in blocks": in_blocks,
 }

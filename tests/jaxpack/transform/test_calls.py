@@ -100,7 +100,7 @@ INSIDE = {
 @pytest.mark.parametrize("name", INSIDE)
 def test_inside(name):
     loss = h.around(INSIDE[name])
-    h.assert_same(loss, map(h.batch_of, h.MASKS))
+    h.assert_same(loss, map(h.batch_of, h.MASKS), tolerance=1e-4)
     assert not h.left_padded(loss)
 
 

@@ -41,6 +41,10 @@ def mask_drowned(w, batch, x):
     return jax.nn.softmax(1e5 * x @ x.mT - 1e4 * (1 - batch["mask"][:, None])) @ x
 
 
+def fill_drowned(w, batch, x):
+    return jax.nn.softmax(jnp.where(batch["mask"][:, None], -x @ (1e4 * x).mT, -1e4)) @ x
+
+
 def mask_capped(w, batch, x):
     return jax.nn.softmax(jnp.tanh(jnp.where(h.causal(batch)[:, 0], x @ x.mT, -1e9))) @ x
 
@@ -87,6 +91,7 @@ def in_a_loop(w, batch, x):
         mask_after_the_softmax,
         mask_too_weak,
         mask_drowned,
+        fill_drowned,
         mask_capped,
         mask_of_another_row,
         router_with_a_capacity,
@@ -177,3 +182,50 @@ def test_a_layout_that_has_lost_tokens_gives_the_error_of_plan():
     layout = jaxpack.plan(batch["mask"], capacity=12, check=False)
     with pytest.raises(ValueError, match=r"needs 20 slots \(20 tokens\), but capacity is 12"):
         jaxpack.packed(h.language_model, layout, argnums=1)(h.weights_of(), batch)
+
+
+MOVED = {
+    "rows sorted": lambda batch, x: x[jnp.argsort(batch["mask"].sum(1))],
+    "rows rolled": lambda batch, x: jnp.roll(x, 1, 0),
+    "tokens flipped": lambda batch, x: x[:, ::-1],
+    "tokens picked": lambda batch, x: x[:, np.arange(h.LENGTH) * 3 % h.LENGTH],
+    "tokens sorted": lambda batch, x: jnp.sort(x, 1),
+}
+
+
+@pytest.mark.filterwarnings("ignore:jaxpack.packed packs nothing")
+@pytest.mark.parametrize("name", MOVED)
+def test_a_result_whose_tokens_have_moved_loses_none_to_the_mask(name):
+    def moved(w, batch):
+        return MOVED[name](batch, h.embedded(w, batch) * on_tokens(batch))
+
+    given = h.weights_of(), h.batch_of()
+    h.assert_close(jaxpack.packed(moved, h.layout_of(given[1]), argnums=1)(*given), moved(*given))
+
+
+@pytest.mark.parametrize("after", [jnp.sort, lambda x: jnp.roll(x, 1, 1), jnp.linalg.inv])
+def test_a_matrix_of_rows_by_rows_is_not_taken_for_a_square_grid(after):
+    batch = {name: x[:, : h.ROWS] for name, x in h.batch_of().items()}
+
+    def similarities(w, batch):
+        pooled = (h.embedded(w, batch) * on_tokens(batch)).sum(1)
+        return after(pooled @ pooled.T + jnp.eye(h.ROWS))
+
+    packed = jaxpack.packed(similarities, jaxpack.plan(batch["mask"]), argnums=1)
+    h.assert_close(packed(h.weights_of(), batch), similarities(h.weights_of(), batch))
+
+
+@pytest.mark.parametrize("kind", [jax.custom_vjp, jax.custom_jvp])
+def test_a_rule_that_lets_gradients_through_a_mask_is_an_error(kind):
+    masked = kind(lambda x, mask: x * mask)
+    if kind is jax.custom_vjp:
+        masked.defvjp(lambda x, mask: (x * mask, None), lambda _, g: (g, None))
+    else:
+        masked.defjvp(lambda given, tangents: (masked(*given), tangents[0]))
+    batch = h.batch_of()
+
+    def loss(w, batch):
+        return masked(h.embedded(w, batch), on_tokens(batch)).sum()
+
+    with pytest.raises(h.ERRORS, match="depends on its padding"):
+        jax.block_until_ready(h.packed_step(loss)(h.weights_of(), batch, h.layout_of(batch)))

@@ -2,6 +2,7 @@
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 import pytest
 from jax import lax
@@ -11,6 +12,7 @@ from tests.jaxpack.transform import harness as h
 from tests.jaxpack.transform.harness import on_tokens
 
 KEY = jax.random.key(3)
+SHUFFLE = np.arange(h.LENGTH) * 3 % h.LENGTH
 
 
 def convolved(w, x, padding):
@@ -117,6 +119,8 @@ ANY_PADDING = {
     "masked shift": (lambda w, b, x: x + shifted(x * on_tokens(b)), set()),
     "masked sums": (lambda w, b, x: (x * on_tokens(b)).cumsum(1), set()),
     "flipped": (lambda w, b, x: (x[:, ::-1] @ w["q"])[:, ::-1], {"dot_general"}),
+    "there and back": (lambda w, b, x: x[:, SHUFFLE][:, SHUFFLE.argsort()], set()),
+    "fft of features": (lambda w, b, x: jnp.fft.fft(x).real, set()),
     "convolution": (
         lambda w, b, x: convolved(w, (x * on_tokens(b)) @ w["q"], (1, 1)),
         {"conv_general_dilated"},
@@ -213,6 +217,14 @@ LOSSES = {
     "max pooling, added": pooled_by_max(lambda b, x: x + (1 - on_tokens(b)) * -1e9),
     "ones on padding": lambda w, b, x: jnp.where(on_tokens(b), x, 1.0).sum(-1).mean(),
     "accuracy": accuracy,
+    "max pooling, subtracted": pooled_by_max(lambda b, x: x - 1e9 * (1 - on_tokens(b))),
+    "min pooling": lambda w, b, x: (
+        (x + 1e9 * (1 - on_tokens(b))).min(1) * b["mask"].any(1)[:, None]
+    ).sum(),
+    "distances of neighbours": lambda w, b, x: (
+        jnp.linalg.norm(jnp.diff(x + w["positions"][None], axis=1), axis=-1)
+        * (b["mask"][:, 1:] * b["mask"][:, :-1])
+    ).sum(),
 }
 
 

@@ -71,6 +71,15 @@ def test_a_variable_that_the_call_adds_is_handed_back():
     assert jnp.array_equal(model.loss[0], value)
 
 
+@pytest.mark.parametrize("callable_of", [lambda model: model, lambda model: model.__call__])
+def test_the_module_itself_may_be_the_function(callable_of):
+    batch = h.batch_of()
+    ours, theirs = Model(), Model()
+    got = jaxpack.packed(callable_of(ours), h.layout_of(batch), argnums=(0, 1))(*batch.values())
+    expected = theirs(*batch.values()) * h.on_tokens(batch)
+    h.assert_close((got, state_of(ours)), (expected, state_of(theirs)))
+
+
 def test_explain_changes_no_module():
     model = Model()
     before = state_of(model)

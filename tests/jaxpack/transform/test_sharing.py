@@ -49,6 +49,7 @@ CAUSAL = {
     "recurrence": test_layers.recurrence,
     "sink": test_attention.ON_THE_GRID["sink"],
     "custom product": test_calls.INSIDE["custom product"],
+    "custom product first": lambda w, b, x: test_calls.product(w["embed"][b["ids"]], w["q"]),
 }
 
 
@@ -88,6 +89,10 @@ def test_grad_inside():
     h.assert_close(jaxpack.packed(step, plan(given[1]), argnums=1)(*given), jax.jit(step)(*given))
 
 
+def unopened(weights):
+    return weights - jax.lax.stop_gradient(weights)
+
+
 NOT_SHARED = {
     "both ways": test_attention.SKIPPED["both ways"],
     "dropout": test_layers.ANY_PADDING["dropout"][0],
@@ -98,6 +103,14 @@ NOT_SHARED = {
         + b["advantages"][:, None, None]
         * (w["bias"] - jax.lax.stop_gradient(w["bias"]))[None, None]
     ),
+    "a convolution that looks ahead through weights of zero": lambda w, b, x: (
+        x + test_layers.convolved({"kernel": unopened(w["kernel"])}, x * h.on_tokens(b), (0, 2))
+    ),
+    "a weight for each row": lambda w, b, x: x + unopened(w["a"])[jnp.arange(h.ROWS)][:, None],
+    "a gate for each row's heads": lambda w, b, x: test_attention.weighed_by(
+        lambda s: jax.nn.softmax(s) * (1 + unopened(w["a"])[: h.ROWS, :2, None, None])
+    )(w, b, x),
+    "some rows frozen": lambda w, b, x: jnp.concatenate([x[:2], jax.lax.stop_gradient(x[2:])]),
     "the row's mean": lambda w, b, x: x + (x * h.on_tokens(b)).sum(1, keepdims=True),
     "recurrence backwards": test_layers.ANY_PADDING["recurrence backwards"][0],
     "a mask of its own": test_attention.hidden_by(
@@ -118,12 +131,15 @@ def test_rows_that_disagree_on_a_shared_token_are_an_error(name):
         )
 
 
-def test_an_input_that_is_differentiated_is_not_shared():
+@pytest.mark.parametrize(
+    "first", [jnp.sin, jax.nn.relu, jax.checkpoint(jnp.sin), lambda x: x.cumsum(1)]
+)
+def test_an_input_that_is_differentiated_is_not_shared(first):
     batch = batch_of()
     w = h.weights_of()
 
     def loss(x, mask):
-        return h.masked_mean(w, {"mask": mask}, x)
+        return h.masked_mean(w, {"mask": mask}, first(x))
 
     given = w["embed"][batch["ids"]], batch["mask"]
     packed = jaxpack.packed(loss, plan(batch), argnums=(0, 1))
