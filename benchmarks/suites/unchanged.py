@@ -27,8 +27,17 @@ STOCK = "the model's own padded step"
 PADDED = "the padded step"
 
 
+def _projected(x: jax.Array, kernel: jax.Array) -> jax.Array:
+    """Into heads. A batch axis, even of size 1, would make XLA's gradient much slower on a CPU."""
+    return (x @ kernel.reshape(len(kernel), -1)).reshape(len(x), *kernel.shape[1:])
+
+
+def _joined(heads: jax.Array, kernel: jax.Array) -> jax.Array:
+    return heads.reshape(len(heads), -1) @ kernel.reshape(-1, kernel.shape[-1])
+
+
 def _forked_llama(model: zoo.Model, params: Any, ids: jax.Array, mask: jax.Array) -> tuple:
-    """tunix's own layers on rows along one axis, with attention that skips the padding."""
+    """tunix's weights on rows along one axis, with attention that skips the padding."""
     from tunix.models.llama3.model import apply_rope
 
     llama = nnx.merge(model.module, params)
@@ -37,42 +46,51 @@ def _forked_llama(model: zoo.Model, params: Any, ids: jax.Array, mask: jax.Array
     def layer(x: jax.Array, layer: Any) -> tuple[jax.Array, None]:
         attention = layer.attn
         normed = layer.input_layernorm(x)
-        q, k = (
-            apply_rope(project(normed), positions[None], attention.head_dim)[0]
-            for project in (attention.q_proj, attention.k_proj)
-        )
-        out = jaxpack.segment_attention(q, k, attention.v_proj(normed)[0], segment_ids, causal=True)
-        x += attention.o_proj(out[None])
-        return x + layer.mlp(layer.post_attention_layernorm(x)), None
+        projections = attention.q_proj, attention.k_proj, attention.v_proj
+        q, k, v = (_projected(normed, each.w[...]) for each in projections)
+        q, k = (apply_rope(t[None], positions[None], attention.head_dim)[0] for t in (q, k))
+        out = jaxpack.segment_attention(q, k, v, segment_ids, causal=True)
+        x += _joined(out, attention.o_proj.w[...])
+        normed = layer.post_attention_layernorm(x)
+        mlp = layer.mlp
+        return x + mlp.down_proj(nnx.silu(mlp.gate_proj(normed)) * mlp.up_proj(normed)), None
 
-    x = llama.embedder.encode(ids.reshape(1, -1))
+    x = llama.embedder.encode(ids.reshape(1, -1))[0]
     if isinstance(llama.layers, nnx.List):
         x = functools.reduce(lambda x, each: layer(x, each)[0], llama.layers, x)
     else:
         x = jax.lax.scan(jax.checkpoint(layer), x, llama.layers)[0]
-    return llama.final_norm(x)[0], lambda hidden: llama.lm_head(hidden[None])[0]
+    return llama.final_norm(x), lambda hidden: hidden @ llama.lm_head.w[...]
 
 
 def _forked_gpt2(model: zoo.Model, params: Any, ids: jax.Array, mask: jax.Array) -> tuple:
-    """The same of keras-hub's layers."""
+    """The same with keras-hub's weights."""
     import keras
 
     gpt = model.module
     segment_ids, positions = along_one_axis(mask != 0)
+
+    def normed(layer: Any, x: jax.Array) -> jax.Array:
+        return jax.nn.standardize(x, epsilon=layer.epsilon) * layer.gamma.value + layer.beta.value
+
+    def dense(layer: Any, x: jax.Array, product: Callable = _projected) -> jax.Array:
+        return product(x, layer.kernel.value) + layer.bias.value
+
     with keras.StatelessScope(list(zip(gpt.trainable_variables, params, strict=True))):
         table = gpt.token_embedding.embeddings.value
-        x = (table[ids.ravel()] + gpt.position_embedding.position_embeddings.value[positions])[None]
+        x = table[ids.ravel()] + gpt.position_embedding.position_embeddings.value[positions]
         for layer in gpt.transformer_layers:
             attention = layer._self_attention_layer
-            normed = layer._self_attention_layer_norm(x)
+            inner = normed(layer._self_attention_layer_norm, x)
             projections = attention.query_dense, attention.key_dense, attention.value_dense
-            qkv = (project(normed)[0] for project in projections)
-            x += attention.output_dense(
-                jaxpack.segment_attention(*qkv, segment_ids, causal=True)[None]
+            qkv = (dense(each, inner) for each in projections)
+            out = jaxpack.segment_attention(*qkv, segment_ids, causal=True)
+            x += dense(attention.output_dense, out, _joined)
+            inner = dense(
+                layer._feedforward_intermediate_dense, normed(layer._feedforward_layer_norm, x)
             )
-            inner = layer._feedforward_intermediate_dense(layer._feedforward_layer_norm(x))
-            x += layer._feedforward_output_dense(inner)
-        return gpt.layer_norm(x)[0], lambda hidden: hidden @ table.T
+            x += dense(layer._feedforward_output_dense, jax.nn.gelu(inner))
+        return normed(gpt.layer_norm, x), lambda hidden: hidden @ table.T
 
 
 def _forked_loss(fork: Callable, model: zoo.Model, params: Any, batch: dict, slots: Any) -> Any:

@@ -80,7 +80,7 @@ class Chooser:
             is_allowed = (
                 may_pack and not op.padded_for and not (self.is_shared and _is_backward(op))
             )
-            if op.bodies and not op.padded_for:
+            if op.bodies:
                 self._flag_call(op, is_allowed)
             for out in op.outputs:
                 if rules.rule_of(op):

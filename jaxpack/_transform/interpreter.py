@@ -39,7 +39,7 @@ class Interpreter:
         self.ops = ops
         self.batch = grid.sizes.batch
         self.memo: MutableMapping[Any, Any] = {} if memo is None else memo
-        self.states = states.States(self)
+        self._states = states.States(self)
 
     def nested(self) -> "Interpreter":
         return Interpreter(self.grid, self.ops, collections.ChainMap({}, self.memo))
@@ -106,12 +106,12 @@ class Interpreter:
 
     @_remembered
     def _outputs(self, op: Op) -> list[Array]:
-        if not rules.rule_of(op):
+        if not (rule := rules.rule_of(op)):
             return self._without_rule(op)
         out = op.outputs[0]
         if op.name == "dot_general" and (found := self._sum_over_tokens(op)) is not None:
             return [found]
-        if rules.rule_of(op).across is rules.Across.REDUCES and (early := self._reduced(op)):  # type: ignore[union-attr]
+        if rule.across is rules.Across.REDUCES and (early := self._reduced(op)):
             return early
         if op.name == "gather" and (found := sharing.picked(self, op)) is not None:
             return [found]
@@ -129,13 +129,11 @@ class Interpreter:
             others = rules.without(out.ndim, [op.params["dimension"]])
             return meshes.bind(op, shape=rules.sized(out.shape, dict.fromkeys(others, 1)))
         # Its inexact inputs have no tokens, as a loss that is printed or summed over devices.
-        return meshes.bind(
-            op,
-            *(
-                self.checked(self.whole(x), self.state(x)) if x.is_inexact else self.whole(x)
-                for x in op.inputs
-            ),
-        )
+        inputs = [
+            self.checked(self.whole(x), self.state(x)) if x.is_inexact else self.whole(x)
+            for x in op.inputs
+        ]
+        return meshes.bind(op, *inputs)
 
     def checked(self, tree: Any, state: State) -> Any:
         return guarded(tree, functools.partial(message_for, self.ops), states.fault_in(state))
@@ -194,20 +192,20 @@ class Interpreter:
     @_remembered
     def at(self, node: Node, view: View) -> Array:
         """The array at the real tokens, packed in this view."""
-        if self.views_for(node, view) is None:
-            x = self.grid.broadcast(self.grid.pack(self.lazy(node), view), node.shape, view)
-            if node.is_inexact and not node.is_tangent and view.width < view.tokens.extent.width:
-                return stand_in(x, self.grid.along_slots(self.grid.is_inside(view), view, x.ndim))
-            return x
-        return self._packed_outputs(node.op, view, tuple(self.views_for(node, view) or ()))[
-            node.index
-        ]
+        if (views := self.views_for(node, view)) is not None:
+            return self._packed_outputs(node.op, view, tuple(views))[node.index]
+        x = self.grid.broadcast(self.grid.pack(self.lazy(node), view), node.shape, view)
+        if node.is_inexact and not node.is_tangent and view.width < view.tokens.extent.width:
+            return stand_in(x, self.grid.along_slots(self.grid.is_inside(view), view, x.ndim))
+        return x
 
     @_remembered
     def _packed_outputs(self, op: Op, view: View, views: tuple[View | None, ...]) -> list[Array]:
         pairs = zip(op.inputs, views, strict=True)
         inputs = [self.at(x, each) if each else self.whole(x) for x, each in pairs]
         sizes = self.grid.packed_sizes(view)
+        if op.name == "dot_general" and len(view.axes) == 2 and self.grid.sizes.devices == 1:
+            return [_without_rows(op, inputs, views, view)]
         found = meshes.bind(op, *inputs, **rules.RULES[op.name].resized(op, sizes))
         if op.name == "pad" and views[0] and rules.along(op, view.column) is None:
             is_inside = self.grid.along_slots(self.grid.is_inside(views[0]), view, found[0].ndim)
@@ -220,7 +218,7 @@ class Interpreter:
 
     @_remembered
     def state(self, node: Node) -> State:
-        state = self.states.of(node)
+        state = self._states.of(node)
         if node.is_packed and node.home and node.op:
             state = sharing.doubted(self, state, node, node.home, node.tracked, node.op)
             if node.is_pivot:
@@ -240,6 +238,21 @@ class Interpreter:
             self.memo["worst", everything] = found, given
             self.memo["parts", id(found)] = found, everything
         return self.memo["worst", everything][0]
+
+
+def _without_rows(op: Op, inputs: list[Array], views: Sequence[View | None], view: View) -> Array:
+    """A product without the axis of one device, which doubles a CPU's time for its gradient."""
+    rows = [None if each is None else each.row for each in views]
+
+    def renumbered(pair: Sequence[Sequence[int]]) -> tuple[tuple[int, ...], ...]:
+        return tuple(
+            tuple(a - (row is not None and a > row) for a in own if a != row)
+            for own, row in zip(pair, rows, strict=True)
+        )
+
+    inputs = [x if row is None else x.squeeze(row) for x, row in zip(inputs, rows, strict=True)]
+    numbers = tuple(map(renumbered, op.params["dimension_numbers"]))
+    return jnp.expand_dims(meshes.bind(op, *inputs, dimension_numbers=numbers)[0], view.axes[0])
 
 
 def summed_views(op: Op, is_shared: bool) -> list[View] | None:

@@ -144,9 +144,8 @@ class Graph:
                 value = jnp.where(is_real, value, jnp.zeros_like(value))
                 state = jnp.where(real, states.refit(state, node.tracked, (0, 1)), faults.EXACT)
             if node.op:
-                fault = jnp.maximum(
-                    fault, states.fault_in(states.blamed(state, faults.reads_padding(node.op)))
-                )
+                state = states.blamed(state, faults.reads_padding(node.op))
+                fault = jnp.maximum(fault, states.fault_in(state))
             results.append(value)
         tokens = layout.capacity if self.sizes.is_shared else layout.seqlens.sum()
         return results, fault, layout.overflow, jnp.int32(tokens)

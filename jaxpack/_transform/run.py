@@ -1,4 +1,4 @@
-"""What the parts of the interpreter ask of it. `interpreter.py` describes each method."""
+"""What the parts of the interpreter ask of it. `interpreter.py` has the methods."""
 
 from collections.abc import MutableMapping, Sequence
 from typing import Any, Protocol

@@ -52,6 +52,15 @@ def test_each_line_that_stays_padded_comes_with_its_reason():
     assert f"Still padded:\n  {product}\n  {fft}" in str(report)
 
 
+def test_a_loop_over_layers_that_is_kept_padded_shows_its_products():
+    def layer(w, batch, x):
+        return lax.scan(lambda x, kernel: (with_fft(w, batch, x @ kernel), None), x, w["kernel"])[0]
+
+    largest = h.report_of(h.around(layer)).unpacked[0]
+    assert largest.flops == 3 * h.ROWS * h.LENGTH * 2 * h.WIDTH**2
+    assert largest.reason.startswith("fft at")
+
+
 def test_a_line_inside_a_jitted_function_is_that_of_this_call():
     shared = jax.jit(lambda x: jnp.fft.fft(x, axis=1).real)
     h.report_of(h.around(lambda w, b, x: jnp.fft.fft(x, axis=1).real + shared(x)))
