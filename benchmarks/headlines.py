@@ -36,7 +36,7 @@ _TABLES = {
          "unchanged.llama", "*30% real*speed against the padded step"),
         ("the same", _OWN, "unchanged.llama", "*30% real*speed against the model's*"),
         ("the same, memory", _PADDED, "unchanged.llama", "*memory against the padded step"),
-        ("the same with no padding", _OWN, "unchanged.llama", "*100% real*the model's*"),
+        ("the same with no padding", _PADDED, "unchanged.llama", "*100% real*the padded step"),
         ("the same at 30%, in a `scan` under `remat`", _PADDED,
          "unchanged.scanned", "*speed against the padded step"),
         ("keras-hub's GPT-2 of that size, 30% real", _PADDED,

@@ -12,6 +12,7 @@ import jax
 import numpy as np
 
 from jaxpack._core.runtime import compat
+from jaxpack._jax.attention.tiled import WIDEST_DENSE
 from jaxpack._transform import axes, rules
 from jaxpack._transform.attention.match import match_attention
 from jaxpack._transform.graph import Body, Node, Op
@@ -92,8 +93,8 @@ class Chooser:
         out.is_inexact = any(x.is_inexact for x in op.inputs)
         if may_pack and out.home and (views := self._views(op, out)):
             out.is_packed = self._inherits(op, out, views)
-            out.is_pivot = not out.is_packed and rules.is_product(op) and self._gains(out.home)
-        if may_pack and out.home and self._gains(out.home) and op.name == "dot_general":
+            out.is_pivot = not out.is_packed and rules.is_product(op) and self._gains(out, out.home)
+        if may_pack and out.home and self._gains(out, out.home) and op.name == "dot_general":
             op.attention = match_attention(op, self.batch, self.is_shared)
             out.is_pivot |= op.attention is not None
         out.is_packed |= out.is_pivot
@@ -104,8 +105,12 @@ class Chooser:
     def _views(self, op: Op, out: Node) -> list[View | None] | None:
         return axes.input_views(out, out.home, self.batch) if out.home else None
 
-    def _gains(self, view: View) -> bool:
-        return self.slots(view.tokens.extent) < self.batch * view.width
+    def _gains(self, out: Node, view: View) -> bool:
+        slots = self.slots(view.tokens.extent)
+        # With no padding, a CPU still gains from one axis of tokens and from skipping hidden pairs.
+        is_long = view.width > WIDEST_DENSE and view.tokens.extent.width - view.width <= 1
+        is_suited = is_long and out.dtype == np.float32 and jax.default_backend() == "cpu"
+        return slots < self.batch * view.width or is_suited
 
     def _inherits(self, op: Op, out: Node, views: list[View | None]) -> bool:
         """Whether each of its entries on padding is zero or not known, so that none is needed."""

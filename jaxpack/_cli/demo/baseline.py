@@ -16,10 +16,8 @@ from flax import nnx
 
 from jaxpack._cli.demo.model import LanguageModel
 from jaxpack._cli.demo.ported import ported
+from jaxpack._jax.attention.tiled import WIDEST_DENSE
 from jaxpack.nn import SegmentMask
-
-WIDEST_DENSE = 128
-"""On rows up to this wide, a CPU runs dense attention faster than a loop over tiles."""
 
 
 def along_one_axis(is_real: jax.Array) -> tuple[jax.Array, jax.Array]:

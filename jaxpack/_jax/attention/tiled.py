@@ -16,6 +16,9 @@ from jaxpack._jax.attention.inputs import Inputs
 from jaxpack._jax.attention.kernel import Kernel, Options
 from jaxpack._jax.attention.ranges import schedule_of
 
+WIDEST_DENSE = 128
+"""On rows up to this wide, a CPU runs dense attention faster than a loop over tiles."""
+
 
 def tile_size(tokens: int) -> int:
     """Small tiles waste least at boundaries; an accelerator pays more for each step of a loop."""

@@ -177,6 +177,13 @@ def test_rows_that_span_several_tiles(name):
     h.assert_same(h.around(SKIPPED[name]), [batch], plan=lambda b: jaxpack.plan(b["mask"], align=8))
 
 
+@pytest.mark.skipif(jax.default_backend() != "cpu", reason="elsewhere it runs as it is written")
+def test_long_rows_with_no_padding_still_skip_the_hidden_pairs():
+    batch = long_batch([300, 300])
+    h.assert_same(h.language_model, [batch], plan=lambda b: jaxpack.plan(b["mask"]))
+    assert not h.left_padded(h.language_model, batch, lambda b: jaxpack.plan(b["mask"]))
+
+
 def test_the_pairs_that_a_mask_hides_are_skipped():
     batch = long_batch([1024, 8], 1024)
     flops = {
