@@ -34,7 +34,7 @@ test-newest-jax: $(VENV)-newest-jax/.test
 	$(<D)/bin/python $(INSTALL) --upgrade --no-warn-conflicts jax $(CUDA)
 	$(<D)/bin/python $(PYTEST) $(QUICK) $(ARGS)
 
-# `packed` on models from tunix, keras-hub and Equinox.
+# `packed` on models from tunix, keras-hub and other packages.
 test-models: $(VENV)-models/.models
 	$(<D)/bin/python $(PYTEST) tests/jaxpack/transform/test_models.py $(ARGS)
 

@@ -130,6 +130,46 @@ def nnx_recurrent():
     return zoo.Model(params, logits)
 
 
+def haiku_decoder():
+    hk = pytest.importorskip("haiku")
+
+    @hk.transform
+    def model(ids, mask):
+        x = hk.Embed(h.VOCABULARY, 32)(ids)
+        attention = hk.MultiHeadAttention(4, 8, w_init=hk.initializers.VarianceScaling())
+        normed = hk.LayerNorm(-1, True, True)(x)
+        x += hk.dropout(
+            hk.next_rng_key(), 0.2, attention(normed, normed, normed, h.causal({"mask": mask}))
+        )
+        return hk.nets.MLP([64, h.VOCABULARY])(x)
+
+    params = jax.jit(model.init)(KEY, *h.batch_of().values())
+    return zoo.Model(params, lambda params, *batch: model.apply(params, KEY, *batch))
+
+
+def penzai_llama():
+    pz = pytest.importorskip("penzai.pz")
+    common = pytest.importorskip("penzai.models.transformer.variants.llamalike_common")
+    config = common.LlamalikeTransformerConfig(
+        num_kv_heads=2,
+        query_head_multiplier=2,
+        embedding_dim=32,
+        projection_dim=8,
+        mlp_hidden_dim=64,
+        num_decoder_blocks=2,
+        vocab_size=h.VOCABULARY,
+        mlp_variant="swiglu",
+        tie_embedder_and_logits=True,
+    )
+    model, params = pz.unbind_params(common.build_llamalike_transformer(config, KEY), freeze=True)
+
+    def logits(params, ids, mask):
+        named = pz.bind_variables(model, params)(pz.nx.wrap(ids, "batch", "seq"))
+        return named.unwrap("batch", "seq", "vocabulary")
+
+    return zoo.Model(params, logits)
+
+
 def from_package(name, build, *options):
     def built():
         pytest.importorskip(name)
@@ -157,6 +197,8 @@ MODELS = {
     "keras-hub PaliGemma": (keras_paligemma, h.MASKS, set()),
     "Equinox": (equinox_decoder, h.MASKS, set()),
     "Linen": (linen_encoder, h.MASKS, {"conv_general_dilated"}),
+    "Haiku": (haiku_decoder, h.MASKS, set()),
+    "Penzai Llama": (penzai_llama, RIGHT, set()),
     "NNX GRU": (nnx_recurrent, RIGHT, {"scan"}),
 }
 
