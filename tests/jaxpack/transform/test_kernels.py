@@ -11,7 +11,10 @@ from tests.jaxpack.transform import harness as h
 def test_cudnn():
     def layer(w, batch, x):
         qkv = (each.astype(jnp.float16) for each in h.heads_of(w, x, 1))
-        out = jax.nn.dot_product_attention(*qkv, is_causal=True, implementation="cudnn")
+        # The stand-in needs lengths. With these, the kernel reads and writes the padding too.
+        whole = jnp.full(h.ROWS, h.LENGTH)
+        lengths = {"query_seq_lengths": whole, "key_value_seq_lengths": whole}
+        out = jax.nn.dot_product_attention(*qkv, is_causal=True, implementation="cudnn", **lengths)
         return x + out.reshape(x.shape)
 
     with cudnn_stand_in.running():
