@@ -66,6 +66,14 @@ def embedding_layer(x, ids):
     return layer(ids, x[0], **UNCHECKED)
 
 
+def without_padding(x, ids):
+    def model(x):
+        heads = (x @ jnp.eye(4))[:, :, None]
+        return jax.nn.dot_product_attention(heads, heads, heads, is_causal=True)
+
+    return jaxpack.packed(model, jaxpack.plan(ids > 0, capacity=12, **UNCHECKED), argnums=0)(x)
+
+
 ON_INTEGERS = {
     "plan": layout,
     "plan_shared": lambda ids: jaxpack.plan_shared(ids, ids > 0, **SIZED),
@@ -77,6 +85,7 @@ ON_INTEGERS = {
     "merge_feature_batches": lambda ids: jaxpack.merge_feature_batches(columns(ids)),
 }
 ON_FLOATS = {
+    "packed": without_padding,
     "pack": lambda x, ids: jaxpack.pack(x, layout(ids)),
     "unpack": lambda x, ids: jaxpack.unpack(x.reshape(16, 4), layout(ids)),
     "segment_attention": lambda x, ids: jaxpack.segment_attention(*[x[:, :, None]] * 3, ids),
@@ -126,7 +135,7 @@ def exported(function, platforms, *arguments, **options):
 
 def test_no_public_function_is_left_out():
     public = {name for name in jaxpack.__all__ if not inspect.isclass(getattr(jaxpack, name))}
-    assert public - {*ON_INTEGERS, *ON_FLOATS} == {"column_merging_disabled"}
+    assert public - {*ON_INTEGERS, *ON_FLOATS} == {"column_merging_disabled", "explain"}
 
 
 @each_platform

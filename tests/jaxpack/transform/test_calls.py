@@ -338,11 +338,3 @@ class TestMistakes:
     def test_a_mask_in_place_of_a_layout(self):
         with pytest.raises(TypeError, match=r"Call plan\(mask\)"):
             jaxpack.packed(h.language_model, BATCH["mask"], argnums=1)
-
-
-@pytest.mark.parametrize("platform", ["cuda", "tpu"])
-def test_it_is_lowered_for_accelerators(platform):
-    step = h.packed_step(h.around(INSIDE["scan under remat"]))
-    layout = h.layout_of(BATCH)
-    exported = jax.export.export(jax.jit(lambda w: step(w, BATCH, layout)), platforms=[platform])(W)
-    assert "stablehlo.while" in exported.mlir_module()
