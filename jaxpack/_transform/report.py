@@ -108,7 +108,9 @@ def _on_grid(
 def _has_tokens(op: Op) -> bool:
     labels = {label for x in op.inputs for label in x.labels}
     is_sure = MIXED in labels or any(isinstance(x, Tokens | Flat) for x in labels)
-    return is_sure or (UNSURE in labels and any(x.is_learned for x in op.inputs))
+    # An image tower's axes are tracked too, once its output joins the text.
+    is_likely = any(x.is_inexact or (x.is_learned and not rules.rule_of(op)) for x in op.inputs)
+    return is_sure or (UNSURE in labels and is_likely)
 
 
 def _reason(op: Op, sizes: Sizes, reader: Op | str | None) -> str | None:
