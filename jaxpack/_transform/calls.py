@@ -50,8 +50,8 @@ def _state(run: Run, op: Op, node: Node, like: Node) -> Array | None:
     added = node.ndim - like.ndim
     wanted = (0,) * (added > 0) + tuple(a + added for a in like.tracked if a + added >= 0)
     state = states.refit(run.state(node), node.tracked, wanted)
-    if like.is_packed and not (node.is_packed and node.home == (view := _view(node, like))):
-        view = _view(node, like)
+    view = _view(node, like) if like.is_packed else None
+    if view and not (node.is_packed and node.home == view):
         state = sharing.doubted(run, state, node, view, wanted, op)
         state = states.settled(state, run.real(view, wanted), node.may_be_zero)
     state = states.in_full(state, [node.shape[axis] for axis in wanted])
