@@ -43,6 +43,29 @@ def kept_spans(
     return offsets[:-1] + is_cut * (prompts - 1), is_cut * (lengths - prompts)
 
 
+def listed_spans(
+    slots: int, seq_len: int, lengths: list[int], offsets: list[int], prompts: list[int] | None
+) -> list[tuple[int, int]] | None:
+    """`kept_spans` row by row, or None if `span_faults` has a fault to report.
+
+    For a few rows, those two take ten times as long on arrays.
+    """
+    spans = []
+    for row, kept in enumerate(lengths):
+        start = offsets[row]
+        if not 0 <= start <= start + kept <= offsets[row + 1] <= slots:
+            return None
+        if prompts is not None and kept:
+            if not 1 <= prompts[row] <= kept:
+                return None
+            start += prompts[row] - 1
+            kept -= prompts[row]
+        if kept > seq_len:
+            return None
+        spans.append((start, kept))
+    return spans
+
+
 def span_targets(starts: np.ndarray, kept: np.ndarray, slots: int, seq_len: int) -> np.ndarray:
     """For each slot, its flat index in the padded output; `batch * seq_len` if it is not kept."""
     filler = len(kept) * seq_len

@@ -1,11 +1,16 @@
+import itertools
+
 import chex
 import jax
 import numpy as np
 import pytest
+import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import jaxpack
+import torch_bridge
+from jaxpack._core import packed_seqs as core
 from tests.backends import (
     REFERENCE,
     assert_gradients_match,
@@ -148,3 +153,45 @@ def test_gradients(backend):
         return lib.postprocess_packed_seqs(packed**2, seqlens, offsets, 3, 1)
 
     assert_gradients_match(backend, program, [normal(0, 3, 3)], IDS != 0)
+
+
+@pytest.mark.parametrize("prompts", [None, *itertools.product([0, 1, 3], repeat=2)], ids=str)
+def test_spans_row_by_row_are_those_on_arrays_and_have_the_same_faults(prompts):
+    for values in itertools.product([-1, 0, 1, 3], [-1, 0, 2], [-1, 0, 1], [0, 1, 3], [0, 3, 5]):
+        given = [values[:2], values[2:], prompts]
+        arrays = [np.array(x) for x in given if x is not None]
+        for slots, seq_len in [(4, 3), (5, 1), (5, 3)]:
+            expected = None
+            if not any(is_faulty for is_faulty, _ in core.span_faults(slots, seq_len, *arrays)):
+                expected = list(zip(*core.kept_spans(*arrays), strict=True))
+            assert core.listed_spans(slots, seq_len, *given) == expected
+
+
+@product_backends
+@pytest.mark.parametrize(("batch", "features"), [(8, 1), (9, 1), (9, 2048)])
+@pytest.mark.parametrize("prompt", [None, 1, 3])
+def test_postprocess_of_few_rows_many_rows_and_large_rows(backend, batch, features, prompt):
+    lengths = ints(np.resize([3, 0, 4], batch))
+    offsets = ints(np.arange(batch + 1) * 5 + 1)
+    output = normal(0, 1, 5 * batch + 2, features)
+
+    def program(lib, output, lengths, offsets):
+        return lib.postprocess_packed_seqs(output, lengths, offsets, 4, prompt)
+
+    expected = REFERENCE.call("postprocess_packed_seqs", output, lengths, offsets, 4, prompt)
+    np.testing.assert_array_equal(backend.run(program, output, lengths, offsets), expected)
+    if features == 1:
+        assert_gradients_match(backend, program, [output], lengths, offsets)
+
+
+@pytest.mark.parametrize("dtype", [torch.uint16, torch.bool, torch.float8_e4m3fn, torch.complex64])
+def test_postprocess_keeps_the_dtype_and_shares_no_memory(dtype):
+    output = torch.ones(1, 2, 2, 3, 4).to(dtype)
+    padded = torch_bridge.postprocess_packed_seqs(output, [2], [0, 2], 2)
+    assert padded.dtype == dtype and padded.data_ptr() != output.data_ptr()
+    assert torch.equal(padded.view(torch.uint8), output.view(torch.uint8))
+
+
+def test_postprocess_is_contiguous_whatever_the_strides_of_the_output():
+    output = torch.ones(1, 2, 3, 4, 5).movedim(-1, 2)
+    assert torch_bridge.postprocess_packed_seqs(output, [2], [0, 2], 2).is_contiguous()

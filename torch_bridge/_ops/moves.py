@@ -71,6 +71,25 @@ def scatter_rows(
     return (grid[:size] if has_filler else grid).view(*shape, *rows.shape[1:])
 
 
+def pad_spans(rows: Tensor, spans: list[tuple[int, int]], width: int) -> Tensor:
+    """Each `(start, length)` of `rows`, followed by zeros up to `width`. They must be in order.
+
+    This writes each byte once and in blocks, where a scatter fills and then overwrites one element
+    at a time.
+    """
+    features = rows.shape[1:]
+    sizes = []
+    end = 0
+    for start, length in spans:
+        sizes += [start - end, length]
+        end = start + length
+    tokens = rows.split_with_sizes([*sizes, rows.shape[0] - end])[1::2]
+    gaps = [width - length for _, length in spans]
+    padding = rows.new_zeros(()).expand(sum(gaps), *features).split_with_sizes(gaps)
+    pieces = [piece for pair in zip(tokens, padding, strict=True) for piece in pair]
+    return torch.cat(pieces).view(len(spans), width, *features)
+
+
 def write_rows(destination: Tensor, targets: Tensor, rows: Tensor) -> None:
     """`destination[targets] = rows`."""
     targets = on_device_of(targets, destination)

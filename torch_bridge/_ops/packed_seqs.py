@@ -1,5 +1,6 @@
 """Drop-ins for MindSpeed-RL's packing."""
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -13,11 +14,16 @@ from jaxpack._core.sizes import (
     static_count,
     static_int,
 )
+from torch_bridge._interop import compat
 from torch_bridge._interop.exchange import to_host
 from torch_bridge._interop.operators import opaque, unknown_size
 from torch_bridge._ops.arrays import fill_for, integers, tensor
-from torch_bridge._ops.moves import on_device_of, scatter_rows, take_rows, take_tokens
+from torch_bridge._ops.moves import on_device_of, pad_spans, scatter_rows, take_rows, take_tokens
 from torch_bridge._ops.planner import Field, planned
+
+# A CPU copies row by row faster than it scatters, if the rows are few or have this many elements.
+_FEW_ROWS = 8
+_LARGE_ROW = 2**13
 
 
 def preprocess_packed_seqs(
@@ -113,11 +119,22 @@ def postprocess_packed_seqs(
     core.check_span_shapes(*shapes, seq_len)
     if prompts is not None and prompts.ndim == 2:
         prompts = prompts[:, 0]
-    sources, targets = _destinations(lengths, offsets, prompts, output.shape[1], seq_len)
     rows = output[0]
+    if _is_faster_by_row(rows, lengths.shape[0], seq_len):
+        cuts = None if prompts is None else prompts.expand(lengths.shape).tolist()
+        spans = core.listed_spans(rows.shape[0], seq_len, lengths.tolist(), offsets.tolist(), cuts)
+        if spans:
+            return pad_spans(rows, spans, seq_len)
+    sources, targets = _destinations(lengths, offsets, prompts, rows.shape[0], seq_len)
     if torch.compiler.is_compiling() or targets.shape[0] < rows.shape[0]:
         rows = take_rows(rows, sources)
     return scatter_rows(rows, targets, (lengths.shape[0], seq_len))
+
+
+def _is_faster_by_row(rows: Tensor, batch: int, seq_len: int) -> bool:
+    if torch.compiler.is_compiling() or compat.is_inside_torch_func() or not rows.is_cpu:
+        return False
+    return batch <= _FEW_ROWS or seq_len * math.prod(rows.shape[1:]) >= _LARGE_ROW
 
 
 @opaque(
