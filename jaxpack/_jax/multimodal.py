@@ -8,6 +8,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jaxtyping import Array, ArrayLike, Integer, PyTree, Shaped
 
 from jaxpack._core import multimodal as core
@@ -260,7 +261,7 @@ def _overwrite(
         for part in parts
         if part.size
     ]
-    if not pieces:
+    if not pieces or not tokens:
         return embeds
     rows = xp.concatenate(pieces)
     count = len(rows) if valid is None else valid
@@ -271,7 +272,44 @@ def _overwrite(
     else:
         sources = order + offset.astype("int32")
         rows = take_rows(rows, sources)
-    targets = true_indices(where, len(order))
+    replace = _scattered if isinstance(embeds, np.ndarray) else _replaced
+    flat = replace(embeds.reshape(tokens, hidden), rows, where.ravel(), sources < count)
+    return flat.reshape(embeds.shape)
+
+
+def _scattered(embeds: ArrayT, rows: ArrayT, where: ArrayT, is_valid: ArrayT) -> ArrayT:
+    """`embeds`, with the valid `rows`, which come first, on the tokens that `where` marks."""
+    xp = namespace(embeds)
+    tokens = len(embeds)
+    targets = true_indices(where, len(rows))
     # Dropped rows get distinct indices past the end: unique indices make the gradient a gather.
-    targets = xp.where((sources < count) & (targets < tokens), targets, tokens + order)
-    return written(embeds.reshape(tokens, hidden), targets, rows, unique=True).reshape(embeds.shape)
+    dropped = tokens + xp.arange(len(rows), dtype="int32")
+    targets = xp.where(is_valid & (targets < tokens), targets, dropped)
+    return written(embeds, targets, rows, unique=True)
+
+
+def _selected(embeds: Array, rows: Array, where: Array, is_valid: Array) -> Array:
+    """The same, by a choice for each token. In place, a CPU skips those that it leaves."""
+    # XLA would convert every token of bfloat16 to float32 and back.
+    moved = jnp.uint16 if embeds.dtype == jnp.bfloat16 else embeds.dtype
+    ranks = jnp.cumsum(where, dtype="int32") - 1
+    is_replaced = where & (ranks < is_valid.sum(dtype="int32"))
+
+    def select() -> Array:
+        found = rows.view(moved).at[ranks].get(mode="clip", wrap_negative_indices=False)
+        return jnp.where(is_replaced[:, None], found, embeds.view(moved)).view(embeds.dtype)
+
+    # The branch also keeps XLA from fusing a reshape into the choice, which would force a copy.
+    return lax.cond(is_replaced.any(), select, lambda: embeds)
+
+
+@jax.custom_jvp
+def _replaced(*arguments: Array) -> Array:
+    """On a CPU, XLA scatters on one thread, but selects on all."""
+    return lax.platform_dependent(*arguments, cpu=_selected, default=_scattered)
+
+
+@_replaced.defjvp
+def _replaced_jvp(primals: tuple[Array, ...], tangents: tuple[Array, ...]) -> tuple[Array, Array]:
+    """The transpose of the selection would be a scatter of every token."""
+    return _replaced(*primals), _scattered(*tangents[:2], *primals[2:])

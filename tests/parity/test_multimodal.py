@@ -1,9 +1,12 @@
 import chex
+import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+import jaxpack
 from tests.backends import (
     REFERENCE,
     assert_gradients_match,
@@ -102,6 +105,49 @@ def test_gradients(backend, offset):
         return lib.merge_multimodal_embeddings(ids, text, image, 9, **options)
 
     assert_gradients_match(backend, program, [normal(0, 2, 3, 2), normal(1, 5, 2)], IDS)
+
+
+@pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16, jnp.int8, jnp.bool_])
+@settings(max_examples=30)
+@given(mask=masks(shapes=[(1, 6)]), valid=st.integers(-1, 6), offset=st.integers(0, 5))
+def test_unchecked_every_route_replaces_the_same_tokens(dtype, mask, valid, offset):
+    text = (9 * normal(0, 6, 2)).astype(dtype)
+    images = (9 * normal(1, 4, 2)).astype(dtype)
+    arguments = mask[0].astype(bool), text, images, ints(valid), ints(offset)
+    np.testing.assert_array_equal(
+        jax.jit(unchecked)(*arguments), unchecked(*arguments), strict=True
+    )
+
+
+def unchecked(mask, text, images, valid=None, offset=None):
+    options = {"num_embeddings": valid, "offset": offset, "check": False}
+    return jaxpack.merge_multimodal_embeddings(None, text, images, mask=mask, **options)
+
+
+@pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
+def test_derivatives_of_any_order_follow_the_values_under_vmap(dtype):
+    def energy(images):
+        merged = jax.vmap(unchecked)(IDS == 9, jnp.ones((2, 3, 1), dtype), images)
+        return (merged**3).sum()
+
+    images = jnp.full((2, 2, 1), 2, dtype)
+    gradient, curvature = jax.jvp(jax.grad(energy), (images,), (images,))
+    assert gradient.ravel().tolist() == [12, 12, 12, 0]
+    assert curvature.ravel().tolist() == [24, 24, 24, 0]
+
+
+@pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
+def test_a_donated_merge_on_a_cpu_copies_no_text(dtype):
+    arguments = np.eye(8, 64, dtype=bool), jnp.ones((8, 64, 256), dtype), jnp.ones((8, 256), dtype)
+    compiled = jax.jit(unchecked, donate_argnums=1).lower(*arguments).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < arguments[1].nbytes / 4
+
+
+@pytest.mark.parametrize("platform", ["cuda", "tpu"])
+def test_an_accelerator_writes_only_the_replaced_rows(platform):
+    traced = jax.jit(unchecked).trace(IDS == 9, normal(0, 2, 3, 2), normal(1, 3, 2))
+    program = traced.lower(lowering_platforms=(platform,)).as_text()
+    assert "scatter" in program and "gather" not in program
 
 
 @product_backends
