@@ -21,6 +21,7 @@ SUITES = (
     "devices",
     "vision",
     "prefixes",
+    "updates",
     "kernels",
     "steps",
     "models",

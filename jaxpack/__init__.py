@@ -7,7 +7,9 @@ from types import ModuleType
 from jaxpack._core.buckets import Buckets
 from jaxpack._core.columns.switch import column_merging_disabled
 from jaxpack._core.layout import Layout
+from jaxpack._core.micro_batches import MicroBatch, MicroBatches
 from jaxpack._core.shared_layout import SharedLayout
+from jaxpack._jax.accumulate import accumulate
 from jaxpack._jax.attention.api import segment_attention
 from jaxpack._jax.attention.mask import segment_mask
 from jaxpack._jax.columns import (
@@ -19,6 +21,7 @@ from jaxpack._jax.columns import (
 )
 from jaxpack._jax.log_probs import token_log_probs
 from jaxpack._jax.losses import loss_sum_and_count, mean_loss
+from jaxpack._jax.micro_batches import plan_micro_batches
 from jaxpack._jax.multimodal import flatten_bn, merge_multimodal_embeddings
 from jaxpack._jax.packed_seqs import postprocess_packed_seqs, preprocess_packed_seqs
 from jaxpack._jax.packing import pack, unpack
@@ -54,6 +57,11 @@ __all__ = [  # noqa: RUF022
     # Hold a common beginning once.
     "SharedLayout",
     "plan_shared",
+    # A batch that is too large for one step.
+    "MicroBatch",
+    "MicroBatches",
+    "plan_micro_batches",
+    "accumulate",
     # Compute on segments.
     "segment_attention",
     "segment_pool",

@@ -22,6 +22,7 @@ from torch_bridge._ops.columns import (
     embed_columns_padded,
     merge_feature_batches,
 )
+from torch_bridge._ops.micro_batches import plan_micro_batches
 from torch_bridge._ops.multimodal import flatten_bn, merge_multimodal_embeddings
 from torch_bridge._ops.packed_seqs import postprocess_packed_seqs, preprocess_packed_seqs
 from torch_bridge._ops.packing import pack, plan, unpack
@@ -50,6 +51,7 @@ __all__ = [  # noqa: RUF022
     # Plan once, move anything.
     "plan",
     "plan_shared",
+    "plan_micro_batches",
     "pack",
     "unpack",
     # Compute on segments.

@@ -110,7 +110,7 @@ def capacity_faults(capacity: int, own: AnyArray) -> Faults:
         own.sum() > capacity,
         lambda: (
             f"the batch has {own.sum()} distinct tokens, but capacity is {capacity}. Raise "
-            "capacity, or split the batch by jaxpack.data.shared_lengths."
+            "capacity, or split the batch with plan_micro_batches."
         ),
     )
 

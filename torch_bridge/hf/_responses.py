@@ -10,6 +10,7 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+from jaxpack._core.runtime.warn import warn_once
 from jaxpack._core.sizes import static_int
 from torch_bridge._interop.exchange import from_host, to_host
 from torch_bridge._ops.attention.choice import Implementation
@@ -19,6 +20,7 @@ from torch_bridge.hf._call.alone import Alone
 from torch_bridge.hf._call.call import Call
 from torch_bridge.hf._call.inputs import Batch
 from torch_bridge.hf._forward import run_packed
+from torch_bridge.hf._micro_batches import in_parts
 from torch_bridge.hf._model.packable import Packable, packable
 from torch_bridge.hf._options import Options
 from torch_bridge.hf._patches import Redirected
@@ -50,6 +52,7 @@ def response_log_probs(
     entropy: bool = False,
     chunk_size: int = 512,
     share_prefixes: bool = False,
+    max_tokens: int | None = None,
     implementation: Implementation | None = None,
     **inputs: object,
 ) -> ResponseScores:
@@ -79,6 +82,9 @@ def response_log_probs(
         share_prefixes: run a beginning that several rows have in common, such as a prompt, once.
             Their positions, token types and images must be equal too. Those rows then also share
             that prefix's dropout.
+        max_tokens: run the batch in parts of at most this many tokens, as `plan_micro_batches`
+            cuts it. That bounds the memory under `no_grad`. With gradients, the graphs of all
+            parts are kept until `backward`, so to train, loop over the parts yourself.
         implementation: the attention kernel, as in `segment_attention`.
         **inputs: the model's own, such as `position_ids` or `pixel_values`.
 
@@ -87,7 +93,7 @@ def response_log_probs(
 
     Raises:
         ValueError: if the model cannot run packed, or `response_mask` marks padding or a sequence's
-            first token.
+            first token. With `max_tokens`, also if a row is longer, or there are images.
     """
     target = packable(model)
     target.refuse_unless_language_model("Load it with AutoModelForCausalLM.")
@@ -106,11 +112,21 @@ def response_log_probs(
             raise ValueError(f"{name} has no use in response_log_probs. Leave it out.")
     score = functools.partial(_from_logits, temperature=temperature, entropy=entropy)
 
-    def make_call(batch: Batch) -> Call:
-        return _Scoring(batch, options, _response_slots(response_mask, batch), score, chunk_size)
+    def scores_of(inputs: dict[str, Any], marks: torch.Tensor) -> torch.Tensor:
+        def make_call(batch: Batch) -> Call:
+            slots = _response_slots(marks, batch)
+            return _Scoring(batch, options, slots, score, chunk_size, max_tokens)
+
+        return run_packed(model, target, inputs, make_call)["hidden_states"][0]
 
     inputs |= {"input_ids": input_ids, "attention_mask": attention_mask, "return_dict": True}
-    (scores,) = run_packed(model, target, inputs, make_call)["hidden_states"]
+    if max_tokens is None:
+        scores = scores_of(inputs, response_mask)
+    else:
+        max_tokens = static_int("max_tokens", max_tokens, minimum=1)
+        whole = Batch(target, inputs)
+        _response_slots(response_mask, whole)
+        scores = in_parts(scores_of, model, whole, response_mask, max_tokens, share_prefixes)
     grids = [x.contiguous() for x in scores.to(attention_mask.device).unbind(2)]
     return ResponseScores(grids[0], grids[1] if entropy else None)
 
@@ -128,17 +144,24 @@ class _Scoring(Alone):
         slots: np.ndarray,
         score: Callable[[torch.Tensor, torch.Tensor], torch.Tensor],
         chunk_size: int,
+        max_tokens: int | None,
     ) -> None:
         super().__init__(batch, options)
         self._slots = slots
         self._score = score
         self._chunk_size = chunk_size
+        self._max_tokens = max_tokens or math.inf
 
     def make_head(self) -> None:
         return None
 
     def after_backbone(self, output: Any) -> None:
         tree = self.stack.tree
+        if self.stack.tokens > self._max_tokens:
+            warn_once(
+                "A part ran more than max_tokens, because rows with equal ids could not share "
+                "them, as under dropout. Call model.eval(), or leave out share_prefixes."
+            )
         states = output["last_hidden_state"]
         cells = np.flatnonzero(self.batch.real)[self._slots]
         alike = cells if tree is None else tree.slots.ravel()[cells]

@@ -135,7 +135,8 @@ def exported(function, platforms, *arguments, **options):
 
 def test_no_public_function_is_left_out():
     public = {name for name in jaxpack.__all__ if not inspect.isclass(getattr(jaxpack, name))}
-    assert public - {*ON_INTEGERS, *ON_FLOATS} == {"column_merging_disabled", "explain"}
+    outside_jit = {"accumulate", "column_merging_disabled", "explain", "plan_micro_batches"}
+    assert public - {*ON_INTEGERS, *ON_FLOATS} == outside_jit
 
 
 @each_platform

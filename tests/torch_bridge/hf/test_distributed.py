@@ -6,9 +6,11 @@ import sys
 
 import pytest
 from torch.distributed import fsdp
+from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 from torch.distributed.fsdp.wrap import ModuleWrapPolicy
 
-from tests.processes import output_of
+from tests.processes import ROOT, output_of
+from tests.test_docs import examples
 from tests.torch_bridge.hf import shrink, tiny
 from tests.torch_bridge.hf.tiny import torch
 from torch_bridge import hf
@@ -74,6 +76,12 @@ def response_loss(model, ids, mask, scored):
     return -hf.response_log_probs(model, ids, mask, scored, chunk_size=4).log_probs.sum()
 
 
+def loss_in_parts(model, ids, mask, scored):
+    """The ranks have different numbers of parts."""
+    budget = max(12, int(mask.sum(1).max()))
+    return -hf.response_log_probs(model, ids, mask, scored, max_tokens=budget).log_probs.sum()
+
+
 def whole_weights(model):
     if isinstance(model, fsdp.FullyShardedDataParallel):
         with model.summon_full_params(model):
@@ -106,6 +114,30 @@ def compare(rank, wrap, loss, checkpointing):
     )
 
 
+def compare_the_manuals_update():
+    """Every rank has the whole batch. With one row, the second rank's only part is empty."""
+    manual = {}
+    for code in examples(ROOT / "docs" / "micro_batches.md"):
+        exec(code if "def update" not in code else code.partition("\nconfig =")[0], manual)
+    rollouts = {name: torch.tensor(x) for name, x in manual["batch"].items()}
+    padded, packed = (tiny.model("llama", "CausalLM", vocab_size=100).cpu() for _ in range(2))
+    packed = torch.nn.parallel.DistributedDataParallel(packed)
+    exchanges = []
+    packed.register_comm_hook(None, lambda *x: exchanges.append(1) or allreduce_hook(*x))
+    optimizers = [torch.optim.SGD(x.parameters(), 0.1) for x in (padded, packed)]
+    for rows in (16, 1, 7):
+        batch = {name: x[:rows] for name, x in rollouts.items()}
+        logits = padded(batch["ids"], batch["mask"]).logits.roll(1, 1)
+        log_probs = logits.log_softmax(-1).gather(-1, batch["ids"][..., None])[..., 0]
+        (-log_probs * batch["advantages"][:, None])[batch["responses"]].mean().backward()
+        optimizers[0].step()
+        optimizers[0].zero_grad()
+        batch["old"] = log_probs.detach() * batch["responses"]
+        manual["update"](packed, optimizers[1], batch, max_tokens=64)
+    torch.testing.assert_close(whole_weights(packed), whole_weights(padded), atol=1e-5, rtol=1e-5)
+    assert len(exchanges) == 3
+
+
 def run_rank(rank, store):
     torch.set_num_threads(1)
     timeout = datetime.timedelta(seconds=90)
@@ -114,6 +146,9 @@ def run_rank(rank, store):
     ways = wrappers, (plain_loss, response_loss), (False, True)
     for case in itertools.product(*ways):
         compare(rank, *case)
+    for wrap in (torch.nn.parallel.DistributedDataParallel, with_fsdp2, with_fsdp1):
+        compare(rank, wrap, loss_in_parts, False)
+    compare_the_manuals_update()
     torch.distributed.destroy_process_group()
 
 

@@ -42,6 +42,50 @@ def test_prompts_with_images(kind):
     assert got.entropy is None
 
 
+@pytest.mark.parametrize("share_prefixes", [False, True])
+@pytest.mark.parametrize("positions", [None, "by row", "for all"])
+def test_a_budget_of_tokens_changes_no_number(share_prefixes, positions):
+    model = tiny.model("llama", "CausalLM")
+    ids, mask = tiny.batch("right", (9, 7, 0, 12, 8, 10))
+    ids[:, :5] = ids[[0, 1, 0, 1, 0, 1], :5]
+    inputs = {"entropy": True, "share_prefixes": share_prefixes}
+    if positions:
+        rows = len(ids) if positions == "by row" else 1
+        inputs["position_ids"] = (
+            torch.arange(13).to(ids) * (1 + torch.arange(rows).to(ids) % 2)[:, None]
+        )
+    expected = response_log_probs(model, ids, mask, responses(mask), **inputs)
+    shapes = tiny.watch(model)
+    got = response_log_probs(model, ids, mask, responses(mask), max_tokens=19, **inputs)
+    assert len(shapes) == (2 if share_prefixes else 3)
+    assert max(tokens for _, tokens in shapes) <= 19
+    assert_close(got, expected)
+    tiny.assert_same_training(model, sum(got).sum() / 8, sum(expected).sum() / 8)
+
+
+def test_a_row_over_the_budget_stops_before_any_work():
+    model = tiny.model("llama", "CausalLM")
+    shapes = tiny.watch(model)
+    ids, mask = tiny.batch("left", (3, 9, 4))
+    with pytest.raises(ValueError, match="row 1 has 9 tokens, but max_tokens is 8"):
+        response_log_probs(model, ids, mask, responses(mask), max_tokens=8)
+    assert shapes == []
+
+
+def test_a_budget_takes_no_images():
+    ids, mask, pixels, _ = tiny.image_batch("llava", "right")
+    model = tiny.model("llava", "ImageTextToText")
+    with pytest.raises(ValueError, match="which rows pixel_values belongs to"):
+        response_log_probs(model, ids, mask, 0 * mask, pixel_values=pixels, max_tokens=99)
+
+
+def test_a_budget_that_dropout_breaks_gives_a_warning():
+    model = tiny.model("gpt2", "CausalLM", embd_pdrop=0.5).train()
+    ids, mask = (x.expand(2, -1) for x in tiny.batch("right", (6,)))
+    with pytest.warns(UserWarning, match="ran more than max_tokens"):
+        response_log_probs(model, ids, mask, responses(mask), max_tokens=6, share_prefixes=True)
+
+
 def test_logits_exist_for_one_chunk_of_response_tokens_at_a_time():
     model = tiny.model("llama", "CausalLM")
     ids, mask = tiny.batch()
@@ -89,6 +133,7 @@ def test_bfloat16_model_gives_float32():
         (lambda mask: {"response_mask": responses(mask) / 2}, "other than 0 and 1"),
         (lambda mask: {"temperature": 0}, "temperature must be above 0"),
         (lambda mask: {"chunk_size": 0}, "chunk_size must be at least 1"),
+        (lambda mask: {"max_tokens": 0}, "max_tokens must be at least 1"),
         (lambda mask: {"labels": mask}, "labels has no use"),
         (lambda mask: {"model": tiny.model("llama")}, "predicts the next token"),
     ],

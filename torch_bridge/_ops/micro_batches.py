@@ -1,0 +1,90 @@
+"""`plan_micro_batches` on tensors."""
+
+import functools
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from jaxpack._core.buckets import Buckets
+from jaxpack._core.micro_batches import Backend, MicroBatches, plan_parts
+from torch_bridge._interop import compat
+from torch_bridge._interop.exchange import from_host, to_host
+from torch_bridge._ops.arrays import integers, tensor
+from torch_bridge._ops.moves import filled_unless, scatter_rows, take_rows
+from torch_bridge._ops.packing import plan
+from torch_bridge._ops.prefixes import plan_shared
+
+
+@torch.compiler.disable
+def plan_micro_batches(
+    mask: Tensor,
+    *,
+    capacity: int | Buckets,
+    input_ids: Tensor | None = None,
+    groups: Any = None,
+    num_ranks: int = 1,
+    rank: int = 0,
+) -> MicroBatches[Tensor]:
+    """Cut a padded batch into few, evenly filled parts that each fit a budget of tokens.
+
+    >>> ids = torch.tensor([[5, 6, 7], [9, 8, 7], [5, 6, 8], [9, 0, 0]])
+    >>> parts = plan_micro_batches(ids != 0, capacity=4, input_ids=ids)
+    >>> [part.rows.tolist() for part in parts]
+    [[0, 2, -1, -1], [1, 3, -1, -1]]
+
+    Args:
+        mask: `(batch, seq_len)`, bool or 0/1 in any dtype. Padding may be on the left, on the right
+            or in holes.
+        capacity: the length of each part's buffer. Of `Buckets`, the largest is the budget, and
+            each part gets the smallest that holds it.
+        input_ids: `(batch, seq_len)` integers, for a causal model. Rows that begin alike then stay
+            together, and that beginning counts once, as in `plan_shared`.
+        groups: `(batch,)` ints or strings. Rows with the same key lie side by side in one part.
+        num_ranks: how many ranks share the batch. Each passes the whole batch, and gets as many
+            parts as the others, with about as much work.
+        rank: whose parts to return.
+
+    Returns:
+        A `jaxpack.MicroBatches` of tensors on the mask's device. Each part has its `rows`, a
+        `layout`, and `take` to pick those rows.
+
+    Raises:
+        ValueError: if a row or a group is longer than the capacity, the shapes do not fit together,
+            or the mask holds other values than 0 and 1.
+    """
+    mask = tensor("mask", mask)
+    ids = None if input_ids is None else to_host(integers("input_ids", input_ids))
+    plan_part = functools.partial(_plan_part, mask.new_empty(0))
+    return plan_parts(_BACKEND, plan_part, to_host(mask), ids, capacity, groups, num_ranks, rank)
+
+
+def _plan_part(
+    like: Tensor, rows: np.ndarray, ids: np.ndarray | None, real: np.ndarray, size: int | Buckets
+) -> tuple[Any, Any]:
+    placed = from_host(rows.astype(np.int64), like)
+    mask = from_host(real, like)
+    if ids is None:
+        return placed, plan(mask, capacity=size)
+    return placed, plan_shared(torch.from_numpy(ids), mask, capacity=size)
+
+
+def _take(name: str, leaf: Tensor, rows: Tensor, fill: int) -> Tensor:
+    is_signed_int = leaf.dtype.is_signed and not (leaf.is_floating_point() or leaf.is_complex())
+    is_held = (rows >= 0).view(-1, *[1] * (leaf.ndim - 1))
+    return filled_unless(is_held, take_rows(leaf, rows.clamp(min=0)), fill * is_signed_int)
+
+
+def _join(name: str, leaves: list[Tensor], rows: list[Tensor], batch: int) -> Tensor:
+    targets = torch.cat(rows)
+    return scatter_rows(torch.cat(leaves), targets.where(targets >= 0, batch), (batch,))
+
+
+_BACKEND = Backend(
+    lambda tree, is_leaf: compat.pytree().tree_flatten_with_path(tree, is_leaf=is_leaf),
+    lambda structure, leaves: compat.pytree().tree_unflatten(leaves, structure),
+    tensor,
+    _take,
+    _join,
+)
