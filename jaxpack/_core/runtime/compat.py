@@ -46,19 +46,19 @@ def has_cudnn() -> bool:
 
 
 def cudnn_attention(
-    lengths: jax.Array, scale: float, causal: bool, window: int | None
+    lengths: tuple[jax.Array, ...], scale: float, causal: bool, window: int | None
 ) -> Callable[..., tuple[jax.Array, ...]]:
     """From padded q, k and v to the output and the `(rows, heads, tokens)` logsumexp.
 
-    `window` counts the query's own token. `jax.nn.dot_product_attention` calls the same function,
-    but rounds the logsumexp to half precision.
+    `lengths` are those of the queries and of the keys. `window` counts the query's own token.
+    `jax.nn.dot_product_attention` calls the same function, but rounds the logsumexp to 16 bits.
     """
     from jax._src.cudnn import fused_attention_stablehlo as cudnn
 
     return functools.partial(
         cudnn.dot_product_attention,
-        q_seqlen=lengths,
-        kv_seqlen=lengths,
+        q_seqlen=lengths[0],
+        kv_seqlen=lengths[1],
         scale=scale,
         mask_type=cudnn.MaskType.PADDING_CAUSAL if causal else cudnn.MaskType.PADDING,
         sliding_window_length=window,

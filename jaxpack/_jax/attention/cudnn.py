@@ -2,7 +2,8 @@
 
 cuDNN takes padded rows with their lengths, and skips the padding. So a loop lays the longest
 segments that are left into the rows of one grid, which is about as large as the buffer, until none
-is left. Memory is then the same for any number of segments.
+is left. Memory is then the same for any number of segments. In cross-attention, a segment's queries
+and its keys get rows of one width, each with its own length.
 
 cuDNN's own packed layout would save those copies. But it needs Hopper and a static bound on the
 number of segments, and XLA gives its backward pass a float32 copy of the whole of q for each one.
@@ -14,11 +15,13 @@ counts slots, so with one, a batch whose segments have gaps runs on "xla", as de
 
 import functools
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array
 
+from jaxpack._core.attention import Mask
 from jaxpack._core.runtime import compat
 from jaxpack._core.sizes import round_up
 from jaxpack._jax.arrays import Arrays
@@ -27,7 +30,7 @@ from jaxpack._jax.attention.inputs import Inputs
 from jaxpack._jax.attention.kernel import Kernel, Options
 from jaxpack._jax.attention.tiled import TILED
 
-EXTRAS = ()
+EXTRAS = ("key_segment_ids",)
 NARROWEST = 128
 """The narrowest row of a grid, which is one of cuDNN's tiles."""
 LARGEST_GRID = 2**16
@@ -55,64 +58,97 @@ def row_widths(tokens: int) -> list[int]:
     return [*(width for width in widths if width < widest), widest]
 
 
-class _Segments:
-    """The segments of all rows, the longest first. A slot is an index into the rows end to end."""
+class _Side(NamedTuple):
+    """The queries or the keys of each segment, as a stretch of `_Segments.slots`."""
 
-    def __init__(self, ids: Array) -> None:
+    starts: Array
+    lengths: Array
+
+
+_QUERIES = 0
+_KEYS = 1
+Sided = Sequence[tuple[int, Array]]
+"""Arrays that start with the slots, each after the side that it belongs to."""
+
+
+class _Segments:
+    """The segments of all rows, the longest first. A slot is an index into the rows end to end.
+
+    A segment that lacks either queries or keys is left out.
+    """
+
+    def __init__(self, mask: Mask[Array]) -> None:
+        buffers = [mask.ids] if mask.key_ids is None else [mask.ids, mask.key_ids]
+        ids = jnp.concatenate(buffers, axis=1)
         rows, tokens = ids.shape
         ranks = jnp.arange(ids.size, dtype=jnp.int32)
-        ids, slots = lax.sort_key_val(ids, ranks.reshape(ids.shape), is_stable=True)
+        # The sort is stable, so each segment's queries come before its keys.
+        ids, order = lax.sort_key_val(ids, ranks.reshape(ids.shape), is_stable=True)
         ids = ids.ravel()
-        self.slots = slots.ravel()
+        order = order.ravel()
+        slots = [jnp.arange(x.size, dtype=jnp.int32).reshape(x.shape) for x in buffers]
+        self.slots = jnp.concatenate(slots, axis=1).ravel()[order]
         is_first = (ids != jnp.roll(ids, 1)) | (ranks % tokens == 0)
         is_last = jnp.roll(is_first, -1)
         ends = lax.cummin(jnp.where(is_last, ranks + 1, ids.size), reverse=True)
-        lengths = jnp.where(is_first & (ids != 0), ends - ranks, 0)
-        self.starts = jnp.argsort(lengths, descending=True).astype(jnp.int32)
-        self.lengths = lengths[self.starts]
+        queries = keys = _Side(ranks, ends - ranks)
+        if mask.key_ids is not None:
+            is_key = order % tokens >= mask.ids.shape[1]
+            middles = lax.cummin(jnp.where(is_key, ranks, ends), reverse=True)
+            queries = _Side(ranks, middles - ranks)
+            keys = _Side(middles, ends - middles)
+        counts = is_first & (ids != 0) & (queries.lengths > 0) & (keys.lengths > 0)
+        lengths = jnp.where(counts, jnp.maximum(queries.lengths, keys.lengths), 0)
+        by_length = jnp.argsort(lengths, descending=True).astype(jnp.int32)
+        self.lengths = lengths[by_length]
+        self.sides = [
+            _Side(side.starts[by_length], jnp.where(counts, side.lengths, 0)[by_length])
+            for side in (queries, keys)
+        ]
         is_adjacent = self.slots == jnp.roll(self.slots, 1) + 1
         self.have_gaps = ~(is_adjacent | is_first | (ids == 0)).all()
-        self.widths = row_widths(tokens)
+        self.widths = row_widths(max(x.shape[1] for x in buffers))
         widest = self.widths[-1]
         self.grid_size = min(rows * widest, max(widest, LARGEST_GRID))
 
-    def slots_of_grid(self, first: Array, width: Array) -> Array:
+    def slots_of_grid(self, side: _Side, first: Array, width: Array) -> Array:
         """The slot that each place of a grid holds, from segment `first` on. Padding has none."""
         places = jnp.arange(self.grid_size, dtype=jnp.int32)
         segments = first + places // width
         columns = places % width
-        slots = _take(self.slots, _take(self.starts, segments) + columns)
-        return jnp.where(columns < _take(self.lengths, segments), slots, len(self.slots) + places)
+        slots = _take(self.slots, _take(side.starts, segments) + columns)
+        return jnp.where(columns < _take(side.lengths, segments), slots, len(self.slots) + places)
 
-    def map(self, function: Callable[..., Arrays], arrays: Arrays, results: Arrays) -> Arrays:
-        """Write `function(lengths, *grids)` over `results`. All arrays start with the slots."""
+    def map(self, function: Callable[..., Arrays], arrays: Sided, results: Sided) -> Arrays:
+        """Write `function(lengths, *grids)` over `results`. There are lengths for each side."""
         widths = jnp.array(self.widths, jnp.int32)
 
         def at_width(width: int, first: Array, *grids: Array) -> Arrays:
-            rows = jnp.arange(self.grid_size // width, dtype=jnp.int32)
+            rows = first + jnp.arange(self.grid_size // width, dtype=jnp.int32)
             # A spare row attends to one token of zeros, so that no softmax is empty.
-            lengths = jnp.maximum(_take(self.lengths, first + rows), 1)
+            lengths = tuple(jnp.maximum(_take(side.lengths, rows), 1) for side in self.sides)
             found = function(lengths, *(x.reshape(-1, width, *x.shape[1:]) for x in grids))
             return tuple(x.reshape(-1, *x.shape[2:]) for x in found)
 
         branches = [functools.partial(at_width, width) for width in self.widths]
 
         def step(state: tuple[Array, Arrays]) -> tuple[Array, Arrays]:
-            first, results = state
+            first, written = state
             too_narrow = (widths < self.lengths[first]).sum(dtype=jnp.int32)
-            slots = self.slots_of_grid(first, widths[too_narrow])
-            found = lax.switch(too_narrow, branches, first, *(_take(x, slots) for x in arrays))
+            slots = [self.slots_of_grid(side, first, widths[too_narrow]) for side in self.sides]
+            grids = (_take(x, slots[side]) for side, x in arrays)
+            found = lax.switch(too_narrow, branches, first, *grids)
             # This drops the padding, which cuDNN may leave unwritten.
-            results = tuple(
-                x.at[slots].set(new, mode="drop", unique_indices=True)
-                for x, new in zip(results, found, strict=True)
+            written = tuple(
+                x.at[slots[side]].set(new, mode="drop", unique_indices=True)
+                for (side, _), x, new in zip(results, written, found, strict=True)
             )
-            return first + self.grid_size // widths[too_narrow], results
+            return first + self.grid_size // widths[too_narrow], written
 
         def is_left(state: tuple[Array, Arrays]) -> Array:
             return _take(self.lengths, state[0]) > 0
 
-        return lax.while_loop(is_left, step, (jnp.int32(0), results))[1]
+        return lax.while_loop(is_left, step, (jnp.int32(0), tuple(x for _, x in results)))[1]
 
 
 def _take(x: Array, indices: Array) -> Array:
@@ -122,7 +158,7 @@ def _take(x: Array, indices: Array) -> Array:
 def _by_slot(inputs: Inputs, *arrays: Array) -> Arrays:
     """As `(slots, heads, dim)`, with one dim for all that is a multiple of 8."""
     dim = round_up(max(inputs.q.shape[-1], inputs.v.shape[-1]), 8)
-    flat = (x.reshape(inputs.mask.ids.size, -1, x.shape[-1]) for x in arrays)
+    flat = (x.reshape(len(x) * x.shape[1], -1, x.shape[-1]) for x in arrays)
     return tuple(jnp.pad(x, [(0, 0), (0, 0), (0, dim - x.shape[-1])]) for x in flat)
 
 
@@ -130,20 +166,21 @@ def _by_row(x: Array, shape: Sequence[int]) -> Array:
     return x[..., : shape[-1]].reshape(shape)
 
 
-def _operator(options: Options, inputs: Inputs, lengths: Array, q: Array) -> Callable[..., Arrays]:
+def _operator(options: Options, inputs: Inputs, lengths: Arrays, q: Array) -> Callable[..., Arrays]:
     left, right = inputs.mask.window
     window = None if left is None or left + 1 >= q.shape[1] else left + 1
     return compat.cudnn_attention(lengths, options.scale, right == 0, window)
 
 
 def _forward(segments: _Segments, options: Options, inputs: Inputs) -> Arrays:
-    def attend(lengths: Array, q: Array, k: Array, v: Array) -> Arrays:
+    def attend(lengths: Arrays, q: Array, k: Array, v: Array) -> Arrays:
         out, logsumexp = _operator(options, inputs, lengths, q)(q, k, v)
         return out, logsumexp.mT
 
     q, k, v = _by_slot(inputs, *inputs[:3])
     zeros = jnp.zeros_like(q), jnp.zeros(q.shape[:2], jnp.float32)
-    out, logsumexp = segments.map(attend, (q, k, v), zeros)
+    arrays = (_QUERIES, q), (_KEYS, k), (_KEYS, v)
+    out, logsumexp = segments.map(attend, arrays, [(_QUERIES, x) for x in zeros])
     heads = inputs.q.shape[:-1]
     return _by_row(out, (*heads, inputs.v.shape[-1])), logsumexp.reshape(heads)
 
@@ -156,14 +193,15 @@ def _backward(
     logsumexp: Array,
     d_out: Array,
 ) -> Arrays:
-    def pull(lengths: Array, *grids: Array) -> Arrays:
+    def pull(lengths: Arrays, *grids: Array) -> Arrays:
         q, k, v, out, d_out, logsumexp = grids
         operator = _operator(options, inputs, lengths, q)
         return compat.cudnn_backward(operator, (q, k, v), out, logsumexp.mT, d_out)
 
-    arrays = _by_slot(inputs, *inputs[:3], out, d_out)
-    zeros = tuple(map(jnp.zeros_like, arrays[:3]))
-    gradients = segments.map(pull, (*arrays, logsumexp.reshape(arrays[0].shape[:2])), zeros)
+    q, k, v, out, d_out = _by_slot(inputs, *inputs[:3], out, d_out)
+    qkv = (_QUERIES, q), (_KEYS, k), (_KEYS, v)
+    others = [(_QUERIES, x) for x in (out, d_out, logsumexp.reshape(q.shape[:2]))]
+    gradients = segments.map(pull, [*qkv, *others], [(side, jnp.zeros_like(x)) for side, x in qkv])
     return tuple(_by_row(d, x.shape) for d, x in zip(gradients, inputs[:3], strict=True))
 
 
@@ -175,7 +213,7 @@ def _where_exact(
     *saved: Array,
 ) -> Arrays:
     """A window counts slots, so a segment with a gap would get another one in a grid."""
-    segments = _Segments(inputs.mask.ids)
+    segments = _Segments(inputs.mask)
     on_grids = functools.partial(half, segments, options)
     if inputs.mask.window[0] is None:
         return on_grids(inputs, *saved)

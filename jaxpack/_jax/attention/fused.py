@@ -1,7 +1,10 @@
 """What the fused kernels share. Those in Pallas read whole tiles, and compare int32 ids."""
 
 import contextlib
+import dataclasses
+import itertools
 from collections.abc import Iterator
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,8 +14,9 @@ from jaxtyping import Array, Int
 
 from jaxpack._core.attention import Mask
 from jaxpack._core.runtime import compat
-from jaxpack._jax.attention.ranges import key_ranges
 
+ANY_MASK = ("branches", "key_segment_ids", "block_ids", "a window to the right", "a traced window")
+"""The extras of a kernel that asks `Mask.sees` about each tile."""
 _FAST = (None, Precision.DEFAULT, "default", "fastest", "bfloat16")
 
 
@@ -48,22 +52,21 @@ def pad_tokens(x: Array, tile: int) -> Array:
     return jnp.pad(x, [(0, -len(x) % tile)] + [(0, 0)] * (x.ndim - 1))
 
 
-def int32_ids(segment_ids: Int[Array, " tokens"]) -> Int[Array, " tokens"]:
+def in_tiles(mask: Mask[Array], tile: int) -> Mask[Array]:
+    """One row's mask in int32, with filler up to a whole number of tiles."""
+    narrow: dict[str, Any] = {}
+    # Ids that are compared with each other are narrowed together.
+    for names in (("ids", "key_ids", "last_ids"), ("block_ids",)):
+        if given := {name: x for name in names if (x := getattr(mask, name)) is not None}:
+            ids = _int32_ids(jnp.concatenate(list(given.values())))
+            ends = list(itertools.accumulate(map(len, given.values())))
+            narrow.update(zip(given, jnp.split(ids, ends[:-1]), strict=True))
+    mask = dataclasses.replace(mask, **narrow)
+    return jax.tree.map(lambda x: pad_tokens(x.astype(jnp.int32), tile), mask)
+
+
+def _int32_ids(ids: Int[Array, " tokens"]) -> Int[Array, " tokens"]:
     """The same segments and filler. Wider ids are ranked, since narrowing could merge two."""
-    if segment_ids.dtype.itemsize > 4:
-        ranks = jnp.searchsorted(jnp.sort(segment_ids), segment_ids)
-        segment_ids = jnp.where(segment_ids == 0, 0, ranks + 1)
-    return segment_ids.astype(jnp.int32)
-
-
-def tile_ranges(
-    segment_ids: Int[Array, " tokens"], tile: int, left: int | None, right: int | None
-) -> tuple[Int[Array, " tiles"], Int[Array, " tiles"]]:
-    """For each tile of queries, the first tile of keys that it reads, and how many it reads.
-
-    With `left` and `right` swapped, these are the tiles of queries that read each tile of keys.
-    """
-    starts, stops = key_ranges(Mask(segment_ids, window=(left, right)), tile)
-    is_filler = stops <= starts
-    first = jnp.where(is_filler, jnp.arange(len(starts), dtype=jnp.int32), starts // tile)
-    return first, jnp.where(is_filler, 0, (stops - 1) // tile + 1 - first)
+    if ids.dtype.itemsize > 4:
+        ids = jnp.where(ids == 0, 0, jnp.searchsorted(jnp.sort(ids), ids) + 1)
+    return ids.astype(jnp.int32)

@@ -1,13 +1,14 @@
-"""Flash attention for NVIDIA GPUs, in Pallas on Triton, that skips the tiles of other segments.
+"""Flash attention for NVIDIA GPUs, in Pallas on Triton, that skips the tiles that no query sees.
 
-It serves the calls that cuDNN cannot, such as float32, on the releases of JAX that have Triton.
-Each program here owns one tile of one head, and loops over the tiles that share a segment with it.
+It serves the calls that cuDNN cannot, such as float32 or a prefix tree, where JAX has Triton.
+Each program here owns one tile of one head, and loops over the tiles that `Reads` gives it.
 All rows go in one launch, and nothing masks the inputs before it. JAX's own `mha` visits the tiles
 of every segment, and has no windows or grouped heads.
 """
 
 import functools
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -17,19 +18,20 @@ from jax.typing import DTypeLike
 from jaxtyping import Array
 
 from jaxpack._core.arrays import Shape
-from jaxpack._core.attention import Window, in_window
+from jaxpack._core.attention import Mask
 from jaxpack._core.runtime import compat
 from jaxpack._jax.arrays import Arrays
 from jaxpack._jax.attention import fused
 from jaxpack._jax.attention.inputs import Inputs
 from jaxpack._jax.attention.kernel import Kernel, Options
+from jaxpack._jax.attention.ranges import Reads, reads_of
 
-EXTRAS = ("a window to the right",)
+EXTRAS = fused.ANY_MASK
 MAX_HEAD_BYTES = 512
 """Tiles of wider heads do not fit in the shared memory of every supported card."""
+LOOKAHEAD = 128
+"""How many tiles a program tests at once, to find the next that it reads."""
 Types = Sequence[tuple[Shape, DTypeLike]]
-Ranges = tuple[jax.Ref, jax.Ref]
-"""For each tile, the first tile that it reads, and how many."""
 
 
 def why_unsupported(q: Array, v: Array) -> str | None:
@@ -51,12 +53,11 @@ class _Rows:
     def __init__(self, options: Options, inputs: Inputs) -> None:
         q = inputs.q
         v = inputs.v
-        self.window = inputs.mask.window
         self.options = options
-        self.rows, self.tokens, _, self.group, _ = q.shape
+        self.rows, _, _, self.group, _ = q.shape
         is_narrow = q.dtype != jnp.float32 and max(q.shape[-1], v.shape[-1]) <= 128
         self.tile = 64 if is_narrow else 32
-        self.ids = self.join(jax.vmap(fused.int32_ids)(inputs.mask.ids))
+        self.mask = jax.vmap(lambda row: fused.in_tiles(row, self.tile))(inputs.mask)
         self.precision = fused.matmul_precision(options.precision, q.dtype)
 
     def join(self, x: Array) -> Array:
@@ -65,57 +66,89 @@ class _Rows:
 
     def pad(self, x: Array) -> Array:
         """To `(all tokens, heads, dim)`."""
-        x = self.join(x.reshape(self.rows, self.tokens, -1, x.shape[-1]))
+        x = self.join(x.reshape(*x.shape[:2], -1, x.shape[-1]))
         return jnp.pad(
             x, [(0, 0), (0, 0), (0, max(16, pl.next_power_of_2(x.shape[2])) - x.shape[2])]
         )
 
     def trim(self, x: Array, shape: tuple[int, ...]) -> Array:
         """The inverse of `pad`."""
-        return x.reshape(self.rows, -1, *x.shape[1:])[:, : self.tokens, :, : shape[-1]].reshape(
-            shape
-        )
+        return x.reshape(self.rows, -1, *x.shape[1:])[:, : shape[1], :, : shape[-1]].reshape(shape)
+
+    def reads(self, by_key: bool) -> Reads:
+        """What each tile of queries reads, or each tile of keys, numbered through all the rows."""
+        reads = jax.vmap(lambda row: reads_of(row, self.tile))(self.mask)
+        others = self.mask.ids_of_keys.shape[1] // self.tile
+        if by_key:
+            reads = jax.vmap(lambda row: row.reversed(others))(reads)
+            others = self.mask.ids.shape[1] // self.tile
+        offsets = others * jnp.arange(self.rows, dtype=jnp.int32)[:, None]
+        # Triton does not check the bounds of what a program looks ahead to.
+        tests = [(a.ravel(), jnp.pad(b.ravel(), (0, LOOKAHEAD))) for a, b in reads.tests]
+        return Reads((reads.first + offsets).ravel(), (reads.stop + offsets).ravel(), tests)
 
     def launch(
-        self, kernel: Callable[..., None], window: Window, inputs: list[Array], results: Types
+        self, kernel: Callable[..., None], inputs: list[Array], results: Types, by_key: bool = False
     ) -> Arrays:
         """Run `kernel` once for each tile and head of its first result."""
-        by_row = jax.vmap(lambda ids: fused.tile_ranges(ids, self.tile, *window))
-        first, count = by_row(self.ids.reshape(self.rows, -1))
-        first += first.shape[1] * jnp.arange(self.rows, dtype=jnp.int32)[:, None]
+        reads = self.reads(by_key)
         call = pl.pallas_call(
             functools.partial(kernel, self),
             out_shape=[jax.ShapeDtypeStruct(shape, dtype) for shape, dtype in results],
-            grid=(first.size, results[0][0][1]),
+            grid=(len(reads.first), results[0][0][1]),
             compiler_params=compat.pallas_triton().CompilerParams(num_warps=4, num_stages=2),
             name=f"segment_attention{kernel.__name__}",
         )
         with fused.plain_types():
-            return call((first.ravel(), count.ravel()), self.ids, *inputs)
+            return call(reads, jax.tree.map(jnp.ravel, self.mask), *inputs)
 
     def slots(self, tile: Array) -> slice | pl.Slice:
         return pl.ds(tile * self.tile, self.tile)
-
-    def over_tiles(
-        self, ranges: Ranges, own: Array, step: Callable[..., Arrays], carry: Arrays
-    ) -> Arrays:
-        first, count = (ref[own] for ref in ranges)
-        return lax.fori_loop(first, first + count, step, carry)
 
     def dot(self, a: Array, b: Array) -> Array:
         return jnp.dot(
             a.astype(b.dtype), b, precision=self.precision, preferred_element_type=jnp.float32
         )
 
-    def seen(self, ids: jax.Ref, query_tile: Array, key_tile: Array, axis: int) -> Array:
+    def seen(self, mask: Mask[Any], query_tile: Array, key_tile: Array, axis: int) -> Array:
         """Who sees whom in a tile of scores whose queries lie along `axis`. Filler sees nobody."""
+
+        def of_queries(ref: Any) -> Array:
+            return jnp.expand_dims(ref[self.slots(query_tile)], 1 - axis)
+
+        def of_keys(ref: Any) -> Array:
+            return jnp.expand_dims(ref[self.slots(key_tile)], axis)
+
         offsets = jnp.arange(self.tile, dtype=jnp.int32)
-        (query_ids, queries), (key_ids, keys) = (
-            [jnp.expand_dims(x, other) for x in (ids[self.slots(tile)], tile * self.tile + offsets)]
-            for tile, other in ((query_tile, 1 - axis), (key_tile, axis))
-        )
-        is_near = in_window(queries, keys, *self.window)
-        return (query_ids == key_ids) & (query_ids != 0) & is_near
+        queries = jnp.expand_dims(query_tile * self.tile + offsets, 1 - axis)
+        keys = jnp.expand_dims(key_tile * self.tile + offsets, axis)
+        return mask.sees(of_queries, of_keys, queries, keys) & (of_queries(mask.ids) != 0)
+
+
+def _over_runs(reads: Reads, own: Array, run: Callable[..., Arrays], carry: Arrays) -> Arrays:
+    """Call `run(first, stop, carry)` on each run of adjacent tiles that the tile `own` reads.
+
+    A test in the loop over a run's tiles would keep Triton from loading the next one early.
+    """
+    stop = reads.stop[own]
+    if not reads.tests:
+        return run(reads.first[own], stop, carry)
+
+    def next_run(state: tuple[Array, Arrays]) -> tuple[Array, Arrays]:
+        start, carry = state
+        tiles = start + jnp.arange(LOOKAHEAD, dtype=jnp.int32)
+        is_read = tiles < stop
+        for mine, theirs in reads.tests:
+            is_read &= mine[own] <= theirs[pl.ds(start, LOOKAHEAD)]
+        first = jnp.where(is_read, tiles, start + LOOKAHEAD).min()
+        end = jnp.where(is_read | (tiles < first), start + LOOKAHEAD, tiles).min()
+        return end, run(first, end, carry)
+
+    return lax.while_loop(lambda state: state[0] < stop, next_run, (reads.first[own], carry))[1]
+
+
+def _over_tiles(reads: Reads, own: Array, step: Callable[..., Arrays], carry: Arrays) -> Arrays:
+    return _over_runs(reads, own, lambda first, stop, x: lax.fori_loop(first, stop, step, x), carry)
 
 
 def _is_finite(x: Array) -> Array:
@@ -142,7 +175,7 @@ def _carefully_if_needed(
     return lax.cond(faults > 0, lambda: loop(functools.partial(step, True), start), lambda: results)
 
 
-def _out(rows: _Rows, ranges: Ranges, ids: jax.Ref, *refs: jax.Ref) -> None:
+def _out(rows: _Rows, reads: Reads, mask: Mask[Any], *refs: jax.Ref) -> None:
     q_ref, k_ref, v_ref, out_ref, logsumexp_ref = refs
     own = pl.program_id(0)
     head = pl.program_id(1)
@@ -156,7 +189,7 @@ def _out(rows: _Rows, ranges: Ranges, ids: jax.Ref, *refs: jax.Ref) -> None:
         if is_careful:
             # Those who see a NaN in v must still get it.
             scores += jnp.where(_is_finite(v), 0.0, jnp.nan).sum(1)[None]
-        scores = jnp.where(rows.seen(ids, own, tile, axis=0), scores, -jnp.inf)
+        scores = jnp.where(rows.seen(mask, own, tile, axis=0), scores, -jnp.inf)
         new_top = jnp.maximum(top, scores.max(1))
         weights = jnp.exp(scores - new_top[:, None])
         decay = jnp.exp(top - new_top)
@@ -165,15 +198,15 @@ def _out(rows: _Rows, ranges: Ranges, ids: jax.Ref, *refs: jax.Ref) -> None:
 
     top = jnp.full(rows.tile, jnp.finfo(jnp.float32).min)
     start = jnp.zeros((rows.tile, v_ref.shape[-1]), jnp.float32), top, jnp.zeros_like(top)
-    loop = functools.partial(rows.over_tiles, ranges, own)
+    loop = functools.partial(_over_tiles, reads, own)
     out, top, total = _carefully_if_needed(loop, step, start)
-    is_filler = total == 0
-    total = jnp.where(is_filler, 1.0, total)
+    has_no_key = total == 0
+    total = jnp.where(has_no_key, 1.0, total)
     out_ref[rows.slots(own), head, :] = (out / total[:, None]).astype(out_ref.dtype)
-    logsumexp_ref[head, rows.slots(own)] = jnp.where(is_filler, 0.0, top + jnp.log(total))
+    logsumexp_ref[head, rows.slots(own)] = jnp.where(has_no_key, 0.0, top + jnp.log(total))
 
 
-def _dq(rows: _Rows, ranges: Ranges, ids: jax.Ref, *refs: jax.Ref) -> None:
+def _dq(rows: _Rows, reads: Reads, mask: Mask[Any], *refs: jax.Ref) -> None:
     q_ref, k_ref, v_ref, d_out_ref, *totals_refs, dq_ref = refs
     own = pl.program_id(0)
     head = pl.program_id(1)
@@ -185,14 +218,14 @@ def _dq(rows: _Rows, ranges: Ranges, ids: jax.Ref, *refs: jax.Ref) -> None:
         k, v = (ref[rows.slots(tile), key_head, :] for ref in (k_ref, v_ref))
         weights = jnp.exp(rows.dot(q, k.T) * rows.options.scale - logsumexp)
         d_scores = weights * (rows.dot(d_out, v.T) - d_total)
-        d_scores = jnp.where(rows.seen(ids, own, tile, axis=0), d_scores, 0.0)
+        d_scores = jnp.where(rows.seen(mask, own, tile, axis=0), d_scores, 0.0)
         return (carry[0] + rows.dot(d_scores, _without_nan(k, is_careful)),)
 
-    (dq,) = _carefully_if_needed(functools.partial(rows.over_tiles, ranges, own), step, _zeros(q))
+    (dq,) = _carefully_if_needed(functools.partial(_over_tiles, reads, own), step, _zeros(q))
     dq_ref[rows.slots(own), head, :] = (dq * rows.options.scale).astype(dq_ref.dtype)
 
 
-def _dkv(rows: _Rows, ranges: Ranges, ids: jax.Ref, *refs: jax.Ref) -> None:
+def _dkv(rows: _Rows, reads: Reads, mask: Mask[Any], *refs: jax.Ref) -> None:
     q_ref, k_ref, v_ref, d_out_ref, *totals_refs, dk_ref, dv_ref = refs
     own = pl.program_id(0)
     key_head = pl.program_id(1)
@@ -202,7 +235,7 @@ def _dkv(rows: _Rows, ranges: Ranges, ids: jax.Ref, *refs: jax.Ref) -> None:
         dk, dv = carry
         q, d_out = (ref[rows.slots(tile), head, :] for ref in (q_ref, d_out_ref))
         logsumexp, d_total = (ref[head, rows.slots(tile)][None] for ref in totals_refs)
-        seen = rows.seen(ids, tile, own, axis=1)
+        seen = rows.seen(mask, tile, own, axis=1)
         weights = jnp.where(seen, jnp.exp(rows.dot(k, q.T) * rows.options.scale - logsumexp), 0.0)
         d_scores = jnp.where(seen, weights * (rows.dot(v, d_out.T) - d_total), 0.0)
         if is_careful:
@@ -214,11 +247,14 @@ def _dkv(rows: _Rows, ranges: Ranges, ids: jax.Ref, *refs: jax.Ref) -> None:
         )
 
     def loop(step: Callable[..., Arrays], start: Arrays) -> Arrays:
-        def add_head(i: Array, carry: Arrays) -> Arrays:
-            one_head = functools.partial(step, key_head * rows.group + i)
-            return rows.over_tiles(ranges, own, one_head, carry)
+        def run(first: Array, stop: Array, carry: Arrays) -> Arrays:
+            def add_head(i: Array, carry: Arrays) -> Arrays:
+                one_head = functools.partial(step, key_head * rows.group + i)
+                return lax.fori_loop(first, stop, one_head, carry)
 
-        return lax.fori_loop(0, rows.group, add_head, start)
+            return lax.fori_loop(0, rows.group, add_head, carry)
+
+        return _over_runs(reads, own, run, start)
 
     dk, dv = _carefully_if_needed(loop, step, _zeros(k, v))
     dk_ref[rows.slots(own), key_head, :] = (dk * rows.options.scale).astype(dk_ref.dtype)
@@ -231,7 +267,7 @@ def _forward(options: Options, inputs: Inputs) -> Arrays:
     padded = [rows.pad(x) for x in (q, k, v)]
     tokens, heads, _ = padded[0].shape
     results = ((tokens, heads, padded[2].shape[-1]), q.dtype), ((heads, tokens), jnp.float32)
-    out, logsumexp = rows.launch(_out, rows.window, padded, results)
+    out, logsumexp = rows.launch(_out, padded, results)
     logsumexp = rows.trim(logsumexp.T[..., None], (*q.shape[:-1], 1))[..., 0]
     return rows.trim(out, (*q.shape[:-1], v.shape[-1])), logsumexp
 
@@ -245,8 +281,8 @@ def _backward(
     totals = [rows.join(x.reshape(*q.shape[:2], -1)).T for x in (logsumexp, d_totals)]
     padded = [*map(rows.pad, (q, k, v, d_out)), *totals]
     results = [(x.shape, x.dtype) for x in padded[:3]]
-    (dq,) = rows.launch(_dq, rows.window, padded, results[:1])
-    dk, dv = rows.launch(_dkv, (rows.window[1], rows.window[0]), padded, results[1:])
+    (dq,) = rows.launch(_dq, padded, results[:1])
+    dk, dv = rows.launch(_dkv, padded, results[1:], by_key=True)
     return rows.trim(dq, q.shape), rows.trim(dk, k.shape), rows.trim(dv, v.shape)
 
 

@@ -1,6 +1,7 @@
 """Which keys each tile of queries has to read."""
 
 from collections.abc import Callable
+from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -97,10 +98,10 @@ class Schedule:
         return is_needed.sum(dtype=jnp.int32), lambda i: needed[i]
 
 
-def schedule_of(mask: Mask[Array], tile: int, cut: Cut = jnp.asarray) -> Schedule:
+def _tree_tests(mask: Mask[Array], cut: Cut = jnp.asarray) -> list[tuple[Array, Array]]:
     """In a prefix tree, the range of `key_ranges` holds every earlier branch.
 
-    So the tiles in which a query has no ancestor, or none within its window, are left out.
+    These leave out the tiles in which a query has no ancestor, or none within its window.
     """
     tests = []
     if mask.last_ids is not None and mask.positions is not None:
@@ -108,5 +109,53 @@ def schedule_of(mask: Mask[Array], tile: int, cut: Cut = jnp.asarray) -> Schedul
         tests.append((mask.ids, mask.last_ids))
         if left is not None:
             tests.append((mask.positions - left, mask.positions))
-    tests = [(cut(jnp.where(mask.ids != 0, mine, MAX_WINDOW)), theirs) for mine, theirs in tests]
-    return Schedule(*key_ranges(mask, tile, cut), tile, len(mask.ids_of_keys), tests)
+    return [(cut(jnp.where(mask.ids != 0, mine, MAX_WINDOW)), theirs) for mine, theirs in tests]
+
+
+def schedule_of(mask: Mask[Array], tile: int, cut: Cut = jnp.asarray) -> Schedule:
+    return Schedule(
+        *key_ranges(mask, tile, cut), tile, len(mask.ids_of_keys), _tree_tests(mask, cut)
+    )
+
+
+class Reads(NamedTuple):
+    """The tiles that each tile of one row reads, where all start at a multiple of their size.
+
+    Tile `i` reads each `j` from `first[i]` up to `stop[i]` that has `mine[i] <= theirs[j]` in every
+    one of `tests`. So there is no table of all pairs.
+    """
+
+    first: Array
+    stop: Array
+    tests: list[tuple[Array, Array]]
+
+    def reversed(self, others: int) -> "Reads":
+        """The tiles that read each of the `others`."""
+        readers = jnp.arange(len(self.first), dtype=jnp.int32)
+        tiles = jnp.arange(others, dtype=jnp.int32)
+        is_idle = self.stop <= self.first
+        starts, ends = (jnp.where(is_idle, others, x) for x in (self.first, self.stop - 1))
+        first = extreme_by_id(readers, ends, others, largest=False, empty=len(readers))
+        stop = extreme_by_id(readers + 1, starts, others, largest=True, empty=0)
+        tests = [(self.first, tiles), (1 - self.stop, -tiles), *self.tests]
+        tests = [(-theirs, -mine) for mine, theirs in tests]
+        return Reads(lax.cummin(first, reverse=True), lax.cummax(stop), tests)
+
+    def listed(self, others: int) -> tuple[Int[Array, "tiles others"], Int[Array, " tiles"]]:
+        """For each tile, those that it reads and then the last again, and how many it reads."""
+        tiles = jnp.arange(others, dtype=jnp.int32)[None]
+        is_read = (self.first[:, None] <= tiles) & (tiles < self.stop[:, None])
+        for mine, theirs in self.tests:
+            is_read &= mine[:, None] <= theirs[None]
+        last = jnp.where(is_read, tiles, 0).max(axis=1, keepdims=True)
+        return jnp.sort(jnp.where(is_read, tiles, last)), is_read.sum(axis=1, dtype=jnp.int32)
+
+
+def reads_of(mask: Mask[Array], tile: int) -> Reads:
+    """The tiles of keys that each tile of queries reads. `mask` is one row, in int32."""
+    starts, stops = key_ranges(mask, tile)
+    tests = [
+        (_by_tile(mine, tile, MAX_WINDOW).min(axis=1), _by_tile(theirs, tile, 0).max(axis=1))
+        for mine, theirs in _tree_tests(mask)
+    ]
+    return Reads(starts // tile, jnp.where(starts < stops, -(-stops // tile), 0), tests)

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import jaxpack
-from jaxpack._jax.attention import choice, fused, pallas, splash
+from jaxpack._jax.attention import choice, fused, mosaic, pallas, splash
 
 HAS_TRITON = importlib.util.find_spec("jax.experimental.pallas.triton") is not None
 needs_triton = pytest.mark.skipif(not HAS_TRITON, reason="this JAX has no Triton backend")
@@ -30,6 +30,7 @@ def runnable(name):
     jax.clear_caches()
     with (
         mock.patch.object(pl, "pallas_call", interpreted),
+        mock.patch.object(mosaic.pl, "pallas_call", interpreted),
         mock.patch.dict(choice.PLATFORMS, {name: "cpu"}),
         jax.default_device(jax.devices("cpu")[0]),
     ):

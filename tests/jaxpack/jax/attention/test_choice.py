@@ -1,6 +1,8 @@
 """Which kernel a program gets, read off the program once it is lowered for each platform."""
 
+import contextlib
 import functools
+import math
 import re
 import subprocess
 import sys
@@ -15,6 +17,7 @@ from jax.sharding import AbstractDevice, AbstractMesh, AxisType, NamedSharding, 
 
 import jaxpack
 from jaxpack._core.runtime import compat
+from jaxpack._core.shared_layout import Branches
 from jaxpack._jax.attention import choice, fused, pallas
 from tests.jaxpack.jax.attention import cudnn_stand_in
 from tests.jaxpack.jax.attention.interpreter import (
@@ -150,36 +153,63 @@ def test_past_a_limit_the_default_falls_back_and_the_name_is_refused(name, argum
             lowered(attend(name), platform, shapes(**arguments))
 
 
-ONES = np.ones(79, np.int32)
 EXTRAS = {
-    "branches": lambda _: {
-        "segment_ids": jaxpack.plan_shared(ONES[None], ONES[None]).branches,
-        "causal": True,
-    },
-    "key_segment_ids": lambda _: {"key_segment_ids": ONES},
-    "block_ids": lambda _: {"block_ids": ONES, "causal": True},
-    "a traced window": lambda ids: {"window": ids[:2]},
+    "branches": lambda ids: {"segment_ids": Branches(ids, ids, ids), "causal": True},
+    "key_segment_ids": lambda ids: {"key_segment_ids": ids},
+    "block_ids": lambda ids: {"block_ids": ids, "causal": True},
+    "a traced window": lambda ids: {"window": (ids.min(), ids.max())},
     "soft_cap": lambda _: {"soft_cap": 30.0},
     "dropout": lambda _: {"dropout": 0.1, "dropout_key": jax.random.key(0)},
 }
+MASKS = list(EXTRAS)[:4]
+TAKES = {"splash": [*MASKS, "soft_cap"], "cudnn": ["key_segment_ids"], "pallas": MASKS}
+
+
+def with_extra(extra, implementation=None):
+    def run(q, k, v, ids):
+        options = {"segment_ids": ids} | EXTRAS[extra](ids)
+        out, pull = jax.vjp(functools.partial(attend(implementation), **options), q, k, v)
+        return out, *pull(out)
+
+    return run
 
 
 @each_kernel
 @pytest.mark.parametrize("extra", EXTRAS)
-def test_an_option_that_a_kernel_lacks_falls_back_and_is_refused_by_name(name, platform, extra):
-    def kernels(implementation):
-        def run(q, k, v, ids):
-            return attend(implementation)(q, k, v, **{"segment_ids": ids} | EXTRAS[extra](ids))
-
-        return kernels_in(lowered(run, platform, shapes(tokens=(79,))))
-
-    if (name, extra) == ("splash", "soft_cap"):
-        assert kernels(None) == [name]
+def test_a_kernel_lowers_with_each_option_or_refuses_it_by_name(name, platform, extra):
+    if extra not in TAKES[name]:
+        with pytest.raises(ValueError, match=f"does not take {extra}"):
+            lowered(with_extra(extra, name), platform, shapes())
         return
-    with pytest.warns(UserWarning, match=f"falls back.*does not take {extra}"):
-        assert kernels(None) == []
-    with pytest.raises(ValueError, match=f"does not take {extra}"):
-        kernels(name)
+    rows = PartitionSpec("rows")
+    mesh, arguments = sharded(platform, AxisType.Auto, (2, 2**15), rows)
+    run = jax.shard_map(jax.vmap(with_extra(extra, name)), mesh=mesh, in_specs=rows, out_specs=rows)
+    text = lowered(run, platform, arguments, mesh)
+    assert set(kernels_in(text)) == {name}
+    sizes = [math.prod(map(int, x.split("x"))) for x in re.findall(r"tensor<([\dx]*\d)x", text)]
+    assert max(sizes) <= 2 * arguments[0].size, "nothing is quadratic in the tokens"
+
+
+@pytest.mark.parametrize("platform", ["tpu", "cuda"])
+@pytest.mark.parametrize("extra", EXTRAS)
+def test_the_default_is_the_first_kernel_with_the_option_or_falls_back(platform, extra):
+    here = ["splash"] if platform == "tpu" else ["cudnn", *AFTER_CUDNN]
+    expected = [name for name in here if extra in TAKES[name]][:1]
+    warning = pytest.warns(UserWarning, match=f"falls back.*does not take {extra}")
+    with contextlib.nullcontext() if expected else warning:
+        text = lowered(with_extra(extra), platform, shapes(tokens=(79,)))
+    assert set(kernels_in(text)) == set(expected)
+
+
+def test_the_limit_on_a_rows_tokens_holds_for_the_keys_too():
+    q, _, _, ids = shapes()
+    _, k, v, key_ids = shapes(tokens=(2**17 + 1,))
+    with pytest.raises(ValueError, match="up to 131072 tokens in a row, got 131073"):
+        lowered(
+            lambda *x: attend("splash")(*x[1:], key_segment_ids=x[0]),
+            "tpu",
+            (key_ids, q, k, v, ids),
+        )
 
 
 @each_kernel

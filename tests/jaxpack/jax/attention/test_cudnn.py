@@ -12,6 +12,7 @@ import pytest
 from jaxlib.mlir.passmanager import PassManager
 
 import jaxpack
+from jaxpack._core.attention import Mask
 from jaxpack._core.runtime import compat
 from jaxpack._jax.attention import cudnn
 from tests.jaxpack.jax.attention import cudnn_stand_in
@@ -108,10 +109,10 @@ def test_a_few_grids_hold_any_batch():
     ids = runs(np.arange(1, 41), lengths)[None, :16384]
 
     def count(lengths, grid):
-        return (jnp.zeros_like(grid) + lengths[0],)
+        return (jnp.zeros_like(grid) + lengths[0][0],)
 
-    zeros = (jnp.zeros(ids.size, jnp.int32),)
-    (longest_of_grid,) = jax.jit(lambda x: cudnn._Segments(x).map(count, zeros, zeros))(ids)
+    zeros = [(0, jnp.zeros(ids.size, jnp.int32))]
+    (longest_of_grid,) = jax.jit(lambda x: cudnn._Segments(Mask(x)).map(count, zeros, zeros))(ids)
     assert (longest_of_grid >= np.bincount(ids[0])[ids[0]]).all()
     assert len(np.unique(longest_of_grid)) <= 4 + len(cudnn.row_widths(ids.size))
 
@@ -158,6 +159,7 @@ jax.config.update("jax_platforms", "cpu")
 jax.config.update("jax_num_cpu_devices", 4)
 from unittest import mock
 from jax.sharding import AxisType
+from jaxpack._core.attention import Mask
 from jaxpack._core.runtime import compat
 from tests.jaxpack.jax.attention import cudnn_stand_in
 from tests.jaxpack.jax.attention.interpreter import assert_close, inputs, with_gradients
