@@ -1,6 +1,7 @@
 """Sequences into a given number of parts with equal work."""
 
 import heapq
+from collections.abc import Callable
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -119,28 +120,29 @@ def _exchange(
     loads = np.bincount(owners, work, parts)
     room = capacity - np.bincount(owners, slots, parts)
     shares = _members(owners, np.argsort(slots, kind="stable"), parts)
+    least_gain = _CLOSE_ENOUGH * floor
     tried = start = 0
     for _ in range(256 + 8 * parts):
-        heavy = loads.argmax()
+        if not tried:
+            heavy = loads.argmax()
+            ranked = np.argsort(loads)
+            given = _thinned(shares[heavy], _MOST_GIVEN)
+            best_trade = _best_trade(work[given], slots[given], room[heavy], least_gain)
         if loads[heavy] <= floor or tried >= parts:
             return
         # Only a few parts at a time are looked at, so a trade takes fixed time. The search moves
         # to heavier ones while it fails, since the lightest may have no room, and back otherwise.
-        partners = np.sort(np.argsort(loads)[start : start + _PARTNERS])
-        order = np.concatenate([shares[part] for part in partners])
-        given = _thinned(shares[heavy], _MOST_GIVEN)
+        partners = np.sort(ranked[start : start + _PARTNERS])
+        order = np.concatenate([shares[part] for part in partners.tolist()])
         takers, starts, stops = _runs(owners[order], partners)
-        sums = (np.append(0, values[order].cumsum()) for values in (work, slots))
+        sums = (np.concatenate([[0], values[order].cumsum()]) for values in (work, slots))
         work_back, slots_back = (running[stops] - running[starts] for running in sums)
-        shed = work[given, None] - work_back
-        moved = slots[given, None] - slots_back
-        gain = np.minimum(shed, loads[heavy] - loads[takers] - shed)
-        gain[(moved > room[takers]) | (-moved > room[heavy])] = 0
-        give, take = np.unravel_index(gain.argmax(), gain.shape)
-        if gain[give, take] <= _CLOSE_ENOUGH * floor:
+        trade = best_trade(work_back, slots_back, loads[heavy] - loads[takers], room[takers])
+        if trade is None:
             tried = tried + _PARTNERS
             start = start + _PARTNERS if start + _PARTNERS < parts else 0
             continue
+        give, take = trade
         tried = 0
         start = max(start - _PARTNERS, 0)
         owners[order[starts[take] : stops[take]]] = heavy
@@ -153,20 +155,50 @@ def _exchange(
             room[part] = capacity - slots[share].sum()
 
 
+def _best_trade(
+    work: np.ndarray, slots: np.ndarray, room: float, least_gain: float
+) -> Callable[..., tuple[int, int] | None]:
+    """A search for which of these sequences, sorted by slots, to trade for which run."""
+    most_so_far = np.maximum.accumulate(work)
+    least_from = np.append(np.minimum.accumulate(work[::-1])[::-1], np.inf)
+    slots_from = np.append(slots, np.inf)
+
+    def search(
+        work_back: np.ndarray, slots_back: np.ndarray, gaps: np.ndarray, rooms: np.ndarray
+    ) -> tuple[int, int] | None:
+        # Few runs can be traded at all. One cannot if, from the first sequence that is heavy enough
+        # for it, all are too long or too heavy.
+        first = most_so_far.searchsorted(work_back + least_gain)
+        first = np.maximum(first, slots_from.searchsorted(slots_back - room))
+        fits = slots_from[first] - slots_back <= rooms
+        (runs,) = (fits & (gaps - (least_from[first] - work_back) > least_gain)).nonzero()
+        if not len(runs):
+            return None
+        shed = work[:, None] - work_back[runs]
+        moved = slots[:, None] - slots_back[runs]
+        gain = np.minimum(shed, gaps[runs] - shed)
+        gain[(moved > rooms[runs]) | (-moved > room)] = 0
+        give, take = divmod(int(gain.argmax()), len(runs))
+        return (give, runs[take]) if gain[give, take] > least_gain else None
+
+    return search
+
+
 def _members(owners: np.ndarray, order: np.ndarray, parts: int) -> list[np.ndarray]:
     """Each part's sequences, as they come in `order`."""
     ends = np.bincount(owners, minlength=parts).cumsum()
     return np.split(order[np.argsort(owners[order], kind="stable")], ends[:-1])
 
 
-def _runs(owners: np.ndarray, parts: np.ndarray) -> np.ndarray:
+def _runs(owners: np.ndarray, parts: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """The owner, start and stop of short runs within sorted `owners`, an empty one for each too."""
-    runs = [np.stack([parts, *np.zeros((2, len(parts)), np.int64)])]
+    starts = [np.zeros(len(parts), np.int64)]
     for length in (1, 2, 3):
         lasts = owners[length - 1 :]
-        starts = _thinned(np.flatnonzero(owners[: len(lasts)] == lasts), _MOST_TAKEN)
-        runs.append(np.stack([owners[starts], starts, starts + length]))
-    return np.concatenate(runs, axis=1)
+        starts.append(_thinned((owners[: len(lasts)] == lasts).nonzero()[0], _MOST_TAKEN))
+    takers = [parts, *(owners[at] for at in starts[1:])]
+    stops = [at + length for length, at in enumerate(starts)]
+    return np.concatenate(takers), np.concatenate(starts), np.concatenate(stops)
 
 
 def _thinned(candidates: np.ndarray, most: int) -> np.ndarray:

@@ -6,6 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from jaxpack.data import balance
+from jaxpack.data._balance import _best_trade
 
 
 def least_capacity(lengths, parts):
@@ -105,3 +106,25 @@ def test_no_sequences():
 def test_bad_input(options, error, message):
     with pytest.raises(error, match=message):
         balance([2, 3], **{"parts": 2, **options})
+
+
+SMALL = st.integers(0, 12)
+
+
+@settings(max_examples=300)
+@given(
+    st.lists(st.tuples(SMALL, SMALL), min_size=1, max_size=4),
+    st.lists(st.tuples(SMALL, SMALL, SMALL, SMALL), min_size=1, max_size=4),
+    st.integers(0, 4),
+)
+def test_the_search_for_a_trade_finds_the_best_of_all_pairs(sequences, runs, room):
+    sequences.sort()
+    gains = {
+        (give, take): min(work - work_back, gap - (work - work_back))
+        for give, (slots, work) in enumerate(sequences)
+        for take, (work_back, slots_back, gap, their_room) in enumerate(runs)
+        if -room <= slots - slots_back <= their_room
+    }
+    best = max((pair for pair in gains if gains[pair] > 1), key=gains.get, default=None)
+    slots, work = np.array(sequences, float).T
+    assert _best_trade(work, slots, room, 1)(*np.array(runs, float).T) == best
