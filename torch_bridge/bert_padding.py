@@ -20,6 +20,7 @@ from torch_bridge._interop.exchange import from_host, to_host
 from torch_bridge._ops.arrays import integers, tensor
 from torch_bridge._ops.moves import take_rows, take_tokens, write_rows
 from torch_bridge._ops.planner import planned
+from torch_bridge._ops.unpadding import unpadding_plan
 
 __all__ = [
     "index_first_axis",
@@ -62,10 +63,9 @@ def unpad_input(
         check_same_shape("unused_mask", unused.shape, "attention_mask", mask.shape)
         name = "attention_mask + unused_mask"
         kept = mask + unused
-    indices, offsets, lengths = planned(name, kept, ["indices", "cu_seqlens", "seqlens"])
+    indices, offsets, lengths, longest = unpadding_plan(name, kept)
     check_leading("hidden_states", states.shape, mask.shape, "the shape of attention_mask")
     (used,) = [lengths] if unused_mask is None else planned("attention_mask", mask, ["seqlens"])
-    longest = max([0, *lengths.tolist()])
     return take_tokens(states, indices), indices, offsets, longest, used
 
 

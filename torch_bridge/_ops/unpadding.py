@@ -7,17 +7,19 @@ from torch import Tensor
 
 from jaxpack._core.checks import raise_first
 from jaxpack._core.fills import IGNORED_LABEL, Scalar
+from jaxpack._core.masks import check_grid, row_lengths
+from jaxpack._core.primitives import int32_offsets
 from jaxpack._core.unpadding import (
     as_grid,
     check_pad_shapes,
     check_unpad_shapes,
     index_faults,
 )
-from torch_bridge._interop.exchange import to_host
-from torch_bridge._interop.operators import opaque
+from torch_bridge._interop.exchange import from_host, to_host
+from torch_bridge._interop.operators import on_values, opaque
 from torch_bridge._ops.arrays import fill_for, integers, tensor
 from torch_bridge._ops.moves import scatter_rows, take_rows, take_tokens
-from torch_bridge._ops.planner import planned
+from torch_bridge._ops.planner import planned, real_tokens, uses_jit
 
 
 def unpad_input(
@@ -53,9 +55,7 @@ def unpad_input(
     mask = tensor("attention_mask", attention_mask)
     position_ids = None if position_ids is None else tensor("position_ids", position_ids)
     labels = None if labels is None else tensor("labels", labels)
-    indices, offsets, seqlens = planned(
-        "attention_mask", mask, ["indices", "cu_seqlens", "seqlens"]
-    )
+    indices, offsets, _, longest = unpadding_plan("attention_mask", mask)
     position_ids = as_grid(position_ids, mask.shape)
     labels = as_grid(labels, mask.shape)
     check_unpad_shapes(mask.shape, inputs, position_ids, labels)
@@ -66,8 +66,28 @@ def unpad_input(
         position_ids = position_ids.contiguous()
     if labels is not None:
         labels = take_tokens(labels, indices)
-    longest = max([0, *seqlens.tolist()])
     return take_tokens(inputs, indices), indices, offsets, longest, position_ids, labels
+
+
+def unpadding_plan(name: str, mask: Tensor) -> tuple[Tensor, Tensor, Tensor, int]:
+    """A mask's `indices`, `cu_seqlens` and `seqlens`, and its longest length."""
+    if torch.compiler.is_compiling() or uses_jit():
+        indices, offsets, lengths = planned(name, mask, ["indices", "cu_seqlens", "seqlens"])
+        return indices, offsets, lengths, max([0, *lengths.tolist()])
+    check_grid(name, mask.shape, 1)
+    return on_values(_without_filler, name, mask)
+
+
+def _without_filler(name: str, mask: Tensor) -> tuple[Tensor, Tensor, Tensor, int]:
+    """With no filler to place, a `Planner` would take longer than moving a small batch does."""
+    real = real_tokens(name, mask)
+    lengths = row_lengths(real)
+    return (
+        from_host(real.ravel().nonzero()[0], mask),
+        from_host(int32_offsets(lengths), mask),
+        from_host(lengths, mask),
+        max([0, *lengths.tolist()]),
+    )
 
 
 @opaque(
