@@ -13,8 +13,8 @@ def shared_lengths(
 ) -> np.ndarray:
     """The slots that each group of sequences takes once its common prefixes are held once.
 
-    Give the result to `bin_pack` or `balance`, to make batches of whole groups that each fit one
-    capacity of `plan_shared`. Groups that begin alike then need still fewer slots together.
+    Use it to choose a capacity for `plan_micro_batches`, or give it to `bin_pack` or `balance`.
+    Groups that begin alike need still fewer slots together.
 
     >>> shared_lengths([[[1, 2, 3, 4], [1, 2, 3, 5, 6]], [[7], [8, 9]]])
     array([6, 3])
