@@ -310,6 +310,6 @@ def _replaced(*arguments: Array) -> Array:
 
 
 @_replaced.defjvp
-def _replaced_jvp(primals: tuple[Array, ...], tangents: tuple[Array, ...]) -> tuple[Array, Array]:
+def _replaced_jvp(primals: PyTree, tangents: PyTree) -> tuple[Array, Array]:
     """The transpose of the selection would be a scatter of every token."""
     return _replaced(*primals), _scattered(*tangents[:2], *primals[2:])
