@@ -177,12 +177,6 @@ class MicroBatches(Sequence[MicroBatch[IntsT]]):
         return first._backend.join(name, arrays, [part.rows for part in self], first.batch)
 
 
-def parts_with_rows(parts: MicroBatches[IntsT]) -> list[tuple[MicroBatch[IntsT], int]]:
-    """This rank's parts that are not empty, each with how many of the batch's rows it holds."""
-    own = parts._by_rank[parts._rank]
-    return [(part, len(rows)) for part, rows in zip(parts, own, strict=True) if rows]
-
-
 def parts_of_other_ranks(parts: MicroBatches[IntsT]) -> Iterator[MicroBatch[IntsT]]:
     for rank, theirs in enumerate(parts._by_rank):
         if rank != parts._rank:

@@ -1,7 +1,7 @@
 """`accumulate`: one batch's loss and gradients, from its parts."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import jax
@@ -15,18 +15,20 @@ from jaxpack._core.micro_batches import (
     MicroBatches,
     empty_part,
     parts_of_other_ranks,
-    parts_with_rows,
 )
 from jaxpack._core.runtime.compiling import warn_if_many
 from jaxpack._jax.arrays import as_array
 from jaxpack._jax.micro_batches import BACKEND
 
-PartLoss = Callable[[Any, Any, Any], tuple[Any, Any]]
+Part = MicroBatch[Array]
+PartLoss = Callable[..., tuple[Any, Any]]
+_NO_COUNT = 1e-4
+"""A count may have an epsilon added."""
 
 
 def accumulate(
     fn: PartLoss, parts: MicroBatches[jax.Array]
-) -> Callable[[PyTree, PyTree], tuple[jax.Array, PyTree]]:
+) -> Callable[..., tuple[jax.Array, PyTree]]:
     """Get the mean loss and the gradients of a whole batch, with the memory of one part.
 
     >>> def loss(weight, batch, layout):
@@ -43,38 +45,38 @@ def accumulate(
         parts: the result of `plan_micro_batches` for this batch.
 
     Returns:
-        A function from `(params, batch)` to `(loss, gradients)`, to be called outside `jit`. The
-        parts are added up in float32 or wider, and divided once by the whole count, or by 1 if
-        that is 0. The gradients then get the dtypes of `params`. With several ranks the count
-        is that of all, so add up their results, and do not average them.
+        A function from `(params, batch)` to `(loss, gradients)`, to be called outside `jit`. Any
+        further arguments, such as frozen weights, go to `fn` whole and get no gradient. The parts
+        are added up in float32 or wider, and divided once by the whole count, or by 1 if that is
+        0. The gradients then get the dtypes of `params`. With several ranks the count is that of
+        all, so add up their results, and do not average them.
 
     Raises:
         TypeError: if `parts` is not from `jaxpack.plan_micro_batches`, or when it is called, if
             `fn` does not return two scalars.
-        ValueError: when it is called, if `fn` gives empty rows a loss or counts them.
+        ValueError: at the first call, if `fn` gives empty rows a loss, a count, or NaN gradients.
     """
     if not isinstance(parts, MicroBatches) or not isinstance(parts[0].rows, jax.Array):
         raise TypeError(f"parts must come from jaxpack.plan_micro_batches, got {parts!r:.60}.")
+    if not isinstance(fn, Hashable):
+        raise TypeError(f"fn must be hashable, as under jit, got {fn!r:.60}. Wrap it in a def.")
     programs = _programs_of(fn)
 
-    def call(params: PyTree, batch: PyTree) -> tuple[jax.Array, PyTree]:
+    def call(params: PyTree, batch: PyTree, *constants: PyTree) -> tuple[jax.Array, PyTree]:
         found, structure = BACKEND.leaves(batch)
         arrays = [
             x if isinstance(x, jax.Array) else as_array("batch" + jax.tree_util.keystr(path), x)
             for path, x in found
         ]
-        batch = jax.tree.unflatten(structure, arrays)
-        own = parts_with_rows(parts)
-        for part, rows in own:
-            if rows < len(part.rows) and not programs.is_checked:
-                programs.check(params, batch, empty_part(parts, part.layout.capacity))
-                break
+        given = params, jax.tree.unflatten(structure, arrays), constants
+        if not programs.is_checked:
+            programs.check(empty_part(parts, parts[0].layout.capacity), *given)
         totals = _zeros(params)
         sums = []
-        for part, _ in own:
-            totals, both = programs.add(totals, params, batch, part)
+        for part in parts:
+            totals, both = programs.add(totals, part, *given)
             sums.append(both)
-        sums += [programs.count(params, batch, part) for part in parts_of_other_ranks(parts)]
+        sums += [programs.count(part, *given) for part in parts_of_other_ranks(parts)]
         # How many there are varies, so a program for them would keep compiling.
         stacked = jnp.stack(sums) if is_traced(*sums) else np.stack(sums)
         return _mean(totals, stacked.sum(0), params)
@@ -91,8 +93,8 @@ class _Programs:
         self.count = jax.jit(self._count)
         self.is_checked = False
 
-    def _sum_and_count(self, params: PyTree, batch: PyTree, part: MicroBatch[Array]) -> Array:
-        result = self._fn(params, part.take(batch), part.layout)
+    def _sum_and_count(self, part: Part, params: PyTree, batch: PyTree, constants: Any) -> Array:
+        result = self._fn(params, part.take(batch), part.layout, *constants)
         is_pair = isinstance(result, tuple | list) and len(result) == 2
         if not is_pair or any(np.shape(x) != () or isinstance(x, dict) for x in result):
             raise TypeError(
@@ -102,11 +104,9 @@ class _Programs:
         dtype = _wide(result[0])
         return jnp.stack([jnp.asarray(x, dtype) for x in result])
 
-    def _add(
-        self, totals: PyTree, params: PyTree, batch: PyTree, part: MicroBatch[Array]
-    ) -> tuple[PyTree, Array]:
+    def _add(self, totals: PyTree, part: Part, params: PyTree, *rest: Any) -> tuple[PyTree, Array]:
         def mean(params: PyTree) -> tuple[Array, Array]:
-            both = self._sum_and_count(params, batch, part)
+            both = self._sum_and_count(part, params, *rest)
             return both[0] / _divisor(jax.lax.stop_gradient(both)), both
 
         # The gradient of the sum itself could overflow float16.
@@ -117,28 +117,40 @@ class _Programs:
 
         return jax.tree.map(added, totals, gradients), both
 
-    def _count(self, params: PyTree, batch: PyTree, part: MicroBatch[Array]) -> Array:
+    def _count(self, part: Part, *given: Any) -> Array:
         """The compiler drops the model, unless the count depends on it."""
-        count = self._sum_and_count(params, batch, part)[1]
+        count = self._sum_and_count(part, *given)[1]
         return jnp.stack([jnp.zeros_like(count), count])
 
-    def check(self, params: PyTree, batch: PyTree, empty: MicroBatch[Array]) -> None:
-        """A NaN would show by itself, and a count of 1 is a usual guard against dividing by 0."""
-        if is_traced(both := self.add(_zeros(params), params, batch, empty)[1]):
+    def check(self, empty: Part, params: PyTree, *rest: Any) -> None:
+        # Under a caller's jit there are no values to look at.
+        gradients, both = self.add(_zeros(params), empty, params, *rest)
+        if is_traced(both):
             return
         loss, count = both.tolist()
-        if abs(loss) > 0 or count > 1:
+        if not (loss == 0 and abs(count) < _NO_COUNT):
             raise ValueError(
                 f"fn gives the loss {loss:g} and the count {count:g} for a part whose rows are all "
-                "empty, so the result would depend on how the batch is cut. Mask both with the "
-                "batch's mask, and add any term that is not by row, such as weight decay, outside."
+                "empty, so the result would depend on how the batch is cut. Both must be 0: mask "
+                "them, return a sum and not a mean, put no floor under the count, and add any term "
+                "that is not by row, such as weight decay, outside."
+            )
+        if not _is_finite(gradients):
+            raise ValueError(
+                "fn gives gradients that are not finite for empty rows, which fill up every part. "
+                "Where it divides by a row's length, use jnp.maximum(length, 1)."
             )
         self.is_checked = True
 
 
+@jax.jit
+def _is_finite(tree: PyTree) -> Array:
+    return jnp.array([jnp.isfinite(x).all() for x in jax.tree.leaves(tree)]).all()
+
+
 @functools.lru_cache(maxsize=16)
 def _programs_of(fn: PartLoss) -> _Programs:
-    advice = "Define its function once, and pass what changes in params or in the batch."
+    advice = "Define its function once, and pass what changes as an argument."
     warn_if_many(_programs_of.cache_info().misses, "accumulate", advice)
     return _Programs(fn)
 

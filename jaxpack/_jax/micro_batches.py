@@ -1,11 +1,11 @@
 """`plan_micro_batches` on JAX and NumPy arrays."""
 
-import functools
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import PartitionSpec
 from jaxtyping import Array, ArrayLike, Integer, Shaped
 
 from jaxpack._core.arrays import AnyArray, is_traced
@@ -83,7 +83,7 @@ def _take(name: str, leaf: AnyArray, rows: Array, fill: int) -> Array:
     fill *= jnp.issubdtype(leaf.dtype, jnp.signedinteger)
     if isinstance(numbers := fetched_for(leaf, rows), np.ndarray):
         return jax.device_put(in_jax_dtype(name, _taken(leaf, numbers, fill)))
-    return _jitted_taken(in_jax_dtype(name, leaf), rows, fill)
+    return _jitted_taken(_with_whole_rows(in_jax_dtype(name, leaf)), rows, fill)
 
 
 def _taken(leaf: Any, rows: Any, fill: int) -> Any:
@@ -96,11 +96,16 @@ _jitted_taken = jitted("take", 2)(_taken)
 
 def _join(name: str, leaves: list[AnyArray], rows: list[Array], batch: int) -> Array:
     """Part by part, in place, so that one program serves any number of parts."""
-    leaves = [in_jax_dtype(name, leaf) for leaf in leaves]
-    joined = jnp.zeros((batch, *leaves[0].shape[1:]), leaves[0].dtype)
+    leaves = [_with_whole_rows(in_jax_dtype(name, leaf)) for leaf in leaves]
+    joined = _zeros(leaves[0], batch)
     for leaf, held in zip(leaves, rows, strict=True):
         joined = _written(joined, held, leaf)
     return joined
+
+
+@jax.jit(static_argnums=1)
+def _zeros(like: Array, rows: int) -> Array:
+    return jnp.broadcast_to(jnp.zeros_like(like[:1]), (rows, *like.shape[1:]))
 
 
 @jax.jit(donate_argnums=0)
@@ -108,10 +113,16 @@ def _written(joined: Array, rows: Array, leaf: Array) -> Array:
     return joined.at[rows].set(leaf, mode="drop", wrap_negative_indices=False)
 
 
-BACKEND = Backend(
-    jax.tree.flatten_with_path,
-    jax.tree.unflatten,
-    functools.partial(as_numbers, copy=False),
-    _take,
-    _join,
-)
+def _with_whole_rows(x: Any) -> Any:
+    """An explicit mesh cannot pick rows from an axis that it has split."""
+    sharding = jax.typeof(x).sharding
+    if not sharding.spec[0]:
+        return x
+    return jax.sharding.reshard(x, sharding.update(spec=PartitionSpec(None, *sharding.spec[1:])))
+
+
+def _uncopied(name: str, leaf: object) -> AnyArray:
+    return as_numbers(name, leaf, copy=False)
+
+
+BACKEND = Backend(jax.tree.flatten_with_path, jax.tree.unflatten, _uncopied, _take, _join)

@@ -1,6 +1,7 @@
 """What `plan_micro_batches` promises on both backends. The counts come from plain sets."""
 
 import itertools
+import pickle
 
 import jax
 import numpy as np
@@ -119,6 +120,17 @@ def test_groups_of_one_size_can_be_reshaped(backend):
     parts = backend.run(program, np.ones((9, 1), bool))
     groups = sorted(group for rows in parts for group in rows.reshape(-1, 3).tolist())
     assert groups == [[-1] * 3, [0, 3, 6], [1, 4, 7], [2, 5, 8]]
+
+
+@pytest.mark.parametrize("backend", [x for x in PRODUCT if x.name in ("eager", "torch")])
+def test_parts_can_be_pickled(backend):
+    def program(lib, x):
+        parts = lib.plan_micro_batches(x > 0, capacity=2)
+        again = pickle.loads(pickle.dumps(parts))
+        assert jax.tree.structure(again[0]) == jax.tree.structure(parts[0])
+        return again.join([part.take(x) for part in again])
+
+    assert backend.run(program, ints([[1, 2], [3, 0]])).tolist() == [[1, 2], [3, 0]]
 
 
 MASK = np.arange(4) < ints([[2], [4], [1]])

@@ -81,10 +81,12 @@ def _join(name: str, leaves: list[Tensor], rows: list[Tensor], batch: int) -> Te
     return scatter_rows(torch.cat(leaves), targets.where(targets >= 0, batch), (batch,))
 
 
-_BACKEND = Backend(
-    lambda tree, is_leaf: compat.pytree().tree_flatten_with_path(tree, is_leaf=is_leaf),
-    lambda structure, leaves: compat.pytree().tree_unflatten(leaves, structure),
-    tensor,
-    _take,
-    _join,
-)
+def _flatten(tree: Any, is_leaf: Any) -> Any:
+    return compat.pytree().tree_flatten_with_path(tree, is_leaf=is_leaf)
+
+
+def _unflatten(structure: Any, leaves: list[Any]) -> Any:
+    return compat.pytree().tree_unflatten(leaves, structure)
+
+
+_BACKEND = Backend(_flatten, _unflatten, tensor, _take, _join)

@@ -149,7 +149,7 @@ def _lots(units: Units, first: Bin, second: Bin) -> tuple[list[Bin], int]:
         pairs += units.pairs[unit] - causal_pairs(counted)
         lots.append(Bin(members, tokens, pairs))
     distinct = sum(map(units.tokens.__getitem__, merged)) - sum(shared)
-    return lots, first.tokens + second.tokens - distinct
+    return lots, max(first.tokens + second.tokens - distinct, 0)
 
 
 def _subset(sizes: list[int], chosen: list[bool], wanted: int, leeway: int) -> list[bool]:

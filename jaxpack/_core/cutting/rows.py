@@ -6,7 +6,7 @@ import numbers
 import numpy as np
 
 from jaxpack._core.cutting.search import cut
-from jaxpack._core.cutting.units import Units, causal_pairs
+from jaxpack._core.cutting.units import Groups, Units, causal_pairs
 from jaxpack._core.masks import row_lengths
 from jaxpack._core.prefixes import find_tree
 
@@ -61,7 +61,7 @@ def rows_of_parts(
                 "one term of the loss reads together."
             )
     keys = sorted((key for key in groups if sized[key].tokens), key=lambda key: sized[key].units)
-    by_rank = cut(rows.joined([sized[key] for key in keys]), capacity, ranks)
+    by_rank = cut(Groups(rows, [sized[key] for key in keys]), capacity, ranks)
     parts = [[[groups[keys[x]] for x in each.units] for each in bins] for bins in by_rank]
     _spread([groups[key] for key in groups if not sized[key].tokens], parts)
     return [[[row for group in sorted(part) for row in group] for part in own] for own in parts]

@@ -18,6 +18,8 @@ _MOST_REPEATED = 0.05
 """To save a part, subtrees that fit may be split if that adds no more than this share of tokens."""
 _WORTHWHILE = 0.05
 """They may also be split to lighten the busiest rank by more than this."""
+_NOT_SOUGHT = {False: 0.005, True: 0.02}
+"""No search is made to save only this share of the parts. With shared prefixes one costs more."""
 
 
 def cut(units: Units, capacity: int, ranks: int) -> list[list[Bin]]:
@@ -63,10 +65,10 @@ class _Search:
             if self.steps_for(len(apart)) < self.steps_for(len(best)):
                 best = [units.bin(members) for _, members in apart]
         most_tokens = (1 + _MOST_REPEATED) * _tokens(best)
-        distinct = sum(units.tokens) - sum(units.common)
+        distinct = units.bin(range(len(units))).tokens
         low = tried = self.steps_for(-(-distinct // self.capacity))
         high = self.steps_for(len(best))
-        while low < high:
+        while high - low > _NOT_SOUGHT[units.is_shared] * high:
             if bins := next(self.fitted(tried, most_tokens), None):
                 best = bins
                 high = tried

@@ -68,10 +68,24 @@ class Units:
         pairs = sum(map(self.pairs.__getitem__, members)) - sum(map(causal_pairs, shared))
         return Bin(members, tokens, pairs)
 
-    def joined(self, groups: list[Bin]) -> "Units":
-        """A unit for each of `groups`, which are in the order of their first members.
 
-        Only a group's first member shares with other groups, so no bin is counted too small.
-        """
-        common = self.shared([group.units[0] for group in groups])
-        return Units([x.tokens for x in groups], [x.pairs for x in groups], common)
+class Groups(Units):
+    """A unit for each of `groups` of rows, which are in the order of their first members.
+
+    In the tree a group hangs where its first member does, which guides the search, and never makes
+    a bin seem too small. A bin is measured by all its rows.
+    """
+
+    def __init__(self, rows: Units, groups: list[Bin]) -> None:
+        common = rows.shared([group.units[0] for group in groups])
+        super().__init__([x.tokens for x in groups], [x.pairs for x in groups], common)
+        self._rows = rows
+        self._groups = groups
+        self._are_single = all(len(group.units) == 1 for group in groups)
+
+    def bin(self, units: Iterable[int]) -> Bin:
+        if self._are_single:
+            return super().bin(units)
+        members = sorted(units)
+        rows = (row for unit in members for row in self._groups[unit].units)
+        return self._rows.bin(rows)._replace(units=members)

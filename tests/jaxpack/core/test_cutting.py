@@ -143,6 +143,11 @@ def test_a_pair_counts_its_prompt_once():
     assert sorted(map(held, parts)) == [[0, 1], [2, 3]]
 
 
+def test_groups_that_span_two_prompts_share_both():
+    parts = parts_of(rollouts(2, 16, 200, 4), 700, groups=np.arange(32) % 16)
+    assert slots_used(parts) == [528]
+
+
 def test_a_tree_deeper_than_the_recursion_limit():
     parts = parts_of([[1] * depth + [2] for depth in range(1200)], 1600)
     assert len(parts) == 2

@@ -142,11 +142,43 @@ def test_each_row_keeps_its_random_key():
     assert_close(jaxpack.accumulate(loss, parts)(1.0, batch)[1], loss(1.0, batch, None)[0] / 3)
 
 
+def test_further_arguments_arrive_whole_and_may_change():
+    def loss(weight, x, _, frozen, step):
+        return (weight * frozen["scale"].sum() * step * x).sum(), x.sum()
+
+    x = np.ones((3, 2), np.float32)
+    update = jaxpack.accumulate(loss, jaxpack.plan_micro_batches(x, capacity=2))
+    assert [update(2.0, x, {"scale": np.ones(5)}, step) for step in (1, 3)] == [(10, 5), (30, 15)]
+
+
+def test_an_nnx_model_with_dropout_takes_its_key_from_the_batch():
+    nnx = pytest.importorskip("flax.nnx")
+    model = nnx.Sequential(nnx.Linear(2, 8, rngs=nnx.Rngs(0)), nnx.Dropout(0.5))
+    structure, params, others = nnx.split(model, nnx.Param, ...)
+
+    def loss(params, batch, _, others):
+        out = nnx.merge(structure, params, others)(batch["x"], rngs=nnx.Rngs(batch["keys"][0]))
+        return out.sum(where=batch["x"][:, :1] > 0), batch["x"][:, 0].sum()
+
+    x = np.ones((3, 2), np.float32)
+    update = jaxpack.accumulate(loss, jaxpack.plan_micro_batches(x, capacity=2))
+    keys = (jax.random.split(jax.random.key(seed), 3) for seed in (0, 0, 1))
+    first, again, second = (update(params, {"x": x, "keys": k}, others)[0] for k in keys)
+    assert first == again != second
+
+
+def by_sequence_unguarded(weight, x, _):
+    return jnp.where(x.any(1), (weight * x).sum(1) / x.sum(1), 0).sum(), x.any(1).sum()
+
+
 @pytest.mark.parametrize(
     ("loss", "kind", "message"),
     [
         (lambda w, x, _: ((w * x).sum(), len(x)), ValueError, "the count 4 for a part whose"),
         (lambda w, x, _: ((w * x).sum() + w**2, x.sum()), ValueError, "the loss 9 and"),
+        (lambda w, x, _: ((w * x).sum(), jnp.maximum(x.sum(), 1)), ValueError, "the count 1 for"),
+        (lambda w, x, _: ((w * x).sum() / x.sum(), x.sum()), ValueError, "the loss nan and"),
+        (by_sequence_unguarded, ValueError, "gradients that are not finite"),
         (lambda w, x, _: (w * x).mean(), TypeError, "two scalars"),
         (lambda w, x, _: (w * x, x), TypeError, "two scalars"),
         (lambda w, x, _: ((w * x).sum(), {"count": 1}), TypeError, "two scalars"),

@@ -123,7 +123,12 @@ def compare_the_manuals_update():
     padded, packed = (tiny.model("llama", "CausalLM", vocab_size=100).cpu() for _ in range(2))
     packed = torch.nn.parallel.DistributedDataParallel(packed)
     exchanges = []
-    packed.register_comm_hook(None, lambda *x: exchanges.append(1) or allreduce_hook(*x))
+
+    def counted(group, bucket):
+        exchanges.append(bucket.index())
+        return allreduce_hook(group, bucket)
+
+    packed.register_comm_hook(None, counted)
     optimizers = [torch.optim.SGD(x.parameters(), 0.1) for x in (padded, packed)]
     for rows in (16, 1, 7):
         batch = {name: x[:rows] for name, x in rollouts.items()}
@@ -135,7 +140,7 @@ def compare_the_manuals_update():
         batch["old"] = log_probs.detach() * batch["responses"]
         manual["update"](packed, optimizers[1], batch, max_tokens=64)
     torch.testing.assert_close(whole_weights(packed), whole_weights(padded), atol=1e-5, rtol=1e-5)
-    assert len(exchanges) == 3
+    assert exchanges.count(0) == 3
 
 
 def run_rank(rank, store):
