@@ -61,6 +61,52 @@ def jax_kernels(device: str) -> Iterator[Figure]:
         yield from in_jax(f"JAX {title}", work, steps, has_cudnn)
 
 
+def jax_masks(device: str) -> Iterator[Figure]:
+    """The fused kernels against "xla". A CPU has only "xla", which races "dense" there."""
+    tokens, other = (16_384, "xla") if device == "cuda" else (512, "dense")
+    work = WORKS[0]
+    arrays = [jnp.asarray(x, jnp.bfloat16) for x in work.inputs(tokens)]
+
+    def contender(name, causal, steps):
+        def attend(q, k, v, mask):
+            return jaxpack.segment_attention(q, k, v, **mask, causal=causal, implementation=name)
+
+        return in_turn(partial(jax.jit(partial(with_gradients, attend)), *arrays), steps)
+
+    for kind, causal, describe in MASKS:
+        steps = jax.device_put([describe(x) for x in lengths_that_fill(tokens, tokens // 16)[:8]])
+        contenders = {f'"{other}"': other, OURS: None}
+        contenders = {label: contender(name, causal, steps) for label, name in contenders.items()}
+        raced = race(f"JAX attention, {tokens:,} tokens, {kind}", contenders, tolerance=TOLERANCE)
+        yield raced.speedup(OURS, f'"{other}"', tokens_saved=1.0)
+
+
+def as_tree(lengths: np.ndarray) -> dict:
+    """The first length is a prompt, and the others are its responses."""
+    prompt, *responses = lengths
+    columns = np.arange(prompt + max(responses))
+    ids = np.where(columns < prompt, 0, np.arange(1, len(lengths))[:, None])
+    mask = columns < prompt + np.array(responses)[:, None]
+    return {"segment_ids": jaxpack.plan_shared(ids, mask, capacity=int(lengths.sum())).branches}
+
+
+def with_blocks(lengths: np.ndarray) -> dict:
+    """The first half of each sequence is a block."""
+    blocks = np.concatenate([np.arange(n) < n // 2 for n in lengths])
+    return {"segment_ids": ids_of(lengths), "block_ids": blocks.astype(np.int32)}
+
+
+def in_two_buffers(lengths: np.ndarray) -> dict:
+    return {"segment_ids": ids_of(lengths), "key_segment_ids": ids_of(lengths[::-1])}
+
+
+MASKS = (
+    ("a prefix tree", True, as_tree),
+    ("blocks", True, with_blocks),
+    ("cross-attention", False, in_two_buffers),
+)
+
+
 def ids_of(lengths: np.ndarray) -> np.ndarray:
     return np.arange(1, len(lengths) + 1, dtype=np.int32).repeat(lengths)
 
@@ -168,4 +214,4 @@ def cudnn(causal: bool, q, k, v, spans):
     )[0]
 
 
-PARTS = (torch_kernels, jax_kernels)
+PARTS = (torch_kernels, jax_kernels, jax_masks)

@@ -14,6 +14,9 @@ DTYPES = tuple(TOLERANCES)
 SEGMENT_IDS = np.stack(
     [np.repeat([1, 0, 2, 3, 0], [600, 3, 1, 70, 26]), np.repeat([1, 2, 3, 4], [128, 300, 63, 209])]
 ).astype(np.int32)
+BLOCK_IDS = np.tile(np.repeat([0, 1, 0, 2, 0], [20, 100, 330, 200, 50]), (2, 1)).astype(np.int32)
+KEY_SEGMENT_IDS = SEGMENT_IDS[::-1, ::-3]
+"""Fewer keys, in another order. One segment has no key, and one has no query."""
 LENGTHS = (700, 200)
 """The rows whole, and cut short: torch's fallback treats long and short segments differently."""
 LONE_QUERY = 65

@@ -1,7 +1,8 @@
 """The check of jaxpack's own kernels and routes."""
 
 from collections.abc import Callable, Iterator, Sequence
-from functools import partial
+from functools import cache, partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +12,16 @@ import jaxpack
 from jaxpack._cli.check import cases
 from jaxpack._cli.check.results import Errors, Result, errors, measure, speed_up
 from jaxpack._jax.attention.choice import PLATFORMS, Implementation
+
+OTHER_OPTIONS: dict[str, Callable[[], dict[str, Any]]] = {
+    "sinks": lambda: {"segment_ids": cases.SEGMENT_IDS[:, -200:], "sinks": cases.normal(0, 4) + 3},
+    "branches": lambda: {
+        "segment_ids": jaxpack.plan_shared(cases.ROLLOUTS, cases.ROLLOUTS != 0).branches
+    },
+    "blocks": lambda: {"segment_ids": cases.SEGMENT_IDS, "block_ids": cases.BLOCK_IDS},
+    "cross": lambda: {"segment_ids": cases.SEGMENT_IDS, "key_segment_ids": cases.KEY_SEGMENT_IDS},
+}
+"""The arguments that the plain loop lacks. Sinks alone show whether a logsumexp is right."""
 
 
 def sections() -> Iterator[tuple[str, Iterator[Result]]]:
@@ -28,7 +39,9 @@ def results(device: jax.Device) -> Iterator[Result]:
             for dtype in cases.DTYPES[:1] if name == "dense" else cases.DTYPES:
                 trials = [partial(_attention, name, dtype, masking) for masking in cases.MASKINGS]
                 if name != "dense":
-                    trials.append(partial(_sinks, name, dtype))
+                    # Each costs seconds to compile, and the tests vouch for "xla" on a CPU.
+                    others = ["sinks"] if (name, platform) == ("xla", "cpu") else OTHER_OPTIONS
+                    trials += [partial(_against_dense, name, dtype, x) for x in others]
                 speed = None if name == "dense" else partial(_speed, name, dtype, platform)
                 yield measure(f'attention, "{name}"', dtype, trials, speed)
 
@@ -61,18 +74,28 @@ def _attention(name: Implementation, dtype: str, masking: cases.Masking) -> Erro
     return errors(_on_host(got), cases.attention_answer(masking))
 
 
-def _sinks(name: Implementation, dtype: str) -> Errors:
-    """Against "dense". Sinks alone show whether a kernel's logsumexp mean what they should."""
-    ids = cases.SEGMENT_IDS[:, -200:]
-    sinks = cases.normal(0, 4) + 3
+def _with_option(name: Implementation, dtype: str, option: str) -> list[np.ndarray]:
+    options = OTHER_OPTIONS[option]()
+    ids = np.asarray(getattr(options["segment_ids"], "ids", options["segment_ids"]))
+    q, _, _, d_out = cases.attention_inputs(ids)
+    _, k, v, _ = cases.attention_inputs(options.get("key_segment_ids", ids))
+    causal = option in ("branches", "blocks")
 
-    def run(name: Implementation, dtype: str) -> list[np.ndarray]:
-        attend = partial(jaxpack.segment_attention, sinks=sinks, implementation=name)
-        arrays = [jnp.asarray(x, dtype) for x in cases.attention_inputs(ids)]
-        return _on_host(jax.jit(partial(_with_gradients, attend))(*arrays, ids))
+    def attend(q: jax.Array, k: jax.Array, v: jax.Array, options: dict[str, Any]) -> jax.Array:
+        return jaxpack.segment_attention(q, k, v, causal=causal, implementation=name, **options)
 
+    arrays = [jnp.asarray(x, dtype) for x in (q, k, v, d_out)]
     with jax.default_matmul_precision("highest"):
-        return errors(run(name, dtype), run("dense", "float32"))
+        return _on_host(jax.jit(partial(_with_gradients, attend))(*arrays, options))
+
+
+@cache
+def _dense_answer(option: str) -> list[np.ndarray]:
+    return _with_option("dense", "float32", option)
+
+
+def _against_dense(name: Implementation, dtype: str, option: str) -> Errors:
+    return errors(_with_option(name, dtype, option), _dense_answer(option))
 
 
 def _speed(name: Implementation, dtype: str, platform: str) -> float:

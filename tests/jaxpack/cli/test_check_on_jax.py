@@ -1,10 +1,13 @@
 """`python -m jaxpack check` runs JAX's fused kernels, and finds a broken one."""
 
+import dataclasses
+
 import jax
 import pytest
 
 from jaxpack._cli.check import cases, on_jax
 from jaxpack._core.runtime import compat
+from jaxpack._jax.attention import fused
 from tests.jaxpack.jax.attention import cudnn_stand_in
 from tests.jaxpack.jax.attention.interpreter import needs_triton, runnable
 
@@ -27,6 +30,24 @@ def test_it_runs_pallas():
     with runnable("pallas"):
         result = result_of("pallas")
     assert result.speed and not result.failed, result
+
+
+@needs_triton
+@pytest.mark.parametrize(
+    ("option", "field"), [("branches", "last_ids"), ("blocks", "block_ids"), ("cross", "key_ids")]
+)
+@pytest.mark.slow
+def test_it_finds_a_kernel_that_misreads_a_tree_a_block_or_the_keys(option, field, monkeypatch):
+    in_tiles = fused.in_tiles
+
+    def spoiled(mask, tile):
+        shifted = jax.numpy.roll(getattr(mask, field), 1)
+        return in_tiles(dataclasses.replace(mask, **{field: shifted}), tile)
+
+    monkeypatch.setattr(fused, "in_tiles", spoiled)
+    with runnable("pallas"):
+        found = on_jax._against_dense("pallas", "bfloat16", option)
+    assert not max(found) <= cases.TOLERANCES["bfloat16"]
 
 
 @pytest.mark.parametrize("is_broken", [False, True])
