@@ -21,7 +21,7 @@ from tests.processes import assert_suite_passes
 @pytest.mark.parametrize(
     "names",
     [
-        ["devices"],
+        ["devices", "micro_batches"],
         pytest.param(["packed"], marks=pytest.mark.slow),
         pytest.param(["log_probs", "long_rows", "columns"], marks=pytest.mark.slow),
     ],
