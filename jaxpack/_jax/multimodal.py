@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -272,7 +272,10 @@ def _overwrite(
     else:
         sources = order + offset.astype("int32")
         rows = take_rows(rows, sources)
-    replace = _scattered if isinstance(embeds, np.ndarray) else _replaced
+    # On a CPU, XLA scatters on one thread, but selects on all. Either is right on any platform,
+    # and `packed` cannot look into `lax.platform_dependent`.
+    is_selected = isinstance(embeds, jax.Array) and jax.default_backend() == "cpu"
+    replace: Callable[..., Any] = _selected if is_selected else _scattered
     flat = replace(embeds.reshape(tokens, hidden), rows, where.ravel(), sources < count)
     return flat.reshape(embeds.shape)
 
@@ -288,28 +291,21 @@ def _scattered(embeds: ArrayT, rows: ArrayT, where: ArrayT, is_valid: ArrayT) ->
     return written(embeds, targets, rows, unique=True)
 
 
+@jax.custom_jvp
 def _selected(embeds: Array, rows: Array, where: Array, is_valid: Array) -> Array:
     """The same, by a choice for each token. In place, a CPU skips those that it leaves."""
-    # XLA would convert every token of bfloat16 to float32 and back.
-    moved = jnp.uint16 if embeds.dtype == jnp.bfloat16 else embeds.dtype
     ranks = jnp.cumsum(where, dtype="int32") - 1
     is_replaced = where & (ranks < is_valid.sum(dtype="int32"))
 
     def select() -> Array:
-        found = rows.view(moved).at[ranks].get(mode="clip", wrap_negative_indices=False)
-        return jnp.where(is_replaced[:, None], found, embeds.view(moved)).view(embeds.dtype)
+        found = rows.at[ranks].get(mode="clip", wrap_negative_indices=False)
+        return jnp.where(is_replaced[:, None], found, embeds)
 
     # The branch also keeps XLA from fusing a reshape into the choice, which would force a copy.
     return lax.cond(is_replaced.any(), select, lambda: embeds)
 
 
-@jax.custom_jvp
-def _replaced(*arguments: Array) -> Array:
-    """On a CPU, XLA scatters on one thread, but selects on all."""
-    return lax.platform_dependent(*arguments, cpu=_selected, default=_scattered)
-
-
-@_replaced.defjvp
-def _replaced_jvp(primals: PyTree, tangents: PyTree) -> tuple[Array, Array]:
+@_selected.defjvp
+def _selected_jvp(primals: PyTree, tangents: PyTree) -> tuple[Array, Array]:
     """The transpose of the selection would be a scatter of every token."""
-    return _replaced(*primals), _scattered(*tangents[:2], *primals[2:])
+    return _selected(*primals), _scattered(*tangents[:2], *primals[2:])

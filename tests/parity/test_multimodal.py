@@ -137,17 +137,35 @@ def test_derivatives_of_any_order_follow_the_values_under_vmap(dtype):
 
 
 @pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
-def test_a_donated_merge_on_a_cpu_copies_no_text(dtype):
+def test_a_donated_merge_copies_no_text(dtype):
     arguments = np.eye(8, 64, dtype=bool), jnp.ones((8, 64, 256), dtype), jnp.ones((8, 256), dtype)
     compiled = jax.jit(unchecked, donate_argnums=1).lower(*arguments).compile()
     assert compiled.memory_analysis().temp_size_in_bytes < arguments[1].nbytes / 4
 
 
-@pytest.mark.parametrize("platform", ["cuda", "tpu"])
-def test_an_accelerator_writes_only_the_replaced_rows(platform):
-    traced = jax.jit(unchecked).trace(IDS == 9, normal(0, 2, 3, 2), normal(1, 3, 2))
-    program = traced.lower(lowering_platforms=(platform,)).as_text()
-    assert "scatter" in program and "gather" not in program
+def test_an_accelerator_writes_only_the_replaced_rows(monkeypatch):
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    # No other test has this hidden size, so no cached trace does.
+    arguments = IDS == 9, normal(0, 2, 3, 37), normal(1, 3, 37)
+    assert "gather" not in jax.jit(unchecked).lower(*arguments).as_text()
+    np.testing.assert_array_equal(jax.jit(unchecked)(*arguments), unchecked(*arguments))
+
+
+@pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
+def test_packed_packs_the_layers_on_both_sides_of_a_merge(dtype):
+    def loss(images, x, is_real):
+        weights = jnp.ones((8, 8), dtype)
+        merged = unchecked(is_real & (IDS == 9), x @ weights, images)
+        return (merged @ weights * is_real[..., None].astype(dtype)).sum()
+
+    arguments = jnp.ones((3, 8), dtype), jnp.ones((2, 3, 8), dtype), jnp.asarray(IDS != 3)
+    layout = jaxpack.plan(IDS != 3)
+    assert "No costly" in str(jaxpack.explain(loss, layout, argnums=(1, 2))(*arguments))
+    got, expected = (
+        jax.value_and_grad(f, (0, 1))(*arguments)
+        for f in (jaxpack.packed(loss, layout, argnums=(1, 2)), loss)
+    )
+    chex.assert_trees_all_equal(got, expected)
 
 
 @product_backends
