@@ -68,7 +68,7 @@ def merge_multimodal_embeddings(
 ) -> Shaped[Array, "*rows tokens hidden"]:
     """Replace the embeddings of placeholder tokens, in row-major order, padded or packed.
 
-    Under a `jit` that donates `inputs_embeds`, only the replaced rows are written. `num_embeddings`
+    Under a `jit` that donates `inputs_embeds`, the rows are replaced in place. `num_embeddings`
     and `offset` may be traced.
 
     >>> ids = np.array([8, 9, 8, 1])
