@@ -27,6 +27,8 @@ _HIDDEN = "hidden states of 32 x 512 x 768"
 _PADDED = "the padded step"
 _OWN = "the model's own padded step"
 _STOCK = "the stock padded step"
+_UPDATE = "2 layers of width 768, 64 rollouts"
+_SAME_MEMORY = "padded micro-batches of that memory"
 _SORTED = "batches sorted by length, then padded"
 
 # fmt: off
@@ -37,8 +39,6 @@ _TABLES = {
         ("the same", _OWN, "unchanged.llama", "*30% real*speed against the model's*"),
         ("the same, memory", _PADDED, "unchanged.llama", "*memory against the padded step"),
         ("the same with no padding", _PADDED, "unchanged.llama", "*100% real*the padded step"),
-        ("the same at 30%, in a `scan` under `remat`", _PADDED,
-         "unchanged.scanned", "*speed against the padded step"),
         ("keras-hub's GPT-2 of that size, 30% real", _PADDED,
          "unchanged.gpt2", "*30% real*speed against the padded step"),
         ("a GRPO step of that Llama: 2 prompts of 400 with 8 responses each", _PADDED,
@@ -70,7 +70,6 @@ _TABLES = {
          "trainers.sft", "*30% real*speed against the padded step"),
         ("the same", "trl's `padding_free`", "trainers.sft", "*padding_free"),
         ("the same, peak memory", _STOCK, "trainers.sft", "*peak memory*"),
-        ("the same on 2 x 128 with no padding", _STOCK, "trainers.sft", "*no padding*"),
         ("`DPOTrainer`, SmolLM2-135M, 3 pairs that share prompts of 160", _STOCK,
          "trainers.dpo", "*"),
         ("`GRPOTrainer`'s update, 8 responses that share a prompt of 160", _STOCK,
@@ -82,6 +81,16 @@ _TABLES = {
         ("Llama, the same", "packing alone", "prefixes.llama", "*GRPO*without sharing"),
         ("SmolLM2-135M, 8 responses to one prompt of 400", "packing alone",
          "prefixes.smollm_grpo", "*without sharing"),
+    ],
+    "A GRPO update in micro-batches, with shared prompts": [
+        (f"Flax, {_UPDATE}, by `accumulate` and `packed`", _SAME_MEMORY,
+         "updates.wider_flax", "*speed against padded*"),
+        ("the same", "packing with a budget alone", "updates.wider_flax", "*budget alone"),
+        (f"Llama, {_UPDATE}, in torch", _SAME_MEMORY,
+         "updates.wider_llama", "*speed against padded*"),
+        ("the same", "packing with a budget alone", "updates.wider_llama", "*budget alone"),
+        ("the number of parts for 512 long-tailed rollouts, with nothing shared", "verl's method",
+         "updates.parts", "*8,192: mean parts*"),
     ],
     "Scoring and embedding": [
         (_SMOL, "the padded batch", "models.scoring", "*speed against padded*"),
@@ -98,7 +107,6 @@ _TABLES = {
          "attention.in_torch", "* 30% real*against whole*"),
         ("the same", "one such call on each padded row's real tokens",
          "attention.in_torch", "* 30% real*real tokens"),
-        ("JAX, 65,536 tokens, peak memory", "", "attention.long_rows", "*memory"),
         ("`token_log_probs`, 4,096 tokens, vocabulary of 50,000", "forming all logits",
          "attention.output_layer", "*: time*"),
         ("the same, peak memory", "forming all logits", "attention.output_layer", "*: peak*"),
@@ -111,7 +119,6 @@ _TABLES = {
         ("torch attention, chat lengths", "the fastest bare kernel",
          "kernels.torch_kernels", "*chat*"),
         ("Llama training step, 30% real", _PADDED, "steps.llama", "* 30% real*"),
-        ("the same with no padding", _PADDED, "steps.llama", "*100% real*"),
         ("JAX decoder training step, 30% real", _PADDED, "steps.jax_decoder", "* 30% real*"),
         ("the same with no padding", _PADDED, "steps.jax_decoder", "*100% real*"),
     ],
@@ -126,8 +133,6 @@ _TABLES = {
          "moves.as_bert_padding", "*unpad_input, 8 x*gather"),
         (f"merging images into {_HIDDEN}, under `jit`", "plain torch indexing",
          "moves.large", "merge*: jit: speed*"),
-        ("100 tiny calls through `wrap`", "calling the jitted function",
-         "packing.fixed_cost", "*wrap*"),
     ],
     "Preparing data": [
         ("`bin_pack`, a million lengths", "seqpacker on all cores",

@@ -3,7 +3,7 @@
 import heapq
 import itertools
 from collections.abc import Iterator
-from functools import partial
+from functools import cache, partial
 
 import jax
 import jax.numpy as jnp
@@ -29,9 +29,7 @@ PACKED = "packing with a budget alone"
 PADDED = "padded micro-batches"
 PLANNING = "planning 512 x 4,096"
 WIDTH = 768
-ROWS = 4
-"""Those of a padded micro-batch, whose slots are the budget of the others."""
-BUDGET = ROWS * WIDTH
+BUDGET = 3072
 
 
 def rollouts(prompts: int, prompt: int, response: int, width: int, seed: int = 0):
@@ -87,21 +85,27 @@ def parts(device: str) -> Iterator[Figure]:
             yield Figure(work, f"mean fill{name}", 100 * np.mean(found), "%", at_least=95)
 
 
-def _planner(prompts: int, lib=jaxpack, convert=np.asarray):
-    ids, mask, _ = rollouts(prompts, 400, 400, 4096)
+def _plan(lib, ids, mask):
+    parts = lib.plan_micro_batches(mask, capacity=16_384, input_ids=ids)
+    return [part.layout.slots for part in parts]
 
-    def plan(ids, mask):
-        parts = lib.plan_micro_batches(mask, capacity=16_384, input_ids=ids)
-        return [part.layout.slots for part in parts]
 
-    return partial(plan, convert(ids), convert(mask))
+def _planner(lib=jaxpack, convert=np.asarray):
+    return partial(_plan, lib, *map(convert, rollouts(64, 400, 400, 4096)[:2]))
 
 
 def planning(device: str) -> Iterator[Figure]:
+    """How much search a batch needs is luck, so the whole is set against the mean of its tenths."""
+    ids, mask, _ = rollouts(640, 400, 400, 4096)
+    tenths = list(zip(np.split(ids, 10), np.split(mask, 10), strict=True))
+    calls = {
+        "whole": partial(_plan, jaxpack, ids, mask),
+        "tenths": lambda: [_plan(jaxpack, *tenth) for tenth in tenths],
+    }
     work = "plan_micro_batches with shared prompts, 512 x 4,096"
-    timed = race(work, {}, limits={"512 rows": _planner(64), "5,120 rows": _planner(640)})
-    yield Figure(work, "time", 1e3 * np.median(timed.rounds["512 rows"]), "ms")
-    yield timed.cost("5,120 rows", "512 rows", at_most=12)
+    whole, each = race(work, {}, limits=calls).rounds.values()
+    yield Figure(work, "time", 1e3 * np.median(each) / 10, "ms")
+    yield Figure(work, "time of ten times the rows", 10 * np.median(whole / each), at_most=12)
 
 
 def _batch() -> dict[str, np.ndarray]:
@@ -116,13 +120,22 @@ def _clipped(library, log_probs, old, advantages):
     return -library.minimum(ratios * advantages, ratios.clip(0.5, 2) * advantages)
 
 
-def _figures(timed: Race, batch: dict, held: dict[str, int]) -> Iterator[Figure]:
+def _padded_parts(batch: dict, rows: int) -> Iterator[dict]:
+    for start in range(0, len(batch["ids"]), rows):
+        yield {name: x[start : start + rows] for name, x in batch.items()}
+
+
+def _rows_for(memory: int, held_by) -> int:
+    """The fewest rows with which a padded micro-batch holds that much."""
+    return next(rows for rows in itertools.count(BUDGET // WIDTH) if held_by(rows) >= memory)
+
+
+def _figures(timed: Race, batch: dict, memory: float) -> Iterator[Figure]:
     tokens = distinct(batch["ids"], batch["mask"])
     padded = timed.fastest(timed.rounds.keys() - {SHARED, PACKED, PLANNING})
     saved = batch["mask"].size / tokens
     yield timed.speedup(SHARED, padded, tokens_saved=saved, at_least=0.85 * saved)
     yield timed.speedup(SHARED, PACKED, tokens_saved=float(batch["mask"].sum() / tokens))
-    memory = held[SHARED] / held[padded]
     yield Figure(timed.work, f"{SHARED}: memory against {PADDED}", memory, tokens_saved=saved)
     yield timed.cost(PLANNING, SHARED, at_most=0.05)
 
@@ -161,15 +174,14 @@ def _in_jax(features: int) -> Iterator[Figure]:
     def add(totals, *arguments):
         return jax.tree.map(jnp.add, totals, jax.value_and_grad(padded_loss)(*arguments))
 
-    def micro_batches():
-        for start in range(0, len(batch["ids"]), ROWS):
-            rows = {name: x[start : start + ROWS] for name, x in batch.items()}
+    def micro_batches(size):
+        for rows in _padded_parts(batch, size):
             slots = np.flatnonzero(rows["scored"]).astype(np.int32)
             yield rows, np.pad(slots, (0, round_up(len(slots), 512) - len(slots)))
 
     def padded():
         totals = jax.tree.map(jnp.zeros_like, (np.float32(0), params))
-        for rows, slots in micro_batches():
+        for rows, slots in micro_batches(size):
             totals = add(totals, params, rows, slots)
         return totals
 
@@ -177,14 +189,13 @@ def _in_jax(features: int) -> Iterator[Figure]:
         return jax.jit(step).lower(*arguments).compile().memory_analysis().temp_size_in_bytes
 
     part = plan(input_ids=batch["ids"])[0]
-    held = {
-        SHARED: allotted(jax.grad(part_loss, has_aux=True), params, part.take(batch), part.layout),
-        PADDED: allotted(jax.grad(padded_loss), params, *next(micro_batches())),
-    }
+    ours = allotted(jax.grad(part_loss, has_aux=True), params, part.take(batch), part.layout)
+    theirs = cache(lambda n: allotted(jax.grad(padded_loss), params, *next(micro_batches(n))))
+    size = _rows_for(ours, theirs)
     contenders = {PADDED: padded, PACKED: update, SHARED: partial(update, input_ids=batch["ids"])}
     work = f"Flax, 2 layers of width {features}, a GRPO update of 64 rollouts"
-    timed = race(work, contenders, limits={PLANNING: _planner(64)}, tolerance=1e-4, min_rounds=3)
-    yield from _figures(timed, batch, held)
+    timed = race(work, contenders, limits={PLANNING: _planner()}, tolerance=1e-4, min_rounds=3)
+    yield from _figures(timed, batch, ours / theirs(size))
 
 
 def _in_torch(device: str, features: int) -> Iterator[Figure]:
@@ -209,9 +220,8 @@ def _in_torch(device: str, features: int) -> Iterator[Figure]:
             losses = _clipped(torch, log_probs, rows["old"], rows["advantages"][:, None])
             yield (losses * rows["scored"]).sum()
 
-    def padded(twin):
-        for start in range(0, len(batch["ids"]), ROWS):
-            rows = {name: x[start : start + ROWS] for name, x in batch.items()}
+    def padded(twin, size):
+        for rows in _padded_parts(batch, size):
             scored = rows["scored"]
             log_probs = padded_log_probs(twin, rows["ids"], rows["mask"], scored)
             advantages = rows["advantages"][:, None].expand_as(scored)
@@ -238,17 +248,20 @@ def _in_torch(device: str, features: int) -> Iterator[Figure]:
                 loss.backward()
         return most
 
-    ways = {name: partial(padded, twin) for name, twin in with_each_attention(model).items()}
-    ways |= {PACKED: partial(packed, False), SHARED: partial(packed, True)}
-    held = {name: most_saved(losses) for name, losses in ways.items() if name != PACKED}
+    twins = with_each_attention(model)
+    ways = {PACKED: partial(packed, False), SHARED: partial(packed, True)}
+    ours = most_saved(ways[SHARED])
+    theirs = cache(lambda n: most_saved(partial(padded, twins["padded, with sdpa"], n)))
+    size = _rows_for(ours, theirs)
+    ways |= {name: partial(padded, twin, size) for name, twin in twins.items()}
     timed = race(
         f"Llama, 2 layers of width {features}, a GRPO update of 64 rollouts",
         {name: partial(update, losses) for name, losses in ways.items()},
-        limits={PLANNING: _planner(64, torch_bridge, partial(torch.tensor, device=device))},
+        limits={PLANNING: _planner(torch_bridge, partial(torch.tensor, device=device))},
         tolerance=1e-4,
         min_rounds=3,
     )
-    yield from _figures(timed, arrays, held)
+    yield from _figures(timed, arrays, ours / theirs(size))
 
 
 def flax(device: str) -> Iterator[Figure]:

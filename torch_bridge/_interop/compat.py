@@ -229,3 +229,13 @@ def efficient_backward(settings: EfficientSettings, *tensors: Tensor) -> tuple[T
         scale=scale,
         window_size=window,
     )[:3]
+
+
+def cpu_flash_attention() -> tuple[
+    Callable[..., Sequence[Tensor]], Callable[..., Sequence[Tensor]]
+]:
+    """The two passes behind SDPA on a CPU, of which the first also gives the logsumexp."""
+    return (
+        torch.ops.aten._scaled_dot_product_flash_attention_for_cpu,
+        torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward,
+    )

@@ -4,16 +4,17 @@ from typing import Literal
 
 from torch import Tensor
 
-from torch_bridge._ops.attention import efficient, flash, npu, sdpa, tiled
+from torch_bridge._ops.attention import branches, efficient, flash, npu, sdpa, tiled
 from torch_bridge._ops.attention.host_segments import Segments
 from torch_bridge._ops.attention.kernel import Call, Kernel, Options
 from torch_bridge._ops.attention.placed import place
 
 Implementation = Literal["sdpa", "varlen", "npu"]
 
+_ANYWHERE = branches.KERNEL, sdpa.KERNEL, tiled.KERNEL
 KERNELS: dict[str | None, tuple[Kernel, ...]] = {
-    None: (flash.KERNEL, efficient.KERNEL, npu.KERNEL, sdpa.KERNEL, tiled.KERNEL),
-    "sdpa": (sdpa.KERNEL, tiled.KERNEL),
+    None: (flash.KERNEL, efficient.KERNEL, npu.KERNEL, *_ANYWHERE),
+    "sdpa": _ANYWHERE,
     "varlen": (flash.KERNEL, efficient.KERNEL),
     "npu": (npu.KERNEL,),
 }
@@ -51,7 +52,8 @@ def run(
         segments = sdpa.in_best_order(segments, q)
     call = make_call(q, segments, options)
     placed = call.segments
-    return placed.scatter(kernel.attend(call, placed.gather(q), *map(placed.gather_keys, (k, v))))
+    keys = map(placed.gather if kernel.takes_tree else placed.gather_keys, (k, v))
+    return placed.scatter(kernel.attend(call, placed.gather(q), *keys))
 
 
 def make_call(q: Tensor, segments: Segments, options: Options) -> Call:

@@ -23,6 +23,7 @@ class Segments:
         keys: each segment's keys, where those are not its queries. A causal mask or a window lines
             up the last query with the last key.
         blocks: the block id of each token, in that order.
+        is_tree: whether the segments are the runs of a prefix tree, depth first.
     """
 
     lengths: list[int]
@@ -31,6 +32,7 @@ class Segments:
     adjacent: bool = True
     keys: "Segments | None" = None
     blocks: np.ndarray | None = None
+    is_tree: bool = False
 
     @classmethod
     def from_lengths(cls, lengths: Sequence[int]) -> "Segments":
@@ -93,7 +95,7 @@ class Segments:
                 queries.append(run)
                 keys.append(np.concatenate([run for _, run in above]))
         found, seen = (cls._of_slots(slots, ids.size) for slots in (queries, keys))
-        return dataclasses.replace(found, keys=seen)
+        return dataclasses.replace(found, keys=seen, is_tree=True)
 
     @classmethod
     def _of_slots(cls, slots: list[np.ndarray], tokens: int) -> "Segments":

@@ -80,6 +80,8 @@ class Kernel(NamedTuple):
     """`(call, q, k, v) -> out`, with autograd."""
     extras: tuple[str, ...] = ()
     """Which of a call's `extras` it takes."""
+    takes_tree: bool = False
+    """Whether it gets k and v in the queries' order, with a shared prefix only once."""
 
 
 def repeat_heads(x: Tensor, heads: int) -> Tensor:

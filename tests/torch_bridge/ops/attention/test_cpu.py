@@ -1,7 +1,8 @@
-"""`segment_attention` on a CPU: its two kernels, its memory, and `torch.compile`."""
+"""`segment_attention` on a CPU: its kernels, its memory, and `torch.compile`."""
 
 import functools
 import itertools
+from unittest import mock
 
 import pytest
 import torch
@@ -12,6 +13,7 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
+from jaxpack._core.shared_layout import Branches
 from tests.torch_bridge.ops.attention import cases
 from tests.torch_bridge.ops.attention.cases import assert_matches_dense, inputs, with_gradients
 from torch_bridge import plan_shared, segment_attention
@@ -178,6 +180,35 @@ def test_long_branches_need_no_quadratic_mask():
     with Largest() as largest:
         with_gradients(segment_attention, inputs(4096, heads=2, key_heads=1), branches, causal=True)
     assert largest.elements <= 4096**2 / 16
+
+
+def test_a_prefix_is_kept_once_for_all_its_branches():
+    ids = torch.ones(32, 132, dtype=torch.int64)
+    ids[:, 128:] = 2 + torch.arange(32)[:, None]
+    q, k, v = (x.requires_grad_() for x in inputs(256, heads=2, key_heads=2)[:3])
+    kept = []
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: kept.append(x) or x, lambda x: x):
+        out = segment_attention(q, k, v, plan_shared(ids, ids != 0).branches, causal=True)
+    assert sum(x.numel() for x in kept) < 5 * q.numel()
+    out.mul_(2).sum().backward()
+    torch.testing.assert_close(v.grad.sum(), torch.tensor(2.0 * v.numel()))
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("seed", range(3))
+def test_trees_that_fork_everywhere_in_several_rows(dtype, seed):
+    grids = torch.randint(2, (2, 12, 9), generator=torch.Generator().manual_seed(seed))
+    trees = [vars(plan_shared(x, x >= 0, capacity=90).branches).values() for x in grids]
+    branches = Branches(*map(torch.stack, zip(*trees, strict=True)))
+    q, k, v, d_out = (x.unflatten(0, (2, 90)) for x in inputs(180))
+    results = with_gradients(
+        segment_attention, [x.to(dtype) for x in (q, k, v, d_out)], branches, causal=True
+    )
+    assert {x.dtype for x in results} == {dtype}
+    with mock.patch.dict(choice.KERNELS, {None: (tiled.KERNEL,)}):
+        expected = with_gradients(segment_attention, (q, k, v, d_out), branches, causal=True)
+    tolerance = 0.1 if dtype == torch.bfloat16 else 1e-4
+    torch.testing.assert_close(results, expected, atol=tolerance, rtol=0, check_dtype=False)
 
 
 @whole_graphs
