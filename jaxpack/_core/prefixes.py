@@ -5,6 +5,7 @@ it. So each row adds only the tokens that follow what it has in common with that
 one row after another, those tokens list the tree depth first.
 """
 
+import dataclasses
 from typing import Generic, NamedTuple
 
 import jax
@@ -120,14 +121,35 @@ def plan_on_host(
 ) -> SharedLayout[np.ndarray]:
     if check:
         raise_first(masks.mask_faults("mask", mask))
-    tree = find_tree(input_ids, mask.astype(bool, copy=False))
+    real = mask.astype(bool, copy=False)
+    # Up to half of a micro-batch is empty rows, and each would cost as much as a full one.
+    rows = np.flatnonzero(real.any(1)).max(initial=-1) + 1
+    tree = find_tree(input_ids[:rows], real[:rows])
     if isinstance(capacity, Buckets):
         capacity = capacity.size_for(min(int(tree.own.sum()), capacity.sizes[-1]))
         check = True
     size = masks.choose_capacity(tree.own, 1, capacity, check=False)
     if check:
         raise_first(capacity_faults(size, tree.own))
-    return lay_out(tree, size)
+    return _with_empty_rows(lay_out(tree, size), len(real))
+
+
+def _with_empty_rows(layout: SharedLayout[np.ndarray], batch: int) -> SharedLayout[np.ndarray]:
+    """The plan of the same grid with empty rows below it. They would have been sorted first."""
+    if not (extra := batch - layout.batch):
+        return layout
+    tree = layout.branches
+    is_token = tree.ids > 0
+    ids, last_ids = (np.where(is_token, x + extra, 0) for x in (tree.ids, tree.last_ids))
+    padding = np.broadcast_to(np.int32(layout.capacity), (extra, layout.seq_len))
+    return dataclasses.replace(
+        layout,
+        indices=np.where(is_token, layout.indices, batch * layout.seq_len),
+        slots=np.concatenate([layout.slots, padding]),
+        branches=Branches(ids, last_ids, tree.positions),
+        seqlens=np.concatenate([layout.seqlens, np.zeros(extra, np.int32)]),
+        batch=batch,
+    )
 
 
 def rearranged(values: ArrayT, sources: ArrayT, targets: ArrayT, fill: int) -> ArrayT:

@@ -56,3 +56,12 @@ def test_gradients_in_half_precision_add_up_past_256():
     layout = jaxpack.plan_shared(ids, ids)
     out, pull = jax.vjp(lambda x: jaxpack.unpack(x, layout), jnp.ones(1, jnp.bfloat16))
     assert pull(out)[0] == 1024
+
+
+@pytest.mark.parametrize("lengths", [(3, 0, 2, 3, 0, 0), (0, 0), (1, 0)])
+def test_empty_rows_at_the_end_give_one_plan_on_the_host_and_under_jit(lengths):
+    mask = np.arange(3) < np.c_[list(lengths)]
+    ids = np.random.default_rng(0).integers(0, 2, mask.shape)
+    plan = functools.partial(jaxpack.plan_shared, capacity=9)
+    same = functools.partial(np.testing.assert_array_equal, strict=True)
+    jax.tree.map(same, plan(ids, mask), jax.jit(plan)(ids, mask))
