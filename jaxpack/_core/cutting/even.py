@@ -4,7 +4,7 @@ import math
 import operator
 from collections.abc import Callable, Iterator
 
-from jaxpack._core.cutting.units import Bin, Units, causal_pairs
+from jaxpack._core.cutting.units import TRIFLE, Bin, Units, causal_pairs
 
 Load = Callable[[Bin], float]
 BY_TOKENS: Load = operator.attrgetter("tokens")
@@ -17,8 +17,6 @@ _IDLE_ROUNDS = 4
 _MOST_SEARCHED = 32
 _HEADWAY = 0.8
 _GOLDEN = 0.618
-_TRIFLE = 0.02
-"""Two units may be parted freely if they share no more than this much of their tokens."""
 
 
 def even_out(units: Units, bins: list[Bin], capacity: int, load: Load, level: float) -> list[Bin]:
@@ -141,7 +139,7 @@ def _lots(units: Units, first: Bin, second: Bin) -> tuple[list[Bin], int]:
 
     lots: list[Bin] = []
     for unit, above, held in zip(merged, shared, in_both, strict=True):
-        joins_last = above - held > _TRIFLE * units.tokens[unit]
+        joins_last = above - held > TRIFLE * units.tokens[unit]
         members, tokens, pairs = lots.pop() if joins_last else Bin([], 0, 0)
         counted = above if joins_last else held
         members.append(unit)

@@ -2,7 +2,9 @@
 
 import math
 from collections.abc import Iterator
+from functools import partial
 
+from jaxpack._core.cutting.clusters import Clusters
 from jaxpack._core.cutting.even import (
     BY_TOKENS,
     BY_WORK,
@@ -52,7 +54,8 @@ class _Search:
         self.units = units
         self.capacity = capacity
         self.ranks = ranks
-        self.whole, self.subtrees = by_subtree(units, capacity)
+        self.whole, subtrees = by_subtree(units, capacity)
+        self.clusters = Clusters(units, subtrees, capacity)
 
     def steps_for(self, bins: int) -> int:
         return max(-(-bins // self.ranks), 1)
@@ -81,28 +84,32 @@ class _Search:
         """Ways to fit in so many steps, with no more tokens than that in all."""
         count = steps * self.ranks
         most_tokens = min(most_tokens, count * self.capacity)
+        fit = partial(even_out, capacity=self.capacity, load=BY_TOKENS, level=self.capacity)
         for start in self._starts(count, most_tokens):
             if start and _tokens(start) <= most_tokens:
-                bins = even_out(self.units, start, self.capacity, BY_TOKENS, self.capacity)
+                bins = self.clusters.improved(fit, start)
                 if max(map(BY_TOKENS, bins)) <= self.capacity:
                     yield bins
 
     def _starts(self, count: int, most_tokens: float) -> Iterator[list[Bin]]:
         """Those that repeat the fewest tokens come first."""
         units = self.units
-        yield in_runs(units, count, self.subtrees)
+        yield in_runs(units, count, self.clusters.starts)
         if count < len(self.whole):
             yield poured(units, self.whole, count, self.capacity)
-        if len(self.subtrees) < len(units) - 1:
+        if len(self.clusters.starts) < len(units) - 1:
             yield in_runs(units, count, range(1, len(units)))
         yield backtracked(units, count, self.capacity, most_tokens)
+
+    def _evened(self, units: Units, bins: list[Bin]) -> list[Bin]:
+        bins = mix(units, bins, self.capacity)
+        load = BY_WORK if self.ranks > 1 else BY_TOKENS
+        return even_out(units, bins, self.capacity, load, sum(map(load, bins)) / len(bins))
 
     def shared_out(self, bins: list[Bin], steps: int) -> list[list[Bin]]:
         """A step's bins are alike, and its heaviest goes to the rank with the least work."""
         bins = bins + [EMPTY] * (min(steps * self.ranks, len(self.units)) - len(bins))
-        bins = mix(self.units, bins, self.capacity)
-        load = BY_WORK if self.ranks > 1 else BY_TOKENS
-        bins = even_out(self.units, bins, self.capacity, load, sum(map(load, bins)) / len(bins))
+        bins = self.clusters.improved(self._evened, bins)
         bins.sort(key=BY_WORK, reverse=True)
         bins += [EMPTY] * (steps * self.ranks - len(bins))
         by_rank: list[list[Bin]] = [[] for _ in range(self.ranks)]

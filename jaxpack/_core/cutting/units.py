@@ -8,6 +8,8 @@ import numpy as np
 
 PAIRS_PER_TOKEN = 12_288
 """So many pairs of a query and a key cost as much as one token, in a transformer of width 2,048."""
+TRIFLE = 0.02
+"""Two units may be parted freely if they share no more than this much of their tokens."""
 
 
 class Bin(NamedTuple):

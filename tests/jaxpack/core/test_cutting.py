@@ -148,6 +148,16 @@ def test_groups_that_span_two_prompts_share_both():
     assert slots_used(parts) == [528]
 
 
+def test_pairs_from_any_two_prompts_never_pass_the_capacity():
+    for seed in range(0, 200, 5):
+        rng = np.random.default_rng(seed)
+        ids = rng.integers(0, 50, (48, 24))
+        ids[:, :16] = ids[rng.integers(0, 6, 48), :16]
+        parts = parts_of(list(ids), 60 + seed, groups=np.arange(48) // 2)
+        assert max(slots_used(parts)) <= 60 + seed
+        assert sorted(row for part in parts for row in held(part)) == list(range(48))
+
+
 def test_a_tree_deeper_than_the_recursion_limit():
     parts = parts_of([[1] * depth + [2] for depth in range(1200)], 1600)
     assert len(parts) == 2
