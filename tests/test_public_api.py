@@ -61,7 +61,7 @@ def test_a_docstring_is_enough_on_its_own(name):
     """The text that a dataclass or a named tuple generates describes no argument, so it fails."""
     value = DOCUMENTED[name]
     described = re.findall(r"^ {4}\**(\w+): \S", inspect.cleandoc(value.__doc__), re.M)
-    assert {p.name for p in parameters(value) if p.name[0] != "_"} - {"self", *described} == set()
+    assert {p.name for p in parameters(value)} - {"self", *described} == set()
     gives_result = inspect.signature(value).return_annotation is not None
     assert inspect.isclass(value) or not gives_result or "Returns:" in value.__doc__
 

@@ -10,7 +10,7 @@ import numpy as np
 from jaxtyping import PyTree
 
 from jaxpack._core import masks
-from jaxpack._core.arrays import is_number_list
+from jaxpack._core.arrays import as_dicts, is_number_list
 from jaxpack._core.buckets import Buckets
 from jaxpack._core.checks import check_leading, check_same_shape, raise_first
 from jaxpack._core.cutting.rows import rows_of_groups, rows_of_parts
@@ -38,8 +38,7 @@ class Backend(NamedTuple):
     def leaves(self, tree: PyTree) -> tuple[list[tuple[Any, Any]], Any]:
         found, structure = self.flatten(tree, is_leaf=is_number_list)
         if any(isinstance(leaf, Mapping) for _, leaf in found):
-            opened = [dict(x) if isinstance(x, Mapping) else x for _, x in found]
-            return self.leaves(self.unflatten(structure, opened))
+            return self.leaves(self.unflatten(structure, as_dicts(leaf for _, leaf in found)))
         return found, structure
 
 
@@ -52,6 +51,7 @@ class MicroBatch(Generic[IntsT]):
         rows: the batch's rows that it holds. Then come empty rows, as -1, up to a fixed count.
         layout: the plan of those rows: a `Layout`, or a `SharedLayout` if ids were given.
         batch: how many rows the whole batch has.
+        _backend: private: how `take` moves JAX arrays, or tensors.
     """
 
     __module__ = "jaxpack"

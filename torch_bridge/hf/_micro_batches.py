@@ -11,7 +11,7 @@ from jaxpack._core.cutting.rows import rows_of_groups, rows_of_parts
 from torch_bridge._interop.exchange import from_host, to_host
 from torch_bridge._ops.moves import take_rows
 from torch_bridge.hf import _compat
-from torch_bridge.hf._call.inputs import Batch, is_option
+from torch_bridge.hf._call.inputs import Batch, is_option, row_axis
 from torch_bridge.hf._model.packable import Unpackable
 
 
@@ -53,7 +53,7 @@ def _rows_of(batch: Batch, name: str, rows: Tensor) -> Any:
     value = batch.given[name]
     if not batch.is_per_token(name):
         return value
-    axis = int(name == "position_ids" and value.ndim == 3)
+    axis = row_axis(name, value)
     if value.shape[axis] < len(batch.real):
         return value
     return take_rows(value.movedim(axis, 0), rows).movedim(0, axis)
@@ -65,7 +65,11 @@ def _calls_on_every_rank(model: nn.Module, parts: int, like: Tensor) -> int:
     is_ddp = isinstance(wrapper, nn.parallel.DistributedDataParallel) and torch.is_grad_enabled()
     if not (is_ddp or _compat.gathers_weights(model)):
         return parts
-    most = torch.tensor(parts, device=like.device)
     group = wrapper.process_group if is_ddp else None  # type: ignore[attr-defined]
+    return most_on_any_rank(parts, like.device, group)
+
+
+def most_on_any_rank(count: int, device: torch.device, group: Any = None) -> int:
+    most = torch.tensor(count, device=device)
     torch.distributed.all_reduce(most, torch.distributed.ReduceOp.MAX, group)
     return int(most)

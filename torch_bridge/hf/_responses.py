@@ -20,7 +20,7 @@ from torch_bridge.hf._call.alone import Alone
 from torch_bridge.hf._call.call import Call
 from torch_bridge.hf._call.inputs import Batch
 from torch_bridge.hf._forward import run_packed
-from torch_bridge.hf._micro_batches import in_parts
+from torch_bridge.hf._micro_batches import in_parts, most_on_any_rank
 from torch_bridge.hf._model.packable import Packable, packable
 from torch_bridge.hf._options import Options
 from torch_bridge.hf._patches import Redirected
@@ -186,9 +186,7 @@ class _Scoring(Alone):
         count = math.ceil(len(scored) / self._chunk_size)
         if _compat.gathers_weights(self.target.model.get_output_embeddings()):
             # Each call of the output layer waits for the other ranks.
-            most = torch.tensor(count, device=states.device)
-            torch.distributed.all_reduce(most, torch.distributed.ReduceOp.MAX)
-            count = int(most)
+            count = most_on_any_rank(count, states.device)
         chunks = zip(hidden.tensor_split(count), targets.tensor_split(count), strict=True)
         scores = torch.cat([score(*chunk) for chunk in chunks])
         grid = repeat_rows(torch.cat([scores, scores.new_zeros(1, scores.shape[1])]), sources)

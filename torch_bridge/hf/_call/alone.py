@@ -14,7 +14,7 @@ from torch_bridge._interop.exchange import from_host
 from torch_bridge._ops.moves import take_rows
 from torch_bridge.hf._call.call import Call
 from torch_bridge.hf._call.head import PackedHead
-from torch_bridge.hf._call.inputs import LABELS, MEDIA, SPANS, Batch, is_option
+from torch_bridge.hf._call.inputs import LABELS, MEDIA, SPANS, Batch, is_option, row_axis
 from torch_bridge.hf._call.padding import refuse_labels_of_empty_rows, refuse_reading_padding
 from torch_bridge.hf._call.rows import (
     axis_in_grid,
@@ -100,7 +100,7 @@ class Alone(Call):
         return super().returned(name, x)
 
     def _inwards(self, name: str, x: Tensor) -> Tensor:
-        axis = int(name == "position_ids" and x.ndim == 3)
+        axis = row_axis(name, x)
         return to_grid(to_row(x, self._theirs, axis), self._ours, axis, self._fill(name))
 
     def _fill(self, name: str) -> Scalar:

@@ -112,6 +112,11 @@ class Batch:
         return bool(is_theirs) and not points_into_text
 
 
+def row_axis(name: str, x: Tensor) -> int:
+    """Of an input with a value for each token. Positions of several kinds have those in front."""
+    return int(name == "position_ids" and x.ndim == 3)
+
+
 def is_cache(value: object) -> bool:
     return isinstance(value, require("transformers", "transformers").Cache)
 
