@@ -34,6 +34,8 @@ class Backend(NamedTuple):
     """From a name, a leaf, row numbers, and an empty row's value if the leaf is a signed int."""
     join: Callable[[str, list[Any], list[Any], int], Any]
     """From a name, each part's leaf, each part's row numbers, and the rows of the batch."""
+    has_fixed_shapes: bool
+    """Whether empty rows fill up every micro-batch to one count, so that a step seldom compiles."""
 
     def leaves(self, tree: PyTree) -> tuple[list[tuple[Any, Any]], Any]:
         found, structure = self.flatten(tree, is_leaf=is_number_list)
@@ -48,7 +50,8 @@ class MicroBatch(Generic[IntsT]):
     """Some rows of a batch, and their plan. It is a pytree, so it can be an argument of `jit`.
 
     Attributes:
-        rows: the batch's rows that it holds. Then come empty rows, as -1, up to a fixed count.
+        rows: the batch's rows that it holds. In JAX, empty rows follow as -1, up to a fixed count.
+            In torch, only a micro-batch with nothing to do has them.
         layout: the plan of those rows: a `Layout`, or a `SharedLayout` if ids were given.
         batch: how many rows the whole batch has.
         _backend: private: how `take` moves JAX arrays, or tensors.
@@ -70,28 +73,54 @@ class MicroBatch(Generic[IntsT]):
 
         Args:
             tree: an array `(batch, ...)`, or any nested container of them. Scalars pass unchanged.
+                Under the key `position_ids`, it may be `(axes, batch, seq_len)`.
 
         Returns:
             The same container, with each array as `(len(rows), ...)`. An empty row is zeros,
             except that tokens under the keys `labels` and `shift_labels` get -100.
 
         Raises:
-            ValueError: if an array does not start with the batch's rows.
+            ValueError: if an array does not start with the batch's rows, or its rows could lie on
+                either of its first two axes.
         """
         found, structure = self._backend.leaves(tree)
-        taken = []
-        for (path, leaf), fill in zip(found, fills_by_leaf(0, [x for x, _ in found]), strict=True):
-            if leaf is not None and not _is_scalar(leaf):
-                name = "tree" + jax.tree_util.keystr(path)
-                leaf = self._backend.array(name, leaf)
-                check_leading(name, leaf.shape, (self.batch,), "the rows of the whole batch")
-                leaf = self._backend.take(name, leaf, self.rows, int(fill) if leaf.ndim > 1 else 0)
-            taken.append(leaf)
+        fills = fills_by_leaf(0, [path for path, _ in found])
+        taken = [
+            leaf if leaf is None or is_scalar(leaf) else self._taken(path, leaf, int(fill))
+            for (path, leaf), fill in zip(found, fills, strict=True)
+        ]
         return self._backend.unflatten(structure, taken)
 
+    def _taken(self, path: Any, leaf: Any, fill: int) -> Any:
+        backend = self._backend
+        name = "tree" + jax.tree_util.keystr(path)
+        leaf = backend.array(name, leaf)
+        grid = self.batch, self.layout.seq_len
+        if _has_axes_first(path, leaf.shape, grid):
+            by_row = leaf.swapaxes(0, 1)
+            check_leading(f"{name}[0]", leaf.shape[1:], grid, "the batch's (batch, seq_len)")
+            return backend.take(name, by_row, self.rows, 0).swapaxes(0, 1)
+        check_leading(name, leaf.shape, (self.batch,), "the rows of the whole batch")
+        if tuple(leaf.shape[1:3]) == grid and self.batch not in (1, self.layout.seq_len):
+            raise ValueError(
+                f"{name} has shape {tuple(leaf.shape)}, so its {self.batch} rows could lie on "
+                "either of the first two axes. Move its axes so that it starts with (batch, "
+                "seq_len), or put positions of shape (axes, batch, seq_len) under the key "
+                "'position_ids'."
+            )
+        # In JAX, a class of -100 would give NaN where it is looked up, even under a mask.
+        is_class = leaf.ndim == 1 and backend.has_fixed_shapes
+        return backend.take(name, leaf, self.rows, 0 if is_class else fill)
 
-def _is_scalar(leaf: object) -> bool:
+
+def is_scalar(leaf: object) -> bool:
     return isinstance(leaf, int | float) or getattr(leaf, "shape", None) == ()
+
+
+def _has_axes_first(path: Any, shape: Sequence[int], grid: tuple[int, int]) -> bool:
+    """Whether these are positions as transformers lays them out for models such as Qwen-VL."""
+    key = getattr(path[-1], "key", getattr(path[-1], "name", None)) if path else None
+    return key == "position_ids" and tuple(shape[1:]) in (grid, (1, grid[1]))
 
 
 class MicroBatches(Sequence[MicroBatch[IntsT]]):
@@ -157,24 +186,31 @@ class MicroBatches(Sequence[MicroBatch[IntsT]]):
             if other != structure:
                 raise ValueError(f"results[{number}] has another structure than results[0].")
         joined = [
-            self._joined(jax.tree_util.keystr(path), [leaves[at][1] for leaves, _ in flat])
+            self._joined(path, [leaves[at][1] for leaves, _ in flat])
             for at, (path, _) in enumerate(found)
         ]
         return backend.unflatten(structure, joined)
 
-    def _joined(self, path: str, leaves: list[Any]) -> Any:
+    def _joined(self, path: Any, leaves: list[Any]) -> Any:
         if all(leaf is None for leaf in leaves):
             return None
-        first = self[0]
-        arrays = []
-        for number, leaf in enumerate(leaves):
-            name = f"results[{number}]{path}"
-            arrays.append(array := first._backend.array(name, leaf))
-            check_leading(name, array.shape, first.rows.shape, "its part's rows, empty ones too")
-            check_same_shape(name, array.shape, f"results[0]{path}", arrays[0].shape)
-            if array.dtype != arrays[0].dtype:
-                raise ValueError(f"{name} is {array.dtype}, but the first is {arrays[0].dtype}.")
-        return first._backend.join(name, arrays, [part.rows for part in self], first.batch)
+        backend = self[0]._backend
+        names = [f"results[{number}]{jax.tree_util.keystr(path)}" for number in range(len(self))]
+        arrays = list(map(backend.array, names, leaves))
+        has_axes_first = all(
+            _has_axes_first(path, array.shape, (part.layout.batch, part.layout.seq_len))
+            for array, part in zip(arrays, self, strict=True)
+        )
+        if has_axes_first:
+            arrays = [array.swapaxes(0, 1) for array in arrays]
+        first = arrays[0]
+        for name, array, part in zip(names, arrays, self, strict=True):
+            check_leading(name, array.shape, part.rows.shape, "its part's rows, empty ones too")
+            check_same_shape(f"a row of {name}", array.shape[1:], "the first", first.shape[1:])
+            if array.dtype != first.dtype:
+                raise ValueError(f"{name} is {array.dtype}, but the first is {first.dtype}.")
+        joined = backend.join(names[0], arrays, [part.rows for part in self], self[0].batch)
+        return joined.swapaxes(0, 1) if has_axes_first else joined
 
 
 def parts_of_other_ranks(parts: MicroBatches[IntsT]) -> Iterator[MicroBatch[IntsT]]:
@@ -216,17 +252,19 @@ def plan_parts(
     real = mask.astype(bool)
     members = rows_of_groups(groups, len(real))
     by_rank = rows_of_parts(real, input_ids, members, largest, num_ranks)
-    count = _row_count(max(len(rows) for own in by_rank for rows in own), members, len(real))
+    count = _common_size(members)
+    if backend.has_fixed_shapes:
+        most = max(len(rows) for own in by_rank for rows in own)
+        count *= power_of_two(max(most, min(_FEWEST_ROWS, len(real))) // count)
     ids = None if input_ids is None else input_ids.copy()
     make = functools.partial(_part, backend, plan_part, real, ids, count, capacity=capacity)
     return MicroBatches(by_rank, rank, make)
 
 
-def _row_count(most: int, groups: dict[object, list[int]], batch: int) -> int:
-    """A power of two, times the size of the groups if they have one, so that a loss can reshape."""
+def _common_size(groups: dict[object, list[int]]) -> int:
+    """The size of the groups if they have one. Rows come in multiples, so a loss can reshape."""
     sizes = set(map(len, groups.values()))
-    size = sizes.pop() if len(sizes) == 1 else 1
-    return size * power_of_two(max(most, min(_FEWEST_ROWS, batch)) // size)
+    return sizes.pop() if len(sizes) == 1 else 1
 
 
 def _part(

@@ -125,4 +125,6 @@ def _uncopied(name: str, leaf: object) -> AnyArray:
     return as_numbers(name, leaf, copy=False)
 
 
-BACKEND = Backend(jax.tree.flatten_with_path, jax.tree.unflatten, _uncopied, _take, _join)
+BACKEND = Backend(
+    jax.tree.flatten_with_path, jax.tree.unflatten, _uncopied, _take, _join, has_fixed_shapes=True
+)

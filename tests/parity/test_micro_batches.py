@@ -61,18 +61,23 @@ def test_the_parts_hold_every_row_once_and_fit(backend, batch):
 
     by_rank, joined = zip(*backend.run(program, ids + 1, mask), strict=True)
     np.testing.assert_array_equal(sum(joined), (ids + 1) * mask)
-    rows = np.array(by_rank).reshape(-1, len(by_rank[0][0]))
-    assert sorted(rows[rows >= 0]) == list(range(len(ids)))
+    assert len(set(map(len, by_rank))) == 1
+    rows = [part for own in by_rank for part in own]
+    assert sorted(row for part in rows for row in part if row >= 0) == list(range(len(ids)))
+    if backend.name.startswith("torch"):
+        assert all(len(set(part >= 0)) == 1 for part in rows)
+    else:
+        assert len(set(map(len, rows))) == 1
     for own in (part[part >= 0] for part in rows):
         assert size(own) <= capacity
         for key, members in itertools.groupby(own, groups.__getitem__):
             assert list(members) == np.flatnonzero(groups == key).tolist()
     options = {"input_ids": ids if is_shared else None, "groups": groups, "num_ranks": ranks}
     in_jax = jaxpack.plan_micro_batches(mask, capacity=capacity, **options)
-    assert [part.rows.tolist() for part in in_jax] == [x.tolist() for x in by_rank[0]]
+    assert list(map(held, in_jax)) == [x[x >= 0].tolist() for x in by_rank[0]]
 
 
-@backends
+@pytest.mark.parametrize("backend", [x for x in PRODUCT if x.name == "eager"])
 def test_take_gives_zeros_for_empty_rows_and_ignored_labels(backend):
     def program(lib, mask, tree):
         (part,) = lib.plan_micro_batches(mask, capacity=8)
@@ -87,6 +92,51 @@ def test_take_gives_zeros_for_empty_rows_and_ignored_labels(backend):
     assert taken["shift_labels"].tolist() == [[True, True]] * 3 + [[False, False]]
     np.testing.assert_array_equal(taken["x"], [np.nan, 1, 2, 0])
     assert (taken["temperature"], taken["absent"]) == (0.5, None)
+
+
+@pytest.mark.parametrize("backend", [x for x in PRODUCT if x.name == "torch"])
+@pytest.mark.parametrize("size", [1, 2])
+def test_in_torch_only_an_idle_rank_has_empty_rows_and_they_have_no_class(backend, size):
+    def program(lib, mask, labels):
+        options = {"capacity": 8, "groups": [0] * size, "num_ranks": 2}
+        shares = [lib.plan_micro_batches(mask, rank=rank, **options) for rank in range(2)]
+        return [part.take({"labels": labels})["labels"] for (part,) in shares]
+
+    found = backend.run(program, np.ones((size, 2), bool), ints([1] * size))
+    assert sorted(x.tolist() for x in found) == [[-100] * size, [1] * size]
+
+
+@backends
+@pytest.mark.parametrize("shape", [(3, 4, 6), (4, 4, 6), (4, 4, 4), (3, 1, 6)])
+def test_positions_with_several_axes_are_cut_by_row(backend, shape):
+    def program(lib, mask, positions):
+        parts = lib.plan_micro_batches(mask, capacity=6)
+        taken = [part.take({"position_ids": positions}) for part in parts]
+        return [part.rows for part in parts], taken, parts.join(taken)
+
+    positions = np.arange(np.prod(shape), dtype=np.int32).reshape(shape)
+    mask = np.arange(shape[2]) < ints([[4], [1], [3], [1]])[: shape[1]]
+    by_part, taken, joined = backend.run(program, mask, positions)
+    for rows, found in zip(by_part, taken, strict=True):
+        own = rows[rows >= 0]
+        np.testing.assert_array_equal(found["position_ids"][:, : len(own)], positions[:, own])
+    np.testing.assert_array_equal(joined["position_ids"], positions)
+
+
+@backends
+@pytest.mark.parametrize(
+    ("key", "shape", "message"),
+    [
+        ("positions", (3, 3, 4), "either of the first two"),
+        ("position_ids", (3, 1, 4), "batch, seq"),
+    ],
+)
+def test_an_array_whose_rows_are_in_doubt_is_refused(backend, key, shape, message):
+    def program(lib, mask, x):
+        return lib.plan_micro_batches(mask, capacity=4)[0].take({key: x})
+
+    with backend.raises(message):
+        backend.run(program, MASK, np.zeros(shape, np.int32))
 
 
 @backends
@@ -119,7 +169,8 @@ def test_groups_of_one_size_can_be_reshaped(backend):
 
     parts = backend.run(program, np.ones((9, 1), bool))
     groups = sorted(group for rows in parts for group in rows.reshape(-1, 3).tolist())
-    assert groups == [[-1] * 3, [0, 3, 6], [1, 4, 7], [2, 5, 8]]
+    empty = [] if backend.name.startswith("torch") else [[-1] * 3]
+    assert groups == [*empty, [0, 3, 6], [1, 4, 7], [2, 5, 8]]
 
 
 @pytest.mark.parametrize("backend", [x for x in PRODUCT if x.name in ("eager", "torch")])

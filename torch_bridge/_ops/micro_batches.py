@@ -32,7 +32,7 @@ def plan_micro_batches(
     >>> ids = torch.tensor([[5, 6, 7], [9, 8, 7], [5, 6, 8], [9, 0, 0]])
     >>> parts = plan_micro_batches(ids != 0, capacity=4, input_ids=ids)
     >>> [part.rows.tolist() for part in parts]
-    [[0, 2, -1, -1], [1, 3, -1, -1]]
+    [[0, 2], [1, 3]]
 
     Args:
         mask: `(batch, seq_len)`, bool or 0/1 in any dtype. Padding may be on the left, on the right
@@ -48,7 +48,8 @@ def plan_micro_batches(
 
     Returns:
         A `jaxpack.MicroBatches` of tensors on the mask's device. Each part has its `rows`, a
-        `layout`, and `take` to pick those rows.
+        `layout`, and `take` to pick those rows. None has empty rows, except on a rank that has
+        too few rows to fill all its micro-batches.
 
     Raises:
         ValueError: if a row or a group is longer than the capacity, the shapes do not fit together,
@@ -89,4 +90,4 @@ def _unflatten(structure: Any, leaves: list[Any]) -> Any:
     return compat.pytree().tree_unflatten(leaves, structure)
 
 
-_BACKEND = Backend(_flatten, _unflatten, tensor, _take, _join)
+_BACKEND = Backend(_flatten, _unflatten, tensor, _take, _join, has_fixed_shapes=False)
