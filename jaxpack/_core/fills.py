@@ -1,7 +1,7 @@
 """The value that filler and padding hold, for each leaf of a tree."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -13,20 +13,23 @@ Scalar = bool | int | float
 Fill = Scalar | Mapping[Any, Scalar]
 
 IGNORED_LABEL = -100
-# transformers' two names for what a loss reads.
-_LABEL_KEYS = ("labels", "shift_labels")
+# transformers' names for what a loss reads, and those that its collators rename to `labels`.
+LOSS_KEYS = ("labels", "shift_labels")
+LABEL_KEYS = (*LOSS_KEYS, "label", "label_ids")
 
 
-def fill_of(keys: Sequence[object], fill: Fill | None) -> Scalar:
+def fill_of(
+    keys: Sequence[object], fill: Fill | None, labels: Collection[object] = LABEL_KEYS
+) -> Scalar:
     """The fill of the array under these keys, outermost first. The innermost that has one wins.
 
-    Labels get -100 unless a dict names them, since any other number may be a real token.
+    Labels get -100 unless a dict names them, since any other number may be a real token or class.
     """
     by_key = fill if isinstance(fill, Mapping) else {}
     for key in reversed(keys):
         if key in by_key:
             return by_key[key]
-        if key in _LABEL_KEYS:
+        if key in labels:
             return IGNORED_LABEL
     return 0 if fill is None or isinstance(fill, Mapping) else fill
 

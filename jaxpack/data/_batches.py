@@ -6,7 +6,7 @@ import hashlib
 import logging
 import operator
 import sys
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, overload
 
 import numpy as np
@@ -27,7 +27,12 @@ from jaxpack.data._order.loaders import FromTheStart, OnAnyRanks, by_step_rows, 
 from jaxpack.data._order.schedule import Schedule
 from jaxpack.data._order.units import Counts, count_steps, cut_units
 from jaxpack.data._read.examples import Examples, Source, sizes_of
-from jaxpack.data._read.tables import by_position, refuse_other_index, refuse_shuffled_index
+from jaxpack.data._read.tables import (
+    by_position,
+    class_columns,
+    refuse_other_index,
+    refuse_shuffled_index,
+)
 from jaxpack.data._selection import Fields
 from jaxpack.data._state import State, new_state, options_for, settings_of
 
@@ -91,8 +96,9 @@ class PackedBatches(Sequence[Batch]):
             `<field>_positions`. Without `lengths`, one example with two sizes is enough to say so.
         targets: For each token sequence of another length, such as an encoder-decoder's labels, its
             own capacity or buckets. A batch also has `<field>_segment_ids` and `<field>_positions`.
-        fill: A number, or a dict by field in which omitted fields get 0. `labels` and
-            `shift_labels` get -100, unless a dict names them.
+        fill: A number, or a dict by field in which omitted fields get 0. Unless a dict names them,
+            `labels`, `shift_labels`, `label`, `label_ids` and a dataset's `ClassLabel` columns get
+            -100. Only the first two do so if each entry is a vector, such as a one-hot one.
         fields: The names of the fields to keep, or a `Fields`, which can also spread a value over
             its example's tokens. By default, all are kept.
         shuffle: With False, the examples come in their own order, whatever the seed, the epoch and
@@ -164,6 +170,7 @@ class PackedBatches(Sequence[Batch]):
             groups if isinstance(groups, str) else None,
             shuffle,
             order_version,
+            class_columns(examples),
         )
         refuse_other_index(examples, "groups", groups)
         for column in lengths.values() if isinstance(lengths, Mapping) else [lengths]:
@@ -289,7 +296,10 @@ class PackedBatches(Sequence[Batch]):
 
     def __iter__(self) -> Iterator[Batch]:
         # Sequence's own would take an IndexError from the examples for the end of the epoch.
-        return map(self._batch, self._steps)
+        return _Steps(self._batch, self._steps)
+
+    def __reversed__(self) -> Iterator[Batch]:
+        return _Steps(self.__getitem__, range(len(self))[::-1])
 
     @overload
     def __getitem__(self, index: int) -> Batch: ...
@@ -373,6 +383,24 @@ class PackedBatches(Sequence[Batch]):
         example = int((sizes > 0).argmax())
         total = int(self._sizes[0, example])
         return Segment(example, self._source.read([example])[0], 0, total, total)
+
+
+class _Steps(Iterator[Batch]):
+    """After an error or Ctrl-C it tries the same step again, where a `map` would skip it."""
+
+    def __init__(self, read: Callable[[int], Batch], steps: range) -> None:
+        self._read = read
+        self._steps = steps
+
+    def __next__(self) -> Batch:
+        if not (steps := self._steps):
+            raise StopIteration
+        try:
+            self._steps = steps[1:]
+            return self._read(steps[0])
+        except BaseException:
+            self._steps = steps
+            raise
 
 
 def _digest(*arrays: np.ndarray) -> str:

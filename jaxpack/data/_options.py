@@ -44,6 +44,8 @@ class Options:
     group_field: str | None = None
     shuffle: bool = True
     order_version: Any = None
+    class_fields: tuple[str, ...] = ()
+    """The fields that the dataset itself declares to be class labels."""
     names_order: bool = dataclasses.field(default=False, init=False)
     """Whether the caller, or a stored state, gave `order_version`."""
     spread: tuple[str, ...] = dataclasses.field(default=(), init=False)

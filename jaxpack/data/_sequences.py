@@ -26,7 +26,7 @@ from jaxpack.data._lengths import describe_slots, int64_offsets
 from jaxpack.data._options import Capacities, Options
 from jaxpack.data._order.steps import buckets_for
 from jaxpack.data._read.examples import Source
-from jaxpack.data._read.tables import by_position
+from jaxpack.data._read.tables import by_position, class_columns
 from jaxpack.data._selection import Fields
 
 
@@ -63,8 +63,9 @@ def pack_sequences(
         ragged: The image fields that hold a list of images of any sizes, each `(patches, ...)`.
         targets: For each token sequence of another length, such as an encoder-decoder's labels, its
             own capacity or buckets. A batch also has `<field>_segment_ids` and `<field>_positions`.
-        fill: A number, or a dict by field in which omitted fields get 0. `labels` and
-            `shift_labels` get -100, unless a dict names them.
+        fill: A number, or a dict by field in which omitted fields get 0. Unless a dict names them,
+            `labels`, `shift_labels`, `label`, `label_ids` and a dataset's `ClassLabel` columns get
+            -100. Only the first two do so if each entry is a vector, such as a one-hot one.
         fields: The names of the fields to keep, or a `Fields`, which can also spread a value over
             its example's tokens. By default, all are kept.
 
@@ -89,6 +90,7 @@ def pack_sequences(
         targets=targets,
         fill=fill,
         fields=fields,
+        class_fields=class_columns(examples),
     )
     if isinstance(examples, Mapping | str):
         raise TypeError(f"examples must be a list of examples, got a {type(examples).__name__}.")

@@ -1,11 +1,12 @@
 """One field of a batch: each example's value as an array, written into filler."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from jaxpack._core.fills import Fill, fill_for, fill_of
+from jaxpack._core.fills import LABEL_KEYS, LOSS_KEYS, fill_for, fill_of
 from jaxpack.data._options import Options
 from jaxpack.data._read.dtypes import Dtypes, as_numbers, is_unchanged_in
 from jaxpack.data._read.examples import Record
@@ -86,7 +87,7 @@ def write(
     skip = 0 if name in options.per_example else 1
     trailing = arrays[0].shape[skip:]
     dtype = dtypes.settle(name, arrays)
-    packed = np.full(shape + trailing, _filler(name, dtype, options.fill), dtype)
+    packed = np.full(shape + trailing, _filler(name, dtype, trailing, options), dtype)
     for array, segment, place in zip(arrays, segments, places, strict=False):
         if array.shape[skip:] != trailing:
             can_be_ragged = name in options.images.keys() - options.ragged - set(options.targets)
@@ -106,7 +107,17 @@ def write(
     return packed
 
 
-def _filler(name: str, dtype: np.dtype, fill: Fill | None) -> np.ndarray | None:
+def _filler(
+    name: str, dtype: np.dtype, trailing: tuple[int, ...], options: Options
+) -> np.ndarray | None:
     if dtype.kind == "O":
         return None
-    return fill_for(f"fill for {name!r}", fill_of([name], fill), dtype)
+    # In a `label` that is a vector, such as a one-hot one, zeros already name no class.
+    labels = (*LABEL_KEYS, *options.class_fields) if math.prod(trailing) == 1 else LOSS_KEYS
+    is_named = isinstance(options.fill, Mapping) and name in options.fill
+    if name in labels and not is_named and dtype.kind in "bu":
+        raise ValueError(
+            f"{name!r} is a label, so its filler is -100, which {dtype} cannot hold. Give it a "
+            f"signed dtype, or pass fill={{{name!r}: 0}} and keep the filler out of the loss."
+        )
+    return fill_for(f"fill for {name!r}", fill_of([name], options.fill, labels), dtype)

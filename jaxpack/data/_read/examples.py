@@ -39,8 +39,14 @@ class Source:
     def read(self, ids: list[int]) -> list[Record]:
         """Hugging Face and torch datasets may offer `__getitems__`, which reads many at once."""
         read_many = getattr(self.examples, "__getitems__", None)
-        found = read_many(ids) if ids and read_many else [self.examples[at] for at in ids]
-        return list(map(self._record, found, ids))
+        try:
+            found = read_many(ids) if ids and read_many else [self.examples[at] for at in ids]
+            return [self._record(example, at) for example, at in zip(found, ids, strict=True)]
+        except StopIteration as error:
+            raise RuntimeError(
+                f"reading examples {ids!s:.60} raised StopIteration, which a loop would take for "
+                "the end of the batches. Mend the dataset's __getitem__."
+            ) from error
 
     def __iter__(self) -> Iterator[Record]:
         return (self._record(self.examples[at], at) for at in range(len(self.examples)))

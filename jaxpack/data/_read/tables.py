@@ -120,6 +120,17 @@ def integer_columns(examples: Any) -> set[str]:
     return {field.name for field in schema if holds_integers(field.type)}
 
 
+def class_columns(examples: Any) -> tuple[str, ...]:
+    """The fields that a Hugging Face dataset declares as `ClassLabel`, or as lists of them."""
+    if not _is(examples, "datasets", "Dataset", "IterableDataset"):
+        return ()
+    return tuple(
+        name
+        for name, kind in (examples.features or {}).items()
+        if _is(getattr(kind, "feature", kind), "datasets", "ClassLabel")
+    )
+
+
 def telling_examples(examples: Any) -> list[int]:
     """For each column of numbers in Arrow, the examples that show all of its Python types."""
     if not _is(examples, "datasets", "Dataset") or examples.format["type"] is not None:

@@ -12,10 +12,15 @@ from jaxpack._core.sizes import static_int
 from jaxpack.data._assemble.batch import Batch
 from jaxpack.data._options import Capacities, Options, Overlong
 from jaxpack.data._order.units import Counts
-from jaxpack.data._read.tables import by_position, integer_columns, is_hugging_face_stream
+from jaxpack.data._read.tables import (
+    by_position,
+    class_columns,
+    integer_columns,
+    is_hugging_face_stream,
+)
 from jaxpack.data._selection import Fields
 from jaxpack.data._state import State, new_state, options_for, settings_of
-from jaxpack.data._stream.buffer import Buffer
+from jaxpack.data._stream.buffer import Buffer, Position
 from jaxpack.data._stream.reader import START, Reader
 
 _log = logging.getLogger("jaxpack.data")
@@ -80,8 +85,9 @@ def pack_stream(
             example with two sizes in the first buffer is enough to say so.
         targets: For each token sequence of another length, such as an encoder-decoder's labels, its
             own capacity or buckets. A batch also has `<field>_segment_ids` and `<field>_positions`.
-        fill: A number, or a dict by field in which omitted fields get 0. `labels` and
-            `shift_labels` get -100, unless a dict names them.
+        fill: A number, or a dict by field in which omitted fields get 0. Unless a dict names them,
+            `labels`, `shift_labels`, `label`, `label_ids` and a dataset's `ClassLabel` columns get
+            -100. Only the first two do so if each entry is a vector, such as a one-hot one.
         counts: If given, it is added to as the stream is read.
         fields: The names of the fields to keep, or a `Fields`, which can also spread a value over
             its example's tokens. By default, all are kept.
@@ -92,7 +98,8 @@ def pack_stream(
     Returns:
         An iterator of dicts of NumPy arrays. `segment_ids`, `positions` and the per-token fields
         are `(capacity, ...)`. `example_ids` count from the start of the stream. It resumes exactly
-        by `get_state` and `set_state`, or by `state_dict` and `load_state_dict`.
+        by `get_state` and `set_state`, or by `state_dict` and `load_state_dict`. After an error or
+        Ctrl-C in `next`, it raises until a state is set, and its state is that of the last batch.
 
     Raises:
         ValueError: if an example fits no bucket and `overlong` is `"error"`, the examples'
@@ -121,6 +128,7 @@ def pack_stream(
         groups,
         shuffle,
         order_version,
+        class_columns(examples),
     )
     buffer_size = static_int("buffer_size", buffer_size, minimum=options.step_rows)
     if isinstance(examples, Mapping | str):
@@ -151,30 +159,53 @@ class PackedStream(Iterator[Batch]):
         }
         self._reader = Reader(examples, buffer_size)
         self._start(options)
+        self._failure: BaseException | None = None
+        # Where the last batch that was handed out left the stream. None while a state is half set.
+        self._position: Position | None = self._buffer.position()
 
     def _start(self, options: Options) -> Buffer:
         integers = integer_columns(self._examples)
         self._buffer = Buffer(self._reader, self._buffer_size, options, self._counts, integers)
         self._batches = self._buffer.batches()
-        self._failure: Exception | None = None
         return self._buffer
 
     def __next__(self) -> Batch:
         # A generator that has raised would go on as if its examples had ended.
-        if self._failure:
+        if isinstance(self._failure, Exception):
             raise self._failure
+        if self._failure is not None:
+            raise RuntimeError(
+                f"the stream was stopped by {type(self._failure).__name__}, and may have lost the "
+                "examples that it was reading. To go on, give its get_state() to the set_state() "
+                "of a new pack_stream, over a source that starts again."
+            ) from self._failure
+        before = self._position
         try:
-            return next(self._batches)
+            batch = next(self._batches)
+            self._position = self._buffer.position()
+            return batch
         except StopIteration:
             raise
-        except Exception as error:
+        except BaseException as error:
             self._failure = error
+            self._position = before
             raise
 
     def get_state(self) -> State:
-        """A small state, the same on every rank. It is JSON if the source's own state is."""
-        buffer = self._buffer
-        return new_state("pack_stream", buffer.options, self._settings, round=buffer.get_state())
+        """A small state, the same on every rank. It is JSON if the source's own state is.
+
+        After an error or Ctrl-C in `next`, it is the state that followed the last batch.
+
+        Raises:
+            RuntimeError: if the last `set_state` did not finish.
+        """
+        if self._position is None:
+            raise RuntimeError(
+                "the last set_state did not finish, so the stream has no state. Keep the state "
+                "that you gave it, and set that again."
+            ) from self._failure
+        saved = self._position.get_state()
+        return new_state("pack_stream", self._buffer.options, self._settings, round=saved)
 
     def set_state(self, state: State) -> None:
         """Go on with the batch that followed `get_state`.
@@ -187,8 +218,11 @@ class PackedStream(Iterator[Batch]):
         """
         options = options_for(state, "pack_stream", self._options, self._settings, ["round"])
         try:
+            self._position = None
             self._restore(state["round"], options)
-        except Exception as error:
+            self._failure = None
+            self._position = self._buffer.position()
+        except BaseException as error:
             self._failure = error
             raise
 

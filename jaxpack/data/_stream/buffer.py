@@ -67,6 +67,19 @@ class _Round:
         }
 
 
+class Position(NamedTuple):
+    """The place after a batch. It stays true whatever becomes of the buffer."""
+
+    round: _Round | None
+    steps_done: int
+
+    def get_state(self) -> State | None:
+        """None before the first batch."""
+        if not self.round:
+            return None
+        return copy.deepcopy(self.round.state) | {"steps_done": self.steps_done}
+
+
 class Buffer:
     """The units that wait for a row, oldest first."""
 
@@ -97,11 +110,8 @@ class Buffer:
             (at, snapshot(as_record(example, at, options), options)) for at, example in examples
         )
 
-    def get_state(self) -> State | None:
-        """None before the first batch."""
-        if not self._round:
-            return None
-        return copy.deepcopy(self._round.state) | {"steps_done": self._round.steps_done}
+    def position(self) -> Position:
+        return Position(self._round, self._round.steps_done if self._round else 0)
 
     def restore(self, state: State, mark: State) -> bool:
         """Fill a new buffer as `state` says, reading from `mark`. Say if the examples matched."""
