@@ -2,8 +2,11 @@
 
 import bisect
 import dataclasses
+import errno
 import json
 import os
+import shutil
+import tempfile
 from collections import deque
 from collections.abc import Iterable
 from pathlib import Path
@@ -140,11 +143,19 @@ class Buckets:
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the sizes as versioned JSON, which every later release can `load`.
 
+        The file is replaced in one step, so a save that fails leaves the old one as it was.
+
         Args:
             path: the file to write.
+
+        Raises:
+            OSError: if the file or its folder cannot be written.
         """
         record = {"format": _FORMAT, "version": _VERSION, "sizes": self.sizes}
-        Path(path).write_text(json.dumps(record) + "\n", encoding="utf-8")
+        try:
+            _replace(Path(path), json.dumps(record) + "\n")
+        except OSError as error:
+            raise OSError(error.errno, error.strerror, os.fspath(path)) from None
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "Buckets":
@@ -177,6 +188,26 @@ class Buckets:
             if type(size) is not int or size < 1:
                 raise ValueError(f"{path} has the size {size!r:.60}, which is no int from 1 up.")
         return cls(sizes)
+
+
+def _replace(path: Path, text: str) -> None:
+    """Write beside the file and then rename. A link stays a link, and the permissions are kept."""
+    if path.exists() and not path.is_file():
+        # A pipe or a device has no content to lose, and must not be renamed over.
+        path.write_text(text, encoding="utf-8")
+        return
+    if path.exists() and not os.access(path, os.W_OK):
+        raise OSError(errno.EACCES, os.strerror(errno.EACCES))
+    path = path.resolve()
+    with tempfile.TemporaryDirectory(prefix=".jaxpack-", dir=path.parent) as folder:
+        draft = Path(folder, path.name)
+        with draft.open("w", encoding="utf-8") as file:
+            file.write(text)
+            file.flush()
+            os.fsync(file.fileno())
+        if path.exists():
+            shutil.copymode(path, draft)
+        draft.replace(path)
 
 
 def _least_filler(sizes: list[int], below: list[int], count: int) -> list[int]:

@@ -1,4 +1,6 @@
 import itertools
+import os
+import stat
 
 import pytest
 from hypothesis import given, settings
@@ -92,3 +94,39 @@ def test_an_edited_file_is_named_with_its_fault(tmp_path, text, match):
     (tmp_path / "edited.json").write_text(text)
     with pytest.raises(ValueError, match=f"edited.json.*{match}"):
         Buckets.load(tmp_path / "edited.json")
+
+
+@pytest.mark.parametrize("error", [OSError(28, "No space left on device"), KeyboardInterrupt()])
+def test_a_failed_save_leaves_the_old_file_and_nothing_else(tmp_path, monkeypatch, error):
+    def fail(_):
+        raise error
+
+    Buckets([8]).save(old := tmp_path / "old.json")
+    monkeypatch.setattr(os, "fsync", fail)
+    for path in (old, tmp_path / "new.json"):
+        with pytest.raises(type(error)):
+            Buckets([16]).save(path)
+    assert list(tmp_path.iterdir()) == [old] and Buckets.load(old) == Buckets([8])
+
+
+def test_a_save_keeps_a_link_and_the_permissions(tmp_path):
+    (plain := tmp_path / "plain").touch()
+    Buckets([8]).save(path := tmp_path / "buckets.json")
+    assert path.stat().st_mode == plain.stat().st_mode
+    path.chmod(0o640)
+    (link := tmp_path / "link").symlink_to(path)
+    Buckets([16]).save(link)
+    assert link.is_symlink() and Buckets.load(path) == Buckets([16])
+    assert stat.S_IMODE(path.stat().st_mode) == 0o640
+
+
+def test_a_save_writes_into_a_pipe(tmp_path):
+    os.mkfifo(pipe := tmp_path / "pipe")
+    with open(os.open(pipe, os.O_RDONLY | os.O_NONBLOCK)) as reader:
+        Buckets([8]).save(pipe)
+        assert '"sizes": [8]' in reader.read() and pipe.is_fifo()
+
+
+def test_a_failed_save_names_the_path_that_was_given(tmp_path):
+    with pytest.raises(FileNotFoundError, match=r"missing/buckets\.json"):
+        Buckets([8]).save(tmp_path / "missing" / "buckets.json")
