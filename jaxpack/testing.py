@@ -37,10 +37,11 @@ def assert_packed_matches_padded(
     """Run a model on a padded batch and on the same batch packed, and compare them.
 
     It compares the outputs on real tokens, and the gradients of every float in `model` and
-    `inputs`. The packed call runs as a training step does: `jit` compiles it once, and it is then
-    given several batches. The sequences lie at the start of the buffer, at its end, and with filler
-    between them, because a model that mistakes a slot for a position may be right in the first
-    slots. Give sequences that are longer than the model's windows, and turn dropout off.
+    `inputs`. The packed call runs as a training step does: `jit` compiles it once for a capacity,
+    and it is then given several batches. The sequences lie at the start of the buffer, at its end,
+    and with filler between them, because a model that mistakes a slot for a position may be right
+    in the first slots. Give sequences that are longer than the model's windows, and turn dropout
+    off.
 
     >>> def padded(table, ids, mask):
     ...     return table[ids] * (mask.cumsum(1) - 1)
@@ -58,8 +59,10 @@ def assert_packed_matches_padded(
         model: an NNX module, or any nested container of parameters.
         inputs: an array `(batch, seq_len, ...)`, or any nested container of them, for `pack`.
         mask: `(batch, seq_len)`, bool or 0/1, with tokens in at least two rows.
-        capacity: the buffer's length, or `Buckets`. Give what you train with. By default it has as
-            many slots as the padded batch, or more if that leaves no room for filler.
+        capacity: the buffer's length, or `Buckets`. Give what you train with. By default three are
+            tried: as many slots as the padded batch, as few as the tokens need, and twice as many
+            as the padded batch. That finds a layer that depends on the buffer's length, such as a
+            router that drops the tokens beyond an expert's capacity.
         tolerance: the error allowed, as a share of the largest value in an array. An output below
             -1000, such as a suppressed logit, counts only for itself. Matrix products run in full
             precision, so that rounding hides no mistake. For bfloat16, try 0.05.
@@ -73,28 +76,47 @@ def assert_packed_matches_padded(
     """
     _refuse_a_check_that_cannot_fail(model, inputs)
     real = as_array("mask", mask) != 0
-    if capacity is None:
-        capacity = max(real.size, int(real.sum()) + len(real))
-    layout = plan(mask, capacity=capacity)
-    if np.count_nonzero(layout.seqlens) < 2:
+    capacities = _telling_capacities(real) if capacity is None else [capacity]
+    layouts = [plan(mask, capacity=each) for each in capacities]
+    if np.count_nonzero(layouts[0].seqlens) < 2:
         raise ValueError("the mask must have tokens in two rows, or no sequence can see another.")
     floats, rebuilt = _split_floats((model, jax.tree.map(jnp.asarray, inputs)))
 
     def padded_call(floats: dict[str, Array]) -> PyTree:
         return _without_padding(padded(*rebuilt(floats), real), real)
 
-    def packed_step(floats: dict[str, Array], order: Array) -> dict[str, Any]:
+    def packed_step(layout: Layout[Array], floats: dict[str, Array], order: Array) -> PyTree:
         call = functools.partial(_on_the_grid, packed, layout, order, expected["outputs"])
         return _results(lambda floats: call(*rebuilt(floats)), floats)
 
-    step = jax.jit(packed_step)
-    with jax.default_matmul_precision("highest"):
-        expected = _results(padded_call, floats)
+    def compare(layout: Layout[Array]) -> None:
+        step = jax.jit(functools.partial(packed_step, layout))
         for place, order in _arrangements(layout).items():
             results = step(floats, order)
             for name in ("outputs", "gradients"):
-                what = f"packed {name}, with the sequences {place}"
+                what = f"packed {name}, with the sequences {place} of {layout.capacity} slots"
                 _assert_close(results[name], expected[name], tolerance, what, name == "outputs")
+
+    with jax.default_matmul_precision("highest"):
+        expected = _results(padded_call, floats)
+        compare(layouts[0])
+        for layout in layouts[1:]:
+            try:
+                compare(layout)
+            except Exception as error:
+                error.add_note(
+                    f"The model matched in a buffer of {layouts[0].capacity} slots, but not in one "
+                    f"of {layout.capacity}. Look for a layer that depends on the buffer's length, "
+                    "such as a router with a capacity. If only some lengths are allowed, pass the "
+                    "one that you train with as capacity."
+                )
+                raise
+
+
+def _telling_capacities(real: Array) -> list[int]:
+    """The grid's size with room for filler, then a buffer with no filler, and a far larger one."""
+    tokens = int(real.sum())
+    return list(dict.fromkeys([max(real.size, tokens + len(real)), max(tokens, 1), 2 * real.size]))
 
 
 def _refuse_a_check_that_cannot_fail(model: PyTree, inputs: PyTree) -> None:
@@ -130,10 +152,10 @@ def _arrangements(layout: Layout[Array]) -> dict[str, np.ndarray]:
     tokens = np.arange(lengths.sum())
     filler = np.arange(len(tokens), layout.capacity)
     ends = lengths.cumsum()
-    filler_before = {"at the start of the buffer": np.full_like(filler, len(tokens))}
+    filler_before = {"at the start of a buffer": np.full_like(filler, len(tokens))}
     if len(filler):
-        filler_before["at the end of the buffer"] = np.zeros_like(filler)
-        filler_before["apart, with filler between them"] = np.resize(ends, len(filler))
+        filler_before["at the end of a buffer"] = np.zeros_like(filler)
+        filler_before["apart, with filler between them, in a buffer"] = np.resize(ends, len(filler))
     return {place: np.insert(tokens, at, filler) for place, at in filler_before.items()}
 
 

@@ -72,3 +72,31 @@ def test_float_inputs_and_outputs_of_every_kind():
     assert_packed_matches_padded(padded, packed, *arguments)
     with pytest.raises(AssertionError, match=r"gradients.*inputs\['x'\]"):
         assert_packed_matches_padded(padded, detached, *arguments)
+
+
+def routed(scale, x, real, share):
+    """One expert, which takes the first tokens up to a share of all the slots."""
+    has_room = real.ravel().cumsum().reshape(real.shape) <= int(share * real.size)
+    return scale * x * has_room
+
+
+@pytest.mark.parametrize(
+    ("mask", "share", "slots"),
+    [(MASK, 0.5, 73), (np.ones((2, 3), bool), 0.34, 12)],
+    ids=["drops only when packed", "drops fewer in a large buffer"],
+)
+def test_a_router_with_a_capacity_is_caught(mask, share, slots):
+    def check(share):
+        assert_packed_matches_padded(
+            lambda scale, x, mask: routed(scale, x, mask, share),
+            lambda scale, x, segment_ids, _: routed(scale, x, segment_ids > 0, share),
+            jnp.float32(1),
+            np.ones(mask.shape, np.float32),
+            mask,
+        )
+
+    check(1)
+    with pytest.raises(
+        AssertionError, match=f"(?s)buffer of {slots} slots.*router with a capacity"
+    ):
+        check(share)
