@@ -7,8 +7,7 @@ import numpy as np
 
 from jaxpack._cli import corpus
 from jaxpack._core.sizes import round_up, static_count
-from jaxpack.data import bin_pack
-from jaxpack.data._waste import sample_batches, waste_curve
+from jaxpack.data._waste import count_bins, sample_batches, waste_curve
 
 PURPOSE = "Recommend buckets for the lengths in a file."
 
@@ -35,8 +34,7 @@ def run(args: argparse.Namespace) -> None:
         raise ValueError(f"--max-waste must be from 0 to below 1, got {args.max_waste}.")
     if args.save and args.file and args.save.resolve() == args.file.resolve():
         raise ValueError(f"--save would overwrite {args.file}. Give another path.")
-    sequences, description = corpus.from_arguments(args)
-    lengths = np.array([len(sequence) for sequence in sequences])
+    lengths, description = corpus.read_lengths(args.file, **corpus.options_in(args))
     batch_size = min(args.batch_size, len(lengths))
     curve = waste_curve(lengths, batch_size, align=args.align, most=args.max_compilations)
     best = next((choice for choice in curve if choice.waste <= args.max_waste), curve[-1])
@@ -67,7 +65,7 @@ def run(args: argparse.Namespace) -> None:
     capacity = round_up(
         max(lengths.max(), lengths.sum() * batch_size // len(lengths)), 8 * args.align
     )
-    slots = capacity * len(bin_pack(lengths, capacity=capacity, align=args.align))
+    slots = capacity * count_bins(lengths, int(capacity), args.align)
     print(
         "\nIf the number of sequences in a batch may vary, jaxpack.data.PackedBatches with\n"
         f"buckets=[{capacity}] compiles once and wastes {1 - lengths.sum() / slots:.1%}."

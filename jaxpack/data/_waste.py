@@ -6,6 +6,7 @@ import numpy as np
 
 from jaxpack._core.buckets import Buckets
 from jaxpack._core.sizes import round_up
+from jaxpack.data._order.histogram import Kinds, count_best_fit
 
 _SAMPLED_BATCHES = 8192
 
@@ -37,6 +38,13 @@ def waste_curve(
         slots = np.array(common)[np.searchsorted(common, needed)].sum()
         curve.append(Choice(count, float(1 - judged.sum() / slots), Buckets([*common, worst])))
     return curve
+
+
+def count_bins(lengths: np.ndarray, capacity: int, align: int) -> int:
+    """`len(bin_pack(...))`, without a list of every sequence."""
+    sizes, repeats = np.unique(round_up(lengths, align), return_counts=True)
+    kinds = Kinds(sizes[::-1], repeats[::-1], np.zeros((0, len(sizes)), np.int64))
+    return count_best_fit(kinds, capacity)
 
 
 def sample_batches(lengths: np.ndarray, batch_size: int, seed: int) -> np.ndarray:

@@ -15,7 +15,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     check_size("--steps", static_int("--steps", args.steps), MAX_COUNT)
-    sequences, description = corpus.from_arguments(args)
+    sequences, description = corpus.read_corpus(args.file, **corpus.options_in(args))
 
     # Flax and torch take seconds to import, which a bad file should not have to wait for.
     from jaxpack._cli.demo import packing, training

@@ -61,6 +61,11 @@ def pack_kinds(kinds: Kinds, items: np.ndarray, capacity: int, limits: tuple[int
     return _gather(best, items)
 
 
+def count_best_fit(kinds: Kinds, capacity: int) -> int:
+    """How many bins `pack_kinds` uses if there are no limits."""
+    return _place(kinds, capacity, (), spread_over=0).bins
+
+
 class _Placements(NamedTuple):
     """Four ints a step: the first bin, how many bins, the items they had, the items each takes."""
 

@@ -6,7 +6,8 @@ import pytest
 
 from jaxpack import Buckets
 from jaxpack.__main__ import main
-from jaxpack.data._waste import waste_curve
+from jaxpack.data import bin_pack
+from jaxpack.data._waste import count_bins, waste_curve
 
 LENGTHS = np.random.default_rng(0).lognormal(3, 1, 500).astype(int) + 1
 
@@ -29,6 +30,12 @@ def test_the_stated_waste_is_that_of_real_epochs(align):
         slots = sum(map(choice.buckets.size_for, needed))
         assert choice.waste == pytest.approx(1 - batches.sum() / slots, abs=0.01)
         assert choice.buckets.sizes[-1] >= np.sort(LENGTHS + -LENGTHS % align)[-10:].sum()
+
+
+@pytest.mark.parametrize("align", [1, 12])
+def test_the_bins_that_are_counted_are_those_of_bin_pack(align):
+    lengths = np.append(LENGTHS, 0)
+    assert count_bins(lengths, 960, align) == len(bin_pack(lengths, capacity=960, align=align))
 
 
 def test_the_fewest_buckets_that_reach_the_goal_are_saved(corpus, tmp_path, capsys):

@@ -60,7 +60,7 @@ TABLE = pandas.DataFrame({"input_ids": [[1, 2, 3], [4]]})
         ("a.jsonl", '{"input_ids": [5.0, 6.0]}', [], "file's ids", "1 sequences, 2 tokens"),
         ("a.jsonl", PADDED.upper(), [], "without the padding", "2 sequences, 4 tokens"),
         ("a.txt", "7\n30\n", ["--holds", "lengths"], "file's lengths", "2 sequences, 37 tokens"),
-        ("a.txt", "7\n30\n", [], "UTF-8 byte", "2 sequences, 3 tokens"),
+        ("a.txt", "7\n30\n", ["--holds", "text"], "UTF-8 byte", "2 sequences, 3 tokens"),
         ("a.txt", PADDED, ["--format", "jsonl"], "JSON Lines", "2 sequences, 4 tokens"),
         ("a.csv", "n\n7\n", ["--field", "n", "--holds", "lengths"], "'n'", "1 sequences, 7 tokens"),
     ],
@@ -84,6 +84,23 @@ def test_a_tokenizer_counts_text_and_chats(run, tmp_path):
     tokenizer.chat_template = "{% for m in messages %}{{ m.role }} {{ m.content }} {% endfor %}"
     tokenizer.save_pretrained(folder)
     assert "chat template.\n1 sequences, 5 tokens" in run("a.jsonl", CHAT, *named)
+    in_parts = CHAT.replace('"a b"', '[{"type": "text", "text": "a b"}]')
+    assert "1 sequences, 5 tokens" in run("a.jsonl", in_parts, *named)
+
+    tokenizer.chat_template += "{% for _ in tools or [] %} a {% endfor %}"
+    tokenizer.chat_template += "{% for m in messages if 'tool_calls' in m %} b {% endfor %}"
+    tokenizer.save_pretrained(folder)
+    chat = json.loads(CHAT) | {"tools": json.dumps([{"name": "f"}, {"name": "g"}])}
+    chat["messages"][1]["tool_calls"] = [{"name": "f"}]
+    assert "1 sequences, 8 tokens" in run("a.jsonl", json.dumps(chat), *named)
+    assert "1 sequences, 8 tokens" in run("a.pq", pandas.DataFrame([chat]).to_parquet(), *named)
+
+    tokenizer.chat_template = (
+        "{% for m in messages %}{{ m.role }} {{ m.content[0].text }}{% endfor %}"
+    )
+    tokenizer.save_pretrained(folder)
+    with pytest.raises(SystemExit, match="template leaves out the text"):
+        run("a.jsonl", in_parts, *named)
     with pytest.raises(SystemExit, match="cannot load the tokenizer"):
         run("a.jsonl", CHAT, "--tokenizer", str(tmp_path / "missing" / "folder"))
 
@@ -97,12 +114,12 @@ def test_a_tokenizer_counts_text_and_chats(run, tmp_path):
         ("a", b"caf\xe9", "not UTF-8 text: it holds the byte 0xe9"),
         ("a.csv", "text\na".encode("utf-16"), "not UTF-8 text"),
         ("a", b"a\0b", "NUL"),
-        ("a", PADDED, "names no format. Give --format"),
+        ("a", PADDED, "seems to hold JSON.*Give --format"),
         ("a.gz", b"plain", "Not a gzipped file"),
         ("a.gz", gzip.compress(b"plain")[:-9], "ended before"),
         ("a.parquet", b"plain", "a.parquet: .*Parquet"),
         ("a.jsonl", b'{"text": "a"}\n\n{"text": ', "line 3: .*text.* is not valid JSON"),
-        ("a.json", b'[\n{"text": }]', "not valid JSON .*line 2"),
+        ("a.json", b'[\n{"text": }]', "not valid JSON near record 1"),
         ("a.json", PADDED, "give --format jsonl"),
         ("a.json", b'{"text": "a"}', "expected a list of records"),
         ("a.jsonl", "[" * 100_000, "not valid JSON"),
