@@ -6,11 +6,12 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jaxpack._core.arrays import as_dicts
 from jaxpack._core.runtime import compat
-from jaxpack._jax.arrays import in_jax_dtype
+from jaxpack._jax.arrays import as_array, in_jax_dtype
 from jaxpack._transform.grid import AnyLayout
 
 
@@ -42,6 +43,24 @@ def _is_array(x: object) -> bool:
     return isinstance(x, jax.Array | np.ndarray)
 
 
+def _as_under_jit(tree: Any) -> Any:
+    """With its NumPy arrays as JAX arrays, which a traced array can index."""
+    nnx = compat.nnx()
+
+    def is_stateful(x: object) -> bool:
+        return nnx is not None and isinstance(x, nnx.Pytree | nnx.Variable)
+
+    def is_numpy(x: object) -> bool:
+        return isinstance(x, np.ndarray) and (x.dtype == bool or jnp.issubdtype(x.dtype, np.number))
+
+    def converted(path: Any, x: Any) -> Any:
+        return as_array(f"an argument{jax.tree_util.keystr(path)}", x) if is_numpy(x) else x
+
+    if not any(map(is_numpy, jax.tree.leaves(tree, is_stateful))):
+        return tree
+    return jax.tree.map_with_path(converted, tree, is_leaf=is_stateful)
+
+
 def trace(
     fn: Callable[..., Any],
     args: Sequence[Any],
@@ -71,20 +90,21 @@ def trace(
     }
     owner = getattr(fn, "__self__", fn)
     is_module = (nnx := compat.nnx()) is not None and isinstance(owner, nnx.Module)
-    unmarked = {i: x for i, x in enumerate(args) if i not in numbers}
-    modules = _Modules((unmarked, dict(kwargs), [owner] * is_module))
+    unmarked = {i: _as_under_jit(x) for i, x in enumerate(args) if i not in numbers}
+    modules = _Modules((unmarked, _as_under_jit(dict(kwargs)), [owner] * is_module))
+    leaves = [None if i in marked else _as_under_jit(x) for i, (_, x) in enumerate(found)]
     results: list[Any] = []
 
     def flat(*arrays: Any) -> list[Any]:
         given = dict(zip(marked, arrays, strict=True))
-        batch = jax.tree.unflatten(structure, [given.get(i, x) for i, (_, x) in enumerate(found)])
+        batch = jax.tree.unflatten(structure, [given.get(i, x) for i, x in enumerate(leaves)])
         copy = others, keywords, owners = modules.copied()
         bound = fn if not owners else owners[0] if fn is owner else getattr(owners[0], fn.__name__)
         result = bound(*((others | batch)[i] for i in range(len(args))), **keywords)
-        leaves, shape = jax.tree.flatten((result, modules.changes(copy)))
-        results.extend([shape, [None if _is_array(x) else x for x in leaves]])
+        outputs, shape = jax.tree.flatten((result, modules.changes(copy)))
+        results.extend([shape, [None if _is_array(x) else x for x in outputs]])
         results.append(sum(map(_is_array, jax.tree.leaves(result))))
-        return list(filter(_is_array, leaves))
+        return list(filter(_is_array, outputs))
 
     closed = jax.make_jaxpr(flat)(*marked.values())
     shape, statics, returned = results
@@ -106,14 +126,21 @@ class _Modules:
     def __init__(self, tree: Any) -> None:
         self.tree = tree
         self.nnx: Any = compat.nnx()
-        self.before = {path: x.get_raw_value() for path, x in self._variables(tree).items()}
+        variables = self._variables(tree).items()
+        self.before = {path: _as_under_jit(x.get_raw_value()) for path, x in variables}
 
     def _variables(self, tree: Any) -> dict[Any, Any]:
         found = self.nnx.iter_graph(tree) if self.nnx else ()
         return {path: x for path, x in found if isinstance(x, self.nnx.Variable)}
 
     def copied(self) -> Any:
-        return self.nnx.clone(self.tree) if self.before else self.tree
+        if not self.before:
+            return self.tree
+        copy = self.nnx.clone(self.tree)
+        for path, variable in self._variables(copy).items():
+            if variable.get_raw_value() is not self.before[path]:
+                variable.set_raw_value(self.before[path])
+        return copy
 
     def changes(self, copy: Any) -> Any:
         """The variables that the call has changed or added."""

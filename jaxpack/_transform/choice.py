@@ -24,6 +24,9 @@ KEEPS_PADDING = (
     "a result that is not on the grid holds its padding, so multiply it by its mask, or pad it to "
     "(batch, seq_len)"
 )
+MAY_BE_MOVED = (
+    "its rows or tokens may have moved, so a result's padding is not where the layout's is"
+)
 
 
 @dataclasses.dataclass
@@ -39,9 +42,11 @@ class Chooser:
     is_shared: bool
     _feeds_product: set[Node] = dataclasses.field(default_factory=set)
 
-    def choose(self, body: Body, whole_results: Iterable[Node]) -> None:
-        """`whole_results` must equal the padded program's in every entry."""
-        whole_results = list(whole_results)
+    def choose(self, body: Body, whole_results: list[Node], moved_results: list[Node]) -> None:
+        """Both kinds of result must equal the padded program's in every entry.
+
+        The tokens of `moved_results` may not lie where their labels say, so no mask can help those.
+        """
         if self.is_shared:
             products = (op for op in body.walk() if rules.is_product(op) and op.outputs[0].home)
             self._feeds_product = _ancestors(
@@ -52,6 +57,7 @@ class Chooser:
             reads: list[tuple[Node, Op | str]] = [
                 (x, KEEPS_PADDING) for x in whole_results if _holds_padding(x)
             ]
+            reads += [(x, MAY_BE_MOVED) for x in moved_results]
             reads += [(x, op) for op in _interpreted(body) for x in self._needed_whole(op, body)]
             if not any([_keep_padded(*read) for read in reads]):  # noqa: C419
                 return
@@ -120,6 +126,8 @@ class Chooser:
         is_own = any(view and x not in held for x, view in pairs)
         if not held or (self.is_shared and is_own and out not in self._feeds_product):
             return self.is_shared and bool(held) and rules.is_product(op)
+        if op.name == "or" and covering_mask(op):
+            return False
         zeros = rules.rule_of(op).zeros  # type: ignore[union-attr]
         picks = op.name in ("select_n", "pad")
         unknown = [x for x in (rules.controls_of(op) if picks else op.inputs) if x in held]
@@ -222,6 +230,11 @@ def is_mask(node: Node) -> bool:
     return node.dtype == bool and node.is_tested
 
 
+def covering_mask(op: Op) -> Node | None:
+    """The input of an `or` that may be true on padding, and so decide the output there."""
+    return next((x for x in op.inputs if is_mask(x) and not x.has_features), None)
+
+
 def is_local(op: Op) -> bool:
     """Whether each entry of the output reads only its own row and token of the data."""
     if any(rules.along(op, axis) is None for out in op.outputs for axis in out.tracked):
@@ -259,7 +272,7 @@ def terms_of(node: Node) -> list[Node]:
     if op.name == "sub" and op.inputs[1].is_inexact:
         return [] if op.inputs[1].is_packed else op.inputs[:1]
     is_moved = rules.only_arranges(op) or op.name in ("concatenate", "pad", "slice")
-    return op.inputs if is_moved or op.name in ("add", "sub", "neg", "max") else []
+    return op.inputs if is_moved or op.name in ("add", "sub", "neg", "max", "min") else []
 
 
 def _groups_tokens(op: Op) -> bool:

@@ -5,7 +5,6 @@ program's. That number then names the operation that first read such an entry fo
 Earlier operations have higher numbers, so combining states is taking their maximum.
 """
 
-import functools
 import sysconfig
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -15,30 +14,45 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.extend.core import Primitive
-from jax.interpreters import batching, mlir
 from jaxtyping import Array, ArrayLike
 
 from jaxpack._core.runtime import compat
+from jaxpack._jax.checks import stop_if
 from jaxpack._transform.graph import Op
 
 ZERO = -1
 """It is 0 in both programs, and stays so when whatever is differentiated changes."""
 EXACT = 0
-PADDING = 1
+KEPT = 1
+"""As `PADDING`, but the function has masked its array, and that mask has kept it."""
+PADDING = 2
 """It lies on padding, and no real token has read it."""
 OVERFLOW = 2**31 - 1
+_KINDS = 4
 
 HIDING = 500.0
 """A score this far below its row's highest gets a weight of 0, whatever the padding adds."""
 
+_RETURN_FLOATS = (
+    "There jaxpack.packed shows a fault as NaN, which an integer or a boolean cannot hold. Have "
+    "the function give floats, or take the packed call out."
+)
+
 
 def reads_padding(op: Op) -> int:
-    return OVERFLOW - 1 - 2 * op.number
+    return OVERFLOW - 1 - _KINDS * op.number
 
 
 def differs_between_rows(op: Op) -> int:
-    return OVERFLOW - 2 - 2 * op.number
+    return OVERFLOW - 2 - _KINDS * op.number
+
+
+def kept_by_mask(op: Op) -> int:
+    return OVERFLOW - 3 - _KINDS * op.number
+
+
+def weakly_masked(op: Op) -> int:
+    return OVERFLOW - 4 - _KINDS * op.number
 
 
 def line_of(op: Op) -> str:
@@ -53,9 +67,20 @@ def line_of(op: Op) -> str:
 
 
 def message_for(ops: Sequence[Op], code: int, *_: object) -> str:
-    number, is_about_sharing = divmod(OVERFLOW - 1 - code, 2)
-    where = f"{ops[number].name} at {line_of(ops[number])}" if code > PADDING else "a result"
-    if is_about_sharing and code > PADDING:
+    op = ops[(OVERFLOW - 1 - code) // _KINDS] if code > PADDING else None
+    where = f"{op.name} at {line_of(op)}" if op else "a result"
+    if op and code == kept_by_mask(op):
+        return (
+            f"the function masks its result from {where}, but that mask keeps tokens which the "
+            "layout does not hold. If the layout is another batch's, plan again. Otherwise mask "
+            "the padding too, or plan with a mask that includes those tokens."
+        )
+    if op and code == weakly_masked(op):
+        return (
+            f"the function's result depends on its padding, which packed does not compute: {where} "
+            "adds a mask that is too small to hide it. Use jnp.where(mask, x, fill) instead."
+        )
+    if op and code == differs_between_rows(op):
         return (
             f"rows that share a token get different values for it from {where}, so it cannot be "
             "computed once. The model is not causal there, or the rows differ in an input, a "
@@ -68,10 +93,17 @@ def message_for(ops: Sequence[Op], code: int, *_: object) -> str:
 
 
 def guarded(tree: Any, message: Callable[..., str], code: ArrayLike, *details: ArrayLike) -> Any:
-    """`tree`, if `code` is not above 0. Otherwise an error, or where none can be raised, NaN."""
+    """`tree`, if `code` is not above 0. Otherwise an error, or where none can be raised, NaN.
+
+    An integer or a boolean has no NaN, so a program that needs one and cannot raise is refused.
+    """
     if isinstance(code, int) and code <= 0:
         return tree
-    is_own_fault = _fault_p.bind(jnp.asarray(code), *details, message=message)
+
+    def report(*numbers: ArrayLike) -> None:
+        raise ValueError(message(*map(int, numbers)))  # type: ignore[arg-type]
+
+    is_own_fault = stop_if(jnp.asarray(code) > 0, report, code, *details)
 
     def spoiled(x: Array) -> Array:
         # Under `shard_map`, a result that all devices share has the faults of them all.
@@ -80,56 +112,11 @@ def guarded(tree: Any, message: Callable[..., str], code: ArrayLike, *details: A
         if jnp.issubdtype(x.dtype, jnp.inexact):
             # A product, so that the gradients are spoiled too, and cannot drop the check.
             return x * jnp.where(is_faulty, np.nan, 1).astype(x.dtype)
-        if jnp.issubdtype(x.dtype, jnp.integer):
-            limits = jnp.iinfo(x.dtype)
-            return jnp.where(is_faulty, np.array(limits.min or limits.max, x.dtype), x)
-        return x & ~is_faulty if x.dtype == bool else x
+        if x.dtype == bool or jnp.issubdtype(x.dtype, jnp.integer):
+            return jnp.where(stop_if(is_faulty, None, advice=_RETURN_FLOATS), jnp.zeros_like(x), x)
+        return x
 
     return jax.tree.map(spoiled, tree)
-
-
-def _raise_if_faulty(code: Any, *details: Any, message: Callable[..., str]) -> np.ndarray:
-    code, *numbers = np.broadcast_arrays(code, *details)
-    if code.max(initial=0) > 0:
-        raise ValueError(message(*(int(x.flat[code.argmax()]) for x in (code, *numbers))))
-    return np.zeros(code.shape, bool)
-
-
-def _lower(
-    ctx: mlir.LoweringRuleContext, *operands: mlir.ir.Value, message: Callable[..., str]
-) -> Sequence[mlir.ir.Value]:
-    def check(code: Array, *details: Array) -> Array:
-        is_faulty = code > 0
-        # A fault on one device would leave the others waiting for it.
-        if compat.device_count(ctx) > 1 or compat.is_exported(ctx):
-            return is_faulty
-        stop = functools.partial(_raise_if_faulty, message=message)
-        like = jax.ShapeDtypeStruct(code.shape, bool)
-        return lax.cond(
-            is_faulty.any(),
-            lambda: jax.pure_callback(stop, like, code, *details),
-            lambda: is_faulty,
-        )
-
-    with compat.without_varying_axes_check():
-        return mlir.lower_fun(check, multiple_results=False)(ctx, *operands)
-
-
-def _batch(operands: Sequence[Array], axes: Sequence[Any], **params: Any) -> tuple[Array, int]:
-    pairs = list(zip(operands, axes, strict=True))
-    size = next(x.shape[axis] for x, axis in pairs if axis is not None)
-    return _fault_p.bind(*(batching.bdim_at_front(*pair, size) for pair in pairs), **params), 0
-
-
-_fault_p = Primitive("jaxpack_fault")
-_fault_p.def_impl(
-    lambda *operands, message: jnp.asarray(_raise_if_faulty(*operands, message=message))
-)
-_fault_p.def_abstract_eval(
-    lambda code, *_, message: code.update(dtype=np.dtype(bool), weak_type=False)
-)
-mlir.register_lowering(_fault_p, _lower)
-batching.primitive_batchers[_fault_p] = _batch
 
 
 @jax.custom_jvp

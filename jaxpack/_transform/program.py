@@ -12,12 +12,12 @@ from jaxtyping import Array
 
 from jaxpack._core import masks
 from jaxpack._core.shared_layout import SharedLayout
-from jaxpack._transform import axes, choice, faults, meshes, rules, states
+from jaxpack._transform import axes, choice, faults, meshes, results, rules, states
 from jaxpack._transform.arguments import Traced
 from jaxpack._transform.graph import Body, Builder, Node, Op
 from jaxpack._transform.grid import AnyLayout, Grid, Sizes, real_cells
 from jaxpack._transform.interpreter import Interpreter
-from jaxpack._transform.labels import MIXED, ROWS, Extent, Tokens
+from jaxpack._transform.labels import ROWS, Extent, Tokens
 
 MOST_KEPT = 16
 _COMPILED: collections.OrderedDict[Hashable, Callable[..., Any]] = collections.OrderedDict()
@@ -51,9 +51,11 @@ class Program:
         _COMPILED[self.key] = compiled
         if len(_COMPILED) > MOST_KEPT:
             _COMPILED.popitem(last=False)
-        results, *fault = compiled(self.layout, self.arrays)
+        values, *fault = compiled(self.layout, self.arrays)
         message = functools.partial(_message, self.graph.ops, self.sizes.capacity)
-        return faults.guarded(results, message, *fault)
+        at_risk = {i: values[i] for i in results.at_risk(self.graph.body)}
+        checked = faults.guarded(at_risk, message, *fault)
+        return [checked.get(i, x) for i, x in enumerate(values)]
 
 
 def reason_for(reader: Op | str | None) -> str:
@@ -83,29 +85,16 @@ class Graph:
                 node.labels[1] = Tokens(self.extent)
         follower = axes.Follower(sizes.batch, may_widen=not sizes.is_shared)
         follower.follow(body)
-        self.is_on_grid = [i < returned and self._is_on_grid(x) for i, x in enumerate(body.results)]
-        for node, is_on_grid in zip(body.results, self.is_on_grid, strict=True):
-            if is_on_grid and MIXED in node.labels[:2]:
-                node.labels[:2] = [ROWS if sizes.batch > 1 else None, Tokens(self.extent)]
-                follower.follow(body)
-        _check_is_reached(body, [x for x in batch if x.shape[1:2] == (sizes.seq_len,)])
+        grids = [x for x in batch if x.shape[1:2] == (sizes.seq_len,)]
+        _check_is_reached(body, grids)
+        self.on_grid, moved = results.find_grids(body, returned, grids, sizes)
         follower.finish(body)
         for node in body.params:
             node.is_argument = True
             choice.flag_as_given(node)
-        others = (
-            x for x, on_grid in zip(body.results, self.is_on_grid, strict=True) if not on_grid
-        )
-        choice.Chooser(sizes.batch, sizes.slots, sizes.is_shared).choose(body, others)
-
-    def _is_on_grid(self, node: Node) -> bool:
-        if node.shape[:2] != (self.sizes.batch, self.sizes.seq_len):
-            return False
-        rows, tokens = node.labels[:2]
-        has_rows = rows in (ROWS, MIXED) or self.sizes.batch == 1
-        return has_rows and (
-            isinstance(tokens, Tokens) or tokens is MIXED or self.sizes.seq_len == 1
-        )
+        whole = [x for i, x in enumerate(body.results) if i not in self.on_grid]
+        choice.Chooser(sizes.batch, sizes.slots, sizes.is_shared).choose(body, whole, moved)
+        self.with_added_masks = {i for i in self.on_grid if results.mark_masks(body.results[i])}
 
     def run(
         self, layout: AnyLayout, arrays: list[Array]
@@ -117,10 +106,10 @@ class Graph:
             return self._run(layout, arrays)
         with jax.sharding.use_abstract_mesh(mesh):
             given = jax.tree.map(functools.partial(meshes.moved_to, mesh), (layout, arrays))
-            results, *fault = self._run(*given)
-        pairs = zip(results, self.body.results, strict=True)
-        results = [meshes.moved_to(explicit, x, meshes.spec_of(node)) for x, node in pairs]
-        return results, *(meshes.moved_to(explicit, x) for x in fault)  # type: ignore[return-value]
+            values, *fault = self._run(*given)
+        pairs = zip(values, self.body.results, strict=True)
+        values = [meshes.moved_to(explicit, x, meshes.spec_of(node)) for x, node in pairs]
+        return values, *(meshes.moved_to(explicit, x) for x in fault)  # type: ignore[return-value]
 
     def _run(
         self, layout: AnyLayout, arrays: list[Array]
@@ -134,21 +123,20 @@ class Graph:
             run.give(node, array)
         run.run(self.body)
         real = real_cells(layout)
-        results = []
+        values = []
         fault = jnp.where(layout.overflow > 0, jnp.int32(faults.OVERFLOW), faults.EXACT)
-        for node, is_on_grid in zip(self.body.results, self.is_on_grid, strict=True):
+        for i, node in enumerate(self.body.results):
             value = jnp.asarray(run.whole(node))
             state = run.state(node) if node.is_inexact else faults.EXACT
-            if is_on_grid:
-                is_real = jnp.expand_dims(real, range(2, node.ndim))
-                value = jnp.where(is_real, value, jnp.zeros_like(value))
-                state = jnp.where(real, states.refit(state, node.tracked, (0, 1)), faults.EXACT)
-            if node.op:
+            if node.op and node.is_inexact:
+                if i in self.on_grid:
+                    has_masks = i in self.with_added_masks
+                    value, state = results.with_padding(run, node, value, real, has_masks)
                 state = states.blamed(state, faults.reads_padding(node.op))
                 fault = jnp.maximum(fault, states.fault_in(state))
-            results.append(value)
+            values.append(value)
         tokens = layout.capacity if self.sizes.is_shared else layout.seqlens.sum()
-        return results, fault, layout.overflow, jnp.int32(tokens)
+        return values, fault, layout.overflow, jnp.int32(tokens)
 
 
 def _check_is_reached(body: Body, batch: list[Node]) -> None:

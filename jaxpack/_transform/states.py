@@ -14,7 +14,7 @@ from jax import lax
 from jaxtyping import Array
 
 from jaxpack._transform import axes, choice, meshes, rules
-from jaxpack._transform.faults import EXACT, HIDING, PADDING, ZERO, is_constant, reads_padding
+from jaxpack._transform.faults import EXACT, HIDING, KEPT, PADDING, ZERO, is_constant, reads_padding
 from jaxpack._transform.graph import Node, Op
 from jaxpack._transform.grid import broadcast
 from jaxpack._transform.labels import View, is_known
@@ -52,7 +52,9 @@ def fault_in(state: State) -> State:
 
 
 def blamed(state: State, code: State) -> State:
-    return state if isinstance(state, int) else jnp.where(state == PADDING, code, state)
+    if isinstance(state, int):
+        return state
+    return jnp.where((state == PADDING) | (state == KEPT), code, state)
 
 
 def on_cells(cells: Array, view: View, tracked: Sequence[int]) -> Array:
@@ -99,7 +101,7 @@ class States:
         elif op.name in choice.EXTREMES and axes.is_mixed(op, op.inputs[0], 0):
             state = self._extreme(op, node)
         elif choice.is_local(op) or rule.across in (Across.REDUCES, Across.UNKNOWN):
-            state = self._local(op, node)
+            state = self._masked(op, node, self._local(op, node))
         else:
             state = self._kept_at_zero(node, self._moved(op, node, self.run.state))
         return self.blame(op, node, state) if self._reads_others(op, node) else state
@@ -156,7 +158,7 @@ class States:
         zeros = rules.rule_of(op).zeros  # type: ignore[union-attr]
         states = {i: self._aligned(op, i, node) for i in everything if op.inputs[i].may_be_zero}
         if op.name in ("exp", "logistic"):
-            is_zero = self._is_masked(op.inputs[0], self.run.lazy(op.inputs[0]))
+            is_zero = self.is_masked(op.inputs[0], self.run.lazy(op.inputs[0]))
         elif zeros is Zeros.ANY:
             is_zero = functools.reduce(jnp.logical_or, [x == ZERO for x in states.values()])
         elif len(data) == len(everything):
@@ -167,7 +169,48 @@ class States:
                 is_zero |= (states[0] == ZERO) & (states[1] == ZERO)
         return _zero_or(is_zero, self._unknown(op, node, everything), len(node.tracked))
 
-    def _is_masked(self, node: Node, gap: Array) -> Array:
+    def _masked(self, op: Op, node: Node, state: State) -> State:
+        """`state`, with what a predicate or a mask among the inputs says of each entry."""
+        if isinstance(state, int) or not node.is_inexact:
+            return state
+        if op.name == "or" and (mask := choice.covering_mask(op)):
+            is_true = holds_everywhere(self.run.lazy(mask), mask)
+            return jnp.where(self._aligned(op, op.inputs.index(mask), node, is_true), EXACT, state)
+        is_where = op.name == "select_n" and op.inputs[0].dtype == bool
+        if is_where and op.inputs[0].is_inexact and not node.is_packed:
+            state = self._picked(op, node, state)
+        has_fill = is_where and not all(x.is_learned for x in op.inputs[1:])
+        places = [0] if has_fill else [0, 1] if op.name in ("mul", "and") else []
+        for place in places:
+            if (is_kept := self._is_kept(op, place, node)) is not None:
+                state = jnp.where(is_kept & (state == PADDING), KEPT, state)
+        return state
+
+    def _picked(self, op: Op, node: Node, state: State) -> State:
+        """Where the predicate of a selection is known, only the case that it picks counts."""
+        predicate = self.run.lazy(op.inputs[0])
+        is_known = self._aligned(op, 0, node) <= EXACT
+        for place, is_picked in ((1, ~predicate), (2, predicate)):
+            of_case = self._kept_at_zero(node, self._aligned(op, place, node))
+            state = jnp.where(is_known & holds_everywhere(is_picked, node), of_case, state)
+        return state
+
+    def _is_kept(self, op: Op, place: int, node: Node) -> Any:
+        """Whether an input is masked, or is a mask: one value for each token, to keep or drop it."""
+        x = op.inputs[place]
+        if x.is_inexact:
+            return self._aligned(op, place, node) == KEPT if x.may_be_zero else None
+        if x.is_random or not any(map(is_known, x.labels)):
+            return None
+        value = self.run.lazy(x)
+        varied = tuple(axis for axis, size in enumerate(jnp.shape(value)) if size > 1)
+        if not varied or varied != tuple(a for a in node.tracked if node.shape[a] > 1):
+            return None
+        is_zero, is_one = (value == np.array(number, x.dtype) for number in (0, 1))
+        has_both = is_zero.any(varied[-1]) & ~is_zero.all(varied[-1])
+        return (is_zero | is_one).all() | has_both.any()
+
+    def is_masked(self, node: Node, gap: Array) -> Array:
         """Where `gap` is hugely negative, and would be whatever the padding held."""
         return holds_everywhere(gap < -HIDING, node) & (self._hugeness(node, {}) == ZERO)
 
@@ -200,7 +243,7 @@ class States:
         if x.is_inexact and x.is_float and choice.may_be_masked(x):
             value = choice.EXTREMES[op.name] * lax.stop_gradient(self.run.whole(x))
             gap = value - value.max(op.params["axes"], keepdims=True)
-            state = jnp.where(self._is_masked(x, gap), EXACT, state)
+            state = jnp.where(self.is_masked(x, gap), EXACT, state)
         return self._kept_at_zero(node, self._aligned(op, 0, node, state))
 
     def _kept_at_zero(self, node: Node, state: State) -> State:

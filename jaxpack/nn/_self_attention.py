@@ -14,10 +14,9 @@ _INSTEAD = (
     "For cross-attention, give the mask key_segment_ids: those of the keys' buffer, or the "
     "segment_ids again if both are packed alike."
 )
-_CANNOT_COMPARE = (
-    "a layer under a SegmentMask has two arrays for its queries and keys, which a program that is "
-    "exported or runs on several devices cannot compare. If they are the same, pass only the "
-    f"first. {_INSTEAD}"
+_ADVICE = (
+    "Here it compares the two arrays from which a layer under a SegmentMask makes its queries and "
+    f"its keys. If they are the same, pass only the first. {_INSTEAD}"
 )
 
 
@@ -25,7 +24,7 @@ def check_is_self_attention() -> None:
     """Raise unless the calling layer made its queries and its keys from equal arrays."""
     inputs = compat.inputs_of_calling_layer()
     if inputs is not None and inputs[0] is not inputs[1]:
-        verify(_faults, jnp.array_equal(*inputs, equal_nan=True), refusal=_CANNOT_COMPARE)
+        verify(_faults, jnp.array_equal(*inputs, equal_nan=True), advice=_ADVICE)
 
 
 def _faults(are_equal: AnyArray) -> Faults:

@@ -1,5 +1,6 @@
 """One process of a two-process run on loopback: `python -m tests.parallel.ranks KIND RANK PORT`."""
 
+import functools
 import sys
 
 
@@ -12,6 +13,7 @@ def jax_rank(rank, port):
     jax.distributed.initialize(address, 2, rank, coordinator_bind_address=address)
 
     import chex
+    import pytest
 
     from tests.parallel import job
 
@@ -28,10 +30,17 @@ def jax_rank(rank, port):
         found = jax.device_get(step(job.PARAMETERS, ids, masks))
         chex.assert_trees_all_close(found, expected, atol=1e-5)
         assert step(job.PARAMETERS, ids, too_many)[0][1] == lost
-    try:
-        job.step(job.mapped_loss(mesh, check=True))(job.PARAMETERS, ids, too_many)
-    except ValueError as error:
-        print(error)
+    # Only the last device's rows do not fit, and both processes must learn of it.
+    raised = 0
+    for loss in (functools.partial(job.loss, check=True), job.mapped_loss(mesh, check=True)):
+        step = job.step(loss)
+        for _ in range(20):
+            with pytest.raises(jax.errors.JaxRuntimeError, match="needs 120 slots"):
+                jax.block_until_ready(step(job.PARAMETERS, ids, too_many))
+            raised += 1
+            found = jax.device_get(step(job.PARAMETERS, ids, masks))
+            chex.assert_trees_all_close(found, expected, atol=1e-5)
+    print("raised", raised, "times")
 
 
 def torch_rank(rank, port):

@@ -142,22 +142,6 @@ def test_rows_and_heads_on_two_mesh_axes(kind):
 
 
 @on_eight
-@pytest.mark.parametrize("style", ["sharded arrays", "in_shardings", "shard_map"])
-def test_a_check_that_could_hang_is_refused_before_the_run(style):
-    arrays = job.IDS, job.overflowing()[0]
-    mesh, placed = sharded(AxisType.Auto, *arrays)
-    checked = functools.partial(job.loss, check=True)
-    shardings = None, *(x.sharding for x in placed)
-    step, arrays = {
-        "sharded arrays": (jax.jit(checked), placed),
-        "in_shardings": (jax.jit(checked, in_shardings=shardings), arrays),
-        "shard_map": (jax.jit(job.mapped_loss(mesh, check=True)), placed),
-    }[style]
-    with pytest.raises(ValueError, match="check=True cannot run in a program on 8 devices"):
-        step(job.PARAMETERS, *arrays)
-
-
-@on_eight
 def test_a_concrete_sharded_mask_is_checked_on_the_host():
     _, (mask,) = sharded(AxisType.Auto, job.MASKS[:, 0])
     assert jaxpack.plan(mask).seqlens.tolist() == job.LENGTHS[:, 0].tolist()

@@ -52,7 +52,7 @@ def model(layer):
         x = layer(w, batch, embedded(w, batch))
         logits = jax.nn.log_softmax(x @ w["head"])[:, :-1]
         picked = (logits * jax.nn.one_hot(batch["ids"][:, 1:], 13)).sum(-1)
-        return (picked * batch["mask"][:, 1:]).sum() / batch["mask"].sum(), x
+        return (picked * batch["mask"][:, 1:]).sum() / batch["mask"].sum(), x * h.on_tokens(batch)
 
     return loss
 
@@ -71,8 +71,7 @@ def on_mesh(mesh, layout, specs=None):
 
 
 def expected_of(loss):
-    (value, x), gradients = jax.jit(jax.value_and_grad(loss, has_aux=True))(W, BATCH)
-    return jax.device_get(((value, x * MASK[..., None]), gradients))
+    return jax.device_get(jax.jit(jax.value_and_grad(loss, has_aux=True))(W, BATCH))
 
 
 def gathered_floats(compiled):
@@ -120,14 +119,19 @@ def test_weights_that_are_split_too(kind):
 
 
 @axis_types
-def test_a_fault_makes_the_results_nan(kind):
+def test_a_fault_is_an_error(kind):
     mesh = mesh_of(kind, rows=8)
-    loss = model(lambda w, b, x: x - x.mean(1, keepdims=True))
-    layouts = jaxpack.plan(MASK, capacity=300), jaxpack.plan(MASK, capacity=200, check=False)
+    unmasked = step_of(model(lambda w, b, x: x - x.mean(1, keepdims=True)))
+    step = step_of(model(both_ways))
+    fits = jaxpack.plan(MASK, capacity=300)
+    overflows = jaxpack.plan(np.ones_like(MASK), capacity=300, check=False)
     with within(mesh):
-        for function, layout in zip((loss, model(both_ways)), layouts, strict=True):
-            (value, x), gradients = jax.device_get(step_of(function)(*on_mesh(mesh, layout)))
-            assert np.isnan(value) and np.isnan(x).all() and np.isnan(gradients["a"]).all()
+        with pytest.raises(h.ERRORS, match=r"depends on its padding.*test_packed.py"):
+            jax.block_until_ready(unmasked(*on_mesh(mesh, fits)))
+        with pytest.raises(h.ERRORS, match="but capacity is 300"):
+            jax.block_until_ready(step(*on_mesh(mesh, overflows)))
+        got = jax.device_get(step(*on_mesh(mesh, fits)))
+    h.assert_close(got, expected_of(model(both_ways)))
 
 
 @axis_types
@@ -140,7 +144,7 @@ def test_a_plan_made_inside_the_step_and_explain(kind):
     @jax.jit
     def step(w, batch):
         mask = jax.sharding.reshard(batch["mask"], P()) if mesh.explicit_axes else batch["mask"]
-        return step_of(loss)(w, batch, jaxpack.plan(mask, capacity=300, check=False))
+        return step_of(loss)(w, batch, jaxpack.plan(mask, capacity=300))
 
     with within(mesh):
         w, batch, _ = on_mesh(mesh, layout)
@@ -155,7 +159,7 @@ def test_each_device_on_its_own_rows_in_shard_map():
         return jax.lax.psum((jax.nn.relu(x @ w["b"]) * h.on_tokens(batch)).mean(), "rows")
 
     def packed(w, batch):
-        layout = jaxpack.plan(batch["mask"], capacity=130, check=False)
+        layout = jaxpack.plan(batch["mask"], capacity=130)
         return jaxpack.packed(loss, layout, argnums=1)(w, batch)
 
     mesh = mesh_of(AxisType.Auto, rows=4)

@@ -8,7 +8,7 @@ from tests.processes import output_of
 
 
 @pytest.mark.parametrize(
-    ("kind", "last_words"), [("jax", "program on 8 devices"), ("torch", "joined True")]
+    ("kind", "last_words"), [("jax", "raised 40 times"), ("torch", "joined True")]
 )
 @pytest.mark.slow
 def test_two_processes_give_one_devices_loss_and_gradients(kind, last_words):

@@ -128,6 +128,24 @@ def is_exported(ctx: mlir.LoweringRuleContext) -> bool:
     return ctx.module_context.lowering_parameters.for_export
 
 
+def callback_effect() -> Any:
+    """The effect of `jax.debug.callback`, which loops, `remat` and custom derivatives all allow."""
+    return sys.modules["jax._src.debugging"].debug_effect
+
+
+def is_in_branch_of_shard_map() -> bool:
+    """Whether the code being traced is under a `cond` or a `while_loop` inside `shard_map`."""
+    trace = sys.modules["jax._src.core"].trace_ctx.trace
+    calls = []
+    while trace is not None:
+        if frame := getattr(trace, "frame", None):
+            calls.append(frame.debug_info.traced_for)
+        trace = getattr(trace, "parent_trace", None)
+    while calls and calls.pop() != "shard_map":
+        pass
+    return any(call.startswith(("cond", "switch", "while", "fori")) for call in calls)
+
+
 def inputs_of_calling_layer() -> tuple[jax.Array, jax.Array] | None:
     """What the Flax layer that is now attending makes its queries and its keys from.
 

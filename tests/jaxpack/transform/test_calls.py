@@ -307,16 +307,6 @@ def test_under_strict_settings():
 scanned_model = h.around(scanned())
 
 
-def test_an_exported_program_gives_nan_for_a_fault():
-    def run(batch, mask):
-        layout = jaxpack.plan(mask, capacity=h.CAPACITY, check=False)
-        return jaxpack.packed(h.language_model, layout, argnums=1)(W, batch)
-
-    exported = jax.export.export(jax.jit(run))(BATCH, BATCH["mask"])
-    h.assert_close(exported.call(BATCH, BATCH["mask"]), h.language_model(W, BATCH))
-    assert jnp.isnan(exported.call(BATCH, h.batch_of("holes")["mask"]))
-
-
 class TestMistakes:
     def test_a_batch_that_is_closed_over(self):
         layout = h.layout_of(BATCH)

@@ -2,6 +2,7 @@
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 import pytest
 from flax import nnx
@@ -86,3 +87,18 @@ def test_explain_changes_no_module():
     batch = h.batch_of()
     jaxpack.explain(loss_fn, h.layout_of(batch), argnums=1)(model, batch)
     h.assert_close(state_of(model), before, 0)
+
+
+def test_a_module_that_holds_numpy_weights():
+    class Model(nnx.Module):
+        def __init__(self):
+            self.weights = nnx.Dict(
+                {k: nnx.Param(np.asarray(x)) for k, x in h.weights_of().items()}
+            )
+
+        def __call__(self, batch):
+            return h.language_model({k: x.get_value() for k, x in self.weights.items()}, batch)
+
+    batch = h.batch_of()
+    packed = jaxpack.packed(Model(), h.layout_of(batch), argnums=0)
+    h.assert_close(packed(batch), h.language_model(h.weights_of(), batch))
