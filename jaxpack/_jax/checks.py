@@ -84,7 +84,7 @@ def _why_it_cannot_stop(ctx: mlir.LoweringRuleContext, may_diverge: bool) -> str
     if compat.is_exported(ctx):
         return "an exported program, which cannot call back into Python"
     if may_diverge and compat.device_count(ctx) > 1:
-        return "a cond or a while_loop under shard_map, which some devices may not enter"
+        return "a cond, while_loop or fori_loop under shard_map, which some devices may not enter"
     return None
 
 
@@ -139,6 +139,8 @@ def _stop_together(mesh: AbstractMesh, call_back: Report, flags: Array, *evidenc
         if not others:
             return on_each_device(*arrays)
         whole = PartitionSpec()
+        # Without a step in between, the compiler would gather the arrays before the branch.
+        arrays = lax.optimization_barrier(arrays)
         arrays = jax.sharding.reshard(arrays, whole) if mesh.explicit_axes else arrays
         options: dict[str, Any] = {"in_specs": whole, "out_specs": None, "check_vma": False}
         return jax.shard_map(on_each_device, axis_names=others, **options)(*arrays)

@@ -33,14 +33,14 @@ def packed(fn: FunctionT, layout: AnyLayout, *, argnums: int | Sequence[int]) ->
             `(batch,)` has one entry for each row.
 
     Returns:
-        A function that takes and returns what `fn` does. A result on the grid equals `fn`'s at
-        the real tokens, and is 0 on padding. Every other result equals `fn`'s.
+        A function that takes and returns what `fn` does. Every entry of every result equals `fn`'s,
+        except that one on padding that was not computed is 0.
 
     Raises:
         ValueError: when it is called, if the marked arguments reach nothing that can be packed, the
-            layout has lost tokens, a result depends on the padding, or rows disagree on a token
-            that they share. Under `jit` the last three come at run time, and on several devices
-            they make the results NaN.
+            layout has lost tokens or lacks some that the function's mask keeps, a result depends on
+            the padding, or rows disagree on a token that they share. Under `jit` all but the first
+            come at run time, and in an exported program they make the results NaN.
     """
     check_any_layout(layout)
     marked = read_argnums(argnums)

@@ -22,7 +22,7 @@ from tests.processes import assert_suite_passes
     "names",
     [
         ["devices", "micro_batches"],
-        pytest.param(["packed"], marks=pytest.mark.slow),
+        pytest.param(["packed", "faults"], marks=pytest.mark.slow),
         pytest.param(["log_probs", "long_rows", "columns"], marks=pytest.mark.slow),
     ],
     ids=" ".join,

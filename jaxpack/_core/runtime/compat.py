@@ -134,7 +134,7 @@ def callback_effect() -> Any:
 
 
 def is_in_branch_of_shard_map() -> bool:
-    """Whether the code being traced is under a `cond` or a `while_loop` inside `shard_map`."""
+    """Whether the code being traced is in a branch or a loop, but `scan`, in `shard_map`."""
     trace = sys.modules["jax._src.core"].trace_ctx.trace
     calls = []
     while trace is not None:

@@ -45,8 +45,7 @@ def _read_ids(value: object, name: str) -> Array:
 def read_traced_side(side: object) -> Array:
     """One side of a traced window, cut before any change of dtype could wrap it.
 
-    A program on several devices could not refuse a value below 0. So that means no limit, as in
-    flash-attn.
+    An exported program could not refuse a value below 0. So that means no limit, as in flash-attn.
     """
     if not is_traced(side):
         return jnp.int32(read_window((_as_python(side), 0), False)[0])
