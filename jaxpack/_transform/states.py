@@ -196,7 +196,7 @@ class States:
         return state
 
     def _is_kept(self, op: Op, place: int, node: Node) -> Any:
-        """Whether an input is masked, or is a mask: one value for each token, to keep or drop it."""
+        """Whether an input is masked, or is a mask, whose one value for a token may drop it."""
         x = op.inputs[place]
         if x.is_inexact:
             return self._aligned(op, place, node) == KEPT if x.may_be_zero else None
