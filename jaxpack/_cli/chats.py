@@ -15,7 +15,7 @@ _COUNT_ELSEWHERE = "Count each chat's tokens with the model's processor, and giv
 
 class Chat(NamedTuple):
     messages: list[dict[str, Any]]
-    """The content of each is a string, or None."""
+    """The content of each is a string, if it has any."""
     tools: object
     what: str
     """The words that say where in the file it is."""
@@ -27,14 +27,14 @@ class Chat(NamedTuple):
                 f"{self.what} has {found[0] if found else 'tools'}, whose length depends on the "
                 "chat template. Give --tokenizer."
             )
-        return "".join(message["content"] or "" for message in self.messages)
+        return "".join(message.get("content") or "" for message in self.messages)
 
     def ids(self, tokenizer: Any) -> list[int]:
         return self._applied(tokenizer, self.messages, return_dict=True)["input_ids"]
 
     def check_template(self, tokenizer: Any) -> None:
         """A template that expects content in parts prints nothing of a string."""
-        longer = [x | {"content": f"{x['content'] or ''} and more"} for x in self.messages]
+        longer = [x | {"content": f"{x.get('content') or ''} and more"} for x in self.messages]
         texts = {self._applied(tokenizer, x, tokenize=False) for x in (self.messages, longer)}
         if len(texts) == 1:
             raise ValueError(
@@ -71,12 +71,11 @@ def _is_message(message: object) -> bool:
 
 def _plain(message: dict[str, Any], what: str) -> dict[str, Any]:
     """Parquet gives each message the keys of all, as None, which a template takes for content."""
-    content = message.get("content")
-    if content is not None:
+    plain = {key: x for key, x in message.items() if x is not None or key == "content"}
+    if (content := plain.get("content")) is not None:
         parts = content if isinstance(content, list) else [content]
-        content = "".join(_text_of(part, what) for part in parts)
-    given = {key: value for key, value in message.items() if value is not None}
-    return given | {"content": content}
+        plain["content"] = "".join(_text_of(part, what) for part in parts)
+    return plain
 
 
 def _text_of(part: object, what: str) -> str:

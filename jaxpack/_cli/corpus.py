@@ -124,7 +124,8 @@ def _scan(
         if reader is None:
             reader = _Reader(record, where, field, holds, tokenizer)
             if reader.holds == "lengths" or kind in files.TABLES:
-                totals = Totals(are_lengths=reader.holds == "lengths")
+                is_sheet = kind in (*files.TABLES, "text")
+                totals = Totals(are_lengths=reader.holds == "lengths", is_sheet=is_sheet)
             if kind != "text" and record is found:
                 source += f", from the field {reader.field!r}"
         sequence = reader.sequence(record, where)
@@ -218,6 +219,8 @@ class _Reader:
     def _from_text(self, text: object, what: str) -> np.ndarray:
         if not isinstance(text, str):
             raise ValueError(f"{what} must be a string, got {text!r:.40}.")
+        if isinstance(text, files.MaybeQuoted):
+            raise ValueError(f"{what} is in quotes. {files.QUOTES_ADVICE}")
         try:
             as_bytes = np.frombuffer(text.encode("utf-8"), np.uint8)
         except UnicodeEncodeError:

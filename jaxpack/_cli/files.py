@@ -1,13 +1,15 @@
 """The records of a data file, in the format that its extension or a flag names."""
 
 import collections
+import contextlib
 import csv
 import gzip
+import itertools
 import json
+import re
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
-from types import SimpleNamespace
 from typing import IO, Any
 
 from jaxpack._core.runtime.extras import require
@@ -27,8 +29,10 @@ FORMATS = {
 _EXTENSIONS = {".ndjson": "jsonl", ".txt": "text", ".pq": "parquet"}
 TABLES = ("csv", "tsv")
 QUOTES = {"csv": csv.QUOTE_MINIMAL, "text": csv.QUOTE_NONE}
-# Python cannot print a value that is nested much deeper.
-_DEEPEST = 200
+QUOTES_ADVICE = "Give --quotes text if quotes are text, or --quotes csv if they enclose a cell."
+_CHUNK = 2**16
+_LIST_START = re.compile(r"\s*\[\s*")
+_RECORD_END = re.compile(r"\s*(?:,\s*(?=\S)|(\]))")
 
 
 def format_of(path: Path) -> str | None:
@@ -97,32 +101,35 @@ def parse_json(text: str, where: str) -> object:
 
 
 def _json(file: IO[str]) -> Records:
-    import ijson
-
+    """`json.load` would hold every record at once, so they are decoded one by one."""
     advice = "If it has one record a line, give --format jsonl."
-    # `ijson.items` keeps a path for each value, which takes memory by the square of the depth.
-    events = ijson.basic_parse(SimpleNamespace(read=lambda size: file.read(size).encode()))
-    builder = ijson.ObjectBuilder()
-    number = 1
-    depth = 0
-    try:
-        if next(events)[0] != "start_array":
-            raise ValueError(f"expected a list of records, which starts with '['. {advice}")
-        for event, value in events:
-            depth += (event in ("start_map", "start_array")) - (event in ("end_map", "end_array"))
-            if depth > _DEEPEST:
-                raise ijson.JSONError("it is nested too deeply")
-            if depth >= 0:
-                builder.event(event, value)
-            if depth == 0:
-                yield f"record {number}", builder.value
-                number += 1
-    except ijson.JSONError as error:
-        reason = str(error).partition("\n")[0].rstrip(". ")
-        raise ValueError(
-            f"not valid JSON near record {number} ({reason}). JSON has no NaN, comments or "
-            f"trailing commas. {advice}"
-        ) from None
+    text = file.read(_CHUNK)
+    if not (before := _LIST_START.match(text)):
+        raise ValueError(f"expected a list of records, got {text!r:.40}. {advice}")
+    decode = json.JSONDecoder().raw_decode
+    at = before.end()
+    if text[at:].strip() == "]":
+        return
+    for number in itertools.count(1):
+        while True:
+            with contextlib.suppress(ValueError, RecursionError):
+                record, end = decode(text, at)
+                if after := _RECORD_END.match(text, end):
+                    break
+            if not (more := file.read(max(_CHUNK, len(text) - at))):
+                raise ValueError(f"record {number}: {text[at:]!r:.60} is not valid JSON. {advice}")
+            text = text[at:] + more
+            at = 0
+        yield f"record {number}", record
+        at = after.end()
+        if after[1]:
+            break
+    if (text[at:] + file.read()).strip():
+        raise ValueError(f"more follows the end of its list. {advice}")
+
+
+class MaybeQuoted(str):
+    """A cell without the quotes that stood around it, which may have been part of its text."""
 
 
 class _Twice:
@@ -170,11 +177,8 @@ def _table(file: IO[str], delimiter: str, quotes: str | None) -> Records:
         is_in_doubt = delimiter == "\t" and not quotes and '"' not in "".join(written)
         is_spaced = len(names) > 1 and all(name.startswith(" ") for name in names[1:])
         for row, written in rows(is_spaced):
-            if is_in_doubt and _quotes_may_be_text(row, written, len(header)):
-                raise ValueError(
-                    f"line {number - len(written) + 1} has a cell that starts with a quote. Give "
-                    "--quotes text if quotes are text, or --quotes csv if they enclose a cell."
-                )
+            if is_in_doubt and '"' in written[0]:
+                row = _with_doubts(row, written, len(header), number - len(written) + 1)
             if len(row) != len(header):
                 raise csv.Error(f"{len(row)} cells, but the header {header} has {len(header)}")
             if row == names and len(row) > 1:
@@ -188,16 +192,21 @@ def _table(file: IO[str], delimiter: str, quotes: str | None) -> Records:
         ) from None
 
 
-def _quotes_may_be_text(row: list[str], written: list[str], width: int) -> bool:
+def _with_doubts(row: list[str], written: list[str], width: int, line: int) -> list[str]:
     """Some programs quote the cells of a TSV file as in CSV, and others never do.
 
-    A row is in doubt if its lines are whole rows as they stand, unless it is one line on which a
-    cell had to be quoted for a quote of its own.
+    Quotes are in doubt if the row's lines are whole rows as they stand, unless it is one line on
+    which a cell had to be quoted for a quote of its own.
     """
-    plain = [line.removesuffix("\n").split("\t") for line in written if line.strip()]
-    if not any(cell.startswith('"') for cell in plain[0]):
-        return False
-    return all(len(x) == width for x in plain) and (len(plain) > 1 or '"' not in "".join(row))
+    plain = [text.removesuffix("\n").split("\t") for text in written if text.strip()]
+    if any(len(cells) != width for cells in plain):
+        return row
+    if len(plain) > 1:
+        raise ValueError(f"line {line} has a cell that starts with a quote. {QUOTES_ADVICE}")
+    pairs = list(zip(row, plain[0], strict=False))
+    if any(cell != text and '"' in cell for cell, text in pairs):
+        return row
+    return [MaybeQuoted(cell) if text.startswith('"') else cell for cell, text in pairs]
 
 
 def _parquet(file: IO[bytes]) -> Records:

@@ -9,10 +9,9 @@ from typing import Any, NamedTuple, NoReturn
 _NUMBERS = re.compile(r"[\W_]*+\d(?:[\W\d_]|(?<=\d)[eE])*+")
 _JSON = re.compile(r'\s*[\[{][\s\[{]*["\']')
 _NAME_AND_NUMBER = re.compile(r"[^\s,;]++[\t,;] ?\d++")
-_SUMMARY = re.compile(
-    r"\W*((grand |sub-?)?totals?( tokens| length)?|sum|mean|average|avg|median)\W*(\(.*\))?",
-    re.IGNORECASE,
-)
+_TOTAL = r"(grand |sub-?)?totals?( tokens| length)?|sum"
+_TOTALS = re.compile(rf"\W*({_TOTAL})\W*(\(.*\))?", re.IGNORECASE)
+_SUMMARIES = re.compile(rf"\W*({_TOTAL}|mean|average|avg|median)\W*(\(.*\))?", re.IGNORECASE)
 # Among fewer sequences, one is often as long as the others together.
 _FEWEST_SUMMED = 3
 
@@ -55,20 +54,20 @@ class Totals:
     """Refuses a row that sums up the others, as a spreadsheet adds it.
 
     A name like "Total" proves it in the last row, or beside the sum or the mean of the rows above.
-    Without such a name, it is the first or the last row, and holds the sum of the others.
+    Without such a name, it is the first or the last row of a file that a spreadsheet can save, and
+    holds the sum of the others.
     """
 
-    def __init__(self, are_lengths: bool) -> None:
+    def __init__(self, are_lengths: bool, is_sheet: bool) -> None:
         self._are_lengths = are_lengths
+        self._is_sheet = is_sheet
         self._sum = 0
         self._count = 0
         self._labels: collections.Counter[str | None] = collections.Counter()
         self._ends: list[_Row] = []
 
     def see(self, record: Mapping[str, Any], where: str, length: int) -> None:
-        cells = record.values() if len(record) > 1 else ()
-        names = (x for x in cells if isinstance(x, str) and len(x) < 40 and _SUMMARY.fullmatch(x))
-        row = _Row(where, length, next(names, None))
+        row = _Row(where, length, self._label_of(record))
         if row.label and self._are_lengths and self._count > 1:
             is_mean = abs(length - self._sum / self._labels.total()) < 1
             if is_mean or length == self._sum:
@@ -78,10 +77,19 @@ class Totals:
         self._sum += length
         self._count += length > 0
 
+    def _label_of(self, record: Mapping[str, Any]) -> str | None:
+        """Beside text, any word may be data, so only a total in the first column counts."""
+        if len(record) < 2:
+            return None
+        cells = list(record.values())
+        names, cells = (_SUMMARIES, cells) if self._are_lengths else (_TOTALS, cells[:1])
+        short = (cell for cell in cells if isinstance(cell, str) and len(cell) < 40)
+        return next(filter(names.fullmatch, short), None)
+
     def finish(self) -> None:
         for row in self._ends:
             is_sum = self._are_lengths and 2 * row.length == self._sum > 0
-            if is_sum and (row.label or self._count > _FEWEST_SUMMED):
+            if is_sum and (row.label or (self._is_sheet and self._count > _FEWEST_SUMMED)):
                 _refuse(row)
         # A word that several rows have is a category, such as the rating "average".
         last = self._ends[-1]

@@ -87,6 +87,8 @@ def test_a_tokenizer_counts_text_and_chats(run, tmp_path):
     in_parts = CHAT.replace('"a b"', '[{"type": "text", "text": "a b"}]')
     assert "1 sequences, 5 tokens" in run("a.jsonl", in_parts, *named)
 
+    assert "1 sequences, 1 tokens" in run("a.jsonl", '{"messages": [{"role": "user"}]}', *named)
+
     tokenizer.chat_template += "{% for _ in tools or [] %} a {% endfor %}"
     tokenizer.chat_template += "{% for m in messages if 'tool_calls' in m %} b {% endfor %}"
     tokenizer.save_pretrained(folder)
@@ -119,7 +121,7 @@ def test_a_tokenizer_counts_text_and_chats(run, tmp_path):
         ("a.gz", gzip.compress(b"plain")[:-9], "ended before"),
         ("a.parquet", b"plain", "a.parquet: .*Parquet"),
         ("a.jsonl", b'{"text": "a"}\n\n{"text": ', "line 3: .*text.* is not valid JSON"),
-        ("a.json", b'[\n{"text": }]', "not valid JSON near record 1"),
+        ("a.json", b'[\n{"text": }]', "record 1: .* is not valid JSON"),
         ("a.json", PADDED, "give --format jsonl"),
         ("a.json", b'{"text": "a"}', "expected a list of records"),
         ("a.jsonl", "[" * 100_000, "not valid JSON"),

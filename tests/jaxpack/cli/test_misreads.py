@@ -7,6 +7,7 @@ import pandas
 import pytest
 
 from jaxpack.__main__ import main
+from jaxpack._cli import files
 from jaxpack._cli.corpus import read_corpus, read_lengths
 
 OPEN_QUOTE = 'id\ttext\n1\t"Open\n2\tmiddle\n3\tit is 5"\n4\tlast\n'
@@ -31,7 +32,14 @@ def chat(beside=None, **message):
         ("a.json", '["ab", "é"]', {"holds": "text"}, [2, 2]),
         ("a.json", "[[1, 2.0], [], [3]]", {"holds": "ids"}, [2, 0, 1]),
         ("a.json", '[{"hash": 18446744073709551615, "length": 3}]', {}, [3]),
+        ("a.json", '[{"length": 1, "score": NaN}]', {}, [1]),
+        ("a.json", "[64, 64, 128, 256]", {}, [64, 64, 128, 256]),
         ("a.csv", "length\n10\n20\n30\n", {}, [10, 20, 30]),
+        ("a.csv", "text,rating\nab,good\nc,average\n", {}, [2, 1]),
+        ("a.csv", "id,text\n1,ab\n2,Total\n", {}, [2, 5]),
+        ("a.tsv", 'title\tlength\n"Hello"\t"35"\n', {}, [35]),
+        ("a.tsv", 'title\ttext\n"Hello"\tab\n', {}, [2]),
+        ("a.tsv", 'id\ttext\n1\t"a\tb"\n', {}, [3]),
         ("a.csv", "title,length\nA,5\nMean,7\nB,9\n", {}, [5, 7, 9]),
         ("a.csv", "text,rating\nab,average\nc,average\n", {}, [2, 1]),
         ("a.csv", "text\nsub\ntotal\n", {}, [3, 5]),
@@ -62,10 +70,13 @@ def test_it_is_read(tmp_path, name, content, options, expected):
         ("a.txt", '{"text": "a"}\n', {}, "--format jsonl"),
         ("a.txt", "name\tlength\na\t1200\n", {}, "a table.*--format"),
         ("a.jsonl", "[1200, 35]", {}, "Give --holds"),
-        ("a.json", '[{"length": 1, "score": NaN}]', {}, "record 1.*no NaN"),
+        ("a.json", "[1200, NaN]", {}, "record 2.*whole number"),
+        ("a.json", "[1200, 35,]", {}, "record 3.*not valid JSON"),
+        ("a.json", "[1200 35]", {}, "record 1.*not valid JSON"),
+        ("a.json", "[ ]\n", {}, "is empty"),
         ("a.json", "[1200, 35", {}, "not valid JSON"),
         ("a.json", "[1200]\n[35]", {}, "--format jsonl"),
-        ("a.json", "", {}, "not valid JSON"),
+        ("a.json", "", {}, "expected a list"),
         ("a.csv", "name,length\na,12\nb,35\nTotal,47\n", {}, "line 4 .* 'Total'"),
         ("a.csv", "name,length\nTOTAL:,47\na,12\nb,35\n", {}, "line 2 .* 'TOTAL:'"),
         ("a.csv", "length,name\n1,a\n3,b\n4,Subtotal\n9,c\n", {}, "line 4 .* 'Subtotal'"),
@@ -83,7 +94,7 @@ def test_it_is_read(tmp_path, name, content, options, expected):
         ("a.csv", "id,text\n1,a\nid,text\n2,b\n", {}, "line 3 repeats the header"),
         ("a.tsv", OPEN_QUOTE, {}, "line 2 .*--quotes text"),
         ("a.tsv", 'text\n"Open\n\nit is 5"\n', {}, "line 2 .*--quotes text"),
-        ("a.tsv", 'id\ttext\n1\t"Hello"\n', {}, "line 2 .*--quotes text"),
+        ("a.tsv", 'id\ttext\n1\t"Hello"\n', {}, "line 2: .*--quotes text"),
         ("a.tsv", 'id\ttext\n1\t"Hello" she said\n', {}, "line 2.*--quotes text"),
         ("a.txt", "a", {"quotes": "text"}, "only for csv and tsv"),
         ("a.jsonl", chat(content=[TEXT, {"type": "image_url"}]), {}, "'image_url', which is not"),
@@ -98,6 +109,15 @@ def test_it_is_refused(tmp_path, name, content, options, match):
     (path := tmp_path / name).write_text(content, encoding="utf-8")
     with pytest.raises(ValueError, match=match):
         read_lengths(path, **options)
+
+
+@pytest.mark.parametrize("indent", [None, 2])
+def test_a_json_list_is_read_alike_wherever_a_chunk_ends(tmp_path, monkeypatch, indent):
+    records = [1200, {"length": 35.0, "note": "a ], b"}, 7.0, 1e16, {"ids": [[1], []]}]
+    (path := tmp_path / "a.json").write_text(json.dumps(records, indent=indent))
+    for chunk in range(5, 60):
+        monkeypatch.setattr(files, "_CHUNK", chunk)
+        assert [x for _, x in files.read_records(path, "json", None, None)] == records
 
 
 @pytest.mark.parametrize("extension", ["txt", "jsonl", "json", "csv", "tsv", "parquet"])
