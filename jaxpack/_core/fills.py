@@ -14,28 +14,39 @@ Fill = Scalar | Mapping[Any, Scalar]
 
 IGNORED_LABEL = -100
 # transformers' names for what a loss reads, and those that its collators rename to `labels`.
-LOSS_KEYS = ("labels", "shift_labels")
-LABEL_KEYS = (*LOSS_KEYS, "label", "label_ids")
+_LOSS_KEYS = ("labels", "shift_labels")
+_CLASS_KEYS = ("label", "label_ids")
 
 
 def fill_of(
-    keys: Sequence[object], fill: Fill | None, labels: Collection[object] = LABEL_KEYS
+    keys: Sequence[object],
+    fill: Fill | None,
+    entry: Sequence[int] = (),
+    classes: Collection[object] = (),
 ) -> Scalar:
     """The fill of the array under these keys, outermost first. The innermost that has one wins.
 
     Labels get -100 unless a dict names them, since any other number may be a real token or class.
+    `classes` are more keys like `label`. Those count only if `entry`, the shape of one entry, holds
+    one number: in a vector, such as a one-hot one, zeros already name no class.
     """
     by_key = fill if isinstance(fill, Mapping) else {}
+    is_number = all(size == 1 for size in entry)
     for key in reversed(keys):
         if key in by_key:
             return by_key[key]
-        if key in labels:
+        if key in _LOSS_KEYS or (is_number and (key in _CLASS_KEYS or key in classes)):
             return IGNORED_LABEL
     return 0 if fill is None or isinstance(fill, Mapping) else fill
 
 
 def fills_by_leaf(fill: Fill, paths: Sequence[Sequence[object]]) -> list[Scalar]:
-    """One value for each leaf of a pytree."""
+    """One value for each leaf of a pytree, if each entry is one number."""
+    return [fill_of(keys, fill) for keys in keys_by_leaf(fill, paths)]
+
+
+def keys_by_leaf(fill: Fill | None, paths: Sequence[Sequence[object]]) -> list[list[object]]:
+    """The keys above each leaf of a pytree, among which must be all that `fill` names."""
     keys = [[key for step in path for key in _key_of(step)] for path in paths]
     known = {key for path in keys for key in path}
     for key in fill if isinstance(fill, Mapping) else ():
@@ -43,7 +54,7 @@ def fills_by_leaf(fill: Fill, paths: Sequence[Sequence[object]]) -> list[Scalar]
             raise ValueError(
                 f"fill has the key {key!r}, but the tree's keys are {sorted(known, key=str)}."
             )
-    return [fill_of(path, fill) for path in keys]
+    return keys
 
 
 def _key_of(step: object) -> list[object]:

@@ -9,7 +9,7 @@ from jaxtyping import Array, PyTree
 
 from jaxpack._core.arrays import AnyArray, ArrayT, as_dicts, is_number_list
 from jaxpack._core.checks import check_leading
-from jaxpack._core.fills import Fill, fill_for, fills_by_leaf
+from jaxpack._core.fills import Fill, fill_for, fill_of, keys_by_leaf
 from jaxpack._core.layout import Layout
 from jaxpack._core.shared_layout import (
     Leading,
@@ -48,7 +48,8 @@ def pack(
         tree: an array `(batch, seq_len, ...)`, or any nested container of them.
         layout: the result of `plan` or `plan_shared` for this batch.
         fill: what filler holds: a number, or a dict by key in which omitted keys get 0. `labels`
-            and `shift_labels` get -100, unless a dict names them.
+            and `shift_labels` get -100, unless a dict names them. So do `label` and `label_ids`, if
+            they hold one number for each token.
         check: with a shared layout, stop on values that differ between rows that share a token.
             Unchecked, the token is taken from one of its rows.
 
@@ -95,7 +96,8 @@ def unpack(
         layout: the layout that packed this batch. Every row gets a shared token, so their
             gradients add up on it.
         fill: what padding holds: a number, or a dict by key in which omitted keys get 0. `labels`
-            and `shift_labels` get -100, unless a dict names them.
+            and `shift_labels` get -100, unless a dict names them. So do `label` and `label_ids`, if
+            they hold one number for each token.
 
     Returns:
         The same container, with each array as `(batch, seq_len, ...)`.
@@ -127,12 +129,12 @@ def map_jax_leaves(
         return map_jax_leaves(
             move, jax.tree.unflatten(structure, as_dicts(leaf for _, leaf in found)), fill, leading
         )
-    paths = [path for path, _ in found]
-    fills = [0] * len(paths) if fill is None else fills_by_leaf(fill, paths)
+    keys = keys_by_leaf(fill, [path for path, _ in found])
     ready = []
-    for (path, leaf), value in zip(found, fills, strict=True):
+    for (path, leaf), own in zip(found, keys, strict=True):
         name = "tree" + jax.tree_util.keystr(path)
         leaf = in_jax_dtype(name, leaf)
         check_leading(name, leaf.shape, *leading)
+        value = 0 if fill is None else fill_of(own, fill, leaf.shape[len(leading[0]) :])
         ready.append((name, leaf, fill_for(f"the fill of {name}", value, leaf.dtype)))
     return jax.tree.unflatten(structure, [move(*arguments) for arguments in ready])

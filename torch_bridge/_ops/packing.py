@@ -12,7 +12,7 @@ from torch import Tensor
 from jaxpack._core.arrays import as_dicts, is_number_list
 from jaxpack._core.buckets import Buckets
 from jaxpack._core.checks import check_leading, raise_first
-from jaxpack._core.fills import Fill, Scalar, fills_by_leaf
+from jaxpack._core.fills import Fill, Scalar, fill_of, keys_by_leaf
 from jaxpack._core.layout import Layout, check_layout
 from jaxpack._core.shared_layout import (
     Leading,
@@ -121,7 +121,8 @@ def pack(
         tree: an array `(batch, seq_len, ...)`, or any nested container of them.
         layout: the result of `plan` or `plan_shared` for this batch.
         fill: what filler holds: a number, or a dict by key in which omitted keys get 0. `labels`
-            and `shift_labels` get -100, unless a dict names them.
+            and `shift_labels` get -100, unless a dict names them. So do `label` and `label_ids`, if
+            they hold one number for each token.
         check: with a shared layout, stop on values that differ between rows that share a token.
             Unchecked, the token is taken from one of its rows.
 
@@ -187,7 +188,8 @@ def unpack(
         layout: the layout that packed this batch. Every row gets a shared token, so their
             gradients add up on it.
         fill: what padding holds: a number, or a dict by key in which omitted keys get 0. `labels`
-            and `shift_labels` get -100, unless a dict names them.
+            and `shift_labels` get -100, unless a dict names them. So do `label` and `label_ids`, if
+            they hold one number for each token.
 
     Returns:
         The same container, with each array as `(batch, seq_len, ...)`.
@@ -236,14 +238,14 @@ def map_torch_leaves(
     if any(isinstance(leaf, Mapping) for _, leaf in found):
         opened = pytree.tree_unflatten(as_dicts(leaf for _, leaf in found), structure)
         return map_torch_leaves(move, opened, fill, leading)
-    paths = [path for path, _ in found]
-    fills = [0] * len(paths) if fill is None else fills_by_leaf(fill, paths)
+    keys = keys_by_leaf(fill, [path for path, _ in found])
     moved = []
-    for (path, leaf), value in zip(found, fills, strict=True):
+    for (path, leaf), own in zip(found, keys, strict=True):
         if leaf is not None:
             name = "tree" + pytree.keystr(path)
             leaf = tensor(name, leaf)
             check_leading(name, leaf.shape, *leading)
+            value = 0 if fill is None else fill_of(own, fill, leaf.shape[len(leading[0]) :])
             leaf = move(name, leaf, fill_for(f"the fill of {name}", value, leaf.dtype))
         moved.append(leaf)
     return pytree.tree_unflatten(moved, structure)

@@ -1,12 +1,11 @@
 """One field of a batch: each example's value as an array, written into filler."""
 
-import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from jaxpack._core.fills import LABEL_KEYS, LOSS_KEYS, fill_for, fill_of
+from jaxpack._core.fills import IGNORED_LABEL, fill_for, fill_of
 from jaxpack.data._options import Options
 from jaxpack.data._read.dtypes import Dtypes, as_numbers, is_unchanged_in
 from jaxpack.data._read.examples import Record
@@ -112,12 +111,10 @@ def _filler(
 ) -> np.ndarray | None:
     if dtype.kind == "O":
         return None
-    # In a `label` that is a vector, such as a one-hot one, zeros already name no class.
-    labels = (*LABEL_KEYS, *options.class_fields) if math.prod(trailing) == 1 else LOSS_KEYS
-    is_named = isinstance(options.fill, Mapping) and name in options.fill
-    if name in labels and not is_named and dtype.kind in "bu":
+    fill = fill_of([name], options.fill, trailing, options.class_fields)
+    if fill == IGNORED_LABEL and dtype.kind in "bu":
         raise ValueError(
-            f"{name!r} is a label, so its filler is -100, which {dtype} cannot hold. Give it a "
-            f"signed dtype, or pass fill={{{name!r}: 0}} and keep the filler out of the loss."
+            f"as for any label, the fill for {name!r} is -100, which {dtype} cannot hold. Give it "
+            f"a signed dtype, or pass fill={{{name!r}: 0}} and keep the filler out of the loss."
         )
-    return fill_for(f"fill for {name!r}", fill_of([name], options.fill, labels), dtype)
+    return fill_for(f"fill for {name!r}", fill, dtype)

@@ -66,3 +66,10 @@ def test_pack_knows_the_same_names():
     layout = jaxpack.plan([[1, 0]], capacity=2)
     buffers = jaxpack.pack({name: np.array([[3, 4]]) for name in ("label", "label_ids")}, layout)
     assert [x.tolist() for x in buffers.values()] == [[3, -100]] * 2
+
+
+def test_a_vector_for_each_token_keeps_zeros_in_pack_and_unpack():
+    layout = jaxpack.plan([[1, 0]], capacity=2)
+    buffers = jaxpack.pack({"label": np.eye(2)[None]}, layout)
+    assert buffers["label"].tolist() == [[1, 0], [0, 0]]
+    assert jaxpack.unpack(buffers, layout)["label"].tolist() == [[[1, 0], [0, 0]]]
