@@ -84,5 +84,5 @@ def _text_of(part: object, what: str) -> str:
     is_text = isinstance(part, dict) and (part.get("type") or "text") in _TEXT_PARTS
     if isinstance(part, dict) and is_text and isinstance(part.get("text"), str):
         return part["text"]
-    kind = part.get("type", part) if isinstance(part, dict) else part
+    kind = part.get("type", part) if isinstance(part, dict) and not is_text else part
     raise ValueError(f"{what} has the content {kind!r:.40}, which is not text. {_COUNT_ELSEWHERE}")

@@ -139,12 +139,14 @@ def _scan(
         raise ValueError(f"{path} is empty. Give it one sequence a line.")
     if not has_tokens:
         raise ValueError(f"{path} holds no tokens: every record is empty.")
-    for check in filter(None, (lines, totals)):
-        check.finish()
+    if lines:
+        lines.finish()
+    if totals:
+        totals.finish()
     return f"Read {source}. The unit is {reader.unit()}."
 
 
-def _bare(value: object, where: str, field: str | None, holds: str | None) -> dict[str, object]:
+def _bare(value: object, where: str, field: str | None, holds: str | None) -> Mapping[str, Any]:
     """A record that has no fields. A number can only be a length, but a list could be several."""
     if field or not (holds or isinstance(value, Number)):
         advice = "Leave out --field." if field else "Give --holds, to say what it is."

@@ -28,7 +28,7 @@ FORMATS = {
 }
 _EXTENSIONS = {".ndjson": "jsonl", ".txt": "text", ".pq": "parquet"}
 TABLES = ("csv", "tsv")
-QUOTES = {"csv": csv.QUOTE_MINIMAL, "text": csv.QUOTE_NONE}
+QUOTES = ("csv", "text")
 QUOTES_ADVICE = "Give --quotes text if quotes are text, or --quotes csv if they enclose a cell."
 _CHUNK = 2**16
 _LIST_START = re.compile(r"\s*\[\s*")
@@ -72,7 +72,8 @@ def _records(path: Path, format: str, delimiter: str | None, quotes: str | None)
         if format == "json":
             yield from _json(file)
         elif format == "jsonl":
-            yield from ((where, parse_json(line, where)) for where, line in _numbered(file))
+            advice = " If the file is one list, give --format json."
+            yield from ((where, parse_json(line, where, advice)) for where, line in _numbered(file))
         elif format == "text":
             yield from ((where, {"text": line}) for where, line in _numbered(file))
         else:
@@ -93,11 +94,11 @@ def _numbered(file: IO[str]) -> Iterator[tuple[str, str]]:
             yield f"line {number}", line.removesuffix("\n")
 
 
-def parse_json(text: str, where: str) -> object:
+def parse_json(text: str, where: str, advice: str = "") -> object:
     try:
         return json.loads(text)
     except (ValueError, RecursionError):
-        raise ValueError(f"{where}: {text!r:.60} is not valid JSON.") from None
+        raise ValueError(f"{where}: {text!r:.60} is not valid JSON.{advice}") from None
 
 
 def _json(file: IO[str]) -> Records:
@@ -156,7 +157,7 @@ def _table(file: IO[str], delimiter: str, quotes: str | None) -> Records:
         for row in csv.reader(
             lines(),
             delimiter=delimiter,
-            quoting=QUOTES[quotes or "csv"],
+            quoting=csv.QUOTE_NONE if quotes == "text" else csv.QUOTE_MINIMAL,
             skipinitialspace=skips_spaces,
             strict=True,
         ):

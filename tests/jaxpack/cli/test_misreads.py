@@ -70,6 +70,7 @@ def test_it_is_read(tmp_path, name, content, options, expected):
         ("a.txt", '{"text": "a"}\n', {}, "--format jsonl"),
         ("a.txt", "name\tlength\na\t1200\n", {}, "a table.*--format"),
         ("a.jsonl", "[1200, 35]", {}, "Give --holds"),
+        ("a.jsonl", "[\n1200\n]", {}, "line 1.*--format json"),
         ("a.json", "[1200, NaN]", {}, "record 2.*whole number"),
         ("a.json", "[1200, 35,]", {}, "record 3.*not valid JSON"),
         ("a.json", "[1200 35]", {}, "record 1.*not valid JSON"),
