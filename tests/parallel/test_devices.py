@@ -179,15 +179,15 @@ def test_segments_with_gaps_are_found_within_each_devices_rows(kind, mapped):
 
 @on_eight
 @axis_types
-def test_values_on_shared_tokens_are_checked_or_the_program_is_refused(kind):
+def test_values_on_shared_tokens_are_checked(kind):
     layout = jaxpack.plan_shared(np.ones((8, 2), int), np.ones((8, 2)))
     mesh, (x,) = sharded(AxisType.Auto, normal(0, 8, 2))
     with pytest.raises(ValueError, match="differs between rows"):
         jaxpack.pack(x, layout)
     stack = jax.tree.map(lambda leaf: np.stack([leaf] * 8), layout)
     mesh, arrays = sharded(kind, normal(0, 8, 8, 2), stack)
-    with within(mesh), pytest.raises(ValueError, match="8 devices"):
-        jax.jit(jax.vmap(jaxpack.pack))(*arrays)
+    with within(mesh), pytest.raises(jax.errors.JaxRuntimeError, match="differs between rows"):
+        jax.jit(jax.vmap(jaxpack.pack))(*arrays).block_until_ready()
 
 
 @on_eight
