@@ -1,6 +1,6 @@
 """Run unmodified transformers models packed. Needs the `transformers` extra."""
 
-from torch_bridge.hf._check import check_packed
+from torch_bridge.hf._check.api import check_packed
 from torch_bridge.hf._enable import disable_packing, enable_packing, stats
 from torch_bridge.hf._forward import packed_forward
 from torch_bridge.hf._responses import ResponseScores, response_log_probs

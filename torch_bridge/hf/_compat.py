@@ -4,10 +4,11 @@ import inspect
 import sys
 from collections.abc import Callable, MutableMapping
 from contextvars import ContextVar
+from types import CodeType
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from jaxpack._core.runtime.extras import require
 
@@ -16,6 +17,9 @@ if TYPE_CHECKING:
 
 ResultT = TypeVar("ResultT")
 Functions = MutableMapping[Any, Callable[..., Any]]
+
+CALL = "_call_impl"
+"""The method that runs a module's hooks and its `forward`."""
 
 REPLICATE = "_replicate_for_data_parallel"
 """The method with which `DataParallel` copies a module."""
@@ -67,6 +71,11 @@ def convolutions_and_batch_norms() -> tuple[type[nn.Module], ...]:
     return nn.modules.conv._ConvNd, nn.modules.batchnorm._NormBase
 
 
+def module_call() -> CodeType:
+    """The code that runs whenever a module is called."""
+    return getattr(nn.Module, CALL).__code__
+
+
 def hooks(module: nn.Module) -> tuple[Functions, Functions]:
     """The hooks before and after `forward`, each by an id of its own."""
     return module._forward_pre_hooks, module._forward_hooks
@@ -82,6 +91,49 @@ def backward_hooks(module: nn.Module) -> list[Callable[..., Any]]:
 
 def hooks_on_keywords(module: nn.Module) -> list[Callable[..., Any]]:
     return [module._forward_pre_hooks[key] for key in module._forward_pre_hooks_with_kwargs]
+
+
+def gradient_hooks(x: Tensor) -> Functions:
+    """The dict that holds what `x.register_hook` is given, now and later."""
+    x.register_hook(id).remove()
+    return x._backward_hooks  # type: ignore[return-value]
+
+
+def whole_behind(x: Tensor) -> Tensor:
+    """The tensor of which `x` is only a reshaped view, or else `x`."""
+    base = x._base
+    if base is None or base.grad_fn is None or base.numel() != x.numel():
+        return x
+    return base if base.is_contiguous() and x.is_contiguous() else x
+
+
+def acts_on_its_gradient(weight: Tensor) -> bool:
+    """Whether it has hooks, with which an optimizer may change it during the backward pass."""
+    return bool(weight._post_accumulate_grad_hooks or weight._backward_hooks)
+
+
+def backward_pass() -> int:
+    """The number of the backward pass that is running, or -1."""
+    return torch._C._current_graph_task_id()
+
+
+def after_backward(function: Callable[[], None]) -> None:
+    torch.autograd.Variable._execution_engine.queue_callback(function)
+
+
+def backward_has_inputs() -> bool:
+    """Whether the running backward pass is for chosen tensors, as that of `autograd.grad` is."""
+    return not torch.autograd._is_checkpoint_valid()
+
+
+def any_in_batch(flag: Tensor) -> bool:
+    """`bool(flag)`, also where gradients are batched, as for a Jacobian."""
+    functorch = torch._C._functorch
+    while functorch.is_functorch_wrapped_tensor(flag):
+        flag = functorch.get_unwrapped(flag)
+    if functorch.is_legacy_batchedtensor(flag):
+        flag = torch._remove_batch_dim(flag, 1, 1, 0)
+    return bool(flag.any() if flag.ndim else flag)
 
 
 def forward_slot(module: nn.Module) -> str:

@@ -45,7 +45,8 @@ def enable_packing(
 
     Returns:
         `model`. Its loss, its gradients and its results on real tokens are those that it gave
-        before, apart from dropout's draws. Padding holds zeros.
+        before, apart from dropout's draws. Padding holds stand-ins, and a gradient that reaches
+        them is an error.
 
     Raises:
         ValueError: if the model is not listed as exact and has not passed `check_packed`, or has

@@ -15,14 +15,18 @@ from jaxpack._core.runtime.extras import require
 from jaxpack._core.runtime.warn import warn_once
 from torch_bridge.hf import _compat
 from torch_bridge.hf._call.call import Call
-from torch_bridge.hf._call.inputs import CACHES, Batch, read_mask
-from torch_bridge.hf._call.padding import (
-    Callers,
+from torch_bridge.hf._call.callers import (
+    Caller,
+    Unguarded,
     callers,
-    refuse_callers_reading_padding,
-    refuse_keeping_padding,
-    refuse_reading_padding,
+    is_around,
+    refuse_other_draws,
+    refuse_unguarded,
+    unchecked_callers,
 )
+from torch_bridge.hf._call.inputs import CACHES, Batch, read_mask
+from torch_bridge.hf._call.padding import refuse_keeping_padding, refuse_reading_padding
+from torch_bridge.hf._model.foreign import code_names
 from torch_bridge.hf._model.layers import parameters
 from torch_bridge.hf._model.packable import (
     RUN_PADDED,
@@ -34,11 +38,22 @@ from torch_bridge.hf._model.packable import (
     packable,
 )
 from torch_bridge.hf._options import Options
-from torch_bridge.hf._patches import PatchedForward, patch_forward, restore, route, routed
+from torch_bridge.hf._patches import (
+    Method,
+    PatchedForward,
+    copying_methods,
+    patch_forward,
+    restore,
+    route,
+    routed,
+)
 from torch_bridge.hf._stats import Stats
 
 SETTINGS = "jaxpack_settings"
 """The attribute that marks a model on which `enable_packing` was called."""
+
+TRIAL = "trial"
+"""The key of the route with which `check_packed` swaps settings: `(model, its own) -> others`."""
 
 Serve = Callable[[Callable[..., Any], dict[str, Any]], Any]
 """`(forward, inputs) -> output`, for one call of a model."""
@@ -50,6 +65,10 @@ class Settings:
     options: Options
     stats: Stats = dataclasses.field(default_factory=Stats)
     said: set[str] = dataclasses.field(default_factory=set)
+    has_drawn: bool = False
+    """Whether a call that ran padded as `Unguarded` has drawn random numbers."""
+    on_trial: list[Caller] | None = None
+    """In `check_packed`, unchecked callers are let through, and noted here."""
 
 
 class _NothingToGain(Unpackable):
@@ -59,7 +78,7 @@ class _NothingToGain(Unpackable):
 def install(model: nn.Module, settings: Settings) -> None:
     attributes = vars(model)
     attributes[SETTINGS] = settings
-    attributes[_compat.REPLICATE] = functools.partial(_replicate, model)
+    attributes |= _methods(model)
     if not isinstance(attributes.get("forward"), PatchedForward):
         attributes["forward"] = PatchedForward(model, _intercept, attributes.get("forward"))
 
@@ -68,7 +87,8 @@ def uninstall(model: nn.Module) -> None:
     """A patch that other code has wrapped cannot be taken out, but does nothing from now on."""
     attributes = vars(model)
     if attributes.pop(SETTINGS, None):
-        del attributes[_compat.REPLICATE]
+        for name in _methods(model):
+            attributes.pop(name, None)
         while isinstance(attributes.get("forward"), PatchedForward):
             restore(attributes, "forward", attributes["forward"].previous)
         # Accelerate keeps the `forward` that it wraps under another name.
@@ -77,18 +97,44 @@ def uninstall(model: nn.Module) -> None:
         }
 
 
-def _replicate(model: nn.Module) -> nn.Module:
-    """`DataParallel` copies attributes as they are, so a replica's patch would call `model`."""
-    replica = getattr(type(model), _compat.REPLICATE)(model)
-    uninstall(replica)
-    install(replica, vars(model)[SETTINGS])
-    return replica
+def _methods(model: nn.Module) -> dict[str, Method]:
+    """A new `forward` is patched before a call, or, since peft skips that, when the mode is set."""
+    methods = copying_methods(model)
+    for name in (_compat.CALL, "train"):
+        if isinstance(vars(model).get(name), Method | None):
+            methods[name] = Method(model, functools.partial(_after_patching, name))
+    return methods
+
+
+def _after_patching(name: str, model: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    if not torch.compiler.is_compiling():
+        _patch_if_bypassed(model)
+    return getattr(type(model), name)(model, *args, **kwargs)
+
+
+def _patch_if_bypassed(model: nn.Module) -> bool:
+    """trl's trainers give a model a `forward` that skips the one before it, and so ours."""
+    forward = model.forward
+    is_bypassed = (
+        SETTINGS in vars(model)
+        and not isinstance(forward, PatchedForward)
+        and any(name.startswith("trl.") for name in code_names(forward))
+        and inspect.unwrap(forward) is inspect.unwrap(type(model).forward)
+    )
+    if is_bypassed:
+        install(model, vars(model)[SETTINGS])
+    return is_bypassed
+
+
+def listening(model: nn.Module) -> contextlib.AbstractContextManager[None]:
+    """In this block, the model follows the routes even if packing is not enabled on it."""
+    return patch_forward(model, _intercept)
 
 
 @contextlib.contextmanager
 def served(target: Packable, serve: Serve) -> Iterator[None]:
     """Let `serve` answer this thread's calls of the model, through whatever wraps it."""
-    with patch_forward(target.model, _intercept), routed({target.model: serve}):
+    with listening(target.model), routed({target.model: serve}):
         yield
 
 
@@ -106,6 +152,8 @@ def _dispatch(
 ) -> Any:
     serve = route(model)
     settings: Any = vars(model).get(SETTINGS)
+    if swap := route(TRIAL):
+        settings = swap(model, settings)
     if serve is RUN_PADDED or not (serve or settings):
         return forward(*args, **kwargs)
     inputs = dict(zip(parameters(model)[: len(args)], args, strict=True)) | kwargs
@@ -123,6 +171,7 @@ def _dispatch(
         call = _plan(model, inputs, settings)
     except Unpackable as error:
         _note_padded(settings, error, slots)
+        is_unguarded = isinstance(error, Unguarded) and model.training
     else:
         output = call.run(forward)
         if call.stack.tokens:
@@ -132,8 +181,20 @@ def _dispatch(
             reason = "the shapes that its layers get do not show where each token is."
             _note_padded(settings, Unpackable(reason), slots)
         return output
-    with routed({x: RUN_PADDED for x in model.modules() if SETTINGS in vars(x)}):
-        return _compat.resuming_the_compiler(forward, *args, **kwargs)
+    pretrained = require("transformers", "transformers").PreTrainedModel
+    before = _random_state(model) if is_unguarded else None
+    with routed({x: RUN_PADDED for x in model.modules() if isinstance(x, pretrained)}):
+        output = _compat.resuming_the_compiler(forward, *args, **kwargs)
+    if before is not None and not torch.equal(before, _random_state(model)):
+        settings.has_drawn = True
+    return output
+
+
+def _random_state(model: Any) -> torch.Tensor:
+    device = model.device
+    if device.type in ("cpu", "meta"):
+        return torch.get_rng_state()
+    return torch.get_device_module(device).get_rng_state(device)
 
 
 def _note_padded(settings: Settings, error: Unpackable, slots: int) -> None:
@@ -146,6 +207,8 @@ def _note_padded(settings: Settings, error: Unpackable, slots: int) -> None:
 def _plan(model: Any, inputs: dict[str, Any], settings: Settings) -> Call:
     mask = inputs.get("attention_mask")
     ids = inputs.get("input_ids")
+    if not {"input_ids", "inputs_embeds"} & {*parameters(model), *inputs}:
+        raise _NothingToGain(f"{type(model).__name__} takes {model.main_input_name}, not tokens.")
     if any(inputs.get(name) is not None for name in CACHES):
         raise _NothingToGain("it is given a cache, as in generation.")
     if require("transformers.utils.import_utils", "transformers").is_tracing(mask):
@@ -166,22 +229,21 @@ def _plan(model: Any, inputs: dict[str, Any], settings: Settings) -> Call:
         raise _NothingToGain("it has no padding.")
     if real.all() and inputs.get("position_ids") is not None:
         raise Unpackable("it has position_ids and no padding, so its rows may be packed already.")
-    target = packable(model, vars(model).get(VERDICT, settings.verdict))
+    verdict = vars(model).get(VERDICT) if settings.on_trial is None else None
+    target = packable(model, verdict or settings.verdict)
     batch = Batch(target, {**inputs, "attention_mask": mask}, real)
     found = callers(model)
-    _patch_outermost(found)
+    if any(is_around(x.owner, model) and _patch_if_bypassed(x.owner) for x in found):
+        raise _NothingToGain("it is the first since trl replaced the model's forward.")
     if real.any():
         refuse_reading_padding(batch)
-        refuse_callers_reading_padding(batch, found)
         refuse_keeping_padding(batch)
+        if settings.on_trial is not None:
+            settings.on_trial += unchecked_callers(batch, found, None)
+        elif not real.all():
+            refuse_unguarded(batch, unchecked_callers(batch, found, batch.side), settings.has_drawn)
+            refuse_other_draws(settings.has_drawn)
     return Call(batch, options)
-
-
-def _patch_outermost(found: Callers) -> None:
-    """trl's trainers give a model a `forward` that skips the one before it, and so ours."""
-    for caller in (caller for caller, _ in found if SETTINGS in vars(caller)):
-        if inspect.unwrap(caller.forward) is inspect.unwrap(type(caller).forward):
-            install(caller, vars(caller)[SETTINGS])
 
 
 def _count_slots(inputs: dict[str, Any]) -> int:

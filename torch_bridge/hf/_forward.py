@@ -56,7 +56,8 @@ def packed_forward(
 
     Returns:
         The model's usual output. On real tokens, results and gradients are those of each sequence
-        run alone. Padding holds zeros, and its labels count for nothing.
+        run alone. On padding, logits are zeros, states are stand-ins, and labels count for
+        nothing. A gradient that reaches an output on padding is an error.
 
     Raises:
         ValueError: if the model or an input is not known to be exact when packed.

@@ -10,12 +10,15 @@ import functools
 import inspect
 import threading
 import types
+import weakref
 from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from contextvars import ContextVar
 from typing import Any
 
 import torch
 from torch import nn
+
+from torch_bridge.hf._compat import REPLICATE
 
 Handler = Callable[..., Any]
 """Called in place of a module's `forward`, with the module, that `forward` and its arguments."""
@@ -81,13 +84,74 @@ def restore(mapping: MutableMapping[Any, Any], key: object, previous: Any) -> No
         mapping[key] = previous
 
 
-class PatchedForward:
-    """The `forward` of one module. Unlike a closure, it follows `deepcopy` and pickle."""
+class Method:
+    """A method of one module, kept among its attributes.
 
-    def __init__(self, module: nn.Module, handler: Handler, previous: Handler | None) -> None:
-        self.module = module
+    It refers to the module weakly, or else the module would outlive its last use. Unlike a closure,
+    it follows `deepcopy` and pickle.
+    """
+
+    def __init__(
+        self, module: nn.Module, handler: Handler, previous: Handler | None = None
+    ) -> None:
+        self._module = weakref.ref(module)
         self.handler = handler
         self.previous = previous
+
+    @property
+    def module(self) -> nn.Module:
+        if (module := self._module()) is None:
+            raise ReferenceError(
+                "The model of this method has been deleted. Keep the model, not only its forward."
+            )
+        return module
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self.handler(self.module, *args, **kwargs)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.module, self.handler, self.previous)
+
+    def of(self, module: nn.Module) -> "Method":
+        previous = self.previous.of(module) if isinstance(self.previous, Method) else self.previous
+        return type(self)(module, self.handler, previous)
+
+
+def copying_methods(module: nn.Module) -> dict[str, Method]:
+    """The attributes with which a shallow copy, or a replica in `DataParallel`, runs as itself."""
+    return {"__reduce_ex__": Method(module, _reduce), REPLICATE: Method(module, _replicate)}
+
+
+def _reduce(module: nn.Module, protocol: int) -> tuple[Any, ...]:
+    recipe: Any = type(module).__reduce_ex__(module, protocol)
+    make, args, *rest = recipe
+    return _blank, (make, args), *rest
+
+
+def _blank(make: Callable[..., nn.Module], args: tuple[Any, ...]) -> nn.Module:
+    module = make(*args)
+    vars(module)["__setstate__"] = Method(module, _set_state)
+    return module
+
+
+def _set_state(module: nn.Module, state: Any) -> None:
+    del vars(module)["__setstate__"]
+    module.__setstate__(state)
+    _adopt_methods(module)
+
+
+def _replicate(module: nn.Module) -> nn.Module:
+    return _adopt_methods(getattr(type(module), REPLICATE)(module))
+
+
+def _adopt_methods(module: nn.Module) -> nn.Module:
+    attributes = vars(module)
+    attributes |= {name: x.of(module) for name, x in attributes.items() if isinstance(x, Method)}
+    return module
+
+
+class PatchedForward(Method):
+    """The `forward` of one module."""
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         return self.handler(self.module, self._forward, *args, **kwargs)
@@ -114,6 +178,11 @@ class PatchedForward:
     @property
     def __wrapped__(self) -> Handler:
         return self.previous or types.MethodType(type(self.module).forward, self.module)
+
+    @property
+    def __code__(self) -> types.CodeType:
+        """`torch.export` reads it."""
+        return inspect.unwrap(type(self.module).forward).__code__
 
     @property
     def __signature__(self) -> inspect.Signature:

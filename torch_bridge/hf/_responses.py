@@ -156,11 +156,12 @@ class _Scoring(Alone):
         return None
 
     def after_backbone(self, output: Any) -> None:
+        self.has_left_grid = True
         tree = self.stack.tree
         if self.stack.tokens > self._max_tokens:
             warn_once(
-                "A part ran more than max_tokens, because rows with equal ids could not share "
-                "them, as under dropout. Call model.eval(), or leave out share_prefixes."
+                "A micro-batch ran more than max_tokens, because rows with equal ids could not "
+                "share them, as under dropout. Call model.eval(), or leave out share_prefixes."
             )
         states = output["last_hidden_state"]
         cells = np.flatnonzero(self.batch.real)[self._slots]
@@ -194,7 +195,9 @@ class _Scoring(Alone):
         output["last_hidden_state"] = states[:1, :1]
 
     def outputs(self, output: Any) -> dict[str, Any]:
-        return super().outputs({"hidden_states": output["hidden_states"]}) | {"logits": None}
+        """Scores are zero outside the responses, so a loss may read all of them."""
+        scores = super().outputs({"scores": output["hidden_states"]})["scores"]
+        return {"hidden_states": scores, "logits": None}
 
 
 def _response_slots(response_mask: object, batch: Batch) -> np.ndarray:

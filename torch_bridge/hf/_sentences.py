@@ -23,6 +23,7 @@ from torch_bridge.hf._call.inputs import Batch
 from torch_bridge.hf._call.padding import refuse_other_sides
 from torch_bridge.hf._entry import served
 from torch_bridge.hf._model.packable import Packable, packable, refuse_long_positions
+from torch_bridge.hf._model.sentences import known_kinds, steps, unknown_steps
 from torch_bridge.hf._options import Options
 from torch_bridge.hf._patches import routed
 
@@ -222,25 +223,17 @@ def _packable_transformer(model: object) -> "Transformer":
 
 def _transformers(model: nn.Module, library: Any) -> list["Transformer"]:
     """The modules that hold a backbone, once no other is known to read its output on padding."""
-    modules = library.sentence_transformer.modules
-    known = (
-        *(modules.Dense, modules.Dropout, modules.LayerNorm, modules.Normalize, modules.Pooling),
-        *(modules.WeightedLayerPooling, library.cross_encoder.modules.LogitScore),
-    )
-    found = []
-    steps: list[Any] = list(model.children())
-    for module in steps:
-        if type(module).forward is modules.Router.forward:
-            steps.extend(step for route in module.sub_modules.values() for step in route)
-        elif type(module).forward is modules.Transformer.forward:
-            if module.backend != "torch":
-                _refuse(f"its backend is {module.backend!r}, not 'torch'")
-            found.append(module)
-        elif type(module).forward not in [kind.forward for kind in known]:
-            _refuse(
-                f"its module {type(module).__name__} may read the embeddings of padding. "
-                f"Those known not to are {', '.join(kind.__name__ for kind in known)}"
-            )
+    for module in unknown_steps(model, library):
+        known = ", ".join(kind.__name__ for kind in known_kinds(library)[1:])
+        _refuse(
+            f"its module {type(module).__name__} may read the embeddings of padding. "
+            f"Those known not to are {known}"
+        )
+    forward = library.sentence_transformer.modules.Transformer.forward
+    found = [x for x in steps(model, library) if type(x).forward is forward]
+    for module in found:
+        if module.backend != "torch":
+            _refuse(f"its backend is {module.backend!r}, not 'torch'")
     return found
 
 

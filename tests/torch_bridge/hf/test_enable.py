@@ -157,7 +157,9 @@ def test_copies_keep_packing_and_saved_weights_hold_no_trace(tmp_path):
         shapes = tiny.watch(other)
         assert_trains_alike(padded, other, inputs())
         hf.disable_packing(other)
-        assert shapes == [PACKED] and not packed(**inputs()).logits[0, -1].any()
+        assert shapes == [PACKED]
+    packed(**inputs())
+    assert hf.stats(packed).packed == 1
 
 
 @pytest.mark.slow
@@ -165,7 +167,7 @@ def test_a_pickle_packs_in_a_new_process(tmp_path):
     torch.save((hf.enable_packing(tiny.model("llama", "CausalLM")), inputs()), tmp_path / "saved")
     code = (
         "import sys, torch; model, batch = torch.load(sys.argv[1], weights_only=False)\n"
-        "assert not model(**batch).logits[0, -1].any()"
+        "model(**batch); from torch_bridge import hf; assert hf.stats(model).packed == 1"
     )
     subprocess.run([sys.executable, "-c", code, tmp_path / "saved"], check=True)
 

@@ -79,7 +79,7 @@ def test_head_on_each_sequence(kind, options, side):
     logits = torch.cat([one.logits for one in tiny.alone(model, mask, input_ids=ids)])
     assert_close(output.logits, logits)
     assert output.hidden_states[-1].shape[:2] == ids.shape
-    assert not output.hidden_states[-1][mask == 0].any()
+    assert output.hidden_states[-1][mask == 0].abs().max() < 1e-8
     tiny.assert_same_training(model, output.loss, torch.nn.functional.cross_entropy(logits, labels))
 
 

@@ -8,7 +8,7 @@ import pytest
 from tests.torch_bridge.hf import shrink, tiny
 from tests.torch_bridge.hf.test_responses import expected_scores
 from tests.torch_bridge.hf.tiny import DECODERS, IMAGE, WITH_IMAGES, assert_close, torch
-from torch_bridge.hf import response_log_probs
+from torch_bridge.hf import enable_packing, response_log_probs
 
 PROMPT = [5, 6, 7, 8, 9]
 ROWS = [
@@ -132,3 +132,14 @@ def test_a_model_that_is_not_causal_shares_nothing_and_says_so():
         assert_as_alone(model, ROWS, tokens=sum(map(len, ROWS)))
     with pytest.raises(ValueError, match="must be a decoder"):
         response_log_probs(tiny.model("bert", "MaskedLM"), *padded(ROWS), 0, share_prefixes=True)
+
+
+@pytest.mark.parametrize("way", ["response_log_probs", "enable_packing"])
+def test_a_prompt_that_dropout_keeps_from_being_shared_is_reported(way):
+    model = tiny.model("gpt2", "CausalLM", embd_pdrop=0.5).train()
+    ids, mask = padded([PROMPT, [20], [*PROMPT, 10]])
+    with pytest.warns(UserWarning, match="may pass a micro-batch's capacity"):
+        if way == "enable_packing":
+            enable_packing(model, share_prefixes=True)(ids, attention_mask=mask)
+        else:
+            response_log_probs(model, ids, mask, mask * (ids == 9), share_prefixes=True)

@@ -39,12 +39,21 @@ def through_the_line(model, ids, mask):
     return lambda: hf.enable_packing(model)(ids, mask, labels=labels, use_cache=False).loss
 
 
+def through_own_loss(model, ids, mask):
+    def loss():
+        output = hf.enable_packing(model)(ids, mask, use_cache=False, output_hidden_states=True)
+        return sum((x * mask[..., None]).sin().mean() for x in (output[0], *output.hidden_states))
+
+    return loss
+
+
 # The last two are a step's waits and uploads. They come from planning and from checking the inputs.
 STEPS = {
     "llama": ("llama", "CausalLM", through_forward, 2, 5),
     "llama, responses": ("llama", "CausalLM", through_responses, 2, 4),
     "llama, shared": ("llama", "CausalLM", through_shared, 3, 13),
     "llama, enabled": ("llama", "CausalLM", through_the_line, 2, 4),
+    "llama, own loss": ("llama", "CausalLM", through_own_loss, 3, 4),
     "mistral, in a window": ("mistral", "CausalLM", through_forward, 2, 5),
     "bert": ("bert", "MaskedLM", through_forward, 2, 5),
     "bert, classifying": ("bert", "SequenceClassification", through_classifier, 1, 3),
@@ -92,5 +101,13 @@ def test_dropout_and_two_sided_windows_stay_fused(kind, dtype, kernel):
     model = tiny.model(kind, **{rate: 0.1}).train().to("gpu", dtype)
     ids, mask = (x.to("gpu") for x in tiny.batch())
     with recording() as record:
-        hf.packed_forward(model, ids, mask).last_hidden_state.sum().backward()
+        (hf.packed_forward(model, ids, mask).last_hidden_state * mask[..., None]).sum().backward()
     assert kernel_calls(record) == {kernel: (2, 2)}
+
+
+def test_a_loss_that_reads_a_layers_padding_raises_before_backward_returns():
+    model = hf.enable_packing(tiny.model("llama").train().to("gpu"))
+    ids, mask = (x.to("gpu") for x in tiny.batch())
+    states = model(ids, mask, use_cache=False, output_hidden_states=True).hidden_states
+    with pytest.raises(ValueError, match="The loss reads hidden_states on padding"):
+        states[1].sum().backward()

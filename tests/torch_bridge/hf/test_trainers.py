@@ -159,6 +159,11 @@ def test_labels_on_padding_give_the_stock_loss(trainer, tmp_path):
         config = trl.SFTConfig(**settings)
         return trl.SFTTrainer(model, config, lambda _: dict(batch), data, None, tokenizer())
 
+    if trainer == "smoothing":
+        # The trainer then keeps the labels from the model, and computes the loss itself.
+        with pytest.raises(ValueError, match="The loss reads logits on padding"):
+            trained(lambda: (language_model(), make_trainer), tmp_path, {})
+        batch["labels"] = ids.masked_fill(mask == 0, -100)
     expected, got = (
         trained(lambda: (language_model(), make_trainer), tmp_path, x)[1] for x in (None, {})
     )
@@ -209,8 +214,11 @@ def reinforcing():
 
 @pytest.mark.parametrize("make", [preferring, reinforcing])
 def test_dpo_and_grpo_trainers_with_and_without_shared_prefixes(make, tmp_path):
-    tokens = [assert_trains_alike(make, tmp_path, share_prefixes=x)[2] for x in (True, False)]
-    assert tokens[0] < tokens[1]
+    shared, apart = (assert_trains_alike(make, tmp_path, share_prefixes=x) for x in (True, False))
+    assert shared[2] < apart[2]
+    if make is preferring:
+        counts = [hf.stats(x) for x in (apart[1].model, apart[1].ref_model)]
+        assert [(x.packed, x.padded.total()) for x in counts] == [(6, 0)] * 2
 
 
 def test_reward_trainer(tmp_path):

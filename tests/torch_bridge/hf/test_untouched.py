@@ -129,10 +129,13 @@ def test_a_head_that_may_read_the_padding(kind, head, side, pads, reason, whole)
     if head == "QuestionAnswering":
         targets = {"start_positions": 0 * ids[:, 0], "end_positions": 0 * ids[:, 0] + 1}
     assert_trains_alike(padded, packed, {"input_ids": ids, "attention_mask": mask, **targets})
-    assert_ran(packed, reason)
+    # A backbone does not see the labels that its head was given.
+    has_unseen_labels = not whole and head in ("QuestionAnswering", "CausalLM")
+    assert_ran(packed, "Call hf.enable_packing on that model" if has_unseen_labels else reason)
 
 
 @pytest.mark.parametrize("way", ["enable_packing", "packed_forward"])
+@torch.no_grad()
 def test_answers_are_found_packed_and_never_in_the_padding(way):
     model = tiny.model("bert", "QuestionAnswering", num_labels=2)
     ids, mask = tiny.batch()

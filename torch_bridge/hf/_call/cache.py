@@ -1,13 +1,11 @@
 """Fill a model's cache of keys and values from a layer that runs packed."""
 
+from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor
 
-from torch_bridge.hf._call.rows import (
-    AnyLayout,
-    to_grid,
-)
+from torch_bridge.hf._call.rows import AnyLayout, to_grid
 
 
 class PackedCache:
@@ -27,9 +25,11 @@ class PackedCache:
         self._updates.append((key, value, args, kwargs))
         return key, value
 
-    def write(self, layout: AnyLayout) -> None:
+    def write(self, layout: AnyLayout, guard: Callable[[Tensor], None]) -> None:
         """Give the real cache those keys and values, padded again."""
         while self._updates:
             key, value, args, kwargs = self._updates.pop(0)
-            grids = (to_grid(x.transpose(1, 2), layout).transpose(1, 2) for x in (key, value))
-            self._cache.update(*grids, *args, **kwargs)
+            grids = [to_grid(x.transpose(1, 2), layout) for x in (key, value)]
+            for grid in grids:
+                guard(grid)
+            self._cache.update(*(x.transpose(1, 2) for x in grids), *args, **kwargs)

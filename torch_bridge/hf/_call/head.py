@@ -1,5 +1,6 @@
 """Run a language model's own output layer and loss on one row that holds only the tokens needed."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -9,10 +10,7 @@ from jaxpack._core.fills import IGNORED_LABEL
 from torch_bridge._interop.exchange import from_host
 from torch_bridge._ops.moves import take_rows
 from torch_bridge.hf._call.inputs import LABELS, Batch
-from torch_bridge.hf._call.rows import (
-    layout_of,
-    to_grid,
-)
+from torch_bridge.hf._call.rows import layout_of, to_full_grid, to_grid
 from torch_bridge.hf._model.packable import Head
 
 # With this keyword, trl's trainers get scores for each label in place of the logits.
@@ -62,15 +60,22 @@ class PackedHead:
         """From the last states on the grid to the head's row."""
         return take_rows(hidden.flatten(0, 1), self._sources)[None]
 
-    def spread(self, output: Any) -> dict[str, Tensor | None]:
+    def spread(self, output: Any, *, with_zeros: bool) -> dict[str, Tensor | None]:
         """The outputs that came from the head's row, on the grid."""
         if self._scores_only:
             scores = {k: x for k, x in output.items() if isinstance(x, Tensor) and x.ndim > 1}
             return {name: self._spread_scores(x) for name, x in scores.items()}
         logits = None if self._drops_logits else output.get("logits")
         if logits is not None and logits.ndim == 3:
-            logits = to_grid(logits[:, : self._count], self._layout)
+            move = to_grid if with_zeros else to_full_grid
+            logits = move(logits[:, : self._count], self._layout)
         return {"logits": logits} if "logits" in output else {}
+
+    def mover(self) -> Callable[[Tensor], Tensor]:
+        """A function from the head's row to the grid, which keeps nothing else of this call."""
+        count = self._count
+        layout = self._layout
+        return lambda row: to_grid(row[:, :count], layout)
 
     def _spread_scores(self, scores: Tensor) -> Tensor:
         """Labels that the model shifts have no score for the last column."""

@@ -17,7 +17,7 @@ from torch_bridge.hf._call.rows import (
     AnyLayout,
     layout_of,
 )
-from torch_bridge.hf._model.packable import Head, Packable, Unpackable
+from torch_bridge.hf._model.packable import ANYWHERE, LEFT, RIGHT, Head, Packable, Unpackable
 
 CACHES = ("cache", "cache_params", "past_key_values")
 LABELS = ("labels", "shift_labels")
@@ -45,6 +45,13 @@ def read_mask(mask: object, head: Head) -> np.ndarray:
     return values != 0
 
 
+def side_of(real: np.ndarray) -> str:
+    """Where the padding lies."""
+    if not (real[:, 1:] > real[:, :-1]).any():
+        return RIGHT
+    return ANYWHERE if (real[:, 1:] < real[:, :-1]).any() else LEFT
+
+
 class Batch:
     """A call's inputs, and which cells of their grid are `real`."""
 
@@ -59,12 +66,21 @@ class Batch:
 
     @property
     def is_right_padded(self) -> bool:
-        return not (self.real[:, 1:] > self.real[:, :-1]).any()
+        return self.side == RIGHT
+
+    @property
+    def side(self) -> str:
+        return side_of(self.real)
 
     @property
     def has_holes(self) -> bool:
         runs = self.real[:, 0] + (self.real[:, 1:] > self.real[:, :-1]).sum(1)
         return bool((runs > 1).any())
+
+    @functools.cached_property
+    def is_real(self) -> Tensor:
+        """`real` on the device."""
+        return self.mask.reshape(self.real.shape) != 0
 
     @functools.cached_property
     def layout(self) -> AnyLayout:

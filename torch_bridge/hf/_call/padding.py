@@ -1,38 +1,29 @@
 """Find the calls whose results depend on the states of padding, which packing does not compute."""
 
-import inspect
-import sys
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 import torch
-from torch import nn
 
 from jaxpack._core.fills import IGNORED_LABEL
-from jaxpack._core.runtime.extras import require
 from torch_bridge._interop.exchange import to_host
 from torch_bridge.hf._call.inputs import LABELS, SPANS, Batch
 from torch_bridge.hf._model.packable import (
-    VERDICT,
     Head,
     Unpackable,
-    has_decoder,
     head_of,
-    is_stock,
     pools_last_token,
     shifts_labels,
 )
 
-Callers = list[tuple[Any, Mapping[str, Any]]]
-"""Objects, each with the variables of its method that is running."""
-
 
 def refuse_other_sides(batch: Batch) -> None:
     target = batch.target
-    if not (batch.is_right_padded or target.verdict.any_side):
+    if batch.side not in target.verdict.sides:
+        sides = " or ".join(sorted(target.verdict.sides))
         raise Unpackable(
-            f"{type(target.model).__name__} is exact only with the padding on the right: "
+            f"{type(target.model).__name__} is exact only with the padding {sides}: "
             "elsewhere, the padding may reach its real tokens."
         )
 
@@ -44,27 +35,7 @@ def refuse_reading_padding(batch: Batch) -> None:
         getattr(x, "pooler", None) for x in (target.model, *target.inner[:1])
     ):
         _check_pooled(batch.real, np.zeros_like(batch.lengths))
-    _check_head(target.model, batch.given, batch.labels, batch.real)
-
-
-def refuse_callers_reading_padding(batch: Batch, found: Callers) -> None:
-    """The same for a model around this one, whose own call we have not seen, and for a trainer."""
-    for model, inputs in found:
-        is_trainer = not isinstance(model, nn.Module)
-        if is_trainer:
-            # To smooth the labels, or for a loss of the user's, it keeps them from the model.
-            if batch.target.head is not Head.NONE and not batch.labels:
-                _check_head(batch.target.model, *_with_labels(inputs, batch), batch.real)
-        elif has_decoder(model):
-            if not batch.lengths.all():
-                raise Unpackable("a row of attention_mask is empty, so its decoder reads padding.")
-        elif VERDICT in vars(model) or (is_stock(model) and head_of(model) is not Head.OTHER):
-            _check_head(model, *_with_labels(inputs, batch), batch.real)
-        else:
-            raise Unpackable(
-                f"it is called by {type(model).__name__}, which may read the padding. "
-                "If hf.check_packed passes on that model, it may be packed."
-            )
+    check_head(target.model, batch.given, batch.labels, batch.real)
 
 
 def refuse_keeping_padding(batch: Batch) -> None:
@@ -82,37 +53,7 @@ def refuse_labels_of_empty_rows(inputs: Mapping[str, Any], real: np.ndarray) -> 
         )
 
 
-def callers(model: nn.Module) -> Callers:
-    """Each `Trainer`, and each transformers model around `model`, that is now calling it.
-
-    A module does not know what holds it, so only the call stack shows that.
-    """
-    pretrained = require("transformers", "transformers").PreTrainedModel
-    trainer = getattr(sys.modules.get("transformers.trainer"), "Trainer", ())
-    found: Callers = []
-    frame = inspect.currentframe()
-    while frame := frame and frame.f_back:
-        in_torch = frame.f_globals.get("__name__", "").startswith("torch.")
-        if "self" in frame.f_code.co_varnames and not in_torch:
-            caller = frame.f_locals.get("self")
-            is_new = all(caller is not x for x in (model, *(x for x, _ in found)))
-            holds = isinstance(caller, pretrained) and model in caller.modules()
-            has_labels = isinstance(caller, trainer) and "labels" in frame.f_locals
-            if is_new and (holds or has_labels):
-                found.append((caller, frame.f_locals))
-    return found
-
-
-def _with_labels(
-    variables: Mapping[str, Any], batch: Batch
-) -> tuple[Mapping[str, Any], dict[str, np.ndarray]]:
-    """A caller's inputs, and those of its labels that lie on the batch's grid."""
-    grids = {name: variables[name] for name in LABELS if torch.is_tensor(variables.get(name))}
-    labels = {name: to_host(x) for name, x in grids.items() if x.shape == batch.real.shape}
-    return {**batch.given, **variables}, labels
-
-
-def _check_head(
+def check_head(
     model: Any, inputs: Mapping[str, Any], labels: Mapping[str, np.ndarray], real: np.ndarray
 ) -> None:
     head = head_of(model)

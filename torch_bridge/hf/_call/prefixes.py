@@ -9,10 +9,11 @@ from jaxpack._core.shared_layout import SharedLayout
 from torch_bridge._interop.exchange import from_host, to_host
 
 
-def tree_of(inputs: list[Tensor], real: np.ndarray) -> SharedLayout[np.ndarray] | None:
-    """`None` if nothing is shared. Each input is `(tokens, ...)`: ids, states, and any others.
+def tree_of(inputs: list[Tensor], real: np.ndarray) -> tuple[SharedLayout[np.ndarray] | None, bool]:
+    """The tree or, if nothing is shared, `None`; and whether the ids alone would share more.
 
-    The states stand for all that went into them, such as an image or a token type.
+    Each input is `(tokens, ...)`: ids, states, and any others. The states stand for all that went
+    into them, such as an image or a token type.
     """
     ids, states = inputs[:2]
     random = np.random.default_rng(0)
@@ -20,10 +21,13 @@ def tree_of(inputs: list[Tensor], real: np.ndarray) -> SharedLayout[np.ndarray] 
     # A projector that starts at zero gives every image the same states, but not the same gradient.
     is_blank = ~states.flatten(1).any(1).to(ids.device)
     keys = torch.where(is_blank, torch.arange(len(is_blank), device=ids.device), keys)
+    keys_on_host, ids_on_host = to_host(torch.stack([keys, ids.flatten().long()]))
     grid = np.zeros(real.shape, np.int64)
-    grid[real] = np.unique(to_host(keys), return_inverse=True)[1]
+    grid[real] = np.unique(keys_on_host, return_inverse=True)[1]
     tree = plan_on_host(grid, real, None, check=False)
-    return tree if tree.capacity < real.sum() else None
+    grid[real] = ids_on_host
+    could_share_more = plan_on_host(grid, real, None, check=False).capacity < tree.capacity
+    return tree if tree.capacity < real.sum() else None, could_share_more
 
 
 def _fingerprints(x: Tensor, random: np.random.Generator) -> Tensor:

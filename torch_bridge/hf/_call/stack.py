@@ -3,12 +3,12 @@
 import contextlib
 import functools
 import weakref
-from collections.abc import Callable, Iterator
-from typing import Any, TypeVar
+from collections.abc import Callable, Iterator, MutableMapping
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from jaxpack._core.runtime.extras import require
 from jaxpack._core.runtime.warn import warn_once
@@ -19,6 +19,7 @@ from torch_bridge.hf import _compat
 from torch_bridge.hf._call import attention
 from torch_bridge.hf._call.attention import BySegment, PackedMask, PadAgain
 from torch_bridge.hf._call.cache import PackedCache
+from torch_bridge.hf._call.gradients import PaddingGuard, refuse_watching
 from torch_bridge.hf._call.groups import Groups, in_groups
 from torch_bridge.hf._call.inputs import Batch, is_cache
 from torch_bridge.hf._call.masks import Rule, making_masks
@@ -29,19 +30,28 @@ from torch_bridge.hf._call.rows import (
     is_ambiguous,
     layout_of,
     shared_layout_of,
-    to_grid,
+    to_full_grid,
     to_row,
 )
-from torch_bridge.hf._model import foreign
 from torch_bridge.hf._model.layers import Layer, is_mask
 from torch_bridge.hf._options import Options
 from torch_bridge.hf._patches import patch_forward, routed, routed_list
 
 MaskT = TypeVar("MaskT", bound=PackedMask)
 
+_SAID: MutableMapping[nn.Module, set[str]] = weakref.WeakKeyDictionary()
+
 
 class _Lease:
     """The mixers stay patched for as long as one of these lives."""
+
+
+class _Spread(NamedTuple):
+    """A layer's output, as it left the layer and as the model got it."""
+
+    row: Tensor
+    grid: Tensor
+    writes: int
 
 
 class Stack:
@@ -60,10 +70,20 @@ class Stack:
         self.tree: SharedLayout[np.ndarray] | None = None
         self.tokens = 0
         """How many tokens a packed layer has worked on."""
+        self.guard = PaddingGuard(self._target.model)
         self._rules: list[Rule] = []
         self._notes: dict[Rule, BySegment | None] = {}
         self._taken: dict[Tensor, Tensor] = {}
         self._lease: _Lease | None = None
+        configs = (self._target.model.config, self._target.text_config)
+        is_default = any(getattr(x, "output_hidden_states", False) for x in configs)
+        asked = batch.given.get("output_hidden_states", is_default)
+        self._returns_states = asked is not False
+        self._grids: dict[Tensor, Tensor] = {}
+        """If the states are returned, the grid that each layer's row came from or went to."""
+        self._last: _Spread | None = None
+        self.embeddings: Tensor | None = None
+        """The grid that the first packed layer got, which is computed on padding too."""
 
     @contextlib.contextmanager
     def packing(self) -> Iterator[None]:
@@ -75,14 +95,11 @@ class Stack:
             context.callback(self._forget)
             for place in {layer.place for layer in target.layers}:
                 context.enter_context(routed_list(*place))
-            for guard in foreign.guards(target):
-                context.enter_context(guard)
             for mixer in {mixer for layer in target.layers for mixer in layer.mixers}:
                 patches.enter_context(
                     patch_forward(mixer, attention.mix, _compat.forward_slot(mixer))
                 )
             routes = {x.module: functools.partial(self._run_layer, x) for x in target.layers}
-            context.enter_context(routed({foreign.HAS_PACKED: lambda: self.tokens}))
             self._lease = _Lease()
             with routed(routes), making_masks(target.text_config, self._make_mask):
                 yield
@@ -91,18 +108,28 @@ class Stack:
     def spread_recorded(self, output: Any) -> None:
         """Put back on the grid what transformers' hooks recorded inside the layers."""
 
-        def on_grid(x: object) -> object:
-            if isinstance(x, Tensor) and x.ndim == 2 and len(x) == self.layout.capacity:
-                return to_grid(x[None], self.layout).flatten(0, 1)
-            return self._spread(x)
+        def on_grid(name: str, x: Any) -> Any:
+            if not isinstance(x, Tensor):
+                return x
+            if x in self._grids:
+                return self._grids[x]
+            if x.ndim == 2 and len(x) == self.layout.capacity:
+                grid = to_full_grid(x[None], self.layout).flatten(0, 1)
+            else:
+                grid = self._spread(x)
+            if grid is not x:
+                refuse_watching(name, x, grid)
+            return grid
 
         for name in ("hidden_states", "router_logits"):
             if isinstance(output, dict) and output.get(name) is not None:
-                output[name] = compat.pytree().tree_map(on_grid, output[name])
+                spread = functools.partial(on_grid, name)
+                output[name] = compat.pytree().tree_map(spread, output[name])
 
     def _forget(self) -> None:
         self._lease = None
-        for held in (self._rules, self._notes, self._taken):
+        self._last = None
+        for held in (self._rules, self._notes, self._taken, self._grids):
             held.clear()
 
     def _make_mask(self, make: Callable[..., Any], /, **arguments: Any) -> Any:
@@ -138,6 +165,8 @@ class Stack:
             return run({layer.parameters[0]: hidden, **given, **dense})
         if self._is_to_share:
             self._share(tensors)
+        if not self.tokens:
+            self.embeddings = hidden
         self.tokens = self.layout.capacity
         notes = {name: self._note(mask) for name, mask in masks.items() if mask is not None}
         by_segment = layer.can_use_segments and notes and all(notes.values())
@@ -149,13 +178,37 @@ class Stack:
             given |= {name: self._take(given[name]) for name in layer.own_inputs if name in given}
             given |= {name: self._pad_again(x) for name, x in masks.items()}
         with routed({attention.IN_PACKED_LAYER: True}):
-            output = run({layer.parameters[0]: to_row(hidden, self.layout, axis), **given})
+            output = run({layer.parameters[0]: self._states_in(hidden, axis), **given})
         for cache in caches.values():
-            cache.write(self.layout)
+            cache.write(self.layout, self._guard_cache)
         if isinstance(output, Tensor):
-            return self._spread(output)
+            return self._states_out(output)
         rest = map(self._spread, output[1:]) if by_segment else output[1:]
-        return type(output)([self._spread(output[0]), *rest])
+        return type(output)([self._states_out(output[0]), *rest])
+
+    def _guard_cache(self, grid: Tensor) -> None:
+        if grid.requires_grad:
+            self.guard.add("the cache", grid, self._batch.is_real, is_last=False)
+
+    def _states_in(self, grid: Tensor, axis: int) -> Tensor:
+        """States that the model hands on untouched need not be packed again."""
+        last, self._last = self._last, None
+        if last and last.grid is grid and last.writes == compat.write_count(grid):
+            return last.row
+        row = to_row(grid, self.layout, axis)
+        if self._returns_states:
+            self._grids[row] = grid
+        return row
+
+    def _states_out(self, row: Any) -> Any:
+        grid = self._spread(row)
+        if grid is row:
+            return row
+        if self._returns_states:
+            self._grids[row] = grid
+        elif not grid.is_inference():
+            self._last = _Spread(row, grid, compat.write_count(grid))
+        return grid
 
     def _take(self, x: Any) -> Any:
         if type(x) is tuple:
@@ -168,7 +221,7 @@ class Stack:
 
     def _spread(self, x: Any) -> Any:
         axis = axis_in_row(x, self.layout)
-        return x if axis is None else to_grid(x, self.layout, axis)
+        return x if axis is None else to_full_grid(x, self.layout, axis)
 
     def _rule(self, mask: object) -> Rule | None:
         is_stand_in = isinstance(mask, Tensor) and mask.ndim == 4 and not mask.numel()
@@ -224,7 +277,8 @@ class Stack:
         """Find the common prefixes from all that the first layer is given."""
         self._is_to_share = False
         if reason := self._why_nothing_is_shared():
-            warn_once(f"share_prefixes shares nothing here, because {reason}.")
+            said = _SAID.setdefault(self._target.model, set())
+            warn_once(f"share_prefixes shares nothing here, because {reason}.", said=said)
             return
         grids = [self._batch.given["input_ids"], *inputs]
         if not all(x.can_use_segments for x in self._target.layers) or self._batch.has_holes:
@@ -235,7 +289,16 @@ class Stack:
             for x in grids
             if (axis := axis_in_grid(x, self.layout)) is not None
         ]
-        if tree := tree_of(rows, self._real):
+        tree, could_share_more = tree_of(rows, self._real)
+        if could_share_more:
+            warn_once(
+                "share_prefixes could not share some beginnings that have equal ids, because their "
+                "inputs differ, as under dropout or with other positions or images. So this call "
+                "runs more tokens than its ids suggest, and may pass a micro-batch's capacity. "
+                "Switch dropout off, or plan the micro-batches without input_ids.",
+                said=_SAID.setdefault(self._target.model, set()),
+            )
+        if tree:
             self.tree = tree
             self.layout = shared_layout_of(tree, self._mask)
 
@@ -246,6 +309,8 @@ class Stack:
         wants_gradient = any(torch.is_tensor(x) and x.requires_grad for x in given.values())
         if wants_gradient and torch.is_grad_enabled():
             return "equal inputs each need a gradient of their own"
+        if self._returns_states and torch.is_grad_enabled():
+            return "the hidden states that it returns each need a gradient of their own"
         rules = [rule.by_segments for rule in self._rules]
         if not rules or not all(by_segments and by_segments.causal for by_segments in rules):
             name = type(self._target.model).__name__

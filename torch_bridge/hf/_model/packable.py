@@ -24,6 +24,9 @@ VERDICT = "jaxpack_verdict"
 RUN_PADDED = "run padded"
 """The route of a model that is not to pack this call itself."""
 
+RIGHT, LEFT, ANYWHERE = "on the right", "on the left", "in holes or on both sides"
+SIDES = frozenset({RIGHT, LEFT, ANYWHERE})
+
 
 @dataclasses.dataclass(frozen=True)
 class Verdict:
@@ -31,12 +34,12 @@ class Verdict:
 
     by_segment: bool = True
     """Whether its attention may run packed."""
-    any_side: bool = True
-    """Whether padding may lie on the left, or in holes."""
+    sides: frozenset[str] = SIDES
+    """Where the padding may lie."""
     inputs: frozenset[str] = frozenset()
     """The tensors that it may take beyond those of transformers' own `forward`."""
     hooks: frozenset[int] = frozenset()
-    """The hooks that may change tensors from its first layer on."""
+    """The hooks that may read and change tensors from its first layer on."""
     code: frozenset[str] = frozenset()
     """The names of the functions from other packages that it may run."""
 
@@ -221,7 +224,7 @@ def verdict_on(model: "PreTrainedModel") -> Verdict:
         _refuse(model, f"its forward is not transformers' own. {advice}")
     if head_of(model) is Head.OTHER:
         _refuse(model, f"its head is not known to be exact, as {', '.join(HEADS)} are. {advice}")
-    return Verdict(any_side=RIGHT_PADDED_ONLY.isdisjoint(kinds))
+    return Verdict(sides=SIDES if RIGHT_PADDED_ONLY.isdisjoint(kinds) else frozenset({RIGHT}))
 
 
 def is_stock(model: "PreTrainedModel") -> bool:

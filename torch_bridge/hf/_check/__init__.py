@@ -1,0 +1,1 @@
+"""`check_packed`, which compares packed with padded on the user's own code and batch."""
