@@ -89,7 +89,7 @@ def _offsets(lengths):
 
 
 def pack_row_by_row(ids, labels, mask, align):
-    """`preprocess_packed_seqs` for right padding, a loop for each result, as written by hand."""
+    """MindSpeed-RL's method, for right padding: a loop over the rows for each result."""
     like = {"device": ids.device}
     lengths = mask.sum(1, dtype=torch.int32)
     offsets = torch.zeros(len(ids) + 1, dtype=torch.int32, **like)

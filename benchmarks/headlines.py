@@ -30,6 +30,9 @@ _STOCK = "the stock padded step"
 _UPDATE = "2 layers of width 768, 64 rollouts"
 _SAME_MEMORY = "padded micro-batches of that memory"
 _SORTED = "batches sorted by length, then padded"
+_LOOP = "MindSpeed-RL's method: a loop over the rows"
+_VECTORISED = "vectorised torch with no checks"
+_BOOLEAN = "vLLM's method: assignment by a boolean mask"
 
 # fmt: off
 _TABLES = {
@@ -123,16 +126,25 @@ _TABLES = {
         ("the same with no padding", _PADDED, "steps.jax_decoder", "*100% real*"),
     ],
     "Moving tokens": [
-        ("`preprocess_packed_seqs` under `jit`, unchecked, 256 x 2,048",
-         "`jnp.nonzero` and indexing, under `jit`", "packing.by_size", "*256 x 2048: jit*nonzero*"),
-        ("the same in torch, with its checks", "vectorised torch with no checks",
-         "packing.by_size", "*256 x 2048: bridge*vectorised torch"),
-        ("the same for 8 x 128", "vectorised torch with no checks",
+        ("`preprocess_packed_seqs` under `jit`, 64 x 1,024", _LOOP,
+         "packing.by_size", "*64 x 1024: jit: *loop"),
+        ("the same for 256 x 2,048", _LOOP, "packing.by_size", "*256 x 2048: jit: *loop"),
+        ("the same, unchecked", "`jnp.nonzero` and indexing, under `jit`",
+         "packing.by_size", "*256 x 2048: jit*nonzero*"),
+        ("`preprocess_packed_seqs` in torch, 256 x 2,048", _LOOP,
+         "packing.by_size", "*256 x 2048: bridge*per-row loop"),
+        ("the same", _VECTORISED, "packing.by_size", "*256 x 2048: bridge*vectorised torch"),
+        ("the same for 8 x 512", _LOOP, "packing.by_size", "*, 8 x 512: bridge*per-row loop"),
+        ("the same for 8 x 128", _VECTORISED,
          "packing.by_size", "*, 8 x 128: bridge*vectorised torch"),
+        ("`pad_input` in torch, 8 x 128 x 768", "ModernBERT's method: zeros and indexing",
+         "moves.other_sizes", "pad_input, 8 x 128 x 768: *"),
         ("`bert_padding.unpad_input`, 8 x 128 x 768", "`nonzero` and `gather`",
          "moves.as_bert_padding", "*unpad_input, 8 x*gather"),
-        (f"merging images into {_HIDDEN}, under `jit`", "plain torch indexing",
+        (f"merging images into {_HIDDEN}, under `jit`", _BOOLEAN,
          "moves.large", "merge*: jit: speed*"),
+        ("the same in torch", "a copy of the images' rows", "moves.large", "merge*: bridge: time*"),
+        ("the same for 8 x 128 x 768", _BOOLEAN, "moves.other_sizes", "merge*"),
     ],
     "Preparing data": [
         ("`bin_pack`, a million lengths", "seqpacker on all cores",

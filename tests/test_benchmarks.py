@@ -45,10 +45,10 @@ def test_cudnns_packed_kernel_takes_its_arguments(work):
         assert "__cudnn$fmha" in traced.lower(lowering_platforms=("cuda",)).as_text()
 
 
-def test_the_page_shows_the_stored_figures_in_at_most_fifty_rows():
+def test_the_page_shows_the_stored_figures_in_at_most_sixty_rows():
     page = (report.DOCS / "performance.md").read_text("utf-8")
     assert page.partition(report.MARKER)[2].strip() == report.tables(report.stored()).strip()
-    assert sum(map(len, headlines.TABLES.values())) <= 50
+    assert sum(map(len, headlines.TABLES.values())) <= 60
 
 
 def test_each_row_finds_one_figure_in_a_part_that_was_measured():

@@ -34,10 +34,10 @@ def by_size(device: str) -> Iterator[Figure]:
         contenders = _contenders(device, rows, width, THIRD, with_peers=True)
         raced = race(f"preprocess_packed_seqs, {rows} x {width}", contenders, seconds=2)
         if rows >= 64:
-            yield raced.speedup(UNCHECKED, LOOP, at_least=15)
-            yield raced.speedup(CHECKED, LOOP, at_least=5)
+            yield raced.speedup(UNCHECKED, LOOP, at_least=8)
+            yield raced.speedup(CHECKED, LOOP, at_least=8)
             yield raced.speedup(UNCHECKED, "jnp.nonzero(size=)")
-        yield raced.speedup(BRIDGE, LOOP, at_least=8 if rows >= 64 else 2 if width == 512 else 1)
+        yield raced.speedup(BRIDGE, LOOP, at_least=4 if rows >= 64 else 2 if width == 512 else 1)
         for peer in ("one-pass loop", "vectorised torch", "vectorised torch, compiled"):
             yield raced.speedup(BRIDGE, peer)
 

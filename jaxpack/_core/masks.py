@@ -7,6 +7,7 @@ from jaxpack._core.buckets import Buckets
 from jaxpack._core.checks import Faults, raise_first
 from jaxpack._core.sizes import (
     INT32_MAX,
+    MAX_SLOTS,
     check_size,
     round_up,
     static_int,
@@ -26,12 +27,12 @@ def mask_faults(name: str, mask: AnyArray) -> Faults:
     if mask.dtype == bool or not mask.size:
         return
     if isinstance(mask, np.ndarray) and mask.dtype.kind in "iu":
-        yield not 0 <= np.bitwise_or.reduce(mask, None) <= 1, lambda: _not_binary(name, mask)
+        yield not 0 <= np.bitwise_or.reduce(mask, None) <= 1, lambda: not_binary(name, mask)
     else:
-        yield ((mask != 0) & (mask != 1)).any(), lambda: _not_binary(name, mask)
+        yield ((mask != 0) & (mask != 1)).any(), lambda: not_binary(name, mask)
 
 
-def _not_binary(name: str, mask: AnyArray) -> str:
+def not_binary(name: str, mask: AnyArray) -> str:
     value = float(mask[(mask != 0) & (mask != 1)][0])
     if value < 0:
         advice = "It looks additive: pass `mask == 0`."
@@ -59,7 +60,8 @@ def choose_capacity(lengths: np.ndarray, align: int, capacity: Capacity, check: 
     if capacity is None or isinstance(capacity, Buckets):
         needed = int(np.add.reduce(round_up(lengths, align)))
         if capacity is None:
-            check_size("the filler of this alignment", needed - int(lengths.sum()))
+            if needed > MAX_SLOTS:
+                check_size("the filler of this alignment", needed - int(lengths.sum()))
             return needed
         capacity = capacity.size_for(min(needed, capacity.sizes[-1]))
         check = True

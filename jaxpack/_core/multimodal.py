@@ -102,11 +102,10 @@ def check_counts_shape(counts: HasShape, embeds: HasShape) -> None:
 
 
 def count_faults(
-    shapes: list[Shape], found: AnyArray, num_embeddings: Number, offset: Number, counts: Number
+    shapes: list[Shape], placeholders: AnyArray | int, num_embeddings: Number, offset: Number
 ) -> Faults:
-    """`shapes` are those of the embeddings, and `found` counts the placeholders of each row."""
+    """`shapes` are those of the embeddings, and `placeholders` counts those of all rows."""
     rows = sum(math.prod(shape[:-1]) for shape in shapes)
-    placeholders = found.sum()
     valid = rows if num_embeddings is None else num_embeddings
 
     def mismatch() -> str:
@@ -127,10 +126,10 @@ def count_faults(
     else:
         yield offset < 0, lambda: f"offset must be at least 0, got {offset}."
         yield placeholders > valid - offset, lambda: f"{mismatch()} after an offset of {offset}"
-    yield from row_faults(found, counts)
 
 
 def row_faults(found: AnyArray, counts: Number) -> Faults:
+    """`found` counts the placeholders of each row."""
     if counts is not None:
         wrong = (found != counts).ravel()
         yield (

@@ -4,11 +4,12 @@ The index arithmetic is written on these, so that the same code runs under `jit`
 dispatch would cost more than the work or JAX cannot run (a forked worker), on NumPy arrays.
 """
 
+from collections.abc import Callable
 from types import ModuleType
 
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
+from jax import Array, lax
 
 from jaxpack._core.arrays import AnyArray, ArrayT
 
@@ -70,13 +71,39 @@ def true_indices(flags: ArrayT, size: int) -> ArrayT:
     return jnp.full(size, flags.size, jnp.int32).at[slots].set(indices, mode="drop")
 
 
-def repeat(values: ArrayT, starts: ArrayT, size: int) -> ArrayT:
-    """`size` slots, which hold `values[i]` from `starts[i]` on. The starts rise from 0."""
-    if not len(values):
-        return namespace(values).zeros(size, values.dtype)
-    if isinstance(values, np.ndarray):
-        return values.repeat(np.concatenate([starts[1:], [size]]) - starts)
-    return lookup(values, count_passed(starts, size) - 1)
+def spans_of_slots(starts: Array, size: int, longest: int | None) -> Array:
+    """For each of `size` slots, the last span that has started. The starts rise from 0.
+
+    `longest` bounds the distance from one start to the next, if that is known.
+    """
+
+    def by_counting() -> Array:
+        return count_passed(starts, size) - 1
+
+    if longest is None:
+        return by_counting()
+    width = min(longest, size)
+
+    def overwrite(span: Array, slots: Array) -> Array:
+        return lax.dynamic_update_slice(slots, jnp.full(width, span, "int32"), [starts[span]])
+
+    def by_overwriting() -> Array:
+        """Each span is written too long, and the next one overwrites the excess."""
+        tail = jnp.full_like(starts, len(starts) - 1, shape=size + width)
+        return lax.fori_loop(0, len(starts), overwrite, tail)[:size]
+
+    # XLA's running sum is ten times slower on a CPU, and on an accelerator the loop would be.
+    return lax.platform_dependent(cpu=by_overwriting, default=by_counting)
+
+
+def with_shortcut(
+    applies: Array, shortcut: Callable[[], Array], general: Callable[[], Array]
+) -> Array:
+    """The result of `general`, which a CPU gets sooner from `shortcut` if that `applies`.
+
+    An accelerator would wait for the host at the branch.
+    """
+    return lax.platform_dependent(cpu=lambda: lax.cond(applies, shortcut, general), default=general)
 
 
 def count_passed(marks: ArrayT, size: int) -> ArrayT:

@@ -118,7 +118,8 @@ def _lower(
 
 def _mesh_of(ctx: mlir.LoweringRuleContext, devices: int) -> AbstractMesh:
     """If only `jit`'s `in_shardings` name a mesh, any other with as many devices will do."""
-    meshes = [jax.sharding.get_abstract_mesh(), *(x.sharding.mesh for x in ctx.avals_in)]
+    types: Sequence[Any] = ctx.avals_in
+    meshes = [jax.sharding.get_abstract_mesh(), *(x.sharding.mesh for x in types)]
     unnamed = AbstractMesh((devices,), ("devices",), (AxisType.Auto,))
     return next((mesh for mesh in meshes if not mesh.empty), unnamed)
 

@@ -15,7 +15,7 @@ from jaxpack._core import multimodal as core
 from jaxpack._core.arrays import AnyArray, ArrayT, is_number_list, is_traced
 from jaxpack._core.checks import Faults
 from jaxpack._core.masks import mask_faults
-from jaxpack._core.multimodal import ByTokenId, TokenIds
+from jaxpack._core.multimodal import ByTokenId, Number, TokenIds
 from jaxpack._core.primitives import namespace, true_indices, written
 from jaxpack._core.sizes import (
     INT32_MAX,
@@ -169,8 +169,12 @@ def _in_order(
     if offset is not None:
         core.check_one_count("offset", where.shape[:-1], shapes)
     if check:
-        found = where.sum(axis=-1, dtype=np.int32)
-        _verify(functools.partial(core.count_faults, shapes), found, valid, offset, counts)
+
+        def faults(found: AnyArray, valid: Number, offset: Number, counts: Number) -> Faults:
+            yield from core.count_faults(shapes, found.sum(), valid, offset)
+            yield from core.row_faults(found, counts)
+
+        _verify(faults, where.sum(axis=-1, dtype=np.int32), valid, offset, counts)
     return _InOrder(where, parts, valid, offset)
 
 

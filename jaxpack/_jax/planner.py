@@ -15,6 +15,7 @@ from jaxpack._core.layout import Layout
 from jaxpack._core.masks import Capacity
 from jaxpack._core.planner import Planner
 from jaxpack._core.primitives import int32_offsets
+from jaxpack._core.runs import find_runs
 from jaxpack._core.sizes import (
     round_up,
     static_count,
@@ -99,17 +100,18 @@ def read_mask(
 
 def make_plan(mask: ArrayT, request: Request) -> tuple[Layout[ArrayT], Planner[ArrayT]]:
     name, align, capacity, check = request
-    lengths = masks.row_lengths(mask)
-    if check:
+    runs = None if isinstance(mask, np.ndarray) else find_runs(mask)
+    lengths = masks.row_lengths(mask) if runs is None else runs.lengths
+    if check and runs:
 
-        def faults(mask: ArrayT, lengths: ArrayT) -> Faults:
-            yield from masks.mask_faults(name, mask)
+        def faults(mask: ArrayT, is_binary: ArrayT, lengths: ArrayT) -> Faults:
+            yield ~is_binary, lambda: masks.not_binary(name, mask)
             yield from masks.capacity_faults(lengths, align, capacity)
 
-        verify(faults, mask, lengths)
+        verify(faults, mask, runs.is_binary, lengths)
     room = capacity - int32_offsets(round_up(lengths, align))[:-1]
     kept = room.clip(0, lengths)
-    planner = Planner(mask, kept, capacity, align)
+    planner = Planner(mask, kept, capacity, align, runs)
     layout = Layout(
         indices=planner.indices.astype("int32"),
         segment_ids=planner.segment_ids,

@@ -6,9 +6,14 @@ import torch
 from torch import Tensor
 
 from jaxpack._core.fills import Scalar
+from torch_bridge._interop import compat
 
 # torch has few operators for these dtypes, so their bits are moved as signed integers.
 _SIGNED = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}
+# On a CPU index_copy_ moves one element at a time, so it is faster on wide ones.
+_WIDEST = torch.complex128
+# Below this many elements, taking the wide views costs more than they save.
+_WIDEN_FROM = 2**16
 
 
 def take_rows(
@@ -99,8 +104,27 @@ def write_rows(destination: Tensor, targets: Tensor, rows: Tensor) -> None:
     # The backward pass of index_copy_ would call index_fill, and on MPS torch 2.7 has none.
     if destination.requires_grad or destination.is_mps:
         destination.index_put_((targets,), rows)
+    elif _can_widen(rows, destination):
+        destination.view(_WIDEST).index_copy_(0, targets, rows.view(_WIDEST))
     else:
         destination.index_copy_(0, targets, rows)
+
+
+def _can_widen(rows: Tensor, destination: Tensor) -> bool:
+    """Whether these are many bytes on the CPU, which nothing traces or differentiates."""
+    if torch.compiler.is_compiling() or rows.numel() < _WIDEN_FROM or not rows.is_cpu:
+        return False
+    if torch.jit.is_tracing() or compat.may_be_transformed([rows]):
+        return False
+    return rows.dtype == destination.dtype and _has_wide_view(rows) and _has_wide_view(destination)
+
+
+def _has_wide_view(rows: Tensor) -> bool:
+    *strides, step = rows.stride()
+    if type(rows) is not Tensor or not strides or step != 1 or rows.is_conj() or rows.is_neg():
+        return False
+    unit = math.gcd(rows.storage_offset(), rows.shape[-1], *strides) * rows.itemsize
+    return math.gcd(rows.data_ptr(), unit) % _WIDEST.itemsize == 0
 
 
 def on_device_of(indices: Tensor, rows: Tensor) -> Tensor:

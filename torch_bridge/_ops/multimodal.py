@@ -9,7 +9,6 @@ from jaxpack._core import multimodal as core
 from jaxpack._core.arrays import is_number_list
 from jaxpack._core.checks import raise_first
 from jaxpack._core.multimodal import ByTokenId, Modality, TokenIds
-from jaxpack._core.primitives import true_indices
 from jaxpack._core.sizes import static_int
 from torch_bridge._interop.exchange import from_host, to_host
 from torch_bridge._interop.operators import opaque, unknown_size
@@ -148,9 +147,11 @@ def _prepare(
         counts = integers("counts_per_row", counts)
         core.check_counts_shape(counts, embeds)
     found = None if token_ids is None or ids is None else _matches(ids, token_ids)
-    pieces = [part.flatten(0, -2) if part.ndim > 1 else part[None] for part in parts]
-    pieces = [piece.to(embeds) for piece in pieces] or [embeds.new_empty(0, embeds.shape[-1])]
-    rows = pieces[0] if len(pieces) == 1 else torch.cat(pieces)
+    rows = _joined(parts, embeds)
+    if torch.compiler.is_compiling():
+        parts = [part.detach() for part in parts]
+    if segments is None and owners is None and valid is None and offset is None:
+        return _find_placeholders(found, mask, parts, None, None, counts)[0], rows
     shapes = [tuple(part.shape) for part in parts]
     tokens = tuple(embeds.shape[:-1])
     if isinstance(valid, list | tuple | np.ndarray):
@@ -167,12 +168,18 @@ def _prepare(
     if offset is not None:
         offset = static_int("offset", offset, minimum=None)
         core.check_one_count("offset", tokens[:-1], shapes)
-    if torch.compiler.is_compiling():
-        parts = [part.detach() for part in parts]
     (targets,) = _find_placeholders(found, mask, parts, valid, offset, counts)
-    if valid is not None or offset is not None:
-        rows = rows.narrow(0, offset or 0, targets.shape[0])
-    return targets, rows
+    return targets, rows.narrow(0, offset or 0, targets.shape[0])
+
+
+def _joined(parts: list[Tensor], embeds: Tensor) -> Tensor:
+    """`(count, hidden)`, in the dtype and on the device of `embeds`."""
+    pieces = [part if part.ndim == 2 else part[None].flatten(0, -2) for part in parts]
+    if len(pieces) == 1:
+        return pieces[0].to(embeds)
+    if not pieces:
+        return embeds.new_empty(0, embeds.shape[-1])
+    return torch.cat([piece.to(embeds) for piece in pieces])
 
 
 def _matches(ids: Tensor, token_ids: TokenIds) -> Tensor:
@@ -206,13 +213,14 @@ def _find_placeholders(
     if uses_jit():
         rows = torch.atleast_2d(chosen).flatten(0, -2)
         targets, lengths = planned("mask", rows, ["indices", "seqlens"])
-        per_row = to_host(lengths)
+        per_row = None if counts is None else to_host(lengths)
     else:
         real = real_tokens("mask", chosen)
-        targets = from_host(true_indices(real, total := int(np.count_nonzero(real))), chosen)
-        per_row = np.array([total]) if counts is None else real.sum(-1).ravel()
-    expected = None if counts is None else to_host(counts).ravel()
-    raise_first(core.count_faults([part.shape for part in parts], per_row, valid, offset, expected))
+        targets = from_host(real.ravel().nonzero()[0], chosen)
+        per_row = None if counts is None else real.sum(-1).ravel()
+    raise_first(core.count_faults([part.shape for part in parts], targets.shape[0], valid, offset))
+    if per_row is not None and counts is not None:
+        raise_first(core.row_faults(per_row, to_host(counts).ravel()))
     return [targets]
 
 

@@ -16,6 +16,7 @@ from jaxpack._core.buckets import Buckets
 from jaxpack._core.checks import check_choice, raise_first
 from jaxpack._core.masks import Capacity
 from jaxpack._core.planner import Planner, Slots
+from jaxpack._core.runs import find_runs
 from jaxpack._core.runtime.forks import forked_after_jax_started
 from jaxpack._core.sizes import INT32_MAX, power_of_two, round_up
 from torch_bridge._interop.exchange import adopt, from_host, reachable, share, to_host
@@ -172,7 +173,8 @@ def _jitted(
     capacity: int,
 ) -> dict[str, jax.Array]:
     """`real` was widened from `(rows, columns)`, and the indices point into that smaller grid."""
-    planner = Planner(real, masks.row_lengths(real), capacity, align)
+    runs = find_runs(real)
+    planner = Planner(real, runs.lengths, capacity, align, runs)
     parts = {field: getattr(planner, field) for field in fields}
     for field in parts.keys() & {"indices", "sources"}:
         row, column = divmod(parts[field], max(real.shape[1], 1))
