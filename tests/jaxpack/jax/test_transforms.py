@@ -54,7 +54,7 @@ def test_a_fault_under_shard_map_on_one_device():
 
 
 def test_a_fault_under_vmap_without_jit():
-    with pytest.raises(jax.errors.JaxRuntimeError, match="holds 3, but num_segments is 2"):
+    with pytest.raises(ValueError, match="holds 3, but num_segments is 2"):
         jax.vmap(lambda ids: jaxpack.segment_pool(ids, ids, num_segments=2))(ints([[1], [3]]))
 
 

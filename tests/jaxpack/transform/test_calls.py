@@ -249,7 +249,6 @@ def test_it_takes_and_returns_what_the_function_does():
     got = jaxpack.packed(fn, h.layout_of(BATCH), argnums=(1, -1))(*given, mask=BATCH["mask"])
     expected = fn(*given, mask=BATCH["mask"])
     expected["hidden"] *= h.on_tokens(BATCH)
-    expected["ids"] = BATCH["ids"] * BATCH["mask"]
     chex.assert_trees_all_close(got, expected, atol=1e-6)
 
 
