@@ -9,7 +9,7 @@ from jaxpack._core.columns.switch import column_merging_disabled
 from jaxpack._core.layout import Layout
 from jaxpack._core.micro_batches import MicroBatch, MicroBatches
 from jaxpack._core.shared_layout import SharedLayout
-from jaxpack._jax.accumulate import accumulate
+from jaxpack._jax.accumulation.update import accumulate
 from jaxpack._jax.attention.api import segment_attention
 from jaxpack._jax.attention.mask import segment_mask
 from jaxpack._jax.columns import (

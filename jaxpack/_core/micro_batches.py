@@ -1,8 +1,8 @@
 """`MicroBatches` and its parts: all of `plan_micro_batches` that is the same on both backends."""
 
 import dataclasses
-import functools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import itertools
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Generic, NamedTuple, overload
 
 import jax
@@ -30,8 +30,9 @@ class Backend(NamedTuple):
     unflatten: Callable[[Any, list[Any]], PyTree]
     array: Callable[[str, Any], Any]
     """A leaf as an array, given its name."""
-    take: Callable[[str, Any, Any, int], Any]
-    """From a name, a leaf, row numbers, and an empty row's value if the leaf is a signed int."""
+    take: Callable[[str, Any, Any, int, Any], Any]
+    """From a name, a leaf, row numbers, an empty row's value if the leaf is a signed int, and a
+    `MicroBatch._padding` whose value comes before that if the leaf holds ints or bools, or None."""
     join: Callable[[str, list[Any], list[Any], int], Any]
     """From a name, each part's leaf, each part's row numbers, and the rows of the batch."""
     has_fixed_shapes: bool
@@ -54,6 +55,8 @@ class MicroBatch(Generic[IntsT]):
             In torch, only a micro-batch with nothing to do has them.
         layout: the plan of those rows: a `Layout`, or a `SharedLayout` if ids were given.
         batch: how many rows the whole batch has.
+        _padding: private: the row and the column of some padding in the whole batch. The row is -1
+            if it has none.
         _backend: private: how `take` moves JAX arrays, or tensors.
     """
 
@@ -62,6 +65,7 @@ class MicroBatch(Generic[IntsT]):
     rows: IntsT
     layout: Layout[IntsT] | SharedLayout[IntsT]
     batch: int = dataclasses.field(metadata={"static": True})
+    _padding: IntsT = dataclasses.field(repr=False)
     _backend: Backend = dataclasses.field(metadata={"static": True}, repr=False)
 
     def take(self, tree: PyTree) -> PyTree:
@@ -76,8 +80,10 @@ class MicroBatch(Generic[IntsT]):
                 Under the key `position_ids`, it may be `(axes, batch, seq_len)`.
 
         Returns:
-            The same container, with each array as `(len(rows), ...)`. An empty row is zeros,
-            except that tokens under the keys `labels` and `shift_labels` get -100.
+            The same container, with each array as `(len(rows), ...)`. An empty row is a row of
+            padding: its tokens' ints and bools are those of the batch's padding. All else is 0,
+            except that tokens under the keys `labels` and `shift_labels` get -100 if the batch has
+            no padding. In torch, those keys always get -100.
 
         Raises:
             ValueError: if an array does not start with the batch's rows, or its rows could lie on
@@ -86,7 +92,7 @@ class MicroBatch(Generic[IntsT]):
         found, structure = self._backend.leaves(tree)
         fills = fills_by_leaf(0, [path for path, _ in found])
         taken = [
-            leaf if leaf is None or is_scalar(leaf) else self._taken(path, leaf, int(fill))
+            leaf if leaf is None or _is_scalar(leaf) else self._taken(path, leaf, int(fill))
             for (path, leaf), fill in zip(found, fills, strict=True)
         ]
         return self._backend.unflatten(structure, taken)
@@ -96,10 +102,10 @@ class MicroBatch(Generic[IntsT]):
         name = "tree" + jax.tree_util.keystr(path)
         leaf = backend.array(name, leaf)
         grid = self.batch, self.layout.seq_len
-        if _has_axes_first(path, leaf.shape, grid):
+        if has_axes_first(path, leaf.shape, grid):
             by_row = leaf.swapaxes(0, 1)
             check_leading(f"{name}[0]", leaf.shape[1:], grid, "the batch's (batch, seq_len)")
-            return backend.take(name, by_row, self.rows, 0).swapaxes(0, 1)
+            return backend.take(name, by_row, self.rows, 0, None).swapaxes(0, 1)
         check_leading(name, leaf.shape, (self.batch,), "the rows of the whole batch")
         if tuple(leaf.shape[1:3]) == grid and self.batch not in (1, self.layout.seq_len):
             raise ValueError(
@@ -108,16 +114,27 @@ class MicroBatch(Generic[IntsT]):
                 "seq_len), or put positions of shape (axes, batch, seq_len) under the key "
                 "'position_ids'."
             )
-        # In JAX, a class of -100 would give NaN where it is looked up, even under a mask.
-        is_class = leaf.ndim == 1 and backend.has_fixed_shapes
-        return backend.take(name, leaf, self.rows, 0 if is_class else fill)
+        if backend.has_fixed_shapes:
+            # A class of -100 would give NaN where it is looked up, even under a mask.
+            fill *= leaf.ndim > 1
+        is_copied = _is_by_token(leaf.shape, grid[1]) and (backend.has_fixed_shapes or not fill)
+        return backend.take(name, leaf, self.rows, fill, self._padding if is_copied else None)
 
 
-def is_scalar(leaf: object) -> bool:
+def _is_by_token(shape: Sequence[int], seq_len: int) -> bool:
+    """Shifted ids may have a column more or less than the mask. Pairs of tokens do not count.
+
+    A wrong guess only changes what an empty row holds, which must count for nothing.
+    """
+    has_tokens = len(shape) > 1 and shape[1] > 0 and abs(shape[1] - seq_len) <= 1
+    return has_tokens and seq_len not in shape[2:]
+
+
+def _is_scalar(leaf: object) -> bool:
     return isinstance(leaf, int | float) or getattr(leaf, "shape", None) == ()
 
 
-def _has_axes_first(path: Any, shape: Sequence[int], grid: tuple[int, int]) -> bool:
+def has_axes_first(path: Any, shape: Sequence[int], grid: tuple[int, int]) -> bool:
     """Whether these are positions as transformers lays them out for models such as Qwen-VL."""
     key = getattr(path[-1], "key", getattr(path[-1], "name", None)) if path else None
     return key == "position_ids" and tuple(shape[1:]) in (grid, (1, grid[1]))
@@ -127,23 +144,16 @@ class MicroBatches(Sequence[MicroBatch[IntsT]]):
     """One rank's parts of a batch, as a sequence of `MicroBatch`. See `plan_micro_batches`.
 
     Args:
-        by_rank: for each rank, the rows of each of its parts.
-        rank: whose parts these are.
-        make: gives the part that holds some rows.
+        cut: private: the whole batch, and the rows of every rank's micro-batches.
+        rank: whose micro-batches these are.
     """
 
     __module__ = "jaxpack"
 
-    def __init__(
-        self,
-        by_rank: list[list[list[int]]],
-        rank: int,
-        make: Callable[..., MicroBatch[IntsT]],
-    ) -> None:
-        self._by_rank = by_rank
+    def __init__(self, cut: "Cut", rank: int) -> None:
+        self._cut = cut
         self._rank = rank
-        self._make = make
-        self._parts = list(map(make, by_rank[rank]))
+        self._parts: list[MicroBatch[IntsT]] = list(map(cut.part, cut.by_rank[rank]))
 
     def __len__(self) -> int:
         return len(self._parts)
@@ -156,7 +166,7 @@ class MicroBatches(Sequence[MicroBatch[IntsT]]):
         return self._parts[index]
 
     def __repr__(self) -> str:
-        rows = [len(held) for held in self._by_rank[self._rank]]
+        rows = [len(held) for held in self._cut.by_rank[self._rank]]
         return f"MicroBatches(rows={rows}, capacities={[x.layout.capacity for x in self]})"
 
     def join(self, results: Sequence[PyTree]) -> PyTree:
@@ -197,11 +207,11 @@ class MicroBatches(Sequence[MicroBatch[IntsT]]):
         backend = self[0]._backend
         names = [f"results[{number}]{jax.tree_util.keystr(path)}" for number in range(len(self))]
         arrays = list(map(backend.array, names, leaves))
-        has_axes_first = all(
-            _has_axes_first(path, array.shape, (part.layout.batch, part.layout.seq_len))
+        is_axes_first = all(
+            has_axes_first(path, array.shape, (part.layout.batch, part.layout.seq_len))
             for array, part in zip(arrays, self, strict=True)
         )
-        if has_axes_first:
+        if is_axes_first:
             arrays = [array.swapaxes(0, 1) for array in arrays]
         first = arrays[0]
         for name, array, part in zip(names, arrays, self, strict=True):
@@ -210,21 +220,64 @@ class MicroBatches(Sequence[MicroBatch[IntsT]]):
             if array.dtype != first.dtype:
                 raise ValueError(f"{name} is {array.dtype}, but the first is {first.dtype}.")
         joined = backend.join(names[0], arrays, [part.rows for part in self], self[0].batch)
-        return joined.swapaxes(0, 1) if has_axes_first else joined
+        return joined.swapaxes(0, 1) if is_axes_first else joined
 
 
-def parts_of_other_ranks(parts: MicroBatches[IntsT]) -> Iterator[MicroBatch[IntsT]]:
-    for rank, theirs in enumerate(parts._by_rank):
-        if rank != parts._rank:
-            yield from map(parts._make, filter(None, theirs))
+PlanPart = Callable[[Any, np.ndarray | None, np.ndarray, int | Buckets], tuple[Any, Any]]
+"""From some arrays, ids, a mask and a capacity on the host, to those arrays and a layout."""
 
 
-def empty_part(parts: MicroBatches[IntsT], capacity: int) -> MicroBatch[IntsT]:
-    return parts._make([], capacity=capacity)
+@dataclasses.dataclass(frozen=True, eq=False)
+class Cut:
+    """What every rank knows of a batch. It makes a micro-batch of any of its rows."""
+
+    backend: Backend
+    plan_part: PlanPart
+    real: np.ndarray
+    ids: np.ndarray | None
+    padding: np.ndarray
+    """As `MicroBatch._padding`."""
+    groups: list[list[int]]
+    unit: int
+    """The size of the groups if they have one. Rows come in multiples, so a loss can reshape."""
+    fewest_rows: int
+    capacity: int | Buckets
+    by_rank: list[list[list[int]]]
+
+    @property
+    def budget(self) -> int:
+        return _largest(self.capacity)
+
+    @property
+    def table(self) -> np.ndarray:
+        """The rows of every rank's micro-batches, and then empty ones up to a power of two."""
+        every = [held for own in self.by_rank for held in own]
+        table = np.full((power_of_two(len(every)), self.fewest_rows), -1, np.int32)
+        is_held = np.arange(self.fewest_rows) < np.array(list(map(len, every)))[:, None]
+        table[: len(every)][is_held] = list(itertools.chain.from_iterable(every))
+        return table
+
+    def part(self, held: list[int], capacity: int | None = None) -> MicroBatch[Any]:
+        return self.part_of(filled_up(held, self.fewest_rows), capacity or self.capacity)
+
+    def part_of(
+        self, rows: np.ndarray, capacity: int | Buckets, is_apart: np.ndarray | None = None
+    ) -> MicroBatch[Any]:
+        """The rows that `is_apart` marks share no token with the others, and follow them."""
+        mask = self.real[rows] & (rows >= 0)[:, None]
+        ids = None if self.ids is None else self.ids[rows]
+        if ids is not None and is_apart is not None:
+            ids = ids.astype(np.int64) + (is_apart.astype(np.int64) << 48)[:, None]
+        (placed, padding), layout = self.plan_part((rows, self.padding), ids, mask, capacity)
+        return MicroBatch(placed, layout, len(self.real), padding, self.backend)
 
 
-PlanPart = Callable[[np.ndarray, np.ndarray | None, np.ndarray, int | Buckets], tuple[Any, Any]]
-"""From a part's rows, ids, mask and capacity on the host, to its `rows` and its `layout`."""
+def filled_up(held: list[int], count: int) -> np.ndarray:
+    return np.array(held + [-1] * (count - len(held)), np.int32)
+
+
+def _largest(capacity: int | Buckets) -> int:
+    return capacity.sizes[-1] if isinstance(capacity, Buckets) else capacity
 
 
 def plan_parts(
@@ -245,39 +298,28 @@ def plan_parts(
         check_same_shape("input_ids", input_ids.shape, "mask", mask.shape)
     if not isinstance(capacity, Buckets):
         capacity = static_int("capacity", masks.fixed_capacity(capacity), minimum=1)
-    largest = capacity.sizes[-1] if isinstance(capacity, Buckets) else capacity
     num_ranks = static_count("num_ranks", num_ranks)
     if (rank := static_int("rank", rank)) >= num_ranks:
         raise ValueError(f"rank must be below num_ranks, {num_ranks}, got {rank}.")
     real = mask.astype(bool)
     members = rows_of_groups(groups, len(real))
-    by_rank = rows_of_parts(real, input_ids, members, largest, num_ranks)
-    count = _common_size(members)
+    by_rank = rows_of_parts(real, input_ids, members, _largest(capacity), num_ranks)
+    sizes = set(map(len, members.values()))
+    count = unit = sizes.pop() if len(sizes) == 1 else 1
     if backend.has_fixed_shapes:
         most = max(len(rows) for own in by_rank for rows in own)
-        count *= power_of_two(max(most, min(_FEWEST_ROWS, len(real))) // count)
+        count *= power_of_two(max(most, min(_FEWEST_ROWS, len(real))) // unit)
     ids = None if input_ids is None else input_ids.copy()
-    make = functools.partial(_part, backend, plan_part, real, ids, count, capacity=capacity)
-    return MicroBatches(by_rank, rank, make)
+    batch = real, ids, _some_padding(real), list(members.values())
+    return MicroBatches(Cut(backend, plan_part, *batch, unit, count, capacity, by_rank), rank)
 
 
-def _common_size(groups: dict[object, list[int]]) -> int:
-    """The size of the groups if they have one. Rows come in multiples, so a loss can reshape."""
-    sizes = set(map(len, groups.values()))
-    return sizes.pop() if len(sizes) == 1 else 1
-
-
-def _part(
-    backend: Backend,
-    plan_part: PlanPart,
-    real: np.ndarray,
-    ids: np.ndarray | None,
-    count: int,
-    held: list[int],
-    capacity: int | Buckets,
-) -> MicroBatch[Any]:
-    rows = np.array(held + [-1] * (count - len(held)), np.int32)
-    mask = real[rows]
-    mask[len(held) :] = False
-    placed, layout = plan_part(rows, None if ids is None else ids[rows], mask, capacity)
-    return MicroBatch(placed, layout, len(real), backend)
+def _some_padding(real: np.ndarray) -> np.ndarray:
+    """At an end of the shortest row that has any there, so that it is padding when shifted too."""
+    if real.all():
+        return np.array([-1, 0], np.int32)
+    lengths = masks.row_lengths(real)
+    for column in (-1, 0):
+        if len(rows := np.flatnonzero(~real[:, column])):
+            return np.array([rows[lengths[rows].argmin()], column], np.int32)
+    return np.array(divmod(int(real.argmin()), real.shape[1]), np.int32)

@@ -69,26 +69,36 @@ def plan_micro_batches(
 
 
 def _plan_part(
-    rows: np.ndarray, ids: np.ndarray | None, mask: np.ndarray, capacity: int | Buckets
+    arrays: Any, ids: np.ndarray | None, mask: np.ndarray, capacity: int | Buckets
 ) -> tuple[Any, Any]:
     if ids is None:
-        return jax.device_put(rows), plan(mask, capacity=capacity)
-    return jax.device_put((rows, plan_on_host(ids, mask, capacity, check=True)))
+        return jax.device_put(arrays), plan(mask, capacity=capacity)
+    return jax.device_put((arrays, plan_on_host(ids, mask, capacity, check=True)))
 
 
-def _take(name: str, leaf: AnyArray, rows: Array, fill: int) -> Array:
+def _take(name: str, leaf: AnyArray, rows: Array, fill: int, padding: Array | None) -> Array:
     if jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key):
-        data = _take(name, jax.random.key_data(leaf), rows, 0)
+        data = _take(name, jax.random.key_data(leaf), rows, 0, None)
         return jax.random.wrap_key_data(data, impl=jax.random.key_impl(leaf))
     fill *= jnp.issubdtype(leaf.dtype, jnp.signedinteger)
+    cell = None if padding is None or jnp.issubdtype(leaf.dtype, jnp.inexact) else padding
     if isinstance(numbers := fetched_for(leaf, rows), np.ndarray):
-        return jax.device_put(in_jax_dtype(name, _taken(leaf, numbers, fill)))
-    return _jitted_taken(_with_whole_rows(in_jax_dtype(name, leaf)), rows, fill)
+        on_host = None if cell is None else np.asarray(cell)
+        return jax.device_put(in_jax_dtype(name, _taken(leaf, numbers, fill, on_host)))
+    return _jitted_taken(_with_whole_rows(in_jax_dtype(name, leaf)), rows, fill, cell)
 
 
-def _taken(leaf: Any, rows: Any, fill: int) -> Any:
-    places = namespace(rows).where(rows < 0, len(leaf), rows)
-    return take_rows(leaf, places, np.array(fill, leaf.dtype))
+def _taken(leaf: Any, rows: Any, fill: int, padding: Any) -> Any:
+    xp = namespace(rows)
+
+    def picked(array: Any, places: Any, empty: Any) -> Any:
+        return take_rows(array, xp.where(places < 0, len(array), places), empty)
+
+    empty = np.array(fill, leaf.dtype)
+    if padding is not None:
+        tokens = _with_whole_rows(picked(leaf, padding[:1], empty).swapaxes(0, 1))
+        empty = picked(tokens, padding[1:] % len(tokens), empty)
+    return picked(leaf, rows, empty)
 
 
 _jitted_taken = jitted("take", 2)(_taken)
@@ -115,6 +125,8 @@ def _written(joined: Array, rows: Array, leaf: Array) -> Array:
 
 def _with_whole_rows(x: Any) -> Any:
     """An explicit mesh cannot pick rows from an axis that it has split."""
+    if isinstance(x, np.ndarray):
+        return x
     sharding = jax.typeof(x).sharding
     if not sharding.spec[0]:
         return x

@@ -6,6 +6,7 @@ from typing import Any, TypeVar, cast
 
 from jaxpack._core.runtime.warn import warn_once
 from jaxpack._core.shared_layout import check_any_layout
+from jaxpack._jax.unpacked import unpacked
 from jaxpack._transform.arguments import read_argnums, trace
 from jaxpack._transform.grid import AnyLayout
 from jaxpack._transform.program import Program
@@ -47,6 +48,8 @@ def packed(fn: FunctionT, layout: AnyLayout, *, argnums: int | Sequence[int]) ->
 
     @functools.wraps(fn, updated=())
     def call(*args: Any, **kwargs: Any) -> Any:
+        if unpacked.value:
+            return fn(*args, **kwargs)
         traced = trace(fn, args, kwargs, marked, layout)
         program = Program(traced, layout)
         if reason := program.why_all_is_padded():

@@ -62,19 +62,31 @@ def plan_micro_batches(
 
 
 def _plan_part(
-    like: Tensor, rows: np.ndarray, ids: np.ndarray | None, real: np.ndarray, size: int | Buckets
+    like: Tensor, arrays: Any, ids: np.ndarray | None, real: np.ndarray, size: int | Buckets
 ) -> tuple[Any, Any]:
-    placed = from_host(rows.astype(np.int64), like)
+    placed = [from_host(array.astype(np.int64), like) for array in arrays]
     mask = from_host(real, like)
     if ids is None:
         return placed, plan(mask, capacity=size)
     return placed, plan_shared(torch.from_numpy(ids), mask, capacity=size)
 
 
-def _take(name: str, leaf: Tensor, rows: Tensor, fill: int) -> Tensor:
-    is_signed_int = leaf.dtype.is_signed and not (leaf.is_floating_point() or leaf.is_complex())
+def _take(name: str, leaf: Tensor, rows: Tensor, fill: int, padding: Tensor | None) -> Tensor:
+    is_whole = not (leaf.is_floating_point() or leaf.is_complex())
     is_held = (rows >= 0).view(-1, *[1] * (leaf.ndim - 1))
-    return filled_unless(is_held, take_rows(leaf, rows.clamp(min=0)), fill * is_signed_int)
+    taken = take_rows(leaf, rows.clamp(min=0))
+    fill *= is_whole and leaf.dtype.is_signed
+    if padding is None or not is_whole:
+        return filled_unless(is_held, taken, fill)
+    row, column = padding[:1], padding[1:] % leaf.shape[1]
+    empty = take_rows(take_rows(leaf, row.clamp(min=0))[0], column)
+    empty = filled_unless((row >= 0).view(()), empty, fill).expand(1, *leaf.shape[1:])
+    return take_rows(torch.cat([taken, empty]), _or_last(rows))
+
+
+def _or_last(rows: Tensor) -> Tensor:
+    """The place of each row, and for an empty one the place after them all."""
+    return torch.arange(len(rows), device=rows.device).where(rows >= 0, len(rows))
 
 
 def _join(name: str, leaves: list[Tensor], rows: list[Tensor], batch: int) -> Tensor:

@@ -1,4 +1,6 @@
 import functools
+import gc
+import weakref
 
 import jax
 import jax.numpy as jnp
@@ -6,6 +8,7 @@ import numpy as np
 import pytest
 
 import jaxpack
+from jaxpack._core.micro_batches import Cut
 from tests.backends import normal
 from tests.compilations import compilations
 
@@ -85,9 +88,10 @@ def test_a_hundred_updates_compile_at_most_four_times(is_shared):
     rng = np.random.default_rng(0)
     traces = []
 
-    def loss(*arguments):
-        traces.append(None)
-        return summed(*arguments)
+    def loss(weight, batch, layout):
+        is_compiled = not jax.export.is_symbolic_dim(layout.batch)
+        traces.extend([None] * is_compiled)
+        return summed(weight, batch, layout)
 
     counts = set()
     for update in range(100):
@@ -116,6 +120,13 @@ def test_a_sum_past_float16_does_not_overflow():
     x = np.full((2, 64), 4096, np.float16)
     parts = jaxpack.plan_micro_batches(x > 0, capacity=64)
     assert jaxpack.accumulate(summed, parts)(jnp.float16(1), {"x": x}) == (4096, 4096)
+
+
+def test_an_update_can_be_differentiated():
+    x = np.ones((3, 2), np.float32)
+    parts = jaxpack.plan_micro_batches(x, capacity=4)
+    update = jaxpack.accumulate(lambda w, x, _: ((w**3 * x).sum(), x.sum()), parts)
+    assert jax.jacrev(update)(2.0, x) == (12, 12)
 
 
 def test_float64_stays():
@@ -190,6 +201,183 @@ def test_a_loss_that_depends_on_the_cut_is_refused(loss, kind, message):
     for _ in range(2):
         with pytest.raises(kind, match=message):
             step(3.0, x)
+
+
+def test_a_term_of_no_row_is_refused_while_its_value_is_still_zero():
+    x = np.ones((3, 2), np.float32)
+    parts = jaxpack.plan_micro_batches(x, capacity=4)
+    with pytest.raises(ValueError, match="a gradient for a micro-batch whose rows are all empty"):
+        jaxpack.accumulate(lambda w, x, _: ((w * x).sum() + w, x.sum()), parts)(0.0, x)
+
+
+def added_over_ranks(loss, batch, ranks, params=PARAMS, **options):
+    plan = functools.partial(jaxpack.plan_micro_batches, batch["mask"], capacity=24)
+    shares = (plan(num_ranks=ranks, rank=rank) for rank in range(ranks))
+    found = [jaxpack.accumulate(loss, parts, **options)(params, batch) for parts in shares]
+    return jax.tree.map(lambda *x: sum(x), *found)
+
+
+def weighted(params, batch):
+    found = log_probs(params, batch)
+    weights = jax.nn.sigmoid(found + 3) * batch["scored"][:, 1:]
+    return -(found * weights).sum(), weights.sum()
+
+
+def weighted_by_constants(params, batch):
+    total, count = weighted(params, batch)
+    return total, jax.lax.stop_gradient(count)
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+@pytest.mark.parametrize("loss", [weighted, weighted_by_constants])
+def test_a_count_may_depend_on_the_weights(loss, ranks):
+    batch = rollouts(0)
+    assert_close(added_over_ranks(without_padding(loss), batch, ranks), padded_step(loss, batch))
+
+
+def with_metrics(params, batch):
+    found = log_probs(params, batch)
+    likely = (found > -3) & batch["scored"][:, 1:]
+    metrics = {
+        "likely": likely.sum(),
+        "by_column": found.sum(0),
+        "rows": batch["mask"].any(1).sum(),
+    }
+    return by_token(params, batch), metrics
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_aux_is_added_up(ranks):
+    batch = rollouts(0)
+    (loss, aux), gradients = added_over_ranks(
+        without_padding(with_metrics), batch, ranks, has_aux=True
+    )
+    assert_close((loss, gradients), padded_step(by_token, batch))
+    assert_close(aux, jax.jit(with_metrics)(PARAMS, batch)[1])
+    assert aux["likely"].dtype == jnp.int32
+
+
+def test_narrow_aux_does_not_saturate():
+    def loss(weight, x, _):
+        return ((weight * x).sum(), x.sum()), (x.sum(), x.any(), x.sum().astype(jnp.int8))
+
+    x = np.ones((300, 1), jnp.bfloat16)
+    update = jaxpack.accumulate(loss, jaxpack.plan_micro_batches(x, capacity=1), has_aux=True)
+    assert update(1.0, x)[0][1] == (300, 300, 300)
+
+
+@pytest.mark.parametrize(
+    ("loss", "kind", "message"),
+    [
+        (lambda w, x, _: ((w * x).sum(), x.sum()), TypeError, r"Return \(\(sum, count\), aux"),
+        (lambda w, x, _: (((w * x).sum(), x.sum()), x), ValueError, "an entry for each row"),
+    ],
+)
+def test_bad_aux(loss, kind, message):
+    x = np.ones((3, 2), np.float32)
+    with pytest.raises(kind, match=message):
+        jaxpack.accumulate(loss, jaxpack.plan_micro_batches(x, capacity=4), has_aux=True)(1.0, x)
+
+
+def test_float8_state_is_that_of_the_whole_batch():
+    linen = pytest.importorskip("flax.linen")
+    layer = linen.Dense(4, dot_general_cls=linen.Fp8DirectDotGeneralOp)
+    mask = rollouts(0)["mask"]
+    batch = {"x": normal(0, 12, WIDTH, 4) * mask[..., None], "mask": mask}
+
+    def loss(variables, batch, _=None):
+        found = layer.apply(variables, batch["x"])
+        return (jnp.square(found).sum(-1) * batch["mask"]).sum(), batch["mask"].sum()
+
+    variables = layer.init(jax.random.key(0), batch["x"])
+    step = jax.jit(jax.value_and_grad(lambda x: jnp.divide(*loss(x, batch))))
+    for _ in range(3):
+        expected = step(variables)
+        assert_close(added_over_ranks(loss, batch, 1, variables), expected)
+        variables = expected[1] | {"params": variables["params"]}
+    with pytest.raises(ValueError, match="Plan with one rank"):
+        added_over_ranks(loss, batch, 2, variables)
+
+    def renamed(variables, batch, _):
+        return loss(dict(zip(sorted(expected[1]), variables, strict=True)), batch)
+
+    with pytest.raises(ValueError, match="must lie under the key"):
+        added_over_ranks(renamed, batch, 1, [variables[key] for key in sorted(variables)])
+
+
+def by_pad_id(params, batch):
+    ids = batch["labels"]
+    is_scored = (batch["ids"][:, :-1] != 19) & (ids != 19)
+    every = jax.nn.log_softmax(params["embed"][batch["ids"][:, :-1]] @ params["embed"].T)
+    return jnp.take_along_axis(every, ids[..., None], -1)[..., 0].sum(
+        where=is_scored
+    ), is_scored.sum()
+
+
+@pytest.mark.parametrize("padding", ["right", "left", "holes"])
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_the_mask_may_come_from_any_pad_id(padding, ranks):
+    batch = rollouts(0)
+    mask = {
+        "right": batch["mask"],
+        "left": batch["mask"][:, ::-1],
+        "holes": np.broadcast_to(np.arange(WIDTH) // 3 != 1, (12, WIDTH)),
+    }[padding]
+    ids = np.where(mask, batch["ids"] % 19, 19)
+    batch = {"ids": jnp.array(ids), "labels": ids[:, 1:], "mask": mask}
+    found = added_over_ranks(without_padding(by_pad_id), batch, ranks)
+    assert_close(found, padded_step(by_pad_id, batch))
+
+
+@pytest.mark.parametrize("loss", [without_padding(by_token), None], ids=["packed", "ported"])
+def test_a_rank_plans_and_runs_no_more_among_many(loss, monkeypatch):
+    def ported(params, batch, layout):
+        scored = jaxpack.pack(batch["scored"], layout)
+        return (params["mix"].sum() * scored).sum(), scored.sum()
+
+    made = []
+    part_of = Cut.part_of
+    monkeypatch.setattr(Cut, "part_of", lambda *given: made.append(None) or part_of(*given))
+    counts = []
+    for ranks in (1, 1, 64):
+        batch = jax.tree.map(lambda x, ranks=ranks: np.concatenate([x] * ranks), rollouts(0))
+        parts = jaxpack.plan_micro_batches(batch["mask"], capacity=24, num_ranks=ranks)
+        made.clear()
+        jaxpack.accumulate(loss or ported, parts)(PARAMS, batch)
+        counts.append(len(made))
+    assert counts[1] == counts[2]
+
+
+class Trainer:
+    def __init__(self):
+        self.scale = jnp.ones((1, 2))
+        self.traces = 0
+
+    def loss(self, weight, x, layout):
+        self.traces += 1
+        return jaxpack.packed(self.padded, layout, argnums=1)(weight, x)
+
+    __call__ = loss
+
+    def padded(self, weight, x):
+        return (weight * x * self.scale).sum(), x.sum()
+
+
+@pytest.mark.parametrize("function_of", [lambda x: x, lambda x: x.loss], ids=["object", "method"])
+def test_a_function_compiles_once_and_is_not_kept_alive(function_of):
+    x = np.ones((3, 2), np.float32)
+    parts = jaxpack.plan_micro_batches(x, capacity=4)
+    trainer = Trainer()
+    jaxpack.accumulate(function_of(trainer), parts)(1.0, x)
+    traces = trainer.traces
+    update = jaxpack.accumulate(function_of(trainer), parts)
+    assert update(1.0, x) == (1, 1)
+    assert trainer.traces == traces
+    watched = weakref.ref(trainer), weakref.ref(trainer.scale)
+    del trainer, update
+    for _ in range(3):
+        gc.collect()
+    assert [ref() for ref in watched] == [None, None]
 
 
 def test_parts_must_be_a_plan():
