@@ -40,11 +40,6 @@ def fill_of(
     return 0 if fill is None or isinstance(fill, Mapping) else fill
 
 
-def fills_by_leaf(fill: Fill, paths: Sequence[Sequence[object]]) -> list[Scalar]:
-    """One value for each leaf of a pytree, if each entry is one number."""
-    return [fill_of(keys, fill) for keys in keys_by_leaf(fill, paths)]
-
-
 def keys_by_leaf(fill: Fill | None, paths: Sequence[Sequence[object]]) -> list[list[object]]:
     """The keys above each leaf of a pytree, among which must be all that `fill` names."""
     keys = [[key for step in path for key in _key_of(step)] for path in paths]

@@ -14,7 +14,7 @@ from jaxpack._core.arrays import as_dicts, is_number_list
 from jaxpack._core.buckets import Buckets
 from jaxpack._core.checks import check_leading, check_same_shape, raise_first
 from jaxpack._core.cutting.rows import rows_of_groups, rows_of_parts
-from jaxpack._core.fills import fills_by_leaf
+from jaxpack._core.fills import fill_of, keys_by_leaf
 from jaxpack._core.layout import IntsT, Layout
 from jaxpack._core.shared_layout import SharedLayout
 from jaxpack._core.sizes import power_of_two, static_count, static_int
@@ -82,22 +82,22 @@ class MicroBatch(Generic[IntsT]):
         Returns:
             The same container, with each array as `(len(rows), ...)`. An empty row is a row of
             padding: its tokens' ints and bools are those of the batch's padding. All else is 0,
-            except that tokens under the keys `labels` and `shift_labels` get -100 if the batch has
-            no padding. In torch, those keys always get -100.
+            except that labels by token get -100 if the batch has no padding. In torch, labels
+            always get -100. Their keys are those that `pack` knows.
 
         Raises:
             ValueError: if an array does not start with the batch's rows, or its rows could lie on
                 either of its first two axes.
         """
         found, structure = self._backend.leaves(tree)
-        fills = fills_by_leaf(0, [path for path, _ in found])
+        keys = keys_by_leaf(0, [path for path, _ in found])
         taken = [
-            leaf if leaf is None or _is_scalar(leaf) else self._taken(path, leaf, int(fill))
-            for (path, leaf), fill in zip(found, fills, strict=True)
+            leaf if leaf is None or _is_scalar(leaf) else self._taken(path, leaf, own)
+            for (path, leaf), own in zip(found, keys, strict=True)
         ]
         return self._backend.unflatten(structure, taken)
 
-    def _taken(self, path: Any, leaf: Any, fill: int) -> Any:
+    def _taken(self, path: Any, leaf: Any, keys: list[object]) -> Any:
         backend = self._backend
         name = "tree" + jax.tree_util.keystr(path)
         leaf = backend.array(name, leaf)
@@ -114,10 +114,12 @@ class MicroBatch(Generic[IntsT]):
                 "seq_len), or put positions of shape (axes, batch, seq_len) under the key "
                 "'position_ids'."
             )
+        is_by_token = _is_by_token(leaf.shape, grid[1])
+        fill = int(fill_of(keys, 0, entry=leaf.shape[2 if is_by_token else 1 :]))
         if backend.has_fixed_shapes:
             # A class of -100 would give NaN where it is looked up, even under a mask.
             fill *= leaf.ndim > 1
-        is_copied = _is_by_token(leaf.shape, grid[1]) and (backend.has_fixed_shapes or not fill)
+        is_copied = is_by_token and (backend.has_fixed_shapes or not fill)
         return backend.take(name, leaf, self.rows, fill, self._padding if is_copied else None)
 
 

@@ -85,9 +85,11 @@ def test_take_gives_zeros_for_empty_rows_and_ignored_labels(backend):
 
     ids = ints([[1, 2], [3, 4], [5, 6]])
     tree = {"labels": ids, "x": floats([np.nan, 1, 2]), "by_row": {"labels": ids[:, 0]}}
+    tree["label"] = ints(np.eye(3, 5))
     rows, taken = backend.run(program, ids > 0, tree | {"shift_labels": ids > 0})
     assert rows.tolist() == [0, 1, 2, -1]
     assert taken["labels"].tolist() == [*ids.tolist(), [-100, -100]]
+    assert taken["label"].tolist() == [*np.eye(3, 5).tolist(), [0] * 5]
     assert taken["by_row"]["labels"].tolist() == [1, 3, 5, 0]
     assert taken["shift_labels"].tolist() == [[True, True]] * 3 + [[False, False]]
     np.testing.assert_array_equal(taken["x"], [np.nan, 1, 2, 0])
