@@ -37,6 +37,14 @@ def may_be_transformed(tensors: Sequence[Tensor]) -> bool:
     )
 
 
+def are_plain(*tensors: Tensor) -> bool:
+    """Whether these are only memory of the host, which nothing traces or differentiates."""
+    if torch.compiler.is_compiling() or torch._C._is_tracing() or may_be_transformed(tensors):
+        return False
+    is_watched = torch._C._len_torch_dispatch_stack() > 0
+    return not is_watched and all(type(x) is Tensor and x.is_cpu for x in tensors)
+
+
 def outside_torch_func(function: Callable[..., ResultT], *args: object) -> ResultT:
     """Call `function` as if no transformation were active, on the tensors inside the wrappers."""
     functorch = torch._C._functorch

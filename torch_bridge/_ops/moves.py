@@ -111,17 +111,16 @@ def write_rows(destination: Tensor, targets: Tensor, rows: Tensor) -> None:
 
 
 def _can_widen(rows: Tensor, destination: Tensor) -> bool:
-    """Whether these are many bytes on the CPU, which nothing traces or differentiates."""
-    if torch.compiler.is_compiling() or rows.numel() < _WIDEN_FROM or not rows.is_cpu:
+    if torch.compiler.is_compiling() or rows.numel() < _WIDEN_FROM:
         return False
-    if torch.jit.is_tracing() or compat.may_be_transformed([rows]):
+    if not compat.are_plain(rows, destination):
         return False
     return rows.dtype == destination.dtype and _has_wide_view(rows) and _has_wide_view(destination)
 
 
 def _has_wide_view(rows: Tensor) -> bool:
     *strides, step = rows.stride()
-    if type(rows) is not Tensor or not strides or step != 1 or rows.is_conj() or rows.is_neg():
+    if not strides or step != 1 or rows.is_conj() or rows.is_neg():
         return False
     unit = math.gcd(rows.storage_offset(), rows.shape[-1], *strides) * rows.itemsize
     return math.gcd(rows.data_ptr(), unit) % _WIDEST.itemsize == 0

@@ -10,20 +10,22 @@ from torch import Tensor
 from jaxpack._core import packed_seqs as core
 from jaxpack._core.checks import check_same_shape, raise_first
 from jaxpack._core.fills import Scalar
+from jaxpack._core.masks import check_grid
 from jaxpack._core.sizes import (
     static_count,
     static_int,
 )
 from torch_bridge._interop import compat
 from torch_bridge._interop.exchange import to_host
-from torch_bridge._interop.operators import opaque, unknown_size
+from torch_bridge._interop.operators import on_values, opaque, unknown_size
 from torch_bridge._ops.arrays import fill_for, integers, tensor
 from torch_bridge._ops.moves import on_device_of, pad_spans, scatter_rows, take_rows, take_tokens
-from torch_bridge._ops.planner import Field, planned
+from torch_bridge._ops.planner import Field, host_planner, planned, uses_jit
 
 # A CPU copies row by row faster than it scatters, if the rows are few or have this many elements.
 _FEW_ROWS = 8
 _LARGE_ROW = 2**13
+_IDS = {torch.int32, torch.int64}
 
 
 def preprocess_packed_seqs(
@@ -63,10 +65,14 @@ def preprocess_packed_seqs(
     ids = tensor("input_ids", input_ids)
     mask = tensor("attention_mask_1d", attention_mask_1d)
     check_same_shape("input_ids", ids.shape, "attention_mask_1d", mask.shape)
+    fill: Scalar = 0
     if labels is not None:
         labels = tensor("labels", labels)
         check_same_shape("labels", labels.shape, "input_ids", ids.shape)
         fill = fill_for("label_pad_value", label_pad_value, labels.dtype)
+    grids = [ids] if labels is None else [ids, labels]
+    if compat.are_plain(mask, *grids) and {x.dtype for x in grids} <= _IDS and not uses_jit():
+        return on_values(_packed_by_numpy, ids, labels, mask, align, fill)
     fields: list[Field] = [
         "sources",
         "filler_slots",
@@ -79,6 +85,28 @@ def preprocess_packed_seqs(
     if labels is not None:
         labels = take_tokens(labels, sources, filler_slots, fill)[None]
     return take_tokens(ids, sources, filler_slots)[None], positions[None], labels, seqlens, offsets
+
+
+def _packed_by_numpy(
+    ids: Tensor, labels: Tensor | None, mask: Tensor, align: int, fill: Scalar
+) -> tuple[Tensor, Tensor, Tensor | None, Tensor, Tensor]:
+    """On a small batch, starting torch's operators would take longer than all the rest."""
+    check_grid("attention_mask_1d", mask.shape, align)
+    planner = host_planner("attention_mask_1d", mask, align)
+    sources, filler_slots = planner.sources, planner.filler_slots
+
+    def packed(grid: Tensor, fill: Scalar) -> Tensor:
+        tokens = to_host(grid).take(sources)
+        tokens[filler_slots] = fill
+        return torch.from_numpy(tokens[None])
+
+    return (
+        packed(ids, 0),
+        torch.from_numpy(planner.aligned_positions[None]),
+        None if labels is None else packed(labels, fill),
+        torch.from_numpy(planner.seqlens),
+        torch.from_numpy(planner.cu_seqlens_padded),
+    )
 
 
 def postprocess_packed_seqs(

@@ -120,10 +120,16 @@ def _plan(
 def _on_host(
     name: str, mask: Tensor, fields: list[str], align: int, capacity: Capacity
 ) -> tuple[dict[str, Tensor], Slots[np.ndarray]]:
+    planner = host_planner(name, mask, align, capacity)
+    return _uploaded(planner, fields, mask), planner
+
+
+def host_planner(
+    name: str, mask: Tensor, align: int, capacity: Capacity = None
+) -> Planner[np.ndarray]:
     real = real_tokens(name, mask)
     seqlens = masks.row_lengths(real)
-    planner = Planner(real, seqlens, masks.choose_capacity(seqlens, align, capacity), align)
-    return _uploaded(planner, fields, mask), planner
+    return Planner(real, seqlens, masks.choose_capacity(seqlens, align, capacity), align)
 
 
 def _under_jit(
