@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import jax.numpy as jnp
 import pytest
 import torch
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils.data import DataLoader
 
 import jaxpack
@@ -329,3 +330,12 @@ def test_a_compiled_model_keeps_the_checks(program, match):
     torch.compiler.reset()
     with pytest.raises(ValueError, match=match):
         torch.compile(program, backend="aot_eager")(X.clone())
+
+
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore::DeprecationWarning")
+@pytest.mark.parametrize("trace", [torch.jit.trace, lambda f, x: make_fx(f)(x)], ids=["jit", "fx"])
+def test_a_trace_does_not_keep_the_ids_that_it_was_made_with(trace):
+    mask = torch.tensor([[True, False], [True, True]])
+    ids = torch.tensor([[5, 0], [6, 7]])
+    traced = trace(lambda x: bridge.preprocess_packed_seqs(x, None, mask, 2)[0], ids)
+    assert traced(ids + 1).tolist() == [[6, 0, 7, 8]]
