@@ -50,10 +50,11 @@ def explain(
 ) -> Callable[..., Explanation]:
     """Say what `packed` saves on one call, and which lines still run padded, and why.
 
-    >>> def hidden(weights, x):
-    ...     return jnp.fft.fft(x @ weights, axis=1).real @ weights
-    >>> layout = jaxpack.plan([[1, 1, 1], [1, 0, 0]])
-    >>> report = explain(hidden, layout, argnums=1)(jnp.eye(64), jnp.ones((2, 3, 64)))
+    >>> def hidden(weights, x, mask):
+    ...     return jnp.fft.fft(x @ weights, axis=1).real @ weights * mask[..., None]
+    >>> mask = jnp.array([[1, 1, 1], [1, 0, 0]])
+    >>> explained = explain(hidden, jaxpack.plan(mask), argnums=(1, 2))
+    >>> report = explained(jnp.eye(64), jnp.ones((2, 3, 64)), mask)
     >>> report.flops_packed < report.flops_padded, [each.operation for each in report.unpacked]
     (True, ['dot_general', 'fft'])
 
