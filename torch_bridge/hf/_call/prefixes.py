@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from jaxpack._core.prefixes import plan_on_host
+from jaxpack._core.prefixes import find_tree, plan_on_host
 from jaxpack._core.shared_layout import SharedLayout
 from torch_bridge._interop.exchange import from_host, to_host
 
@@ -26,7 +26,7 @@ def tree_of(inputs: list[Tensor], real: np.ndarray) -> tuple[SharedLayout[np.nda
     grid[real] = np.unique(keys_on_host, return_inverse=True)[1]
     tree = plan_on_host(grid, real, None, check=False)
     grid[real] = ids_on_host
-    could_share_more = plan_on_host(grid, real, None, check=False).capacity < tree.capacity
+    could_share_more = int(find_tree(grid, real).own.sum()) < tree.capacity
     return tree if tree.capacity < real.sum() else None, could_share_more
 
 
