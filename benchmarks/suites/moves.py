@@ -24,7 +24,8 @@ UNCHECKED = "jit, unchecked"
 def large(device: str) -> Iterator[Figure]:
     for name, contenders, limits in _works(device, 32, 512, (768,), THIRD):
         raced = race(f"{name}, 32 x 512 x 768", contenders, limits=limits, seconds=2)
-        yield raced.cost("bridge", COPY, at_most=1.3)
+        is_merge = name == "merge_multimodal_embeddings"
+        yield raced.cost("bridge", COPY, at_most=1.3 if is_merge else 1.25)
         yield raced.cost("jit", JIT_COPY, at_most=1.25)
         if UNCHECKED in contenders:
             yield raced.cost(UNCHECKED, JIT_COPY, at_most=1.25)

@@ -30,14 +30,14 @@ def compiling(device: str) -> Iterator[Figure]:
 
 
 def by_size(device: str) -> Iterator[Figure]:
-    for rows, width in ((8, 128), (8, 512), (64, 1024), (256, 2048)):
+    for rows, width, bridge_goal in ((8, 128, 1), (8, 512, 2), (64, 1024, 8), (256, 2048, 4)):
         contenders = _contenders(device, rows, width, THIRD, with_peers=True)
         raced = race(f"preprocess_packed_seqs, {rows} x {width}", contenders, seconds=2)
         if rows >= 64:
-            yield raced.speedup(UNCHECKED, LOOP, at_least=8)
+            yield raced.speedup(UNCHECKED, LOOP, at_least=15)
             yield raced.speedup(CHECKED, LOOP, at_least=8)
             yield raced.speedup(UNCHECKED, "jnp.nonzero(size=)")
-        yield raced.speedup(BRIDGE, LOOP, at_least=4 if rows >= 64 else 2 if width == 512 else 1)
+        yield raced.speedup(BRIDGE, LOOP, at_least=bridge_goal)
         for peer in ("one-pass loop", "vectorised torch", "vectorised torch, compiled"):
             yield raced.speedup(BRIDGE, peer)
 
