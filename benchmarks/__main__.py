@@ -24,6 +24,7 @@ SUITES = (
     "updates",
     "kernels",
     "steps",
+    "ports",
     "models",
     "sentences",
     "trainers",

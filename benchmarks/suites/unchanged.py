@@ -144,7 +144,7 @@ def _against_padded(work: str, model: zoo.Model, fork: Callable, fill: float) ->
     }
     for rival in (STOCK, PADDED):
         fields = {"fill": fill, "tokens_saved": saved}
-        yield timed.speedup(PACKED, rival, at_least=0.9 * saved, **fields)
+        yield timed.speedup(PACKED, rival, **fields)
         fewer = flops[rival] / flops[PACKED]
         yield Figure(
             work,

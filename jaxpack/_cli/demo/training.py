@@ -65,7 +65,7 @@ class Run:
 
 
 def report(sequences: Sequences, steps: int) -> None:
-    used, vocabulary = _draw(sequences, steps * ROWS)
+    used, vocabulary = draw(sequences, steps * ROWS)
     tokens = sum(map(len, used))
     shuffled = _in_batches(used)
     by_length = _in_batches(sorted(used, key=len))
@@ -126,7 +126,7 @@ def _print_gains(runs: dict[str, Run], tokens: int) -> None:
         )
 
 
-def _draw(sequences: Sequences, count: int) -> tuple[Sequences, int]:
+def draw(sequences: Sequences, count: int) -> tuple[Sequences, int]:
     """Random pieces, with the ids that occur in them renumbered from 0, and how many ids occur."""
     pieces = [s[at : at + MAX_LENGTH] for s in sequences for at in range(0, len(s), MAX_LENGTH)]
     used = [pieces[i] for i in np.random.default_rng(0).integers(len(pieces), size=count)]
@@ -149,10 +149,14 @@ def _padded(batches: list[Sequences], widths: int) -> list[tuple[np.ndarray, ...
     return [(ids, mask, labelled_slots(mask, most[mask.size])) for ids, mask in grids]
 
 
-def _full(sequences: Sequences, steps: int) -> Iterable[Arrays]:
+def full_batches(sequences: Sequences, steps: int) -> jaxpack.data.PackedBatches:
     """About `steps` batches of one size, each with as many sequences as fill it."""
     lengths = list(map(len, sequences))
     capacity = round_up(max(*lengths, int(1.02 * sum(lengths) / steps)), 8)
     examples = [{"input_ids": sequence} for sequence in sequences]
-    for batch in jaxpack.data.PackedBatches(examples, buckets=capacity):
+    return jaxpack.data.PackedBatches(examples, buckets=capacity)
+
+
+def _full(sequences: Sequences, steps: int) -> Iterable[Arrays]:
+    for batch in full_batches(sequences, steps):
         yield batch["input_ids"], batch["segment_ids"], batch["positions"]
