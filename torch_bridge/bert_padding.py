@@ -123,7 +123,7 @@ def pad_input(hidden_states: Tensor, indices: Tensor, batch: int, seqlen: int) -
         hidden_states: `(total, ...)`.
         indices: `(total,)`, each token's flat index in the grid.
         batch: the rows of the grid.
-        seqlen: its columns.
+        seqlen: the width of the grid.
 
     Returns:
         `(batch, seqlen, ...)`, with zeros on padding.

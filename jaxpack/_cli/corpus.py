@@ -63,7 +63,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="your data, perhaps with .gz; without it, the standard library's docstrings",
     )
     add("--format", choices=files.FORMATS, help="by default, what the extension names")
-    add("--delimiter", help="what parts the cells of a table, such as ';'")
+    add("--delimiter", help="what separates the cells of a table, such as ';'")
     add("--quotes", choices=files.QUOTES, help="whether quotes enclose a cell, or are its text")
     add("--field", help=f"the field to read; by default the first of {', '.join(_KNOWN_FIELDS)}")
     add(

@@ -43,7 +43,7 @@ class Layout(Generic[IntsT]):
         cu_seqlens_padded: `(batch + 1,)`, the offset of each row in the buffer.
         overflow: `()`, the tokens that did not fit. Only `check=False` lets it pass 0.
         batch: the rows of the padded grid.
-        seq_len: the columns of the padded grid.
+        seq_len: the width of the padded grid.
         capacity: the length of the packed buffer.
     """
 

@@ -1,4 +1,4 @@
-"""`MicroBatches` and its parts: all of `plan_micro_batches` that is the same on both backends."""
+"""`MicroBatch` and `MicroBatches`: all of `plan_micro_batches` that both backends share."""
 
 import dataclasses
 import itertools
@@ -34,7 +34,7 @@ class Backend(NamedTuple):
     """From a name, a leaf, row numbers, an empty row's value if the leaf is a signed int, and a
     `MicroBatch._padding` whose value comes before that if the leaf holds ints or bools, or None."""
     join: Callable[[str, list[Any], list[Any], int], Any]
-    """From a name, each part's leaf, each part's row numbers, and the rows of the batch."""
+    """From a name, each micro-batch's leaf and row numbers, and the rows of the batch."""
     has_fixed_shapes: bool
     """Whether empty rows fill up every micro-batch to one count, so that a step seldom compiles."""
 
@@ -55,8 +55,8 @@ class MicroBatch(Generic[IntsT]):
             In torch, only a micro-batch with nothing to do has them.
         layout: the plan of those rows: a `Layout`, or a `SharedLayout` if ids were given.
         batch: how many rows the whole batch has.
-        _padding: private: the row and the column of some padding in the whole batch. The row is -1
-            if it has none.
+        _padding: private: the row and the grid position of some padding in the whole batch. The row
+            is -1 if it has none.
         _backend: private: how `take` moves JAX arrays, or tensors.
     """
 
@@ -69,7 +69,7 @@ class MicroBatch(Generic[IntsT]):
     _backend: Backend = dataclasses.field(metadata={"static": True}, repr=False)
 
     def take(self, tree: PyTree) -> PyTree:
-        """Pick this part's rows from the whole batch.
+        """Pick this micro-batch's rows from the whole batch.
 
         >>> mask = np.array([[1, 1], [1, 0], [0, 1]])
         >>> jaxpack.plan_micro_batches(mask, capacity=2)[1].take({"reward": np.array([7, 8, 9])})
@@ -124,7 +124,7 @@ class MicroBatch(Generic[IntsT]):
 
 
 def _is_by_token(shape: Sequence[int], seq_len: int) -> bool:
-    """Shifted ids may have a column more or less than the mask. Pairs of tokens do not count.
+    """Shifted ids may be one token wider or narrower than the mask. Pairs of tokens do not count.
 
     A wrong guess only changes what an empty row holds, which must count for nothing.
     """
@@ -143,7 +143,7 @@ def has_axes_first(path: Any, shape: Sequence[int], grid: tuple[int, int]) -> bo
 
 
 class MicroBatches(Sequence[MicroBatch[IntsT]]):
-    """One rank's parts of a batch, as a sequence of `MicroBatch`. See `plan_micro_batches`.
+    """One rank's micro-batches, as a sequence of `MicroBatch`. See `plan_micro_batches`.
 
     Args:
         cut: private: the whole batch, and the rows of every rank's micro-batches.
@@ -174,25 +174,29 @@ class MicroBatches(Sequence[MicroBatch[IntsT]]):
     def join(self, results: Sequence[PyTree]) -> PyTree:
         """Put results for each row back in the batch's order. The inverse of `take`.
 
-        >>> parts = jaxpack.plan_micro_batches([[1, 0], [1, 1], [0, 1]], capacity=2)
-        >>> parts.join([part.take(np.array([7, 8, 9])) for part in parts])
+        >>> micro_batches = jaxpack.plan_micro_batches([[1, 0], [1, 1], [0, 1]], capacity=2)
+        >>> rewards = np.array([7, 8, 9])
+        >>> micro_batches.join([micro_batch.take(rewards) for micro_batch in micro_batches])
         Array([7, 8, 9], dtype=int32)
 
         Args:
-            results: for each part, an array `(len(part.rows), ...)` or a container of them.
+            results: for each micro-batch, an array `(len(micro_batch.rows), ...)` or a container of
+                them.
 
         Returns:
             The same container, with each array as `(batch, ...)`. Gradients flow through it. The
             rows of other ranks are zeros, so a sum over the ranks gives the whole.
 
         Raises:
-            ValueError: if there is not one result for each part, an array does not start with its
-                part's rows, or the results differ in structure, shape or dtype.
+            ValueError: if there is not one result for each micro-batch, an array does not start
+                with its micro-batch's rows, or the results differ in structure, shape or dtype.
         """
         backend = self[0]._backend
         flat = [backend.leaves(result) for result in results]
         if len(flat) != len(self):
-            raise ValueError(f"join needs a result for each of {len(self)} parts, got {len(flat)}.")
+            raise ValueError(
+                f"join needs a result for each of {len(self)} micro-batches, got {len(flat)}."
+            )
         found, structure = flat[0]
         for number, (_, other) in enumerate(flat):
             if other != structure:
@@ -217,7 +221,9 @@ class MicroBatches(Sequence[MicroBatch[IntsT]]):
             arrays = [array.swapaxes(0, 1) for array in arrays]
         first = arrays[0]
         for name, array, part in zip(names, arrays, self, strict=True):
-            check_leading(name, array.shape, part.rows.shape, "its part's rows, empty ones too")
+            check_leading(
+                name, array.shape, part.rows.shape, "its micro-batch's rows, empty ones too"
+            )
             check_same_shape(f"a row of {name}", array.shape[1:], "the first", first.shape[1:])
             if array.dtype != first.dtype:
                 raise ValueError(f"{name} is {array.dtype}, but the first is {first.dtype}.")

@@ -63,7 +63,7 @@ class SharedLayout(Generic[IntsT]):
         seqlens: `(batch,)`, the real tokens of each row, shared ones included.
         overflow: `()`, the distinct tokens that did not fit. Only `check=False` lets it pass 0.
         batch: the rows of the padded grid.
-        seq_len: the columns of the padded grid.
+        seq_len: the width of the padded grid.
         capacity: the length of the packed buffer.
     """
 
@@ -138,11 +138,11 @@ def lost_tokens(
 
 def sharing_faults(name: str, is_lost: AnyArray) -> Faults:
     def message() -> str:
-        row, column = np.argwhere(is_lost)[0]
+        row, position = np.argwhere(is_lost)[0]
         return (
-            f"{name} differs between rows that share a token, as at row {row}, column {column}, "
-            "but that token's slot holds one value. Keep labels and weights on the padded grid. "
-            "For an input of the model, plan with ids that differ wherever it does."
+            f"{name} differs between rows that share a token, as at row {row}, grid position "
+            f"{position}, but that token's slot holds one value. Keep labels and weights on the "
+            "padded grid. For an input of the model, plan with ids that differ wherever it does."
         )
 
     yield is_lost.any(), message

@@ -60,7 +60,7 @@ def loss_sum_and_count(
     """The two halves of `mean_loss`, for gradient accumulation or several devices.
 
     Add each over the micro-batches or devices, and then divide. A mean of means would overweight
-    the parts with few tokens.
+    those with few tokens.
 
     >>> print(*loss_sum_and_count([4.0, 1.0, 9.0], [1, 1, 0], weights=None))
     5.0 2.0

@@ -28,41 +28,43 @@ def plan_micro_batches(
     num_ranks: int = 1,
     rank: int = 0,
 ) -> MicroBatches[jax.Array]:
-    """Cut a padded batch into few, evenly filled parts that each fit a budget of tokens.
+    """Cut a padded batch into few, evenly filled micro-batches that each fit a budget of tokens.
 
     >>> ids = np.array([[5, 6, 7], [9, 8, 7], [5, 6, 8], [9, 0, 0]])
-    >>> parts = plan_micro_batches(ids != 0, capacity=4, input_ids=ids)
-    >>> [part.rows.tolist() for part in parts]
+    >>> micro_batches = plan_micro_batches(ids != 0, capacity=4, input_ids=ids)
+    >>> [micro_batch.rows.tolist() for micro_batch in micro_batches]
     [[0, 2, -1, -1], [1, 3, -1, -1]]
-    >>> jaxpack.pack(parts[0].take(ids), parts[0].layout)
+    >>> jaxpack.pack(micro_batches[0].take(ids), micro_batches[0].layout)
     Array([5, 6, 7, 8], dtype=int32)
 
     Args:
         mask: `(batch, seq_len)`, bool or 0/1 in any dtype. Padding may be on the left, on the right
             or in holes.
-        capacity: the length of each part's buffer. Of `Buckets`, the largest is the budget, and
-            each part gets the smallest that holds it.
+        capacity: the length of each micro-batch's buffer. With `Buckets`, the largest is the
+            budget, and each micro-batch gets the smallest that holds it.
         input_ids: `(batch, seq_len)` integers, for a causal model. Rows that begin alike then stay
             together, and that beginning counts once, as in `plan_shared`.
-        groups: `(batch,)` ints or strings. Rows with the same key lie side by side in one part.
+        groups: `(batch,)` ints or strings. Rows with the same key lie side by side in one
+            micro-batch.
         num_ranks: how many ranks share the batch. Each passes the whole batch, and gets as many
-            parts as the others, with about as much work.
-        rank: whose parts to return.
+            micro-batches as the others, with about as much work.
+        rank: whose micro-batches to return.
 
     Returns:
-        A `MicroBatches`. Each part has its `rows`, a `layout`, and `take` to pick those rows.
+        A `MicroBatches`. Each micro-batch has its `rows`, a `layout`, and `take` to pick those
+        rows.
 
     Raises:
         ValueError: if a row or a group is longer than the capacity, the shapes do not fit together,
             or the mask holds other values than 0 and 1.
-        TypeError: under `jit`, since the number of parts depends on the values.
+        TypeError: under `jit`, since the number of micro-batches depends on the values.
     """
     real = as_numbers("mask", mask, copy=False)
     ids = None if input_ids is None else integers("input_ids", input_ids)
     if is_traced(real, ids, groups):
         raise TypeError(
-            "the number of parts depends on the values of the batch, which is traced. Call "
-            "plan_micro_batches outside jit, and pass each part in."
+            "the number of micro-batches depends on the values of the batch, which is traced. Call "
+            "plan_micro_batches outside jit, and pass each micro-batch in."
         )
     ids = None if ids is None else np.asarray(ids)
     return plan_parts(BACKEND, _plan_part, np.asarray(real), ids, capacity, groups, num_ranks, rank)
@@ -105,7 +107,7 @@ _jitted_taken = jitted("take", 2)(_taken)
 
 
 def _join(name: str, leaves: list[AnyArray], rows: list[Array], batch: int) -> Array:
-    """Part by part, in place, so that one program serves any number of parts."""
+    """One at a time, in place, so that one program serves any number of micro-batches."""
     leaves = [_with_whole_rows(in_jax_dtype(name, leaf)) for leaf in leaves]
     joined = _zeros(leaves[0], batch)
     for leaf, held in zip(leaves, rows, strict=True):

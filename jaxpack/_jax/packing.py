@@ -85,7 +85,7 @@ _jitted_lost_tokens = jitted("pack")(_lost_tokens)
 def unpack(
     tree: PyTree, layout: Layout[jax.Array] | SharedLayout[jax.Array], *, fill: Fill = 0
 ) -> PyTree:
-    """Return each token of a packed buffer to its own row and column. The inverse of `pack`.
+    """Return each token of a packed buffer to its own place in the grid. The inverse of `pack`.
 
     >>> unpack(jnp.array([11, 12, 21]), jaxpack.plan([[0, 1, 1], [1, 0, 0]]))
     Array([[ 0, 11, 12],

@@ -51,10 +51,10 @@ def unpad_input(
         check: stop on a mask that is not 0/1 or does not fit.
 
     Returns:
-        `(inputs, indices, cu_seqlens, max_seqlen, position_ids, labels)`, where the batch and its
-        columns have become one axis of `capacity` slots. Filler holds 0, and -100 in the labels.
-        `max_seqlen` is an int: exact for a concrete mask, and `min(seq_len, capacity)` for a traced
-        one.
+        `(inputs, indices, cu_seqlens, max_seqlen, position_ids, labels)`, where the `batch` and
+        `seq_len` axes have become one axis of `capacity` slots. Filler holds 0, and -100 in the
+        labels. `max_seqlen` is an int: exact for a concrete mask, and `min(seq_len, capacity)` for
+        a traced one.
 
     Raises:
         ValueError: if the shapes differ, or the mask is not 0/1 or does not fit.
@@ -118,7 +118,7 @@ def pad_input(
         indices: `(tokens,)`, each token's flat index in the grid. The index `batch * seqlen` marks
             filler, which is dropped.
         batch: the rows of the grid.
-        seqlen: its columns.
+        seqlen: the width of the grid.
         labels: `(tokens,)`.
         ignore_index: what the labels hold on padding.
         check: stop on an index outside the grid. Unchecked, its token is left out.

@@ -222,8 +222,8 @@ def test_bad_input(backend, options, message):
     [
         (lambda parts, x: parts[0].take({"a": x[:2]}), r"tree\['a'\] has shape \(2, 4\)"),
         (lambda parts, x: parts[0].take(["a", "b", "c"]), (TypeError, r"tree\[0\] must be")),
-        (lambda parts, x: parts.join([parts[0].take(x)]), "each of 2 parts, got 1"),
-        (lambda parts, x: parts.join([x, x]), "its part's rows, empty ones too"),
+        (lambda parts, x: parts.join([parts[0].take(x)]), "each of 2 micro-batches, got 1"),
+        (lambda parts, x: parts.join([x, x]), "its micro-batch's rows, empty ones too"),
         (lambda parts, x: parts.join([{"a": x}, {"b": x}]), "another structure"),
         (lambda parts, x: parts.join([parts[0].take(x), parts[1].take(x[:, :2])]), "the shape of"),
         (lambda parts, x: parts.join([parts[0].take(x), parts[1].take(x * 0.5)]), "the first is"),

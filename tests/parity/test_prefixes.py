@@ -162,7 +162,7 @@ def test_values_that_differ_on_a_shared_token_are_refused(backend, other):
     x[1, 0] = x[1, 2] = other
     np.testing.assert_array_equal(backend.run(program(), x, ids)[:, 0], [1, 1, 1, other, 0])
     x[1, 1, 1] = other
-    with backend.raises(r"tree\['x'\] differs between rows .* row 1, column 1"):
+    with backend.raises(r"tree\['x'\] differs between rows .* row 1, grid position 1"):
         backend.run(program(), x, ids)
     assert backend.run(program(check=False), x, ids)[0].tolist() == [1, 1]
 

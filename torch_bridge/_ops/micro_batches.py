@@ -27,28 +27,29 @@ def plan_micro_batches(
     num_ranks: int = 1,
     rank: int = 0,
 ) -> MicroBatches[Tensor]:
-    """Cut a padded batch into few, evenly filled parts that each fit a budget of tokens.
+    """Cut a padded batch into few, evenly filled micro-batches that each fit a budget of tokens.
 
     >>> ids = torch.tensor([[5, 6, 7], [9, 8, 7], [5, 6, 8], [9, 0, 0]])
-    >>> parts = plan_micro_batches(ids != 0, capacity=4, input_ids=ids)
-    >>> [part.rows.tolist() for part in parts]
+    >>> micro_batches = plan_micro_batches(ids != 0, capacity=4, input_ids=ids)
+    >>> [micro_batch.rows.tolist() for micro_batch in micro_batches]
     [[0, 2], [1, 3]]
 
     Args:
         mask: `(batch, seq_len)`, bool or 0/1 in any dtype. Padding may be on the left, on the right
             or in holes.
-        capacity: the length of each part's buffer. Of `Buckets`, the largest is the budget, and
-            each part gets the smallest that holds it.
+        capacity: the length of each micro-batch's buffer. With `Buckets`, the largest is the
+            budget, and each micro-batch gets the smallest that holds it.
         input_ids: `(batch, seq_len)` integers, for a causal model. Rows that begin alike then stay
             together, and that beginning counts once, as in `plan_shared`.
-        groups: `(batch,)` ints or strings. Rows with the same key lie side by side in one part.
+        groups: `(batch,)` ints or strings. Rows with the same key lie side by side in one
+            micro-batch.
         num_ranks: how many ranks share the batch. Each passes the whole batch, and gets as many
-            parts as the others, with about as much work.
-        rank: whose parts to return.
+            micro-batches as the others, with about as much work.
+        rank: whose micro-batches to return.
 
     Returns:
-        A `jaxpack.MicroBatches` of tensors on the mask's device. Each part has its `rows`, a
-        `layout`, and `take` to pick those rows. None has empty rows, except on a rank that has
+        A `jaxpack.MicroBatches` of tensors on the mask's device. Each micro-batch has its `rows`,
+        a `layout`, and `take` to pick those rows. None has empty rows, except on a rank that has
         too few rows to fill all its micro-batches.
 
     Raises:

@@ -177,7 +177,7 @@ def _unless_lost(passed: Tensor, name: str, is_lost: Tensor) -> list[Tensor]:
 def unpack(
     tree: PyTree, layout: Layout[Tensor] | SharedLayout[Tensor], *, fill: Fill = 0
 ) -> PyTree:
-    """Return each token of a packed buffer to its own row and column. The inverse of `pack`.
+    """Return each token of a packed buffer to its own place in the grid. The inverse of `pack`.
 
     >>> unpack(torch.tensor([11, 12, 21]), plan(torch.tensor([[0, 1, 1], [1, 0, 0]])))
     tensor([[ 0, 11, 12],

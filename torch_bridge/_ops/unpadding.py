@@ -43,9 +43,9 @@ def unpad_input(
         labels: `(batch, seq_len)`, or flat.
 
     Returns:
-        `(inputs, indices, cu_seqlens, max_seqlen, position_ids, labels)`, where the batch and its
-        columns have become one axis of real tokens. `indices` is int64, `cu_seqlens` is int32
-        `(batch + 1,)`, and `max_seqlen` is an int.
+        `(inputs, indices, cu_seqlens, max_seqlen, position_ids, labels)`, where the `batch` and
+        `seq_len` axes have become one axis of real tokens. `indices` is int64, `cu_seqlens` is
+        int32 `(batch + 1,)`, and `max_seqlen` is an int.
 
     Raises:
         ValueError: if the shapes differ, the mask is not 0/1, or `position_ids` is flash-attn's
@@ -128,7 +128,7 @@ def pad_input(
         indices: `(tokens,)`, each token's flat index in the grid. The index `batch * seqlen` marks
             filler, which is dropped.
         batch: the rows of the grid.
-        seqlen: its columns.
+        seqlen: the width of the grid.
         labels: `(tokens,)`.
         ignore_index: what the labels hold on padding.
 

@@ -1,4 +1,4 @@
-"""Scoring a batch in parts that each fit a budget of tokens."""
+"""Scoring a batch in micro-batches that each fit a budget of tokens."""
 
 from collections.abc import Callable
 from typing import Any
@@ -23,15 +23,15 @@ def in_parts(
     max_tokens: int,
     share_prefixes: bool,
 ) -> Tensor:
-    """`score(inputs, marks)` of each part's rows, in the batch's order.
+    """`score(inputs, marks)` of each micro-batch's rows, in the batch's order.
 
-    torch needs no fixed shapes, so the parts get neither empty rows nor filler.
+    torch needs no fixed shapes, so the micro-batches get neither empty rows nor filler.
     """
     for name, value in batch.given.items():
         if not (batch.is_per_token(name) or is_option(value)):
             raise Unpackable(
                 f"max_tokens cannot tell which rows {name} belongs to. Cut the batch with "
-                f"torch_bridge.plan_micro_batches, and pass each part with its own {name}."
+                f"torch_bridge.plan_micro_batches, and pass each micro-batch with its own {name}."
             )
     count = len(batch.real)
     ids = to_host(batch.given["input_ids"]) if share_prefixes else None
@@ -40,7 +40,7 @@ def in_parts(
     parts = list(filter(None, parts))
     scores = []
     for number in range(_calls_on_every_rank(model, len(parts), batch.mask)):
-        # A rank with fewer parts than another stays in step on a row that is all padding.
+        # A rank with fewer micro-batches than another stays in step on a row that is all padding.
         is_own = number < len(parts)
         rows = from_host(np.array(parts[number] if is_own else [0]), batch.mask)
         inputs = {name: _rows_of(batch, name, rows) for name in batch.given}

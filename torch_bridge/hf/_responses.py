@@ -82,9 +82,10 @@ def response_log_probs(
         share_prefixes: run a beginning that several rows have in common, such as a prompt, once.
             Their positions, token types and images must be equal too. Those rows then also share
             that prefix's dropout.
-        max_tokens: run the batch in parts of at most this many tokens, as `plan_micro_batches`
-            cuts it. That bounds the memory under `no_grad`. With gradients, the graphs of all
-            parts are kept until `backward`, so to train, loop over the parts yourself.
+        max_tokens: run the batch in micro-batches of at most this many tokens, as
+            `plan_micro_batches` cuts it. That bounds the memory under `no_grad`. With gradients,
+            the graphs of all micro-batches are kept until `backward`, so to train, loop over the
+            micro-batches yourself.
         implementation: the attention kernel, as in `segment_attention`.
         **inputs: the model's own, such as `position_ids` or `pixel_values`.
 
@@ -209,7 +210,7 @@ def _response_slots(response_mask: object, batch: Batch) -> np.ndarray:
     if response_mask.shape != batch.real.shape:
         raise ValueError(
             f"response_mask has shape {tuple(response_mask.shape)}, but attention_mask has "
-            f"{batch.real.shape}. Give it zeros for the prompt's columns."
+            f"{batch.real.shape}. Give it zeros for the prompt's tokens."
         )
     marks = to_host(response_mask).ravel()
     if ((marks != 0) & (marks != 1)).any():
@@ -217,7 +218,7 @@ def _response_slots(response_mask: object, batch: Batch) -> np.ndarray:
     slots = np.flatnonzero(marks[batch.real.ravel()])
     if on_padding := np.count_nonzero(marks) - len(slots):
         raise ValueError(
-            f"response_mask marks {on_padding} columns that are padding. "
+            f"response_mask marks {on_padding} grid positions that are padding. "
             "Multiply it by attention_mask."
         )
     is_first = batch.real & (batch.real.cumsum(1) == 1)

@@ -1,4 +1,4 @@
-"""From a batch's mask, ids and groups to the rows of each part."""
+"""From a batch's mask, ids and groups to the rows of each micro-batch."""
 
 import heapq
 import numbers
@@ -37,7 +37,7 @@ def rows_of_parts(
     ranks: int,
     name: str = "capacity",
 ) -> list[list[list[int]]]:
-    """For each rank, the rows of each of its parts, with each group's side by side."""
+    """For each rank, the rows of each of its micro-batches, with each group's side by side."""
     lengths = row_lengths(real)
     if len(too_long := np.flatnonzero(lengths > capacity)):
         raise ValueError(
@@ -68,7 +68,7 @@ def rows_of_parts(
 
 
 def _spread(groups: list[list[int]], parts: list[list[list[list[int]]]]) -> None:
-    """Put each group, which has no tokens, in the part with the fewest."""
+    """Put each group, which has no tokens, in the micro-batch with the fewest."""
     every = [part for own in parts for part in own]
     heap = sorted((len(part), number) for number, part in enumerate(every))
     for group in groups:

@@ -17,11 +17,14 @@ from jaxpack._core.cutting.starts import backtracked, best_fit, by_subtree, in_r
 from jaxpack._core.cutting.units import EMPTY, Bin, Units
 
 _MOST_REPEATED = 0.05
-"""To save a part, subtrees that fit may be split if that adds no more than this share of tokens."""
+"""To save a micro-batch, subtrees that fit may be split if that adds at most this token share."""
 _WORTHWHILE = 0.05
 """They may also be split to lighten the busiest rank by more than this."""
 _NOT_SOUGHT = {False: 0.005, True: 0.02}
-"""No search is made to save only this share of the parts. With shared prefixes one costs more."""
+"""No search is made to save only this share of the micro-batches.
+
+With shared prefixes a search costs more.
+"""
 
 
 def cut(units: Units, capacity: int, ranks: int) -> list[list[Bin]]:

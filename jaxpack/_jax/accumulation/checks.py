@@ -98,10 +98,10 @@ def _empty_faults(advice: str, both: Any) -> Faults:
     yield (
         (both[0] != 0) | ~(abs(both[1]) < trials.NO_COUNT),
         lambda: (
-            f"fn gives the loss {both[0]:g} and the count {both[1]:g} for a part whose rows are "
-            "all empty, so the result would depend on how the batch is cut. Both must be 0: mask "
-            "them, return a sum and not a mean, put no floor under the count, and add any term "
-            f"that is not by row, such as weight decay, outside.{advice}"
+            f"fn gives the loss {both[0]:g} and the count {both[1]:g} for a micro-batch whose "
+            "rows are all empty, so the result would depend on how the batch is cut. Both must be "
+            "0: mask them, return a sum and not a mean, put no floor under the count, and add any "
+            f"term that is not by row, such as weight decay, outside.{advice}"
         ),
     )
 

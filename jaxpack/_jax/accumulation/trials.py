@@ -40,9 +40,9 @@ _OF_GRADIENTS = {False: 1e-4, True: 0.1}
 CALL_OUTSIDE_JIT = "Call the result of accumulate outside jit."
 _ADVICE = (
     "The result would depend on how the batch is cut. Each row's loss must come from that row "
-    "alone, wherever it lies. Pass groups to plan_micro_batches to keep rows that meet side by "
-    "side, take statistics such as a router's balance for each sequence, and work out those of "
-    "the whole batch, such as advantages, before the update."
+    "alone, wherever it lies. Pass groups to plan_micro_batches to keep rows that depend on each "
+    "other side by side, take statistics such as a router's balance for each sequence, and work "
+    "out those of the whole batch, such as advantages, before the update."
 )
 
 
@@ -51,7 +51,7 @@ def padding_advice(call: Call) -> str:
         return ""
     return (
         " This batch has no padding that empty rows could copy, so they hold the id 0. If fn "
-        "compares ids with a pad id, pass the mask in the batch, or pad by one more column."
+        "compares ids with a pad id, pass the mask in the batch, or pad by one more token."
     )
 
 

@@ -34,16 +34,16 @@ def accumulate(
     >>> def loss(weight, batch, layout):
     ...     return (weight * batch["x"] * batch["mask"]).sum(), batch["mask"].sum()
     >>> batch = {"x": np.array([[1.0, 2.0], [6.0, 9.0]]), "mask": np.array([[1, 1], [1, 0]])}
-    >>> parts = jaxpack.plan_micro_batches(batch["mask"], capacity=2)
-    >>> print(*accumulate(loss, parts)(2.0, batch))
+    >>> micro_batches = jaxpack.plan_micro_batches(batch["mask"], capacity=2)
+    >>> print(*accumulate(loss, micro_batches)(2.0, batch))
     6.0 3.0
 
     Args:
-        fn: takes `(params, part.take(batch), part.layout)`, and returns the sum of the
-            micro-batch's losses and the count to divide by, such as its scored tokens. Each row, or
-            each group, must add to both on its own, and an empty row must add nothing. It is
-            compiled as by `jit`, so pass the same function each time.
-        parts: the result of `plan_micro_batches` for this batch.
+        fn: takes `(params, micro_batch.take(batch), micro_batch.layout)`, and returns the sum of
+            the micro-batch's losses and the count to divide by, such as its scored tokens. What a
+            row or a group adds to these must not depend on the other rows, and an empty row must
+            add nothing. It is compiled as by `jit`, so pass the same function each time.
+        parts: the micro-batches that `plan_micro_batches` returned for this batch.
         has_aux: `fn` returns `((sum, count), aux)`. The leaves of `aux` are added up over the
             micro-batches, and are not divided.
 

@@ -185,7 +185,7 @@ def by_sequence_unguarded(weight, x, _):
 @pytest.mark.parametrize(
     ("loss", "kind", "message"),
     [
-        (lambda w, x, _: ((w * x).sum(), len(x)), ValueError, "the count 4 for a part whose"),
+        (lambda w, x, _: ((w * x).sum(), len(x)), ValueError, "the count 4 for a micro-batch"),
         (lambda w, x, _: ((w * x).sum() + w**2, x.sum()), ValueError, "the loss 9 and"),
         (lambda w, x, _: ((w * x).sum(), jnp.maximum(x.sum(), 1)), ValueError, "the count 1 for"),
         (lambda w, x, _: ((w * x).sum() / x.sum(), x.sum()), ValueError, "the loss nan and"),

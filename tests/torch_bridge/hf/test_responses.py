@@ -128,7 +128,7 @@ def test_bfloat16_model_gives_float32():
     ("change", "message"),
     [
         (lambda mask: {"response_mask": mask}, "first token of row 0"),
-        (lambda mask: {"response_mask": 1 - mask}, "34 columns that are padding"),
+        (lambda mask: {"response_mask": 1 - mask}, "34 grid positions that are padding"),
         (lambda mask: {"response_mask": mask[:, 1:]}, r"has shape \(5, 12\)"),
         (lambda mask: {"response_mask": responses(mask) / 2}, "other than 0 and 1"),
         (lambda mask: {"temperature": 0}, "temperature must be above 0"),

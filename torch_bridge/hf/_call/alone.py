@@ -45,8 +45,8 @@ class Alone(Call):
         given = dict(batch.given)
         if given.get("use_cache"):
             raise Unpackable(
-                "use_cache cannot be used packed here: the cache would hold the sequences in other "
-                "columns. Leave it out, or use hf.enable_packing."
+                "use_cache cannot be used packed here: the cache would hold the sequences at other "
+                "grid positions. Leave it out, or use hf.enable_packing."
             )
         if target.accepts("use_cache"):
             given["use_cache"] = False

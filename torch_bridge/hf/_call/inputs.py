@@ -154,5 +154,5 @@ def _check_shape(name: str, value: object, shape: tuple[int, ...]) -> None:
     if got != shape and not serves_every_row:
         raise Unpackable(
             f"{name} has shape {tuple(value.shape)}, but attention_mask has {shape}. "
-            "Give one value for each column of the mask."
+            "Give one value for each entry of the mask."
         )

@@ -89,7 +89,7 @@ class _Unreadable(Tensor):
             place = next((x.place for x in given if isinstance(x, cls)), "a module")
             raise ValueError(
                 f"A hook on {place} changes tensors or reads them, but in a packed call they hold "
-                "all sequences in one row, and not the batch's rows and columns. For the states of "
+                "all sequences in one row, and not the rows of the padded batch. For the states of "
                 "the layers, pass output_hidden_states=True instead. The hook may stay if "
                 "hf.check_packed passes on a function that returns what it keeps, or on the model "
                 "if it only changes tensors. Otherwise run the model padded."
