@@ -4,7 +4,9 @@ VENV := .venv
 BIN := $(VENV)/bin
 INSTALL := -m pip install --quiet --constraint constraints.txt
 PYTEST := -m pytest --numprocesses 2 --dist worksteal
-QUICK := -m "not slow and not weights"
+QUICK := -m "not heavy and not slow and not weights"
+# The other versions of JAX also get the heavy tests, which compile the most.
+QUICK_AND_HEAVY := -m "not slow and not weights"
 # With an NVIDIA driver present, the tests and benchmarks get JAX's CUDA build.
 CUDA := $(shell nvidia-smi -L >/dev/null 2>&1 && echo '"jax[cuda13]"')
 # The tests start many processes, and each would otherwise compile the same Python files again.
@@ -22,17 +24,17 @@ test: $(VENV)/.dev
 	$(BIN)/python $(PYTEST) $(QUICK) $(ARGS)
 
 test-all: test
-	$(BIN)/python $(PYTEST) -m "slow or weights" $(ARGS)
+	$(BIN)/python $(PYTEST) -m "heavy or slow or weights" $(ARGS)
 
 # The JAX and Flax that `pip install .` brings. It spares the download of torch.
 test-without-torch: $(VENV)-without-torch/.test
-	$(<D)/bin/python $(PYTEST) $(QUICK) $(ARGS)
+	$(<D)/bin/python $(PYTEST) $(QUICK_AND_HEAVY) $(ARGS)
 
 # The newest JAX for this Python, past the bound that Flax needs, so with neither Flax nor torch.
 test-newest-jax: $(VENV)-newest-jax/.test
 	$(<D)/bin/python -m pip uninstall --quiet --quiet --yes flax
 	$(<D)/bin/python $(INSTALL) --upgrade --no-warn-conflicts jax $(CUDA)
-	$(<D)/bin/python $(PYTEST) $(QUICK) $(ARGS)
+	$(<D)/bin/python $(PYTEST) $(QUICK_AND_HEAVY) $(ARGS)
 
 # `packed` on models from tunix, keras-hub and other packages.
 test-models: $(VENV)-models/.models
