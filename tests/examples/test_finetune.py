@@ -135,6 +135,7 @@ def test_a_step_is_one_padded_step_of_transformers(tiny, step):
     )
 
 
+@pytest.mark.heavy
 def test_each_example_is_evaluated_in_its_place(tiny):
     import torch
 

@@ -55,6 +55,7 @@ def test_the_tolerance_is_the_error_allowed():
         assert_packed_matches_padded(scaled, lambda *x: scaled(*x) + 0.011, *ONES, tolerance=0.01)
 
 
+@pytest.mark.heavy
 def test_float_inputs_and_outputs_of_every_kind():
     def padded(scale, inputs, mask):
         x = jnp.where(mask, inputs["x"] * scale, jnp.nan)

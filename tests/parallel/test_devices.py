@@ -21,7 +21,8 @@ from tests.processes import assert_suite_passes
 @pytest.mark.parametrize(
     "names",
     [
-        ["devices", "micro_batches"],
+        ["micro_batches"],
+        pytest.param(["devices"], marks=pytest.mark.heavy),
         pytest.param(["packed", "faults"], marks=pytest.mark.slow),
         pytest.param(["log_probs", "long_rows", "columns"], marks=pytest.mark.slow),
     ],

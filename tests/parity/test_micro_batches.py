@@ -37,6 +37,7 @@ def batches(draw):
     return ids, mask, groups, draw(st.booleans()), draw(st.integers(0, 12)), draw(st.integers(1, 4))
 
 
+@pytest.mark.heavy
 @backends
 @given(batch=batches())
 def test_the_parts_hold_every_row_once_and_fit(backend, batch):

@@ -151,6 +151,7 @@ def test_an_accelerator_writes_only_the_replaced_rows(monkeypatch):
     np.testing.assert_array_equal(jax.jit(unchecked)(*arguments), unchecked(*arguments))
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
 def test_packed_packs_the_layers_on_both_sides_of_a_merge(dtype):
     def loss(images, x, is_real):

@@ -69,6 +69,7 @@ def test_a_batch_of_zero(backend):
     assert backend.call("postprocess_packed_seqs", packed, seqlens, offsets, 4).shape == (0, 4)
 
 
+@pytest.mark.heavy
 @product_backends
 @settings(max_examples=6)
 @given(mask=masks(shapes=[(3, 5)]), tp_size=st.sampled_from([1, 4]), prompt=st.integers(1, 6))

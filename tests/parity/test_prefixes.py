@@ -58,6 +58,7 @@ def windowed_mask(lib, ids, mask):
     return lib.segment_mask(branches, causal=True, window=(3, 0))
 
 
+@pytest.mark.heavy
 @product_backends
 @given(batch=batches())
 def test_each_distinct_prefix_has_one_slot(backend, batch):
@@ -92,6 +93,7 @@ def rollouts():
     return ids
 
 
+@pytest.mark.heavy
 @product_backends
 @pytest.mark.parametrize("options", [{}, {"window": (40, 0)}, {"window": (0, 0), "soft_cap": 1.0}])
 @pytest.mark.parametrize("has_sinks", [False, True], ids=["", "sinks"])

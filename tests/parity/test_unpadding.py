@@ -64,6 +64,7 @@ def test_pad_fills_labels_and_drops_the_filler_index(backend):
     assert (padded.tolist(), labels.tolist()) == ([[1, 0], [0, 2]], [[1, -1], [-1, 2]])
 
 
+@pytest.mark.heavy
 @product_backends
 @settings(max_examples=6)
 @given(mask=masks(shapes=[(3, 5)]))

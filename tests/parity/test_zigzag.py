@@ -33,6 +33,7 @@ def test_two_ranks(backend):
     assert shards.tolist() == [[5, 0, 6, 7, 0, 0], [0, 0, 8, 9, 3, 0]]
 
 
+@pytest.mark.heavy
 @product_backends
 @settings(max_examples=6)
 @given(mask=masks(shapes=[(5, 9)]), parts=st.sampled_from([1, 3]))

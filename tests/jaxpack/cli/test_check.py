@@ -39,6 +39,7 @@ def test_the_command_passes_and_names_the_machine():
     assert output.count("x\n") >= 4 and output.endswith("checks passed.\n")
 
 
+@pytest.mark.heavy
 @pytest.mark.usefixtures("brief")
 def test_a_window_that_is_off_by_one_makes_the_command_fail(monkeypatch, capsys):
     masking = attention.in_window

@@ -25,6 +25,7 @@ def result_of(name):
     return next(result for result in results if result.name == f'attention, "{name}"')
 
 
+@pytest.mark.heavy
 @needs_triton
 def test_it_runs_pallas():
     with runnable("pallas"):

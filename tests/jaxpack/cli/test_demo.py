@@ -20,6 +20,7 @@ def test_the_exit_status_of_a_missing_file(command):
     assert (done.returncode, len(done.stderr.splitlines()), done.stdout) == (1, 1, "")
 
 
+@pytest.mark.heavy
 def test_the_default_text_is_plentiful():
     assert len(docstrings()) > 1000
 
@@ -43,6 +44,7 @@ def test_the_whole_demo(tmp_path, capsys):
         assert re.search(line, said), said
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize(
     ("target", "name", "match"),
     [
@@ -59,6 +61,7 @@ def test_the_demo_notices_a_wrong_result(tmp_path, monkeypatch, target, name, ma
         main([str(tmp_path / "text"), "--steps", "1"])
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize(
     ("lengths", "size"),
     [([9, 2, 0, 1], 12), ([9, 9], 18), ([baseline.WIDEST_DENSE + 1, 5, 1], 140)],

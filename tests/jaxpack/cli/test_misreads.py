@@ -121,6 +121,7 @@ def test_a_json_list_is_read_alike_wherever_a_chunk_ends(tmp_path, monkeypatch, 
         assert [x for _, x in files.read_records(path, "json", None, None)] == records
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("extension", ["txt", "jsonl", "json", "csv", "tsv", "parquet"])
 def test_buckets_holds_far_less_than_the_text(tmp_path, extension):
     texts = pandas.DataFrame({"text": ["x" * 20_000] * 1000})

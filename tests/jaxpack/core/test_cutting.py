@@ -148,6 +148,7 @@ def test_groups_that_span_two_prompts_share_both():
     assert slots_used(parts) == [528]
 
 
+@pytest.mark.heavy
 def test_pairs_from_any_two_prompts_never_pass_the_capacity():
     for seed in range(0, 200, 5):
         rng = np.random.default_rng(seed)

@@ -150,6 +150,7 @@ def test_a_matrix_is_one_example_a_row():
     np.testing.assert_array_equal(batch["input_ids"], matrix[ids_of(batch)].ravel(), strict=True)
 
 
+@pytest.mark.heavy
 @settings(max_examples=60)
 @given(st.lists(st.tuples(st.integers(0, 5), st.integers(0, 9)), max_size=24), st.booleans())
 def test_groups_are_adjacent_in_one_row(pairs, limited):

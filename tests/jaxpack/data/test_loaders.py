@@ -47,12 +47,14 @@ def test_grain_data_loader_refuses_the_checkpoint_of_another_order():
             loader(other).set_state(first.get_state())
 
 
+@pytest.mark.heavy
 def test_grain_worker_processes():
     source = grain.MapDataset.source(packed()).to_iter_dataset()
     workers = source.mp_prefetch(grain.MultiprocessingOptions(num_workers=2))
     assert_same_batches(workers, packed())
 
 
+@pytest.mark.heavy
 @pytest.mark.filterwarnings("ignore:os.fork")
 @pytest.mark.parametrize(("start", "workers"), [("fork", 2), ("spawn", 1)])
 def test_torch_workers_after_the_parent_has_used_jax(start, workers):

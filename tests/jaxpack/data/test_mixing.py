@@ -31,6 +31,7 @@ def mixing():
     return mixing
 
 
+@pytest.mark.heavy
 @by_name
 def test_rows_are_full_mixed_and_new_in_each_epoch(mixing, name):
     lengths = mixing.log_normal(20_000)

@@ -142,6 +142,7 @@ WAYS_TO_BEGIN = {
 }
 
 
+@pytest.mark.heavy
 @pytest.mark.filterwarnings("ignore:os.fork")
 @pytest.mark.parametrize("read", WAYS_TO_BEGIN.values(), ids=WAYS_TO_BEGIN)
 def test_a_new_run_needs_no_version_however_often_it_is_read(read):

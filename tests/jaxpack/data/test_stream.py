@@ -18,6 +18,7 @@ from tests.jaxpack.data.examples import (
 )
 
 
+@pytest.mark.heavy
 @each_order
 @settings(max_examples=80)
 @given(st.lists(st.integers(0, 16), max_size=60), st.integers(1, 3), st.integers(6, 30))
@@ -32,6 +33,7 @@ def test_ranks_move_in_step_and_see_every_example_once(order, lengths, num_ranks
     assert recovered_lengths(itertools.chain(*steps), align=2) == whole(lengths)
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("version", [1, 3])
 def test_an_endless_stream_is_full_bounded_and_leaves_nobody_waiting(version):
     counts = Counts()

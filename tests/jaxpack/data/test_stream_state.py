@@ -80,6 +80,7 @@ SOURCES = {
 }
 
 
+@pytest.mark.heavy
 @pytest.mark.filterwarnings("ignore:'set_vital'")
 @pytest.mark.parametrize("name", SOURCES)
 def test_a_stream_resumes_again_and_again(name, caplog):

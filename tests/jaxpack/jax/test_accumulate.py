@@ -83,6 +83,7 @@ def summed(weight, batch, layout):
     return (weight * tokens).astype(jnp.float32).sum(), layout.seqlens.sum()
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("is_shared", [False, True])
 def test_a_hundred_updates_compile_at_most_four_times(is_shared):
     rng = np.random.default_rng(0)
@@ -109,6 +110,7 @@ def test_a_hundred_updates_compile_at_most_four_times(is_shared):
     assert len(traces) <= 4 < len(counts)
 
 
+@pytest.mark.heavy
 def test_half_precision_is_added_up_in_float32():
     x = np.ones((600, 1), jnp.bfloat16)
     parts = jaxpack.plan_micro_batches(x, capacity=1)
@@ -228,6 +230,7 @@ def weighted_by_constants(params, batch):
     return total, jax.lax.stop_gradient(count)
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("ranks", [1, 2])
 @pytest.mark.parametrize("loss", [weighted, weighted_by_constants])
 def test_a_count_may_depend_on_the_weights(loss, ranks):
@@ -279,6 +282,7 @@ def test_bad_aux(loss, kind, message):
         jaxpack.accumulate(loss, jaxpack.plan_micro_batches(x, capacity=4), has_aux=True)(1.0, x)
 
 
+@pytest.mark.heavy
 def test_float8_state_is_that_of_the_whole_batch():
     linen = pytest.importorskip("flax.linen")
     layer = linen.Dense(4, dot_general_cls=linen.Fp8DirectDotGeneralOp)
@@ -363,6 +367,7 @@ class Trainer:
         return (weight * x * self.scale).sum(), x.sum()
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("function_of", [lambda x: x, lambda x: x.loss], ids=["object", "method"])
 def test_a_function_compiles_once_and_is_not_kept_alive(function_of):
     x = np.ones((3, 2), np.float32)

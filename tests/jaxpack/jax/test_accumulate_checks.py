@@ -119,6 +119,7 @@ def test_groups_may_not_meet_each_other(term):
         update(plus(term, 0.01), 24, groups=PAIRS)
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("input_ids", [None, BATCH["ids"]], ids=["apart", "shared"])
 def test_coupling_is_refused_through_packed(input_ids):
     with refused():
@@ -142,6 +143,7 @@ def test_coupling_in_the_gradients_alone_is_refused():
         update(loss, constants=[0.01])
 
 
+@pytest.mark.heavy
 def test_a_term_is_refused_in_the_step_in_which_it_begins():
     def loss(params, batch, _, step):
         return plus(balance, jnp.where(step > 5, 0.01, 0))(params, batch)
@@ -201,6 +203,7 @@ def test_the_first_update_tries_every_row_of_a_ported_loss(row):
         update(loss, params=1.0, batch=with_one_flag(row))
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize(
     ("loss", "options"),
     [
@@ -234,6 +237,7 @@ def test_a_count_that_couples_rows_is_refused():
         update(lambda params, batch, _: (by_row(params, batch).sum(), batch["mask"].sum(1).max()))
 
 
+@pytest.mark.heavy
 def test_every_rank_refuses_in_the_same_words_even_an_idle_one():
     loss = plus(balance, 0.01)
     messages = set()
@@ -249,6 +253,7 @@ def test_a_loss_that_divides_by_the_number_of_rows_is_refused():
         update(lambda params, batch, _: (by_row(params, batch).mean(), batch["mask"].sum()))
 
 
+@pytest.mark.heavy
 def test_a_callers_jit_is_no_way_around_the_check():
     parts = jaxpack.plan_micro_batches(BATCH["mask"], capacity=72)
     right = plus(lambda *_: 0)
@@ -291,6 +296,7 @@ def test_a_right_loss_gives_the_whole_batchs_step(loss, options):
     assert_close(update(loss, **options), whole(loss))
 
 
+@pytest.mark.heavy
 def test_a_loss_may_need_as_many_rows_as_a_micro_batch_has():
     batch = rollouts(0, 16)
     loss = plus(in_chunks_of_eight)
@@ -337,6 +343,7 @@ def long_rollouts(seed):
     return BATCH | {"ids": ids, "mask": np.arange(200) < rng.integers(40, 200, (12, 1))}
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize(
     ("dtype", "rate", "is_shared"),
     [
@@ -374,6 +381,7 @@ def routed(params, batch, layout, weight, is_repeated=False):
     return total + weight * (loads**2).sum() / jnp.maximum(count, 1), count
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("is_repeated", [False, True])
 def test_rounding_that_depends_on_neighbours_is_told_from_a_small_term(is_repeated):
     loss = functools.partial(routed, is_repeated=is_repeated)
@@ -385,6 +393,7 @@ def test_rounding_that_depends_on_neighbours_is_told_from_a_small_term(is_repeat
             update(loss, 1024, params, long_rollouts(0), [0.1])
 
 
+@pytest.mark.heavy
 def test_attention_across_the_rows_of_a_buffer_is_refused():
     def loss(params, batch, layout):
         x = params["embed"][jaxpack.pack(batch["ids"], layout)][:, None]

@@ -47,6 +47,7 @@ def test_both_passes_keep_the_precision_of_the_call(loss, inside, outside):
     assert {"HIGHEST" in line for line in dots} == {inside == "highest"}
 
 
+@pytest.mark.heavy
 @each_loss
 def test_filler_trips_neither_debug_nans_nor_debug_infs(loss):
     with jax.debug_nans(True), jax.debug_infs(True):

@@ -115,6 +115,7 @@ def test_a_layer_that_may_mix_sequences_is_refused_before_anything_changes(make)
     assert model.layers[0].attention_fn is nnx.dot_product_attention
 
 
+@pytest.mark.heavy
 def test_the_layers_that_are_accepted_keep_tokens_apart():
     rngs = nnx.Rngs(0)
     others = nnx.Sequential(
@@ -166,6 +167,7 @@ def test_keys_from_another_buffer_are_refused_but_equal_ones_are_not(call, trans
         run(X, X[:, ::-1], mask).block_until_ready()
 
 
+@pytest.mark.heavy
 def test_keys_are_compared_under_vmap_remat_and_grad():
     def loss(queries, keys):
         return jax.vmap(jax.remat(in_nnx), (0, 0, None))(queries, keys, SegmentMask(IDS[0])).sum()

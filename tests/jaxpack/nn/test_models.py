@@ -24,6 +24,7 @@ def assert_same(model, padded, packed):
     assert optax.tree.norm(expected[1]) > 0.1
 
 
+@pytest.mark.heavy
 def test_decoder():
     assert_same(
         LanguageModel(20, 80, 16, rngs=nnx.Rngs(0)),
@@ -63,6 +64,7 @@ def test_encoder_with_pooling(mask):
     assert_same(Encoder(nnx.Rngs(0)), padded, packed)
 
 
+@pytest.mark.heavy
 def test_images_with_a_loss_on_responses_by_sequence():
     ids = IDS.copy()
     patches = normal(1, 8, 3)

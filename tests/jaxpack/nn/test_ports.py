@@ -93,6 +93,7 @@ def test_a_mistake_is_caught(wrong, match):
         assert_packed_matches_padded(padded, wrong, MODEL, IDS, MASK)
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("suppressed", [-1e4, -1e9, -np.inf])
 def test_a_large_value_hides_no_error_beside_it(suppressed):
     def check(error):

@@ -157,6 +157,7 @@ def test_autocast_and_inference_mode(kind):
     torch.testing.assert_close(got, expected, atol=0.05, rtol=0)
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize(("kind", "head"), [TASKS[0], TASKS[3]])
 def test_compiled_model(kind, head):
     model = tiny.model(kind, head, num_hidden_layers=1)

@@ -75,6 +75,7 @@ def test_without_gradients_a_module_of_the_users_own_gets_padded_calls(mode, cal
     assert_ran(packed, "called by Pooled.")
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("call", ["forward", "compiled"])
 def test_in_training_it_gets_packed_calls_and_the_gradient_is_the_check(call):
     padded, packed, _ = pair("bert", "")
@@ -87,6 +88,7 @@ def test_in_training_it_gets_packed_calls_and_the_gradient_is_the_check(call):
     assert_ran(packed)
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("call", ["forward", "compiled"])
 @pytest.mark.parametrize("is_enabled", [True, False])
 def test_a_module_that_has_passed_gets_packed_calls_and_so_do_its_copies(is_enabled, call):
@@ -238,6 +240,7 @@ def test_a_shallow_copy_runs_its_own_head_and_outlives_the_original():
     assert_ran(twin)
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("strict", [False, True])
 def test_the_model_itself_can_be_exported(strict):
     padded, packed = (tiny.model("bert", "SequenceClassification") for _ in range(2))

@@ -19,6 +19,7 @@ from tests.torch_bridge.hf.tiny import torch, transformers
 from torch_bridge import hf
 
 
+@pytest.mark.heavy
 def test_a_completion_mask_and_neftunes_noise_act_as_they_do_padded(tmp_path):
     rows = [tokenizer()(text + " a a a")["input_ids"] for text in texts(0, 12)]
     marks = [[0] * (len(row) - 2) + [1, 1] for row in rows]
@@ -37,6 +38,7 @@ def test_a_completion_mask_and_neftunes_noise_act_as_they_do_padded(tmp_path):
     assert abs(losses(completion_only_loss=True, neftune_noise_alpha=15) - plain) > 1e-2
 
 
+@pytest.mark.heavy
 def test_padding_to_a_fixed_width_leaves_the_auxiliary_loss_as_it_is(tmp_path):
     def make_trainer(model, settings):
         reader = tokenizer()

@@ -213,6 +213,7 @@ def test_autocast(kind):
     assert got.loss.item() == pytest.approx(expected.loss.item(), rel=0.02)
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("in_place", [False, True])
 @pytest.mark.parametrize("kind", ["mistral", "lfm2"])
 def test_each_layer_compiles_whole_and_not_again_for_a_new_batch(kind, in_place):
@@ -320,6 +321,7 @@ def test_recurrent_and_convolving_modules_run_in_groups_of_like_lengths(kind, sh
     assert shapes == ([(2, 60), (4, 6)] if tiny.DEVICE == "cpu" else [(7, 61)])
 
 
+@pytest.mark.heavy
 def test_the_layers_of_a_compiled_model_are_compiled():
     torch.compiler.reset()
     padded, packed, _ = pair()

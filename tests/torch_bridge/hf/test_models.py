@@ -204,6 +204,7 @@ def test_bad_inputs_for_a_pooled_head():
         packed_forward(model, ids, mask, labels=ids[:, 0] % 3)
 
 
+@pytest.mark.heavy
 def test_missing_transformers_names_the_extra():
     code = (
         "import sys; sys.modules['transformers'] = None\n"

@@ -167,6 +167,7 @@ def test_a_step_that_a_grad_scaler_skips_is_no_error():
     assert all(weight.isfinite().all() for weight in model.parameters())
 
 
+@pytest.mark.heavy
 def test_a_trainers_own_loss_stops_before_any_weight_changes(tmp_path):
     class Distilling(transformers.Trainer):
         def compute_loss(self, model, given, **_):

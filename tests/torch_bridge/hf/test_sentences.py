@@ -285,6 +285,7 @@ def test_distributed_data_parallel_reduces_the_gradients(tmp_path, monkeypatch):
     assert_close(reduced, {name: gradient / 2 for name, gradient in local.items()})
 
 
+@pytest.mark.heavy
 def test_a_compiled_model_runs_packed():
     model = sentence_model()
     expected = [model(column)["sentence_embedding"] for column in columns_for(model)]
@@ -295,6 +296,7 @@ def test_a_compiled_model_runs_packed():
     assert len(shapes) == 1
 
 
+@pytest.mark.heavy
 def test_the_trainer_learns_the_same_weights(tmp_path):
     class PackedRankingLoss(losses.MultipleNegativesRankingLoss):
         def forward(self, columns, labels):

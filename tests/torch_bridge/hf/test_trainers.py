@@ -135,6 +135,7 @@ def test_sft_trainer(options, tmp_path):
     assert_trains_alike(functools.partial(tuning, **options), tmp_path)
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("lora", [False, True])
 def test_the_sft_trainers_own_forward_packs_every_call_and_is_then_patched(lora, tmp_path):
     trainer, _, _ = trained(functools.partial(tuning, lora=lora), tmp_path, {})
@@ -144,6 +145,7 @@ def test_the_sft_trainers_own_forward_packs_every_call_and_is_then_patched(lora,
     assert isinstance(model.forward, PatchedForward)
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("trainer", ["Trainer", "smoothing", "SFTTrainer"])
 @pytest.mark.filterwarnings("ignore:This call runs padded")
 def test_labels_on_padding_give_the_stock_loss(trainer, tmp_path):
@@ -170,6 +172,7 @@ def test_labels_on_padding_give_the_stock_loss(trainer, tmp_path):
     assert [x["loss"] for x in got] == pytest.approx([x["loss"] for x in expected], rel=1e-4)
 
 
+@pytest.mark.heavy
 def test_distillation_trainer(tmp_path):
     def run(enable):
         student = language_model()
@@ -212,6 +215,7 @@ def reinforcing():
     return language_model(), make_trainer
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("make", [preferring, reinforcing])
 def test_dpo_and_grpo_trainers_with_and_without_shared_prefixes(make, tmp_path):
     shared, apart = (assert_trains_alike(make, tmp_path, share_prefixes=x) for x in (True, False))
@@ -221,6 +225,7 @@ def test_dpo_and_grpo_trainers_with_and_without_shared_prefixes(make, tmp_path):
         assert [(x.packed, x.padded.total()) for x in counts] == [(6, 0)] * 2
 
 
+@pytest.mark.heavy
 def test_reward_trainer(tmp_path):
     def make_trainer(model, settings):
         return trl.RewardTrainer(
@@ -256,6 +261,7 @@ def test_sentence_transformer_trainer(loss, tmp_path):
     tiny.assert_close(packed.model.encode(texts(3)), padded.model.encode(texts(3)))
 
 
+@pytest.mark.heavy
 def test_cross_encoder_trainer(tmp_path):
     def make_trainer(model, settings):
         data = Dataset.from_dict({"a": texts(0), "b": texts(1, 25), "label": [0.0, 1.0] * 12})

@@ -427,6 +427,7 @@ class Logits(torch.nn.Module):
         return self.model(input_ids=ids, attention_mask=mask).logits
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize(
     "record",
     [
@@ -446,6 +447,7 @@ def test_a_recorded_graph_serves_another_mask(record):
     assert_close(graph(*other), padded(*other))
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("kind", ["llama", "lfm2"])
 def test_packing_changes_no_class_and_leaves_no_trace(kind):
     model = shrink.model(kind).to(tiny.DEVICE).train()

@@ -91,6 +91,7 @@ def test_the_arguments_are_theirs(name):
     assert all(p.default in (p.empty, ours[key].default) for key, p in wanted.items())
 
 
+@pytest.mark.heavy
 def test_activations_stay_on_an_npu_and_sentence_transformers_is_not_needed():
     output_of("-m", "tests.jaxpack.core.columns.on_device")
 
@@ -113,6 +114,7 @@ def test_gradients_are_right():
     assert torch.autograd.gradcheck(embed_all, [table])
 
 
+@pytest.mark.heavy
 def test_a_compiled_caller_gets_the_same_results():
     columns = [TORCH.text([[1, 0], [2, 3]]), TORCH.text([[3, 2, 1], [1, 0, 0]])]
 

@@ -71,6 +71,7 @@ def test_a_model_that_returns_the_wrong_thing_is_named(backend, columns):
         backend.api.embed_columns(lambda features: features["input_ids"][:2], columns, False)
 
 
+@pytest.mark.heavy
 @settings(max_examples=10)
 @given(data=st.data(), rows=st.integers(1, 3), size=st.integers(1, 4), left=st.booleans())
 def test_merged_and_chunked_columns_keep_every_token_in_place(backend, data, rows, size, left):

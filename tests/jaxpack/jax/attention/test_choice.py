@@ -97,6 +97,7 @@ def test_the_default_follows_the_platform_lowered_for(platform, dtype, expected)
     assert kernels_of_both_passes(platform, shapes(dtype=dtype), causal=True) == expected
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize(
     ("card", "arguments", "options", "reason"),
     [
@@ -231,6 +232,7 @@ def test_a_jax_without_the_kernel_falls_back_and_is_refused_by_name(name, platfo
             lowered(attend(name), platform, arguments)
 
 
+@pytest.mark.heavy
 @pytest.mark.filterwarnings("ignore:segment_attention falls back")
 def test_a_change_in_jaxs_interface_to_cudnn_goes_to_the_next_kernel(monkeypatch):
     monkeypatch.setattr(compat, "cudnn_attention", None)
@@ -298,6 +300,7 @@ def test_a_row_left_to_the_partitioner_falls_back_and_is_refused_by_name(name, p
         lowered(attend(name), platform, arguments, mesh)
 
 
+@pytest.mark.heavy
 def test_a_tpu_program_never_asks_for_custom_partitioning():
     program = """
 import jax, jaxpack
@@ -333,6 +336,7 @@ def test_a_precision_set_inside_the_traced_function_reaches_the_kernel(asked, dt
     assert {call.kwargs["precision"] for call in dot.call_args_list} == {expected}
 
 
+@pytest.mark.heavy
 def test_the_default_runs_with_jit_disabled():
     ids = np.array([1, 1, 2, 0])
     arrays = inputs((4,))

@@ -44,6 +44,7 @@ def assert_matches_dense(layouts, arrays, tolerance=TOLERANCE, **options):
         assert_close(got, dense(ids, *widened(arrays)), tolerance)
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize(
     "options", [{}, {"causal": True}, {"window": (140, 0), "scale": 0.4}], ids=str
 )
@@ -52,6 +53,7 @@ def test_every_layout_matches_dense(options):
     assert_matches_dense(LAYOUTS.values(), arrays, **options)
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("left", [0, 126, 127, 2**31])
 def test_a_window_near_the_width_of_a_grid(left):
     ids = runs([1], [128])
@@ -69,12 +71,14 @@ def test_rows_share_grids_and_keep_their_own_segments(monkeypatch):
     assert_matches_dense([ids], halves(ids.shape), causal=True)
 
 
+@pytest.mark.heavy
 def test_ids_that_differ_only_past_32_bits_stay_apart():
     with jax.enable_x64(True):
         ids = np.array([0, 1, 2**32 + 1, 2**32], np.int64)[SHORT]
         assert_matches_dense([ids], halves(ids.shape), window=(9, 0))
 
 
+@pytest.mark.heavy
 def test_sinks_under_vmap_and_remat():
     ids = np.stack([SHORT, np.roll(SHORT, 17)])
 
@@ -93,6 +97,7 @@ def test_sinks_under_vmap_and_remat():
     )
 
 
+@pytest.mark.heavy
 def test_nan_in_filler_or_in_a_segment_reaches_no_other_segment():
     arrays = halves(SHORT.shape)
     run = with_gradients("cudnn")
@@ -145,6 +150,7 @@ def test_a_backward_pass_that_would_ignore_the_given_results_is_refused():
         compat.cudnn_backward(lambda q, k, v: (q * k, v), (x, x + 1, x + 2), x, x, x)
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("dim", [128, 256])
 def test_the_widest_heads_run_on_hopper(dim):
     ids = runs([1, 2], [3, 4])
@@ -152,6 +158,7 @@ def test_the_widest_heads_run_on_hopper(dim):
         assert_matches_dense([ids], halves(ids.shape, dim=dim, value_dim=dim), 2e-2)
 
 
+@pytest.mark.heavy
 def test_the_default_runs_on_several_devices():
     program = """
 import warnings, jax, numpy as np

@@ -51,6 +51,7 @@ def name(request):
         yield request.param
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize(
     "options", [{}, {"causal": True}, {"window": (140, 3), "scale": 0.7}], ids=str
 )
@@ -79,11 +80,13 @@ def test_sinks_and_the_extras_that_a_kernel_has_match_dense(name):
     chex.assert_trees_all_close(run(name), run("dense"), atol=2e-5)
 
 
+@pytest.mark.heavy
 def test_one_token_attends_to_itself(name):
     _, _, v, d_out = arrays = inputs((1,), heads=1, dim=1, value_dim=1)
     assert_close(with_gradients(name)(np.array([1]), *arrays), (v, 0 * v, 0 * v, d_out))
 
 
+@pytest.mark.heavy
 def test_half_precision_stays_close_to_float32(name):
     arrays = inputs(SHORT.shape, dtype=jnp.bfloat16)
     got = with_gradients(name, causal=True)(SHORT, *arrays)
@@ -92,6 +95,7 @@ def test_half_precision_stays_close_to_float32(name):
     assert_close(got, with_gradients("dense", causal=True)(SHORT, *wide), tolerance=4e-2)
 
 
+@pytest.mark.heavy
 def test_ids_that_differ_only_past_32_bits_stay_apart(name):
     ids = np.array([0, 1, 2**32 + 1, 2**32], np.int64)[SHORT]
     arrays = inputs(SHORT.shape)
@@ -100,6 +104,7 @@ def test_ids_that_differ_only_past_32_bits_stay_apart(name):
     assert_close(got, with_gradients("dense", causal=True)(SHORT, *arrays))
 
 
+@pytest.mark.heavy
 def test_nan_reaches_nothing_from_filler_and_no_other_output_from_a_segment(name):
     arrays = inputs(SHORT.shape)
     run = with_gradients(name)
@@ -125,6 +130,7 @@ def test_one_nan_reaches_its_own_segment_as_in_dense_attention(name, which):
     assert not any(np.any(result[SHORT == 0]) for result in got)
 
 
+@pytest.mark.heavy
 def test_leading_axes_vmap_and_remat(name):
     ids = np.stack([np.roll(SHORT, 17 * i) for i in range(4)]).reshape(2, 2, -1)
     arrays = inputs(ids.shape)
@@ -138,6 +144,7 @@ def test_leading_axes_vmap_and_remat(name):
     assert_close(run(*arrays), with_gradients("dense")(ids, *arrays))
 
 
+@pytest.mark.heavy
 def test_under_shard_map(name):
     ids = SHORT[None]
     arrays = inputs((1, len(SHORT)))
@@ -148,6 +155,7 @@ def test_under_shard_map(name):
     assert_close(jax.jit(run)(ids, *arrays), with_gradients("dense")(ids, *arrays))
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize(
     ("ids", "window"),
     [(runs([1, 2, 3], [128, 128, 128]), None), (runs([1], [384]), 0)],

@@ -164,6 +164,7 @@ class TestInPallas:
         arrays = inputs_for(mask, **SIZES)
         assert_close(run(name, mask, *arrays), run("dense", mask, *arrays))
 
+    @pytest.mark.heavy
     @pytest.mark.parametrize("kind", KINDS)
     @pytest.mark.parametrize("which", [1, 2], ids=["k", "v"])
     def test_a_nan_reaches_only_the_outputs_that_see_it(self, name, kind, which):
@@ -176,6 +177,7 @@ class TestInPallas:
         for gradient, side in zip(gradients, (0, 1, 1), strict=True):
             assert not np.any(gradient[ids_of(mask)[side] == 0])
 
+    @pytest.mark.heavy
     @pytest.mark.parametrize("kind", ["blocks", "fewer keys"])
     def test_wide_ids_sinks_and_a_cap_in_bfloat16_under_vmap_and_shard_map(self, name, kind):
         mask = jax.tree.map(lambda x: x[:2, None, ::4] % 10, masks()[kind])
@@ -191,6 +193,7 @@ class TestInPallas:
             sharded = jax.shard_map(mapped, mesh=mesh, in_specs=rows, out_specs=rows)
             assert_close(jax.jit(sharded)(wide, *arrays), wanted, tolerance=4e-2)
 
+    @pytest.mark.heavy
     def test_the_tiles_of_other_branches_are_never_read(self, name, monkeypatch):
         """A kernel that only masked them would multiply their NaN by a weight of 0."""
         monkeypatch.setattr(
@@ -207,6 +210,7 @@ class TestInPallas:
             assert np.isnan(result[tiles % 2 == 1]).all()
 
 
+@pytest.mark.heavy
 def test_the_tpu_kernels_read_no_memory_that_they_have_not_written(monkeypatch):
     """The TPU's own interpreter fills fresh memory with NaN, and checks each block's bounds."""
     monkeypatch.setattr(splash, "LARGEST_TILE", splash.LANES)
@@ -218,6 +222,7 @@ def test_the_tpu_kernels_read_no_memory_that_they_have_not_written(monkeypatch):
     assert_close(got, run("dense", mask, *arrays))
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("kind", ["fewer keys", "more keys"])
 def test_cross_attention_in_cudnn_matches_dense_and_keeps_a_nan_in_its_segment(kind):
     mask = masks()[kind]

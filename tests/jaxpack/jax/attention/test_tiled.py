@@ -68,6 +68,7 @@ def test_large_scores_stay_finite():
     np.testing.assert_allclose(got, expected, atol=2e-3)
 
 
+@pytest.mark.heavy
 def test_vmap_scan_and_remat_with_shared_arguments():
     def program(q, k, v, name):
         attend = jax.checkpoint(functools.partial(segment_attention, implementation=name))
@@ -108,6 +109,7 @@ def test_other_branches_are_not_read(window, expected):
     assert [[int(first_key(i)) for i in range(steps)] for steps, first_key in visits] == expected
 
 
+@pytest.mark.heavy
 def test_local_and_global_layers_share_one_scan():
     def program(q, k, v, scanned):
         def layer(q, left):

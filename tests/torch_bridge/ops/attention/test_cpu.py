@@ -151,6 +151,7 @@ class Largest(TorchDispatchMode):
         return result
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize(
     ("options", "shape"),
     [

@@ -48,6 +48,7 @@ def run_recorded(tensors, ids, attend=segment_attention, **options):
     return kernel_calls(record)
 
 
+@pytest.mark.heavy
 @pytest.mark.skipif(bool(STAND_IN), reason="this process has a stand-in already")
 def test_these_in_the_stand_ins_process():
     paths = __file__, "tests/torch_bridge/hf/test_step_counts.py"
