@@ -92,8 +92,8 @@ _TABLES = {
         (f"Llama, {_UPDATE}, in torch", _SAME_MEMORY,
          "updates.wider_llama", "*speed against padded*"),
         ("the same", "packing with a budget alone", "updates.wider_llama", "*budget alone"),
-        ("the number of parts for 512 long-tailed rollouts, with nothing shared", "verl's method",
-         "updates.parts", "*8,192: mean parts*"),
+        ("the number of micro-batches for 512 long-tailed rollouts, with nothing shared",
+         "verl's method", "updates.micro_batch_count", "*8,192: mean micro-batches*"),
     ],
     "Scoring and embedding": [
         (_SMOL, "the padded batch", "models.scoring", "*speed against padded*"),

@@ -66,7 +66,7 @@ def parts_by_verls_method(lengths: np.ndarray, budget: int) -> int:
     )
 
 
-def parts(device: str) -> Iterator[Figure]:
+def micro_batch_count(device: str) -> Iterator[Figure]:
     for budget in (8192, 16_384):
         ratios, fills, shared_fills = [], [], []
         for seed in range(10):
@@ -78,8 +78,8 @@ def parts(device: str) -> Iterator[Figure]:
             shared = jaxpack.plan_micro_batches(mask, capacity=budget, input_ids=ids)
             shared_fills.append(np.mean([part.layout.branches.ids > 0 for part in shared]))
         work = f"10 batches of 512 long-tailed rollouts, budget {budget:,}"
-        yield Figure(work, "most parts against verl's method", max(ratios), at_most=1)
-        yield Figure(work, "mean parts against verl's method", np.mean(ratios), at_most=1)
+        yield Figure(work, "most micro-batches against verl's method", max(ratios), at_most=1)
+        yield Figure(work, "mean micro-batches against verl's method", np.mean(ratios), at_most=1)
         for name, found in (("", fills), (" with shared prompts", shared_fills)):
             yield Figure(work, f"least fill{name}", 100 * min(found), "%", at_least=95)
             yield Figure(work, f"mean fill{name}", 100 * np.mean(found), "%", at_least=95)
@@ -280,4 +280,4 @@ def wider_llama(device: str) -> Iterator[Figure]:
     return _in_torch(device, 768)
 
 
-PARTS = (parts, planning, flax, llama, wider_flax, wider_llama)
+PARTS = (micro_batch_count, planning, flax, llama, wider_flax, wider_llama)
