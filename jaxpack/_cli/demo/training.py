@@ -16,6 +16,7 @@ from jaxpack._cli.demo.model import LanguageModel, padded_loss, training_step
 from jaxpack._cli.demo.padding import labelled_slots, pad_batch
 from jaxpack._cli.demo.ported import packed_loss
 from jaxpack._core.sizes import round_up
+from jaxpack.data import PackedBatches
 
 ROWS = 16
 MAX_LENGTH = 512
@@ -149,12 +150,12 @@ def _padded(batches: list[Sequences], widths: int) -> list[tuple[np.ndarray, ...
     return [(ids, mask, labelled_slots(mask, most[mask.size])) for ids, mask in grids]
 
 
-def full_batches(sequences: Sequences, steps: int) -> jaxpack.data.PackedBatches:
+def full_batches(sequences: Sequences, steps: int) -> PackedBatches:
     """About `steps` batches of one size, each with as many sequences as fill it."""
     lengths = list(map(len, sequences))
     capacity = round_up(max(*lengths, int(1.02 * sum(lengths) / steps)), 8)
     examples = [{"input_ids": sequence} for sequence in sequences]
-    return jaxpack.data.PackedBatches(examples, buckets=capacity)
+    return PackedBatches(examples, buckets=capacity)
 
 
 def _full(sequences: Sequences, steps: int) -> Iterable[Arrays]:
