@@ -3,6 +3,7 @@
 import doctest
 import importlib.metadata
 import inspect
+import pickle
 import re
 
 import pytest
@@ -88,6 +89,14 @@ def test_buckets_that_the_first_release_pickled_still_load():
     )
     program = f"import pickle; print(pickle.loads({stored!r}))"
     assert output_of("-c", program) == "Buckets([8, 16])\n"
+
+
+@pytest.mark.parametrize(
+    ("module", "name"),
+    [("jaxpack.data._options", "Options"), ("jaxpack.data._order.schedule", "Schedule")],
+)
+def test_the_old_names_in_pickled_batches_still_load(module, name):
+    assert pickle.loads(f"c{module}\n{name}\n.".encode()).__module__ == module
 
 
 def test_the_version_is_the_installed_one():

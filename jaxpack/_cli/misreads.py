@@ -44,7 +44,7 @@ class TextLines:
             )
 
 
-class _Row(NamedTuple):
+class _LengthRow(NamedTuple):
     where: str
     length: int
     label: str | None
@@ -64,10 +64,10 @@ class Totals:
         self._sum = 0
         self._count = 0
         self._labels: collections.Counter[str | None] = collections.Counter()
-        self._ends: list[_Row] = []
+        self._ends: list[_LengthRow] = []
 
     def see(self, record: Mapping[str, Any], where: str, length: int) -> None:
-        row = _Row(where, length, self._label_of(record))
+        row = _LengthRow(where, length, self._label_of(record))
         if row.label and self._are_lengths and self._count > 1:
             is_mean = abs(length - self._sum / self._labels.total()) < 1
             if is_mean or length == self._sum:
@@ -97,7 +97,7 @@ class Totals:
             _refuse(last)
 
 
-def _refuse(row: _Row) -> NoReturn:
+def _refuse(row: _LengthRow) -> NoReturn:
     sign = f"it says {row.label!r}" if row.label else f"{row.length} is the sum of all the others"
     raise ValueError(
         f"{row.where} looks like a total or another summary: {sign}. Remove it. If it is a "

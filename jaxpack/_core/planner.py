@@ -16,7 +16,7 @@ from jaxpack._core.primitives import (
     true_indices,
     with_shortcut,
 )
-from jaxpack._core.runs import Runs
+from jaxpack._core.runs import TokenRuns
 from jaxpack._core.sizes import round_up
 
 
@@ -118,7 +118,12 @@ class Planner(Slots[ArrayT]):
     """
 
     def __init__(
-        self, mask: ArrayT, seqlens: ArrayT, capacity: int, align: int, runs: Runs | None = None
+        self,
+        mask: ArrayT,
+        seqlens: ArrayT,
+        capacity: int,
+        align: int,
+        runs: TokenRuns | None = None,
     ) -> None:
         Slots.__init__(self, seqlens, capacity, align, longest=mask.shape[1])
         self._mask: ArrayT = mask
@@ -147,7 +152,7 @@ class Planner(Slots[ArrayT]):
     def _listed(self) -> np.ndarray:
         return np.asarray(self._mask).ravel().nonzero()[0]
 
-    def _located(self: "Planner[Any]", runs: Runs) -> Any:
+    def _located(self: "Planner[Any]", runs: TokenRuns) -> Any:
         """The cell of each token. What the filler gets is arbitrary."""
         batch, seq_len = self._mask.shape
         # What is cached must be worked out before the branches, or it would leak out of one.

@@ -8,7 +8,7 @@ from jax import lax
 from jaxtyping import Array, Bool, Int32, Shaped
 
 
-class Runs(NamedTuple):
+class TokenRuns(NamedTuple):
     """With padding only on the left and the right, a row is one run of tokens.
 
     Attributes:
@@ -24,7 +24,7 @@ class Runs(NamedTuple):
     is_binary: Bool[Array, ""]
 
 
-def find_runs(mask: Shaped[Array, "batch seq_len"]) -> Runs:
+def find_runs(mask: Shaped[Array, "batch seq_len"]) -> TokenRuns:
     """One reduction finds all four. On a CPU, each takes longer alone than they do together."""
     real = mask.astype(bool)
     width = np.int32(mask.shape[1])
@@ -41,4 +41,4 @@ def find_runs(mask: Shaped[Array, "batch seq_len"]) -> Runs:
 
     zero = np.int32(0)
     lengths, firsts, ends, odd = lax.reduce(each_cell, (zero, width, zero, zero), combine, (1,))
-    return Runs(lengths, firsts, (ends - firsts > lengths).any(), ~odd.any())
+    return TokenRuns(lengths, firsts, (ends - firsts > lengths).any(), ~odd.any())

@@ -18,7 +18,7 @@ from jaxpack._core.sizes import static_int
 from jaxpack._jax import logits
 from jaxpack._jax.arrays import Arrays, in_jax_dtype, integers, vary_together
 from jaxpack._jax.checks import verify
-from jaxpack._jax.logits import Layer, Scoring
+from jaxpack._jax.logits import OutputLayer, Scoring
 from jaxpack._jax.routes import jitted
 from jaxpack._jax.shards import MeshAxes, Placement, Split, on_shards
 
@@ -134,31 +134,37 @@ def _log_probs(
 ) -> Arrays:
     dtype = jnp.result_type(hidden, kernel)
     arrays = jax.tree.leaves((hidden.astype(dtype), labels, kernel.astype(dtype), bias))
-    return _scores(scoring, Layer(*vary_together(*arrays)))
+    return _scores(scoring, OutputLayer(*vary_together(*arrays)))
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _scores(scoring: Scoring, layer: Layer) -> Arrays:
+def _scores(scoring: Scoring, layer: OutputLayer) -> Arrays:
     return _forward(scoring, layer)[0]
 
 
-def _forward(scoring: Scoring, layer: Layer) -> tuple[Arrays, tuple[Layer, Arrays]]:
+def _forward(scoring: Scoring, layer: OutputLayer) -> tuple[Arrays, tuple[OutputLayer, Arrays]]:
     top, logsumexp, *scores = _run(logits.forward, scoring, [0] * (3 + scoring.entropy), layer)
     return tuple(scores), (layer, (top, logsumexp, *scores[1:]))
 
 
-def _backward(scoring: Scoring, saved: tuple[Layer, Arrays], d_scores: Arrays) -> tuple[Layer]:
+def _backward(
+    scoring: Scoring, saved: tuple[OutputLayer, Arrays], d_scores: Arrays
+) -> tuple[OutputLayer]:
     layer, kept = saved
     like = [0, 2] if layer.bias is None else [0, 2, 3]
     d_hidden, *d_weights = _run(logits.backward, scoring, like, layer, kept, d_scores)
-    return (Layer(d_hidden, None, *d_weights),)  # type: ignore[arg-type]
+    return (OutputLayer(d_hidden, None, *d_weights),)  # type: ignore[arg-type]
 
 
 _scores.defvjp(_forward, _backward)
 
 
 def _run(
-    half: Callable[..., Arrays], scoring: Scoring, like: list[int], layer: Layer, *of_tokens: Arrays
+    half: Callable[..., Arrays],
+    scoring: Scoring,
+    like: list[int],
+    layer: OutputLayer,
+    *of_tokens: Arrays,
 ) -> Arrays:
     arrays, structure = jax.tree.flatten((layer, *of_tokens))
     tokens = [f"tokens{i}" for i in range(layer.labels.ndim)]

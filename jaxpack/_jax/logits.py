@@ -29,7 +29,7 @@ class Scoring(NamedTuple):
     precision: lax.PrecisionLike
 
 
-class Layer(NamedTuple):
+class OutputLayer(NamedTuple):
     hidden: Array
     labels: Array
     kernel: Array
@@ -73,7 +73,7 @@ class _Scored:
 class _Chunks:
     """The logits of the scored tokens, for one device's columns of the kernel."""
 
-    def __init__(self, scoring: Scoring, axes: Axes, layer: Layer) -> None:
+    def __init__(self, scoring: Scoring, axes: Axes, layer: OutputLayer) -> None:
         self.scoring = scoring
         self.layer = layer
         self.scored = _Scored(scoring, layer.labels)
@@ -136,7 +136,7 @@ def _times(weights: Array, logs: Array) -> Array:
     return weights * jnp.where(weights == 0, 0, logs)
 
 
-def forward(scoring: Scoring, axes: Axes, layer: Layer) -> Arrays:
+def forward(scoring: Scoring, axes: Axes, layer: OutputLayer) -> Arrays:
     """Each token's top logit, its log-total under that, its log-probability and any entropy."""
     chunks = _Chunks(scoring, axes, layer)
 
@@ -173,7 +173,9 @@ def _of_all_devices(own: _Sums, axes: MeshAxes) -> _Sums:
     return _Sums(top[0], chosen.max(0), total.sum(0), None if moment is None else moment.sum(0))
 
 
-def backward(scoring: Scoring, axes: Axes, layer: Layer, kept: Arrays, d_scores: Arrays) -> Arrays:
+def backward(
+    scoring: Scoring, axes: Axes, layer: OutputLayer, kept: Arrays, d_scores: Arrays
+) -> Arrays:
     """The gradients of the hidden states, the kernel and any bias.
 
     `kept` is what `forward` gave, without the log-probabilities.

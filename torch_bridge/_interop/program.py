@@ -16,7 +16,7 @@ from jaxpack._core.arrays import AnyArray
 from jaxpack._core.runtime.compiling import watched_jit
 from jaxpack._core.runtime.forks import refuse_after_fork
 from torch_bridge._interop import compat, exchange
-from torch_bridge._interop.settings import Settings
+from torch_bridge._interop.settings import JaxSettings
 from torch_bridge._interop.shapes import result_templates
 from torch_bridge._interop.widths import narrowed
 
@@ -31,8 +31,8 @@ class Program:
         self,
         function: Callable[..., PyTree],
         allow_host_copy: bool,
-        settings: Settings,
-        wanted_settings: Callable[[], Settings],
+        settings: JaxSettings,
+        wanted_settings: Callable[[], JaxSettings],
     ) -> None:
         """`wanted_settings` gives those that a call made now should run under."""
         self.jitted = watched_jit(function, "a wrapped function", advice=_FEWER_SHAPES)
@@ -49,7 +49,7 @@ class Program:
             outputs, structure = self.run(tensors)
             return structure.unflatten(outputs)
         structures: list[PyTreeDef] = []
-        outputs = _Step.apply(self, structures.append, *tensors)
+        outputs = _EagerCall.apply(self, structures.append, *tensors)
         return structures[0].unflatten(outputs)
 
     def in_graph(self, tensors: list[Tensor]) -> PyTree:
@@ -63,7 +63,7 @@ class Program:
 
     def run(self, tensors: Sequence[Tensor]) -> tuple[list[Tensor], PyTreeDef]:
         refuse_after_fork()
-        if self.settings != Settings.current():
+        if self.settings != JaxSettings.current():
             with self.settings.applied():
                 return self.run(tensors)
         home = None
@@ -178,7 +178,7 @@ def _gradients(
     return [by_input.get(i) for i in range(len(inputs))]
 
 
-class _Step(torch.autograd.Function):
+class _EagerCall(torch.autograd.Function):
     """The eager call. Unlike an operator, it serves forward mode and `torch.func`."""
 
     @staticmethod
@@ -222,7 +222,7 @@ class _Step(torch.autograd.Function):
         report: Callable[[PyTreeDef], None],
         *tensors: Tensor,
     ) -> tuple[tuple[Tensor, ...], int]:
-        return _Step.apply(program.batched(tuple(axes[2:])), report, *tensors), 0
+        return _EagerCall.apply(program.batched(tuple(axes[2:])), report, *tensors), 0
 
 
 @torch.library.custom_op(

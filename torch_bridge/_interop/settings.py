@@ -11,7 +11,7 @@ from typing import NamedTuple
 import jax
 
 
-class Settings(NamedTuple):
+class JaxSettings(NamedTuple):
     """Each field is named after the context manager of `jax` that sets it."""
 
     enable_x64: bool
@@ -20,7 +20,7 @@ class Settings(NamedTuple):
     threefry_partitionable: bool
 
     @classmethod
-    def current(cls, x64: bool = False) -> "Settings":
+    def current(cls, x64: bool = False) -> "JaxSettings":
         """This thread's, with 64-bit types on if `x64`."""
         return cls(
             x64 or jax.enable_x64.value,

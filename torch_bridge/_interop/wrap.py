@@ -18,7 +18,7 @@ from jaxpack._core.arrays import as_dicts
 from jaxpack._core.runtime.compiling import warn_if_many
 from torch_bridge._interop import compat
 from torch_bridge._interop.program import Program
-from torch_bridge._interop.settings import Settings
+from torch_bridge._interop.settings import JaxSettings
 
 _FEWER_VALUES = (
     "Each new value of an argument that is not a tensor compiles it again, so pass a number that "
@@ -140,9 +140,9 @@ class _Wrapped:
         return self._program((structure, roles), bound), tensors
 
     def _program(self, static: Hashable, function: Callable[..., PyTree]) -> Program:
-        settings = Settings.current(self._x64)
+        settings = JaxSettings.current(self._x64)
         if (program := self._programs.get((static, settings))) is None:
-            wanted_settings = functools.partial(Settings.current, self._x64)
+            wanted_settings = functools.partial(JaxSettings.current, self._x64)
             program = Program(function, self._allow_host_copy, settings, wanted_settings)
             program = self._programs.setdefault((static, settings), program)
             warn_if_many(len(self._programs), "a wrapped function", _FEWER_VALUES)

@@ -8,7 +8,7 @@ from torch_bridge._ops.attention.choice import Implementation
 from torch_bridge.hf import _sentences
 from torch_bridge.hf._entry import SETTINGS, Settings, install, uninstall
 from torch_bridge.hf._model.packable import packable
-from torch_bridge.hf._options import Options
+from torch_bridge.hf._options import PackingOptions
 from torch_bridge.hf._stats import Stats
 
 ModelT = TypeVar("ModelT", bound=nn.Module)
@@ -53,7 +53,7 @@ def enable_packing(
             no use for an option.
         TypeError: if it is none of these kinds.
     """
-    options = Options(implementation, share_prefixes, loss_only)
+    options = PackingOptions(implementation, share_prefixes, loss_only)
     targets = [packable(x) for x in _sentences.backbones(model) or [model]]
     for target in targets:
         options.check(target)

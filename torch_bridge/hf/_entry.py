@@ -14,7 +14,7 @@ from torch import nn
 from jaxpack._core.runtime.extras import require
 from jaxpack._core.runtime.warn import warn_once
 from torch_bridge.hf import _compat
-from torch_bridge.hf._call.call import Call
+from torch_bridge.hf._call.call import ModelCall
 from torch_bridge.hf._call.callers import (
     Caller,
     Unguarded,
@@ -37,7 +37,7 @@ from torch_bridge.hf._model.packable import (
     head_of,
     packable,
 )
-from torch_bridge.hf._options import Options
+from torch_bridge.hf._options import PackingOptions
 from torch_bridge.hf._patches import (
     Method,
     PatchedForward,
@@ -62,7 +62,7 @@ Serve = Callable[[Callable[..., Any], dict[str, Any]], Any]
 @dataclasses.dataclass
 class Settings:
     verdict: Verdict
-    options: Options
+    options: PackingOptions
     stats: Stats = dataclasses.field(default_factory=Stats)
     said: set[str] = dataclasses.field(default_factory=set)
     has_drawn: bool = False
@@ -204,7 +204,7 @@ def _note_padded(settings: Settings, error: Unpackable, slots: int) -> None:
         warn_once(f"This call runs padded: {error}", said=settings.said)
 
 
-def _plan(model: Any, inputs: dict[str, Any], settings: Settings) -> Call:
+def _plan(model: Any, inputs: dict[str, Any], settings: Settings) -> ModelCall:
     mask = inputs.get("attention_mask")
     ids = inputs.get("input_ids")
     if not {"input_ids", "inputs_embeds"} & {*parameters(model), *inputs}:
@@ -243,7 +243,7 @@ def _plan(model: Any, inputs: dict[str, Any], settings: Settings) -> Call:
         elif not real.all():
             refuse_unguarded(batch, unchecked_callers(batch, found, batch.side), settings.has_drawn)
             refuse_other_draws(settings.has_drawn)
-    return Call(batch, options)
+    return ModelCall(batch, options)
 
 
 def _count_slots(inputs: dict[str, Any]) -> int:

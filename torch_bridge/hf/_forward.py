@@ -8,12 +8,12 @@ from torch import nn
 
 from torch_bridge._ops.attention.choice import Implementation
 from torch_bridge.hf._call.alone import Alone
-from torch_bridge.hf._call.call import Call
+from torch_bridge.hf._call.call import ModelCall
 from torch_bridge.hf._call.inputs import CACHES, LABELS, TOKEN_TYPES, Batch
 from torch_bridge.hf._entry import served
 from torch_bridge.hf._model.layers import parameters
 from torch_bridge.hf._model.packable import Head, Packable, Unpackable, packable, unwrap
-from torch_bridge.hf._options import Options
+from torch_bridge.hf._options import PackingOptions
 
 _FOR_ANY_MODEL = (
     "logits_to_keep",
@@ -63,7 +63,7 @@ def packed_forward(
         ValueError: if the model or an input is not known to be exact when packed.
     """
     target = packable(model)
-    options = Options(implementation).check(target)
+    options = PackingOptions(implementation).check(target)
     inputs = {"input_ids": input_ids, "attention_mask": attention_mask, **inputs}
     return run_packed(model, target, inputs, lambda batch: Alone(batch, options))
 
@@ -72,7 +72,7 @@ def run_packed(
     model: nn.Module,
     target: Packable,
     inputs: Mapping[str, Any],
-    make_call: Callable[[Batch], Call],
+    make_call: Callable[[Batch], ModelCall],
 ) -> Any:
     """Call `model` through its wrappers, and have the call packed once it is inside them."""
     whole = unwrap(model)

@@ -8,12 +8,12 @@ from torch_bridge.hf._model.packable import Packable
 
 
 @dataclasses.dataclass(frozen=True)
-class Options:
+class PackingOptions:
     implementation: Implementation | None = None
     share_prefixes: bool = False
     loss_only: bool = False
 
-    def check(self, target: Packable) -> "Options":
+    def check(self, target: Packable) -> "PackingOptions":
         """Refuse an option that this model would ignore."""
         check_choice("implementation", self.implementation, tuple(KERNELS))
         name = type(target.model).__name__
@@ -28,3 +28,7 @@ class Options:
                 "runs packed. Leave it out."
             )
         return self
+
+
+# Stored pickles of models may use this name.
+Options = PackingOptions

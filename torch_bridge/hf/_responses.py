@@ -17,12 +17,12 @@ from torch_bridge._ops.attention.choice import Implementation
 from torch_bridge._ops.moves import repeat_rows, take_rows
 from torch_bridge.hf import _compat
 from torch_bridge.hf._call.alone import Alone
-from torch_bridge.hf._call.call import Call
+from torch_bridge.hf._call.call import ModelCall
 from torch_bridge.hf._call.inputs import Batch
 from torch_bridge.hf._forward import run_packed
 from torch_bridge.hf._micro_batches import in_parts, most_on_any_rank
 from torch_bridge.hf._model.packable import Packable, packable
-from torch_bridge.hf._options import Options
+from torch_bridge.hf._options import PackingOptions
 from torch_bridge.hf._patches import Redirected
 
 
@@ -98,7 +98,7 @@ def response_log_probs(
     """
     target = packable(model)
     target.refuse_unless_language_model("Load it with AutoModelForCausalLM.")
-    options = Options(implementation, share_prefixes).check(target)
+    options = PackingOptions(implementation, share_prefixes).check(target)
     chunk_size = static_int("chunk_size", chunk_size, minimum=1)
     if not 0 < temperature < math.inf:
         raise ValueError(f"temperature must be above 0 and finite, got {temperature}.")
@@ -114,7 +114,7 @@ def response_log_probs(
     score = functools.partial(_from_logits, temperature=temperature, entropy=entropy)
 
     def scores_of(inputs: dict[str, Any], marks: torch.Tensor) -> torch.Tensor:
-        def make_call(batch: Batch) -> Call:
+        def make_call(batch: Batch) -> ModelCall:
             slots = _response_slots(marks, batch)
             return _Scoring(batch, options, slots, score, chunk_size, max_tokens)
 
@@ -141,7 +141,7 @@ class _Scoring(Alone):
     def __init__(
         self,
         batch: Batch,
-        options: Options,
+        options: PackingOptions,
         slots: np.ndarray,
         score: Callable[[torch.Tensor, torch.Tensor], torch.Tensor],
         chunk_size: int,

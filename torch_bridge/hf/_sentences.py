@@ -18,13 +18,13 @@ from torch_bridge._interop import compat
 from torch_bridge._ops.attention.choice import Implementation
 from torch_bridge._ops.columns import TORCH
 from torch_bridge.hf import _compat
-from torch_bridge.hf._call.call import Call
+from torch_bridge.hf._call.call import ModelCall
 from torch_bridge.hf._call.inputs import Batch
 from torch_bridge.hf._call.padding import refuse_other_sides
 from torch_bridge.hf._entry import served
 from torch_bridge.hf._model.packable import Packable, packable, refuse_long_positions
 from torch_bridge.hf._model.sentences import known_kinds, steps, unknown_steps
-from torch_bridge.hf._options import Options
+from torch_bridge.hf._options import PackingOptions
 from torch_bridge.hf._patches import routed
 
 if TYPE_CHECKING:
@@ -83,7 +83,7 @@ def encode(
         )
 
     target = packable(transformer.model)
-    choices = Options(implementation).check(target)
+    choices = PackingOptions(implementation).check(target)
 
     def serve(forward: Callable[..., Any], inputs: dict[str, Any]) -> Any:
         if OFFSETS in inputs:
@@ -124,7 +124,7 @@ def embed_packed(model: Model, columns: Sequence[Features]) -> list[Tensor]:
         if not outputs:
             used = [key for key in (MASK, *keys) if inputs.get(key) is not None]
             merged = {key: _stacked([column[key] for column in columns]) for key in used}
-            outputs.append(_run(target, inputs | merged, Options(), forward))
+            outputs.append(_run(target, inputs | merged, PackingOptions(), forward))
         start = sum(len(column[MASK]) for column in columns[:index])
         rows, width = columns[index][MASK].shape
         return compat.pytree().tree_map(
@@ -139,7 +139,7 @@ def embed_packed(model: Model, columns: Sequence[Features]) -> list[Tensor]:
 
 
 def _run(
-    target: Packable, inputs: dict[str, Any], options: Options, forward: Callable[..., Any]
+    target: Packable, inputs: dict[str, Any], options: PackingOptions, forward: Callable[..., Any]
 ) -> Any:
     """The backbone's output, of which the modules after it read only the real tokens' states."""
     if target.accepts("use_cache"):
@@ -147,7 +147,7 @@ def _run(
     batch = Batch(target, inputs)
     refuse_other_sides(batch)
     refuse_long_positions(target.max_positions, batch.real.shape[1])
-    return Call(batch, options).run(forward)
+    return ModelCall(batch, options).run(forward)
 
 
 def _in_passes(inputs: dict[str, Any]) -> Iterator[dict[str, Any]]:

@@ -20,7 +20,7 @@ from jaxpack._cli.check.results import Errors, Result, errors, measure, speed_up
 Attend = Callable[..., Tensor]
 
 
-class Kernel(NamedTuple):
+class KernelCase(NamedTuple):
     """A way to call `segment_attention` that reaches one kernel."""
 
     name: str
@@ -37,10 +37,10 @@ class Kernel(NamedTuple):
             return attend(*tensors, **options)
 
 
-FLASH = Kernel("flash", "varlen", SDPBackend.FLASH_ATTENTION)
-EFFICIENT = Kernel("memory-efficient", "varlen", SDPBackend.EFFICIENT_ATTENTION)
-FUSED = {"cuda": [FLASH, EFFICIENT], "npu": [Kernel('"npu"', "npu")]}
-EVERYWHERE = [Kernel('"sdpa"', "sdpa"), Kernel("in torch.compile", None, is_compiled=True)]
+FLASH = KernelCase("flash", "varlen", SDPBackend.FLASH_ATTENTION)
+EFFICIENT = KernelCase("memory-efficient", "varlen", SDPBackend.EFFICIENT_ATTENTION)
+FUSED = {"cuda": [FLASH, EFFICIENT], "npu": [KernelCase('"npu"', "npu")]}
+EVERYWHERE = [KernelCase('"sdpa"', "sdpa"), KernelCase("in torch.compile", None, is_compiled=True)]
 
 
 def sections() -> Iterator[tuple[str, Iterator[Result]]]:
@@ -98,7 +98,7 @@ def _wrapped(device: torch.device) -> Errors:
 
 @dataclasses.dataclass
 class _Trials:
-    kernel: Kernel
+    kernel: KernelCase
     device: torch.device
     dtype: torch.dtype
 

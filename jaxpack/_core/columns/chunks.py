@@ -9,7 +9,14 @@ import numpy as np
 from jaxpack._core.arrays import ShapedT, is_traced
 from jaxpack._core.buckets import Buckets
 from jaxpack._core.columns import entries
-from jaxpack._core.columns.entries import MASK, OFFSETS, PROMPT_LENGTH, Backend, Features, Role
+from jaxpack._core.columns.entries import (
+    MASK,
+    OFFSETS,
+    PROMPT_LENGTH,
+    ColumnBackend,
+    Features,
+    Role,
+)
 
 Pieces = list[Any]
 _ABSENT = object()
@@ -29,7 +36,7 @@ class _Whole(Exception):
 
 
 def chunk(
-    backend: Backend[ShapedT], features: Features, size: int | None, buckets: Buckets | None
+    backend: ColumnBackend[ShapedT], features: Features, size: int | None, buckets: Buckets | None
 ) -> list[Features]:
     """Batches of `size` rows each. A batch that needs no cut, or allows none, comes back as is."""
     if size is None or (rows := entries.count_rows(backend, features)) <= size:
@@ -57,7 +64,7 @@ def chunk(
 
 
 def _cut_padded(
-    backend: Backend[ShapedT],
+    backend: ColumnBackend[ShapedT],
     features: Features,
     cuts: list[int],
     pieces: dict[str, Pieces],
@@ -88,7 +95,7 @@ def _cut_padded(
 
 
 def _used_widths(
-    backend: Backend[ShapedT], features: Features, cuts: list[int], width: int
+    backend: ColumnBackend[ShapedT], features: Features, cuts: list[int], width: int
 ) -> list[int]:
     """Each chunk's width without its trailing padding. A chunk of only padding keeps it all."""
     masks = [features[MASK]]
@@ -105,7 +112,7 @@ def _used_widths(
 
 
 def _cut_flattened(
-    backend: Backend[ShapedT], features: Features, cuts: list[int], pieces: dict[str, Pieces]
+    backend: ColumnBackend[ShapedT], features: Features, cuts: list[int], pieces: dict[str, Pieces]
 ) -> None:
     for side in "qk":
         name = f"cu_seq_lens_{side}"
@@ -148,7 +155,9 @@ def _cut_flattened(
             pieces[key] = [piece - cut for piece, cut in zip(pieces[key], cuts, strict=False)]
 
 
-def _cut_media(backend: Backend[ShapedT], features: Features, cuts: list[int]) -> dict[str, Pieces]:
+def _cut_media(
+    backend: ColumnBackend[ShapedT], features: Features, cuts: list[int]
+) -> dict[str, Pieces]:
     """Cut the entries that have a row for each image, video or patch."""
     pieces = {}
     for pixels, grid, per_sample, companions in _MEDIA:
@@ -194,7 +203,7 @@ def _cut_media(backend: Backend[ShapedT], features: Features, cuts: list[int]) -
 
 
 def _uncut_arrays(
-    backend: Backend[ShapedT], features: Features, pieces: dict[str, Pieces]
+    backend: ColumnBackend[ShapedT], features: Features, pieces: dict[str, Pieces]
 ) -> list[tuple[str, Any, tuple[int, ...]]]:
     return [
         (key, value, value.shape)
@@ -203,7 +212,7 @@ def _uncut_arrays(
     ]
 
 
-def _counts(backend: Backend[ShapedT], features: Features, key: str) -> np.ndarray:
+def _counts(backend: ColumnBackend[ShapedT], features: Features, key: str) -> np.ndarray:
     value = features[key]
     if is_traced(value):
         raise _Whole(f"{key!r} is traced, and a chunk needs a static size")

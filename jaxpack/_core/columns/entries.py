@@ -21,7 +21,7 @@ _MEDIA = re.compile("pixel|grid|_sizes$|spatial_shapes|aspect_ratio|^(image|vide
 _OTHER_STREAM = re.compile("^decoder_|^input_(features|values)|^feature_attention_mask$")
 
 
-class Backend(Protocol[ShapedT]):
+class ColumnBackend(Protocol[ShapedT]):
     """The few things that differ between JAX arrays and tensors."""
 
     def is_array(self, value: object) -> TypeGuard[ShapedT]: ...
@@ -109,13 +109,13 @@ def spans_token_pairs(key: str, shape: Sequence[int], width: int | None) -> bool
     return len(shape) > 2 and shape[-1] == shape[-2] == width and role(key) is Role.PAIRS
 
 
-def mask_width(backend: Backend[ShapedT], features: Features) -> int | None:
+def mask_width(backend: ColumnBackend[ShapedT], features: Features) -> int | None:
     """The width of a `(batch, seq_len)` mask, or None if there is no such mask."""
     mask = features.get(MASK)
     return mask.shape[1] if backend.is_array(mask) and mask.ndim == 2 else None
 
 
-def count_rows(backend: Backend[ShapedT], features: Features) -> int:
+def count_rows(backend: ColumnBackend[ShapedT], features: Features) -> int:
     """The number of sequences in a padded or flattened batch."""
     if OFFSETS in features:
         return len(features[OFFSETS]) - 1
@@ -140,7 +140,7 @@ def as_columns(features_list: Iterable[Features]) -> list[Features]:
     return columns
 
 
-def same_metadata(backend: Backend[ShapedT], first: object, other: object) -> bool:
+def same_metadata(backend: ColumnBackend[ShapedT], first: object, other: object) -> bool:
     """Whether two values are known to be equal. Traced ones are only if they are one object."""
     if first is other and (type(first) is str or is_traced(first)):
         return True

@@ -7,7 +7,14 @@ from typing import Generic
 from jaxpack._core.arrays import HasShape, ShapedT
 from jaxpack._core.buckets import Buckets
 from jaxpack._core.columns.chunks import chunk
-from jaxpack._core.columns.entries import MASK, Backend, Features, Model, as_columns, count_rows
+from jaxpack._core.columns.entries import (
+    MASK,
+    ColumnBackend,
+    Features,
+    Model,
+    as_columns,
+    count_rows,
+)
 from jaxpack._core.columns.merge import merge, round_width
 from jaxpack._core.sizes import static_int
 
@@ -16,7 +23,7 @@ from jaxpack._core.sizes import static_int
 class Runner(Generic[ShapedT]):
     """A model, and how its columns are filled and rounded."""
 
-    backend: Backend[ShapedT]
+    backend: ColumnBackend[ShapedT]
     model: Model
     pad_token_id: int = 0
     buckets: Buckets | None = None
@@ -73,12 +80,14 @@ class Runner(Generic[ShapedT]):
         return split_rows(self.backend, merged, rows)
 
 
-def sentence_embedding(backend: Backend[ShapedT], model: Model, features: Features) -> ShapedT:
+def sentence_embedding(
+    backend: ColumnBackend[ShapedT], model: Model, features: Features
+) -> ShapedT:
     output = model(backend.for_model(features))
     return output if backend.is_array(output) else _entry(output, "sentence_embedding")
 
 
-def split_rows(backend: Backend[ShapedT], array: ShapedT, rows: list[int]) -> list[ShapedT]:
+def split_rows(backend: ColumnBackend[ShapedT], array: ShapedT, rows: list[int]) -> list[ShapedT]:
     check_row_count(array, sum(rows))
     return list(backend.split(array, rows))
 

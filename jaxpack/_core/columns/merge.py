@@ -6,7 +6,14 @@ from typing import Any
 from jaxpack._core.arrays import ShapedT, is_traced
 from jaxpack._core.buckets import Buckets
 from jaxpack._core.columns import entries
-from jaxpack._core.columns.entries import MASK, OFFSETS, PROMPT_LENGTH, Backend, Features, Role
+from jaxpack._core.columns.entries import (
+    MASK,
+    OFFSETS,
+    PROMPT_LENGTH,
+    ColumnBackend,
+    Features,
+    Role,
+)
 from jaxpack._core.fills import IGNORED_LABEL
 from jaxpack._core.sizes import static_int
 
@@ -16,7 +23,7 @@ class _Apart(Exception):
 
 
 def merge(
-    backend: Backend[ShapedT], columns: Sequence[Features], pad_token_id: int
+    backend: ColumnBackend[ShapedT], columns: Sequence[Features], pad_token_id: int
 ) -> dict[str, Any] | None:
     """One batch with the rows of each column in turn, or None if it could change a result."""
     pad_token_id = static_int("pad_token_id", pad_token_id, minimum=None)
@@ -41,7 +48,7 @@ def merge(
 
 
 def round_width(
-    backend: Backend[ShapedT], features: Features, buckets: Buckets | None, pad_token_id: int
+    backend: ColumnBackend[ShapedT], features: Features, buckets: Buckets | None, pad_token_id: int
 ) -> Features:
     """`features`, filled on the right up to a bucket wherever the model cannot read the fill."""
     if buckets is None:
@@ -77,7 +84,7 @@ def round_width(
         return features
 
 
-def _padded_rows(backend: Backend[ShapedT], features: Features) -> int | None:
+def _padded_rows(backend: ColumnBackend[ShapedT], features: Features) -> int | None:
     for key in ("input_ids", MASK):
         value = features.get(key)
         if backend.is_array(value) and value.ndim >= 2:
@@ -86,7 +93,11 @@ def _padded_rows(backend: Backend[ShapedT], features: Features) -> int | None:
 
 
 def _merge_entry(
-    backend: Backend[ShapedT], columns: Sequence[Features], key: str, rows: int, pad_token_id: int
+    backend: ColumnBackend[ShapedT],
+    columns: Sequence[Features],
+    key: str,
+    rows: int,
+    pad_token_id: int,
 ) -> object:
     values = [column[key] for column in columns]
     first = values[0]
@@ -120,7 +131,7 @@ def _merge_entry(
     return backend.join(values, max(own), fill)
 
 
-def _shared(backend: Backend[ShapedT], key: str, values: Sequence[object]) -> object:
+def _shared(backend: ColumnBackend[ShapedT], key: str, values: Sequence[object]) -> object:
     first = values[0]
     for value in values[1:]:
         if not entries.same_metadata(backend, first, value):
@@ -128,7 +139,7 @@ def _shared(backend: Backend[ShapedT], key: str, values: Sequence[object]) -> ob
     return first
 
 
-def _fill(backend: Backend[ShapedT], key: str, values: list[Any], pad_token_id: int) -> int:
+def _fill(backend: ColumnBackend[ShapedT], key: str, values: list[Any], pad_token_id: int) -> int:
     if any(map(backend.is_inexact, values)):
         raise _Apart(f"{key!r} holds floats that would need padding")
     if entries.role(key) is Role.LABELS:

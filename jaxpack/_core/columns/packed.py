@@ -11,7 +11,7 @@ from jaxpack._core.columns.entries import (
     MASK,
     OFFSETS,
     PROMPT_LENGTH,
-    Backend,
+    ColumnBackend,
     Features,
     Model,
     Role,
@@ -28,7 +28,7 @@ _ALWAYS_PER_TOKEN = ("input_ids", "inputs_embeds", "position_ids", "token_type_i
 
 
 def embed_packed(
-    backend: Backend[ShapedT],
+    backend: ColumnBackend[ShapedT],
     model: Model,
     features_list: Iterable[Features],
     plan: Plan,
@@ -56,7 +56,7 @@ def embed_packed(
     return [embedded[i] for i in range(len(columns))]
 
 
-def check_packable(backend: Backend[ShapedT], column: Features) -> None:
+def check_packable(backend: ColumnBackend[ShapedT], column: Features) -> None:
     """Raise unless `column` is a padded batch whose masked slots are only padding."""
     if OFFSETS in column:
         raise ValueError(
@@ -86,7 +86,7 @@ def check_packable(backend: Backend[ShapedT], column: Features) -> None:
         )
 
 
-def _groups(backend: Backend[ShapedT], columns: Sequence[Features]) -> list[list[int]]:
+def _groups(backend: ColumnBackend[ShapedT], columns: Sequence[Features]) -> list[list[int]]:
     """The columns that can share each pass: all of them, unless their metadata differs."""
     if backend.merging_disabled(columns):
         return [[i] for i in range(len(columns))]
@@ -106,7 +106,7 @@ def _groups(backend: Backend[ShapedT], columns: Sequence[Features]) -> list[list
     return groups
 
 
-def _conflicts(backend: Backend[ShapedT], first: Features, other: Features) -> list[str]:
+def _conflicts(backend: ColumnBackend[ShapedT], first: Features, other: Features) -> list[str]:
     def agree(key: str) -> bool:
         if key not in first or key not in other:
             return False
@@ -117,7 +117,7 @@ def _conflicts(backend: Backend[ShapedT], first: Features, other: Features) -> l
     return [key for key in {**first, **other} if key != PROMPT_LENGTH and not agree(key)]
 
 
-def _has_rows(backend: Backend[ShapedT], value: object) -> bool:
+def _has_rows(backend: ColumnBackend[ShapedT], value: object) -> bool:
     return backend.is_array(value) and value.ndim > 0
 
 
@@ -129,7 +129,7 @@ def _row_shape(column: Features, key: str) -> tuple[int | None, ...]:
 
 
 def _pack(
-    backend: Backend[ShapedT],
+    backend: ColumnBackend[ShapedT],
     columns: Sequence[Features],
     plan: Plan,
     pack: Pack,
@@ -180,7 +180,7 @@ def _check_rows(column: Features, key: str) -> None:
         )
 
 
-def _prompt_lengths(backend: Backend[ShapedT], column: Features) -> ShapedT:
+def _prompt_lengths(backend: ColumnBackend[ShapedT], column: Features) -> ShapedT:
     value = column.get(PROMPT_LENGTH, 0)
     rows = len(column[MASK])
     if (shape := tuple(np.shape(value))) not in ((), (1,), (rows,)):

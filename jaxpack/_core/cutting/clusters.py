@@ -3,13 +3,13 @@
 import itertools
 from collections.abc import Callable
 
-from jaxpack._core.cutting.units import TRIFLE, Bin, Units
+from jaxpack._core.cutting.units import TRIFLE, Bin, SortedUnits
 
 
 class Clusters:
     """Runs of units within a subtree that share more than a trifle below its root."""
 
-    def __init__(self, units: Units, subtrees: list[int], capacity: int) -> None:
+    def __init__(self, units: SortedUnits, subtrees: list[int], capacity: int) -> None:
         self._capacity = capacity
         self._units = units
         self.starts: list[int] = []
@@ -23,7 +23,7 @@ class Clusters:
         self._clusters = [units.bin(range(*span)) for span in edges]
 
     def improved(
-        self, improve: Callable[[Units, list[Bin]], list[Bin]], bins: list[Bin]
+        self, improve: Callable[[SortedUnits, list[Bin]], list[Bin]], bins: list[Bin]
     ) -> list[Bin]:
         """`improve(units, bins)`, where each cluster that lies in one bin is one unit."""
         units = self._units
@@ -35,7 +35,7 @@ class Clusters:
             is_whole = len({owners[unit] for unit in cluster.units}) == 1
             pieces += [cluster] if is_whole else (units.bin([unit]) for unit in cluster.units)
         common = [units.common[piece.units[0]] for piece in pieces]
-        coarse = Units([x.tokens for x in pieces], [x.pairs for x in pieces], common)
+        coarse = SortedUnits([x.tokens for x in pieces], [x.pairs for x in pieces], common)
         members: list[list[int]] = [[] for _ in bins]
         for number, piece in enumerate(pieces):
             members[owners[piece.units[0]]].append(number)

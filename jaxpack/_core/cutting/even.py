@@ -4,7 +4,7 @@ import math
 import operator
 from collections.abc import Callable, Iterator
 
-from jaxpack._core.cutting.units import TRIFLE, Bin, Units, causal_pairs
+from jaxpack._core.cutting.units import TRIFLE, Bin, SortedUnits, causal_pairs
 
 Load = Callable[[Bin], float]
 BY_TOKENS: Load = operator.attrgetter("tokens")
@@ -19,7 +19,9 @@ _HEADWAY = 0.8
 _GOLDEN = 0.618
 
 
-def even_out(units: Units, bins: list[Bin], capacity: int, load: Load, level: float) -> list[Bin]:
+def even_out(
+    units: SortedUnits, bins: list[Bin], capacity: int, load: Load, level: float
+) -> list[Bin]:
     """Lighten the bins whose load is above `level`, for as long as that makes headway."""
     bins = list(bins)
     close = _CLOSE_ENOUGH * level
@@ -40,7 +42,7 @@ def even_out(units: Units, bins: list[Bin], capacity: int, load: Load, level: fl
     return bins
 
 
-def mix(units: Units, bins: list[Bin], capacity: int) -> list[Bin]:
+def mix(units: SortedUnits, bins: list[Bin], capacity: int) -> list[Bin]:
     """Give every bin long rows and short ones, which evens out attention and the number of rows."""
     bins = list(bins)
     close = _CLOSE_ENOUGH * capacity
@@ -53,7 +55,7 @@ def mix(units: Units, bins: list[Bin], capacity: int) -> list[Bin]:
     return bins
 
 
-def even_out_ranks(units: Units, by_rank: list[list[Bin]], capacity: int) -> None:
+def even_out_ranks(units: SortedUnits, by_rank: list[list[Bin]], capacity: int) -> None:
     """Make up for a heavy bin in the same rank's other bins, in place."""
     close = _CLOSE_ENOUGH * sum(map(work_of, by_rank)) / len(by_rank)
     for turn in range(2 * _IDLE_ROUNDS):
@@ -91,7 +93,13 @@ def _strain(bins: tuple[Bin, Bin], capacity: int, load: Load) -> tuple[int, floa
 
 
 def _dealt(
-    units: Units, first: Bin, second: Bin, capacity: int, load: Load, close: float, lead: float = 0
+    units: SortedUnits,
+    first: Bin,
+    second: Bin,
+    capacity: int,
+    load: Load,
+    close: float,
+    lead: float = 0,
 ) -> tuple[Bin, Bin]:
     """Each lot goes to the lighter side, heaviest first. Then a few change sides, to end level.
 
@@ -120,7 +128,7 @@ def _dealt(
     return units.bin(sides[True]), units.bin(sides[False])
 
 
-def _lots(units: Units, first: Bin, second: Bin) -> tuple[list[Bin], int]:
+def _lots(units: SortedUnits, first: Bin, second: Bin) -> tuple[list[Bin], int]:
     """The subtrees that only one of the bins has, and how many tokens both have.
 
     A lot counts only the tokens below those, so it can change bins without repeating any.

@@ -6,7 +6,7 @@ import numbers
 import numpy as np
 
 from jaxpack._core.cutting.search import cut
-from jaxpack._core.cutting.units import Groups, Units, causal_pairs
+from jaxpack._core.cutting.units import Groups, SortedUnits, causal_pairs
 from jaxpack._core.masks import row_lengths
 from jaxpack._core.prefixes import find_tree
 
@@ -50,7 +50,7 @@ def rows_of_parts(
     if input_ids is not None:
         _, _, order, common = find_tree(input_ids, real)
     tokens = lengths[order].tolist()
-    rows = Units(tokens, list(map(causal_pairs, tokens)), common.tolist())
+    rows = SortedUnits(tokens, list(map(causal_pairs, tokens)), common.tolist())
     places = order.argsort().tolist()
     sized = {key: rows.bin(places[row] for row in members) for key, members in groups.items()}
     for key, group in sized.items():

@@ -14,7 +14,7 @@ from jaxpack._core.cutting.even import (
     work_of,
 )
 from jaxpack._core.cutting.starts import backtracked, best_fit, by_subtree, in_runs, poured
-from jaxpack._core.cutting.units import EMPTY, Bin, Units
+from jaxpack._core.cutting.units import EMPTY, Bin, SortedUnits
 
 _MOST_REPEATED = 0.05
 """To save a micro-batch, subtrees that fit may be split if that adds at most this token share."""
@@ -27,7 +27,7 @@ With shared prefixes a search costs more.
 """
 
 
-def cut(units: Units, capacity: int, ranks: int) -> list[list[Bin]]:
+def cut(units: SortedUnits, capacity: int, ranks: int) -> list[list[Bin]]:
     """For each rank, the same number of bins. Each unit must fit one alone."""
     if not len(units):
         return [[EMPTY]] * ranks
@@ -53,7 +53,7 @@ def _tokens(bins: list[Bin]) -> int:
 class _Search:
     """A *step* is one bin on every rank."""
 
-    def __init__(self, units: Units, capacity: int, ranks: int) -> None:
+    def __init__(self, units: SortedUnits, capacity: int, ranks: int) -> None:
         self.units = units
         self.capacity = capacity
         self.ranks = ranks
@@ -104,7 +104,7 @@ class _Search:
             yield in_runs(units, count, range(1, len(units)))
         yield backtracked(units, count, self.capacity, most_tokens)
 
-    def _evened(self, units: Units, bins: list[Bin]) -> list[Bin]:
+    def _evened(self, units: SortedUnits, bins: list[Bin]) -> list[Bin]:
         bins = mix(units, bins, self.capacity)
         load = BY_WORK if self.ranks > 1 else BY_TOKENS
         return even_out(units, bins, self.capacity, load, sum(map(load, bins)) / len(bins))

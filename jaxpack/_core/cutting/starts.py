@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from jaxpack._core.cutting.units import EMPTY, Bin, Units
+from jaxpack._core.cutting.units import EMPTY, Bin, SortedUnits
 
 Piece = tuple[int, list[int]]
 """At most how many tokens some units have together, and those units."""
@@ -30,7 +30,7 @@ def best_fit(pieces: Sequence[Piece], capacity: int, shared: int = 0) -> list[Pi
     return [(capacity - room, members[number]) for room, number in rooms]
 
 
-def by_subtree(units: Units, capacity: int) -> tuple[list[Bin], list[int]]:
+def by_subtree(units: SortedUnits, capacity: int) -> tuple[list[Bin], list[int]]:
     """Pack the branches of each fork of the prefix tree, from the leaves up to the root.
 
     A subtree that fits so stays whole. Also gives the units at which such a subtree starts.
@@ -53,7 +53,7 @@ def by_subtree(units: Units, capacity: int) -> tuple[list[Bin], list[int]]:
     return [units.bin(members) for _, members in pieces], sorted(starts)
 
 
-def in_runs(units: Units, count: int, starts: Sequence[int]) -> list[Bin]:
+def in_runs(units: SortedUnits, count: int, starts: Sequence[int]) -> list[Bin]:
     """Up to `count` runs of neighbours with about equal tokens, each from one of `starts` on."""
     cuts = min(count - 1, len(starts))
     totals = np.cumsum(np.subtract(units.tokens, units.common))
@@ -66,7 +66,7 @@ def in_runs(units: Units, count: int, starts: Sequence[int]) -> list[Bin]:
     return [units.bin(range(*span)) for span in itertools.pairwise(edges)]
 
 
-def poured(units: Units, bins: list[Bin], count: int, capacity: int) -> list[Bin]:
+def poured(units: SortedUnits, bins: list[Bin], count: int, capacity: int) -> list[Bin]:
     """The `count` fullest bins, with the others' units in their room. Few subtrees are split."""
     bins = sorted(bins, key=lambda each: -each.tokens)
     heap = [(each.tokens, number) for number, each in enumerate(bins[:count])]
@@ -80,7 +80,7 @@ def poured(units: Units, bins: list[Bin], count: int, capacity: int) -> list[Bin
     return bins[:count]
 
 
-def backtracked(units: Units, count: int, capacity: int, most_tokens: float) -> list[Bin]:
+def backtracked(units: SortedUnits, count: int, capacity: int, most_tokens: float) -> list[Bin]:
     """For a few units, among which one bin counts for much: a way to fit, or an empty list."""
     order = sorted(range(len(units)), key=lambda unit: -units.tokens[unit])
     stack = [(0, [EMPTY] * count)] if max(len(units), count) <= _MOST_BACKTRACKED else []

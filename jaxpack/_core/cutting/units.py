@@ -30,7 +30,7 @@ def causal_pairs(tokens: int) -> int:
     return tokens * (tokens + 1) // 2
 
 
-class Units:
+class SortedUnits:
     """Rows, or groups of rows that stay together, sorted as words in a dictionary.
 
     Unit `i` alone has `tokens[i]` and `pairs[i]`. Its first `common[i]` tokens are those of the
@@ -71,14 +71,14 @@ class Units:
         return Bin(members, tokens, pairs)
 
 
-class Groups(Units):
+class Groups(SortedUnits):
     """A unit for each of `groups` of rows, which are in the order of their first members.
 
     In the tree a group hangs where its first member does, which guides the search, and never makes
     a bin seem too small. A bin is measured by all its rows.
     """
 
-    def __init__(self, rows: Units, groups: list[Bin]) -> None:
+    def __init__(self, rows: SortedUnits, groups: list[Bin]) -> None:
         common = rows.shared([group.units[0] for group in groups])
         super().__init__([x.tokens for x in groups], [x.pairs for x in groups], common)
         self._rows = rows

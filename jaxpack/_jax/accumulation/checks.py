@@ -14,14 +14,14 @@ from jaxpack._core.micro_batches import filled_up
 from jaxpack._core.primitives import namespace
 from jaxpack._jax.accumulation import trials
 from jaxpack._jax.accumulation.meetings import Rows
-from jaxpack._jax.accumulation.programs import STATE_KEY, Added, Call, Probed, zeros_like
+from jaxpack._jax.accumulation.programs import STATE_KEY, Added, Probed, UpdateCall, zeros_like
 from jaxpack._jax.checks import verify
 
 _CALLS_BETWEEN_FULL_CHECKS = 256
 _FEW_SLOTS = 16
 
 
-def check(call: Call, capacity: int) -> bool:
+def check(call: UpdateCall, capacity: int) -> bool:
     """Refuse a loss that depends on the cut. Gives whether its count has a gradient.
 
     `capacity` is one that the update compiles anyway.
@@ -55,7 +55,7 @@ def check(call: Call, capacity: int) -> bool:
     return is_count_learned
 
 
-def _kind(call: Call) -> Hashable:
+def _kind(call: UpdateCall) -> Hashable:
     """A call is checked in full if it differs in this from all before it.
 
     A scalar that leaves 0 may switch on a term of the loss.
@@ -73,7 +73,7 @@ def _is_number(x: Any) -> bool:
     return not is_traced(x) and not jax.dtypes.issubdtype(jnp.result_type(x), jax.dtypes.extended)
 
 
-def _check_empty_rows(call: Call, capacity: int) -> bool:
+def _check_empty_rows(call: UpdateCall, capacity: int) -> bool:
     """With the update's own program, which also tells whether the count has a gradient."""
     empty = call.add(zeros_like(call.params), call.cut.part([], capacity))
     if not is_traced(empty.both):
@@ -82,7 +82,7 @@ def _check_empty_rows(call: Call, capacity: int) -> bool:
     return empty.is_count_learned.value
 
 
-def _check_one_empty_group(call: Call) -> Probed:
+def _check_one_empty_group(call: UpdateCall) -> Probed:
     """A term that belongs to no row, or has no mask, may begin in any step."""
     part = call.cut.part_of(filled_up([], call.cut.unit), min(_FEW_SLOTS, call.cut.budget))
     probed = trials.probe(call, part)
@@ -123,7 +123,7 @@ def _check_empty_gradients(empty: Added) -> None:
         )
 
 
-def _check_aux(call: Call, capacity: int) -> None:
+def _check_aux(call: UpdateCall, capacity: int) -> None:
     def shapes(scale: int) -> Any:
         part = call.cut.part_of(filled_up([], scale * call.cut.fewest_rows), scale * capacity)
         return jax.eval_shape(call.programs.run, call.inputs(part))[2]

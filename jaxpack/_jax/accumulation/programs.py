@@ -31,7 +31,7 @@ _MOST_COEFFICIENTS = 16
 _ENTRIES_AT_ONCE = 2**22
 
 
-class Inputs(NamedTuple):
+class LossInputs(NamedTuple):
     """The arguments of the loss, for one micro-batch."""
 
     params: PyTree
@@ -79,7 +79,7 @@ class Programs:
         """The largest difference since the last full check that proved to be rounding, by token."""
         self.calls = itertools.count(1)
 
-    def run(self, inputs: Inputs) -> tuple[Array, Array, PyTree]:
+    def run(self, inputs: LossInputs) -> tuple[Array, Array, PyTree]:
         result = self._find()(inputs.params, inputs.rows, inputs.layout, *inputs.constants)
         pair, aux = result if self.has_aux and _is_pair(result) else (result, None)
         is_scalars = _is_pair(pair) and all(not isinstance(x, dict | tuple | list) for x in pair)
@@ -92,7 +92,7 @@ class Programs:
         total, count = (jnp.asarray(x, wide(pair[0])) for x in pair)
         return total, count, jax.tree.map(_widened, aux)
 
-    def _add(self, totals: PyTree, inputs: Inputs, whole: Array, sign: ArrayLike) -> Added:
+    def _add(self, totals: PyTree, inputs: LossInputs, whole: Array, sign: ArrayLike) -> Added:
         """Adds `sign` times the gradient of `sum - mean * count`, with the whole batch's mean.
 
         `whole` is that batch's sum and count, or zeros if they are not yet known.
@@ -118,11 +118,11 @@ class Programs:
         totals = jax.tree.map_with_path(added, totals, gradients)
         return Added(totals, both, aux, Static(any(is_learned)))
 
-    def _forward(self, inputs: Inputs, with_sum: bool) -> Array:
+    def _forward(self, inputs: LossInputs, with_sum: bool) -> Array:
         total, count, _ = self.run(inputs)
         return jnp.stack([total if with_sum else jnp.zeros_like(total), count])
 
-    def _probe(self, inputs: Inputs, nudge: ArrayLike) -> Probed:
+    def _probe(self, inputs: LossInputs, nudge: ArrayLike) -> Probed:
         """The sum and the count without randomness, and with `nudge` for coefficients of 0."""
 
         def nudged(x: Array) -> Array:
@@ -135,7 +135,7 @@ class Programs:
         (both,) = jaxpr_as_fun(jaxprs.without_randomness(closed) if traits.is_random else closed)()
         return Probed(both, traits)
 
-    def follow_rows(self, inputs: Inputs, unit: int) -> meetings.Rows:
+    def follow_rows(self, inputs: LossInputs, unit: int) -> meetings.Rows:
         """How the sum and the count depend on the rows, for any number of groups of this size."""
         groups, slots = jax.export.symbolic_shape("groups, slots")
         grid = inputs.layout.batch, inputs.layout.seq_len
@@ -160,7 +160,7 @@ class Programs:
         given = given._replace(layout=jax.tree.map(lambda _: meetings.Rows.UNKNOWN, layout))
         return max(meetings.follow(closed, jax.tree.leaves(given)))
 
-    def _count(self, capacity: int, table: Array, source: Any, inputs: Inputs) -> Array | None:
+    def _count(self, capacity: int, table: Array, source: Any, inputs: LossInputs) -> Array | None:
         """The count of many micro-batches at once, or None if that would have to run the model.
 
         Each row of `table` lists the rows of one, and `inputs.rows` is the whole batch. Whatever
@@ -261,7 +261,7 @@ def _wide_zeros(params: PyTree) -> PyTree:
 _jitted_take = jax.jit(MicroBatch.take)
 
 
-class Call(NamedTuple):
+class UpdateCall(NamedTuple):
     """One update: a loss, a batch and its cut, and the other arguments."""
 
     programs: Programs
@@ -271,10 +271,10 @@ class Call(NamedTuple):
     batch: PyTree
     constants: tuple[PyTree, ...]
 
-    def inputs(self, part: MicroBatch[Array]) -> Inputs:
+    def inputs(self, part: MicroBatch[Array]) -> LossInputs:
         is_on_host = any(isinstance(x, np.ndarray) for x in jax.tree.leaves(self.batch))
         rows = part.take(self.batch) if is_on_host else _jitted_take(part, self.batch)
-        return Inputs(self.params, rows, part.layout, self.constants)
+        return LossInputs(self.params, rows, part.layout, self.constants)
 
     def add(
         self, totals: PyTree, part: MicroBatch[Array], whole: Any = (0, 0), sign: int = 1

@@ -18,7 +18,7 @@ from jaxpack._core.primitives import namespace
 from jaxpack._core.sizes import round_up
 from jaxpack._jax.accumulation import samples
 from jaxpack._jax.accumulation.jaxprs import Traits
-from jaxpack._jax.accumulation.programs import Call, Probed, is_state, zeros_like
+from jaxpack._jax.accumulation.programs import Probed, UpdateCall, is_state, zeros_like
 from jaxpack._jax.accumulation.samples import Group, Sample
 from jaxpack._jax.checks import verify
 
@@ -46,7 +46,7 @@ _ADVICE = (
 )
 
 
-def padding_advice(call: Call) -> str:
+def padding_advice(call: UpdateCall) -> str:
     if call.cut.padding[0] >= 0:
         return ""
     return (
@@ -62,7 +62,7 @@ def norms_of(totals: PyTree) -> Array:
     return jnp.array([0 if is_state(path) else jnp.sqrt((abs(x) ** 2).sum()) for path, x in leaves])
 
 
-def check_values(call: Call) -> Probed | None:
+def check_values(call: UpdateCall) -> Probed | None:
     """Compare sums and counts on a small sample. Gives one of its results, unless there is none."""
     for attempt in range(_ATTEMPTS):
         if len(groups := samples.candidates(call.cut, attempt)) < 2:
@@ -75,7 +75,7 @@ def check_values(call: Call) -> Probed | None:
     return probed
 
 
-def check_every_row(call: Call, is_large: bool) -> None:
+def check_every_row(call: UpdateCall, is_large: bool) -> None:
     """The same for all of this rank's groups that fit a small sample, or else a large one.
 
     A large one holds two micro-batches, so it also shows what only many rows set off.
@@ -90,7 +90,7 @@ def check_every_row(call: Call, is_large: bool) -> None:
         _refuse_if_coupled(call, sample, excess / _BEYOND_DOUBT, probed.both, apart)
 
 
-def _refuse_if_coupled(call: Call, sample: Sample, *evidence: Any) -> None:
+def _refuse_if_coupled(call: UpdateCall, sample: Sample, *evidence: Any) -> None:
     faults = functools.partial(_coupling_faults, sample, padding_advice(call))
     verify(faults, *evidence, advice=CALL_OUTSIDE_JIT)
 
@@ -106,18 +106,18 @@ def _coupling_faults(sample: Sample, advice: str, excess: Any, together: Any, ap
     )
 
 
-def probe(call: Call, part: MicroBatch[Array], nudge: float = _NUDGE) -> Probed:
+def probe(call: UpdateCall, part: MicroBatch[Array], nudge: float = _NUDGE) -> Probed:
     inputs = call.inputs(part)
     if is_traced(*jax.tree.leaves(inputs)):
         inputs = jax.lax.stop_gradient(inputs)
     return call.programs.probe(inputs, nudge)
 
 
-def _shape_key(call: Call) -> Any:
+def _shape_key(call: UpdateCall) -> Any:
     return call.cut.unit, call.cut.budget, call.cut.real.shape[1], call.cut.ids is None
 
 
-def _begun(call: Call, groups: list[Group]) -> tuple[Sample, Probed]:
+def _begun(call: UpdateCall, groups: list[Group]) -> tuple[Sample, Probed]:
     """A sample, and the result of its two sets together."""
     cut = call.cut
     shapes = call.programs.probe_shapes
@@ -139,7 +139,7 @@ def _begun(call: Call, groups: list[Group]) -> tuple[Sample, Probed]:
     return at(*usual)
 
 
-def _excess(call: Call, sample: Sample, probed: Probed) -> tuple[Any, Any]:
+def _excess(call: UpdateCall, sample: Sample, probed: Probed) -> tuple[Any, Any]:
     """How many tolerances lie between the results together and apart, and the latter."""
     is_concrete = not is_traced(probed.both)
     traits = probed.traits
@@ -189,7 +189,7 @@ def _excess(call: Call, sample: Sample, probed: Probed) -> tuple[Any, Any]:
         return xp.minimum(excess, closer), apart
 
 
-def check_real_shape(call: Call, traits: Traits) -> None:
+def check_real_shape(call: UpdateCall, traits: Traits) -> None:
     """What only the update's own program shows. With randomness, no two runs can be compared."""
     cut = call.cut
     if traits.is_random:
@@ -202,7 +202,7 @@ def check_real_shape(call: Call, traits: Traits) -> None:
         _check_gradients(call, traits, Sample(cut, fitting, *shape))
 
 
-def _check_sizes(call: Call, traits: Traits, group: Group, shape: tuple[int, int]) -> None:
+def _check_sizes(call: UpdateCall, traits: Traits, group: Group, shape: tuple[int, int]) -> None:
     rows, capacity = call.programs.probe_shapes[_shape_key(call)]
     if group.tokens > min(capacity, shape[1]) or len(group.rows) > rows:
         return
@@ -218,7 +218,7 @@ def _check_sizes(call: Call, traits: Traits, group: Group, shape: tuple[int, int
         )
 
 
-def _check_gradients(call: Call, traits: Traits, sample: Sample) -> None:
+def _check_gradients(call: UpdateCall, traits: Traits, sample: Sample) -> None:
     """A term may have no value and yet a gradient, as after `stop_gradient`."""
 
     def differs(together: MicroBatch[Array], *apart: MicroBatch[Array]) -> bool:

@@ -14,9 +14,9 @@ from jaxpack._core.micro_batches import Cut, MicroBatches
 from jaxpack._jax.accumulation import checks
 from jaxpack._jax.accumulation.programs import (
     STATE_KEY,
-    Call,
-    Inputs,
     Loss,
+    LossInputs,
+    UpdateCall,
     divisor,
     is_state,
     programs_of,
@@ -68,7 +68,7 @@ def accumulate(
 
     def update(params: PyTree, batch: PyTree, *constants: PyTree) -> tuple[Any, PyTree]:
         programs = programs_of(fn, has_aux)
-        call = Call(
+        call = UpdateCall(
             programs, parts._cut, parts._rank, params, _as_arrays(batch, parts._cut), constants
         )
         loss, aux, gradients = _update(call, parts)
@@ -90,7 +90,7 @@ def _as_arrays(batch: PyTree, cut: Cut) -> PyTree:
     return jax.tree.unflatten(structure, list(itertools.starmap(placed, found)))
 
 
-def _update(call: Call, parts: MicroBatches[Array]) -> tuple[Array, PyTree, PyTree]:
+def _update(call: UpdateCall, parts: MicroBatches[Array]) -> tuple[Array, PyTree, PyTree]:
     has_ranks = len(call.cut.by_rank) > 1
     has_state = any(is_state(path) for path, _ in jax.tree.leaves_with_path(call.params))
     if has_ranks and has_state:
@@ -112,12 +112,12 @@ def _update(call: Call, parts: MicroBatches[Array]) -> tuple[Array, PyTree, PyTr
     return loss, aux, gradients
 
 
-def _whole(call: Call, with_sum: bool) -> Any:
+def _whole(call: UpdateCall, with_sum: bool) -> Any:
     """The sum, or else 0, and the count over the micro-batches of all ranks."""
     cut = call.cut
     if not with_sum:
         source = cut.real, cut.ids, cut.padding
-        inputs = Inputs(call.params, call.batch, None, call.constants)
+        inputs = LossInputs(call.params, call.batch, None, call.constants)
         if (both := call.programs.count(cut.budget, cut.table, source, inputs)) is not None:
             return both
     every = (cut.part(held) for own in cut.by_rank for held in own if held)

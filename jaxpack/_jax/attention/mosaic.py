@@ -29,7 +29,7 @@ Table = tuple[Array, Array]
 """What `Reads.listed` gives."""
 
 
-class Call(NamedTuple):
+class MosaicCall(NamedTuple):
     mask: Mask[Array]
     tile: int
     soft_cap: float | None
@@ -60,7 +60,7 @@ class _Scores(NamedTuple):
 
 
 def _scores(
-    call: Call, by_key: bool, masks: Any, tiles: Arrays, own: Array, other: Array
+    call: MosaicCall, by_key: bool, masks: Any, tiles: Arrays, own: Array, other: Array
 ) -> _Scores:
     """`masks` are the refs of the mask's arrays, down and across. `tiles` number the two tiles."""
     shape = call.tile, call.tile
@@ -94,7 +94,7 @@ class _Pass(NamedTuple):
 
 
 def _launch(
-    call: Call,
+    call: MosaicCall,
     kernel: _Pass,
     table: Table,
     own: Arrays,
@@ -179,7 +179,7 @@ def _like(x: Array, dim: int | None = None, dtype: Any = None) -> jax.ShapeDtype
     return jax.ShapeDtypeStruct((*x.shape[:-1], dim or x.shape[-1]), dtype or x.dtype)
 
 
-def forward(call: Call, by_query: Table, q: Array, k: Array, v: Array) -> Arrays:
+def forward(call: MosaicCall, by_query: Table, q: Array, k: Array, v: Array) -> Arrays:
     """The output and the logsumexp. A query that sees no key gets NaN and `-inf`."""
 
     def step(scores_of: Callable[..., _Scores], *blocks: Array) -> Arrays:
@@ -201,7 +201,7 @@ def forward(call: Call, by_query: Table, q: Array, k: Array, v: Array) -> Arrays
     return out, logsumexp[..., 0]
 
 
-def backward(call: Call, by_query: Table, by_key: Table, *arrays: Array) -> Arrays:
+def backward(call: MosaicCall, by_query: Table, by_key: Table, *arrays: Array) -> Arrays:
     """dq, dk and dv."""
     q, k, v, out, logsumexp, d_out = arrays
     totals = logsumexp, (out.astype(jnp.float32) * d_out.astype(jnp.float32)).sum(-1)

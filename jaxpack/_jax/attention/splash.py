@@ -71,7 +71,7 @@ class _Row:
         self.query_tiles, self.key_tiles = (len(ids) // self.tile for ids in self.ids)
         self.reads = reads_of(self.mask, self.tile)
         self.fits_splash = all(x is None for x in (mask.last_ids, mask.block_ids, mask.lefts))
-        self.call = mosaic.Call(self.mask, self.tile, options.soft_cap)
+        self.call = mosaic.MosaicCall(self.mask, self.tile, options.soft_cap)
         self.has_window = mask.window != (None, None)
         is_near = functools.partial(in_window, left=mask.window[0], right=mask.window[1])
         self.precision = fused.matmul_precision(options.precision, q.dtype)

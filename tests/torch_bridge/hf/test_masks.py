@@ -15,7 +15,7 @@ def test_causal_and_sliding_rules_are_not_tried_on_every_pair(kind, monkeypatch)
     model = tiny.model(kind)
     ids, mask = tiny.batch()
     expected = model(ids, mask).last_hidden_state[mask != 0]
-    monkeypatch.delattr("torch_bridge.hf._call.masks.Rule._seen_pair_by_pair")
+    monkeypatch.delattr("torch_bridge.hf._call.masks.MaskRule._seen_pair_by_pair")
     packed = hf.enable_packing(model)(ids, mask).last_hidden_state
     tiny.assert_close(packed[mask != 0], expected)
     assert hf.stats(model).packed == 1

@@ -17,7 +17,7 @@ from torch_bridge._interop.operators import on_values
 from torch_bridge._ops.arrays import tensor
 from torch_bridge._ops.attention import compiled
 from torch_bridge._ops.attention.choice import KERNELS, Implementation, attend
-from torch_bridge._ops.attention.kernel import Options
+from torch_bridge._ops.attention.kernel import AttentionOptions
 from torch_bridge._ops.attention.known_ids import segments_of
 from torch_bridge._ops.segments import read_ids
 
@@ -94,7 +94,9 @@ def segment_attention(
     if sinks is not None:
         check_sinks(sinks := tensor("sinks", sinks).to(q.device), q)
     scale = None if scale is None else float(scale)
-    options = Options(*mask.window, scale, read_dropout(dropout), read_soft_cap(soft_cap), sinks)
+    options = AttentionOptions(
+        *mask.window, scale, read_dropout(dropout), read_soft_cap(soft_cap), sinks
+    )
     ids = mask.ids, mask.key_ids, mask.last_ids, mask.block_ids
     flat = in_one_dtype(*(x.flatten(0, -3) for x in (q, k, v)))
     if torch.compiler.is_compiling():

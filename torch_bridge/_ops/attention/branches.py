@@ -12,13 +12,13 @@ from torch.autograd.function import once_differentiable
 
 from torch_bridge._interop import compat
 from torch_bridge._ops.attention.host_segments import Segments
-from torch_bridge._ops.attention.kernel import Call, Kernel, repeat_heads
+from torch_bridge._ops.attention.kernel import AttentionCall, TorchKernel, repeat_heads
 
 Span = tuple[slice, slice]
 """The queries that see a run, and that run."""
 
 
-def _why_unsupported(call: Call, q: Tensor, v: Tensor) -> str | None:
+def _why_unsupported(call: AttentionCall, q: Tensor, v: Tensor) -> str | None:
     if not (call.segments.on_host.is_tree and q.is_cpu) or compat.is_inside_torch_func():
         return "it runs prefix trees on a CPU, outside torch.func"
     if call.has_window or call.dropout or q.shape[2] != v.shape[2]:
@@ -80,9 +80,9 @@ class _ByRun(torch.autograd.Function):
         return None, None, dq.to(q.dtype), dk, dv
 
 
-def _attend(call: Call, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+def _attend(call: AttentionCall, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     qkv = (repeat_heads(x, q.shape[1]).contiguous() for x in (q, k, v))
     return _ByRun.apply(_spans(call.segments.on_host), call.scale, *qkv)
 
 
-KERNEL = Kernel(_why_unsupported, _attend, takes_tree=True)
+KERNEL = TorchKernel(_why_unsupported, _attend, takes_tree=True)

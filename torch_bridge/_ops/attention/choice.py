@@ -6,13 +6,13 @@ from torch import Tensor
 
 from torch_bridge._ops.attention import branches, efficient, flash, npu, sdpa, tiled
 from torch_bridge._ops.attention.host_segments import Segments
-from torch_bridge._ops.attention.kernel import Call, Kernel, Options
+from torch_bridge._ops.attention.kernel import AttentionCall, AttentionOptions, TorchKernel
 from torch_bridge._ops.attention.placed import place
 
 Implementation = Literal["sdpa", "varlen", "npu"]
 
 _ANYWHERE = branches.KERNEL, sdpa.KERNEL, tiled.KERNEL
-KERNELS: dict[str | None, tuple[Kernel, ...]] = {
+KERNELS: dict[str | None, tuple[TorchKernel, ...]] = {
     None: (flash.KERNEL, efficient.KERNEL, npu.KERNEL, *_ANYWHERE),
     "sdpa": _ANYWHERE,
     "varlen": (flash.KERNEL, efficient.KERNEL),
@@ -22,13 +22,20 @@ KERNELS: dict[str | None, tuple[Kernel, ...]] = {
 
 
 def attend(
-    q: Tensor, k: Tensor, v: Tensor, segments: Segments, options: Options, name: str | None = None
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    segments: Segments,
+    options: AttentionOptions,
+    name: str | None = None,
 ) -> Tensor:
     """Attention on `(tokens, heads, dim)` in one dtype, by the implementation of this `name`."""
     return run(choose(name, q, v, segments, options), q, k, v, segments, options)
 
 
-def choose(name: str | None, q: Tensor, v: Tensor, segments: Segments, options: Options) -> Kernel:
+def choose(
+    name: str | None, q: Tensor, v: Tensor, segments: Segments, options: AttentionOptions
+) -> TorchKernel:
     call = make_call(q, segments, options)
     reasons = []
     for kernel in KERNELS[name]:
@@ -42,7 +49,12 @@ def choose(name: str | None, q: Tensor, v: Tensor, segments: Segments, options: 
 
 
 def run(
-    kernel: Kernel, q: Tensor, k: Tensor, v: Tensor, segments: Segments, options: Options
+    kernel: TorchKernel,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    segments: Segments,
+    options: AttentionOptions,
 ) -> Tensor:
     if not (segments.lengths and q.shape[1] and v.shape[2]):
         # Zeros that still depend on the inputs, so that each gets a gradient.
@@ -56,5 +68,5 @@ def run(
     return placed.scatter(kernel.attend(call, placed.gather(q), *keys))
 
 
-def make_call(q: Tensor, segments: Segments, options: Options) -> Call:
-    return Call.of(place(segments, q), options, q.shape[2])
+def make_call(q: Tensor, segments: Segments, options: AttentionOptions) -> AttentionCall:
+    return AttentionCall.of(place(segments, q), options, q.shape[2])

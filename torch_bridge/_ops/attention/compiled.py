@@ -17,7 +17,7 @@ from torch_bridge._interop.operators import host_operator
 from torch_bridge._ops.attention import flash
 from torch_bridge._ops.attention.choice import KERNELS, choose, make_call, run
 from torch_bridge._ops.attention.host_segments import Segments
-from torch_bridge._ops.attention.kernel import Options
+from torch_bridge._ops.attention.kernel import AttentionOptions
 from torch_bridge._ops.attention.known_ids import segments_of
 from torch_bridge._ops.attention.tiled import draw_seed
 
@@ -33,16 +33,20 @@ Ids = tuple[Tensor, Tensor | None, Tensor | None, Tensor | None]
 
 
 def attend(
-    q: Tensor, k: Tensor, v: Tensor, ids: Ids, options: Options, implementation: str | None
+    q: Tensor, k: Tensor, v: Tensor, ids: Ids, options: AttentionOptions, implementation: str | None
 ) -> Tensor:
     seed = draw_seed() if options.dropout else None
     numbers = options.left, options.right, options.scale, options.dropout, options.soft_cap
     return _forward(implementation, q, k, v, options.sinks, seed, *ids, *numbers)[0]
 
 
-def _read(sinks: Tensor | None, seed: Tensor | None, *rest: Any) -> tuple[Segments, Options]:
+def _read(
+    sinks: Tensor | None, seed: Tensor | None, *rest: Any
+) -> tuple[Segments, AttentionOptions]:
     """From the arguments that follow q, k and v."""
-    options = Options(*rest[4:])._replace(sinks=sinks, seed=None if seed is None else int(seed))
+    options = AttentionOptions(*rest[4:])._replace(
+        sinks=sinks, seed=None if seed is None else int(seed)
+    )
     return segments_of(*rest[:4]), options
 
 

@@ -13,7 +13,13 @@ from torch import Tensor
 from jaxpack._core.sizes import INT32_MAX, round_up
 from torch_bridge._interop import compat
 from torch_bridge._ops.attention.flash import MAX_SEGMENTS, why_not_on_device
-from torch_bridge._ops.attention.kernel import Call, Kernel, aligned, repeat_heads, trimmed
+from torch_bridge._ops.attention.kernel import (
+    AttentionCall,
+    TorchKernel,
+    aligned,
+    repeat_heads,
+    trimmed,
+)
 from torch_bridge._ops.attention.parts import attend_in_parts
 from torch_bridge._ops.attention.tiles import take
 from torch_bridge._ops.moves import scatter_rows
@@ -25,18 +31,20 @@ _MOST_PADDING = 8
 _FEW_SLOTS = 1 << 17
 
 
-def _takes_cu_seqlens(call: Call) -> bool:
+def _takes_cu_seqlens(call: AttentionCall) -> bool:
     return not (call.dropout or call.has_gaps_in_window or (call.has_window and not call.is_causal))
 
 
-def _tile_size(call: Call, max_seqlen: int) -> int:
+def _tile_size(call: AttentionCall, max_seqlen: int) -> int:
     """A whole segment, unless a window makes smaller tiles cheaper."""
     if _takes_cu_seqlens(call) or call.left is None or call.right is None:
         return max_seqlen
     return min(max_seqlen, max(_SMALLEST_TILE, call.left + call.right))
 
 
-def _fits_one_call(call: Call, heads: int, segments: int, tokens: int, max_seqlen: int) -> bool:
+def _fits_one_call(
+    call: AttentionCall, heads: int, segments: int, tokens: int, max_seqlen: int
+) -> bool:
     size = _tile_size(call, max_seqlen)
     tiles = segments if size == max_seqlen else segments + tokens // size
     # The kernel's dropout counts the scores in 32 bits.
@@ -45,7 +53,7 @@ def _fits_one_call(call: Call, heads: int, segments: int, tokens: int, max_seqle
     return is_small and tiles <= MAX_SEGMENTS and scores <= INT32_MAX
 
 
-def _why_unsupported(call: Call, q: Tensor, v: Tensor) -> str | None:
+def _why_unsupported(call: AttentionCall, q: Tensor, v: Tensor) -> str | None:
     if reason := why_not_on_device(q):
         return reason
     if not compat.can_use_efficient(q.device, q.dtype, round_up(q.shape[2], 8), bool(call.dropout)):
@@ -58,7 +66,7 @@ def _why_unsupported(call: Call, q: Tensor, v: Tensor) -> str | None:
     return None
 
 
-def _attend(call: Call, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+def _attend(call: AttentionCall, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     heads = q.shape[1]
     widened = (aligned(repeat_heads(x, heads), round_up(x.shape[2], 8)) for x in (q, k, v))
     attend = _by_cu_seqlens if _takes_cu_seqlens(call) else _by_tiles
@@ -66,7 +74,7 @@ def _attend(call: Call, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     return trimmed(attend_in_parts(attend, fits, call, *widened), v.shape[2])
 
 
-def _by_cu_seqlens(call: Call, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+def _by_cu_seqlens(call: AttentionCall, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     queries = call.segments
     keys = call.segments.keys
     settings = compat.EfficientSettings(
@@ -80,7 +88,7 @@ def _by_cu_seqlens(call: Call, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     return _Efficient.apply(settings, q[None], k[None], v[None])[0].squeeze(0)
 
 
-def _by_tiles(call: Call, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+def _by_tiles(call: AttentionCall, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     # Without a window a tile is a whole segment, and the kernel's own causal mask serves.
     is_causal = call.is_causal and not call.has_window
     size = _tile_size(call, call.segments.max_seqlen)
@@ -122,4 +130,4 @@ class _Efficient(torch.autograd.Function):
         return None, *compat.efficient_backward(ctx.settings._replace(bias=bias), d_out, *saved)
 
 
-KERNEL = Kernel(_why_unsupported, _attend)
+KERNEL = TorchKernel(_why_unsupported, _attend)

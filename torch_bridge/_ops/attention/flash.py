@@ -10,7 +10,13 @@ from torch import Tensor
 
 from jaxpack._core.sizes import round_up
 from torch_bridge._interop import compat
-from torch_bridge._ops.attention.kernel import GAPS_IN_WINDOW, Call, Kernel, aligned, trimmed
+from torch_bridge._ops.attention.kernel import (
+    GAPS_IN_WINDOW,
+    AttentionCall,
+    TorchKernel,
+    aligned,
+    trimmed,
+)
 from torch_bridge._ops.attention.parts import attend_in_parts, is_one_call
 
 MAX_SEGMENTS = 65_535
@@ -27,7 +33,7 @@ def why_not_on_device(q: Tensor) -> str | None:
     return "it needs an NVIDIA GPU" if torch.version.hip else None
 
 
-def _why_unsupported(call: Call, q: Tensor, v: Tensor) -> str | None:
+def _why_unsupported(call: AttentionCall, q: Tensor, v: Tensor) -> str | None:
     if reason := why_not_on_device(q):
         return reason
     if not compat.can_use_flash(q.device, q.dtype, _dim(q, v), bool(call.dropout)):
@@ -39,12 +45,12 @@ def _why_unsupported(call: Call, q: Tensor, v: Tensor) -> str | None:
     return GAPS_IN_WINDOW if call.has_gaps_in_window else None
 
 
-def _fits(call: Call, segments: int, tokens: int, max_seqlen: int) -> bool:
+def _fits(call: AttentionCall, segments: int, tokens: int, max_seqlen: int) -> bool:
     most = max(_FEW_SEGMENTS, call.segments.total // _SPARE_SLOTS)
     return segments <= min(most, MAX_SEGMENTS)
 
 
-def takes_whole(call: Call) -> bool:
+def takes_whole(call: AttentionCall) -> bool:
     """Whether `forward` and `backward` may be given this batch in one call."""
     return is_one_call(call.segments, functools.partial(_fits, call))
 
@@ -53,7 +59,7 @@ def _dim(q: Tensor, v: Tensor) -> int:
     return round_up(max(q.shape[2], v.shape[2]), 8)
 
 
-def _settings(call: Call) -> compat.FlashSettings:
+def _settings(call: AttentionCall) -> compat.FlashSettings:
     # At a max_seqlen of 1 the kernel takes a shortcut for decoding, which cannot train.
     queries = call.segments
     keys = call.segments.keys
@@ -65,14 +71,14 @@ def _settings(call: Call) -> compat.FlashSettings:
     return compat.FlashSettings(varlen, call.dropout, is_causal, call.scale, *window)
 
 
-def forward(call: Call, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+def forward(call: AttentionCall, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
     """The output, with autograd, and the logs of the softmax's denominators."""
     dim = _dim(q, v)
     out, logsumexp = compat.flash_forward(_settings(call), *(aligned(x, dim) for x in (q, k, v)))
     return trimmed(out, v.shape[2]), logsumexp
 
 
-def backward(call: Call, logsumexp: Tensor, *tensors: Tensor) -> list[Tensor]:
+def backward(call: AttentionCall, logsumexp: Tensor, *tensors: Tensor) -> list[Tensor]:
     """From `d_out, q, k, v, out` to the gradients of q, k and v, for a call without dropout."""
     _, q, k, v, _ = tensors
     widened = (aligned(x, _dim(q, v)) for x in tensors)
@@ -80,9 +86,9 @@ def backward(call: Call, logsumexp: Tensor, *tensors: Tensor) -> list[Tensor]:
     return [trimmed(d, x.shape[2]) for d, x in zip(gradients, (q, k, v), strict=True)]
 
 
-def _attend(call: Call, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+def _attend(call: AttentionCall, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     fits = functools.partial(_fits, call)
     return attend_in_parts(lambda *part: forward(*part)[0], fits, call, q, k, v)
 
 
-KERNEL = Kernel(_why_unsupported, _attend)
+KERNEL = TorchKernel(_why_unsupported, _attend)

@@ -15,7 +15,7 @@ from torch import Tensor
 from torch_bridge._ops.attention.placed import PlacedSegments
 
 
-class Options(NamedTuple):
+class AttentionOptions(NamedTuple):
     """What the caller asked for. A query sees `left` and `right` slots around it; `None` is all."""
 
     left: int | None
@@ -29,8 +29,8 @@ class Options(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class Call:
-    """`Options` for one batch. A side of the window that hides nothing in it is `None`."""
+class AttentionCall:
+    """`AttentionOptions` for one batch. A side of the window that hides nothing in it is `None`."""
 
     segments: PlacedSegments
     left: int | None
@@ -42,7 +42,7 @@ class Call:
     seed: int | None
 
     @classmethod
-    def of(cls, segments: PlacedSegments, options: Options, dim: int) -> "Call":
+    def of(cls, segments: PlacedSegments, options: AttentionOptions, dim: int) -> "AttentionCall":
         span = segments.keys.max_seqlen if segments.adjacent else segments.tokens
         left, right = (None if side and side >= span - 1 else side for side in options[:2])
         scale = dim**-0.5 if options.scale is None else options.scale
@@ -69,12 +69,12 @@ class Call:
         return [name for name, value in asked.items() if value is not None]
 
 
-Attend = Callable[[Call, Tensor, Tensor, Tensor], Tensor]
+Attend = Callable[[AttentionCall, Tensor, Tensor, Tensor], Tensor]
 GAPS_IN_WINDOW = "it cannot apply a window to segments whose tokens are not adjacent"
 
 
-class Kernel(NamedTuple):
-    why_unsupported: Callable[[Call, Tensor, Tensor], str | None]
+class TorchKernel(NamedTuple):
+    why_unsupported: Callable[[AttentionCall, Tensor, Tensor], str | None]
     """`(call, q, v) ->` why the kernel cannot run this call, or `None` if it can."""
     attend: Attend
     """`(call, q, k, v) -> out`, with autograd."""

@@ -10,7 +10,7 @@ from torch import Tensor
 from jaxpack._core.attention import Window
 from jaxpack._core.runtime.extras import require
 from torch_bridge._interop import compat
-from torch_bridge._ops.attention.kernel import GAPS_IN_WINDOW, Call, Kernel
+from torch_bridge._ops.attention.kernel import GAPS_IN_WINDOW, AttentionCall, TorchKernel
 from torch_bridge._ops.attention.parts import attend_in_parts
 
 # The documentation says "1K" and "1M". These are the smaller readings of both.
@@ -25,7 +25,7 @@ _CAUSAL = 3
 _BAND = 4
 
 
-def _why_unsupported(call: Call, q: Tensor, v: Tensor) -> str | None:
+def _why_unsupported(call: AttentionCall, q: Tensor, v: Tensor) -> str | None:
     if q.device.type != "npu":
         return f"it needs npu tensors, and these are on {q.device}"
     torch_npu = require("torch_npu", "npu")
@@ -68,7 +68,7 @@ def arguments(
     return found
 
 
-def _attend(call: Call, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+def _attend(call: AttentionCall, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     return attend_in_parts(_one_call, _fits, call, q, k, v)
 
 
@@ -76,7 +76,7 @@ def _fits(segments: int, tokens: int, max_seqlen: int) -> bool:
     return segments <= MAX_SEQUENCES and tokens <= MAX_TOKENS
 
 
-def _one_call(call: Call, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+def _one_call(call: AttentionCall, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     window = call.left, call.right
     options = arguments(call.segments.lengths, call.segments.keys.lengths, window, q.device)
     options.update(scale=call.scale, keep_prob=1 - call.dropout)
@@ -94,4 +94,4 @@ def _hidden_triangle(device: torch.device) -> Tensor:
         return torch.ones(_MASK_SIDE, _MASK_SIDE, dtype=torch.bool, device="cpu").triu(1).to(device)
 
 
-KERNEL = Kernel(_why_unsupported, _attend, extras=("sinks",))
+KERNEL = TorchKernel(_why_unsupported, _attend, extras=("sinks",))

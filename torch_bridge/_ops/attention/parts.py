@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 import torch
 from torch import Tensor
 
-from torch_bridge._ops.attention.kernel import Attend, Call
+from torch_bridge._ops.attention.kernel import Attend, AttentionCall
 from torch_bridge._ops.attention.placed import PlacedSegments
 
 Fits = Callable[[int, int, int], bool]
@@ -18,7 +18,7 @@ def is_one_call(segments: PlacedSegments, fits: Fits) -> bool:
 
 
 def attend_in_parts(
-    attend: Attend, fits: Fits, call: Call, q: Tensor, k: Tensor, v: Tensor
+    attend: Attend, fits: Fits, call: AttentionCall, q: Tensor, k: Tensor, v: Tensor
 ) -> Tensor:
     if is_one_call(call.segments, fits):
         return attend(call, q, k, v)

@@ -13,7 +13,7 @@ from torch.nn.functional import scaled_dot_product_attention
 from jaxpack._core.attention import in_window
 from torch_bridge._interop import compat
 from torch_bridge._ops.attention.host_segments import Segments
-from torch_bridge._ops.attention.kernel import Call, Kernel, repeat_heads
+from torch_bridge._ops.attention.kernel import AttentionCall, TorchKernel, repeat_heads
 from torch_bridge._ops.attention.tiled import DEVICE_SCORES
 
 # With up to this many queries a segment may hold its whole matrix of scores, or a mask.
@@ -32,7 +32,7 @@ def in_best_order(segments: Segments, q: Tensor) -> Segments:
     return segments.by_length if saved_calls * _ELEMENTS_PER_CALL > q.numel() else segments
 
 
-def _why_unsupported(call: Call, q: Tensor, v: Tensor) -> str | None:
+def _why_unsupported(call: AttentionCall, q: Tensor, v: Tensor) -> str | None:
     if call.seed is not None and q.is_cpu:
         return "its dropout draws from a generator that every thread shares"
     if call.segments.max_seqlen <= MAX_UNFUSED_LENGTH:
@@ -61,7 +61,7 @@ def _suits_mps(heads: int, count: int, queries: int, keys: int) -> bool:
     return queries <= _MAX_MPS_LENGTH and heads * count * queries * keys <= DEVICE_SCORES
 
 
-def _attend(call: Call, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+def _attend(call: AttentionCall, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     attend = functools.partial(
         scaled_dot_product_attention, dropout_p=call.dropout, scale=call.scale
     )
@@ -98,13 +98,13 @@ def _fused_layout(x: Tensor) -> Tensor:
     return x if is_plain else x.clone(memory_format=torch.contiguous_format)
 
 
-def _needs_mask(call: Call, queries: int, keys: int) -> bool:
+def _needs_mask(call: AttentionCall, queries: int, keys: int) -> bool:
     """The operator's own causal mask lines up the first query with the first key."""
     hides = any(side is not None and side < keys - 1 for side in (call.left, call.right or None))
     return hides or call.has_gaps_in_window or (call.is_causal and queries != keys)
 
 
-def _mask(call: Call, start: int, count: int, queries: int, keys: int) -> Tensor | None:
+def _mask(call: AttentionCall, start: int, count: int, queries: int, keys: int) -> Tensor | None:
     """Who sees whom in `count` segments from token `start`, if the operator needs to be told."""
     segments = call.segments
     if not _needs_mask(call, queries, keys):
@@ -129,4 +129,4 @@ def _without_cudnn() -> Iterator[None]:
             torch.backends.cuda.enable_cudnn_sdp(was_on)
 
 
-KERNEL = Kernel(_why_unsupported, _attend)
+KERNEL = TorchKernel(_why_unsupported, _attend)

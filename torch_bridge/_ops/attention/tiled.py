@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_bridge._ops.attention.kernel import Call, Kernel
-from torch_bridge._ops.attention.tiles import Grid, take
+from torch_bridge._ops.attention.kernel import AttentionCall, TorchKernel
+from torch_bridge._ops.attention.tiles import TileGrid, take
 
 _TILE = 128
 # The scores held at once: few enough for a CPU's cache, and enough to keep an accelerator busy.
@@ -23,11 +23,11 @@ Inputs = tuple[Tensor, Tensor, Tensor, Tensor | None]
 """q, k, v and the sinks."""
 
 
-class _Step:
+class _GridStep:
     """One grid of tiles. Its tensors are `(tiles, key_heads, rows, dim)`, in float32 or wider."""
 
     def __init__(
-        self, call: Call, grid: Grid, inputs: Inputs, noise: torch.Generator | None
+        self, call: AttentionCall, grid: TileGrid, inputs: Inputs, noise: torch.Generator | None
     ) -> None:
         q, k, v, sinks = inputs
         self.grid = grid
@@ -64,13 +64,13 @@ class _Step:
         return tiles.unflatten(2, (-1, repeated.shape[3])).masked_fill(repeated, 0).flatten(2, 3)
 
 
-def _steps(call: Call, inputs: Inputs) -> Iterator[_Step]:
+def _steps(call: AttentionCall, inputs: Inputs) -> Iterator[_GridStep]:
     q = inputs[0]
     is_random = call.seed is not None and not q.is_meta
     noise = torch.Generator(q.device).manual_seed(call.seed or 0) if is_random else None
     scores = (_CPU_SCORES if q.is_cpu else DEVICE_SCORES) // q.shape[1]
     for grid in call.segments.tiles(_TILE, call.left, call.right).grids(scores):
-        yield _Step(call, grid, inputs, noise)
+        yield _GridStep(call, grid, inputs, noise)
 
 
 def _wide(x: Tensor) -> torch.dtype:
@@ -91,7 +91,9 @@ class _Tiled(torch.autograd.Function):
     generate_vmap_rule = True
 
     @staticmethod
-    def forward(call: Call, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None) -> Tensor:
+    def forward(
+        call: AttentionCall, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None
+    ) -> Tensor:
         out = _zero(q, k, v, sinks).new_zeros(*q.shape[:2], v.shape[2])
         with _without_autocast(q):
             for step in _steps(call, (q, k, v, sinks)):
@@ -132,11 +134,11 @@ def draw_seed() -> Tensor:
     return torch.randint(2**62, (), device="cpu")
 
 
-def _attend(call: Call, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+def _attend(call: AttentionCall, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     if call.dropout and call.seed is None:
         call = dataclasses.replace(call, seed=int(draw_seed()))
     sinks = None if call.sinks is None else call.sinks.to(_wide(q)).contiguous()
     return _Tiled.apply(call, q, k, v, sinks)
 
 
-KERNEL = Kernel(lambda call, q, v: None, _attend, extras=("block_ids", "soft_cap", "sinks"))
+KERNEL = TorchKernel(lambda call, q, v: None, _attend, extras=("block_ids", "soft_cap", "sinks"))

@@ -56,7 +56,7 @@ def _block_ends(cu_seqlens: np.ndarray, blocks: np.ndarray) -> np.ndarray:
     return np.where(blocks, lasts[numbers], tokens)
 
 
-class Grid(NamedTuple):
+class TileGrid(NamedTuple):
     """Tiles brought to one shape. A short one repeats its last query and its last key."""
 
     queries: Tensor
@@ -80,7 +80,7 @@ class Tiles:
     left: int | None
     right: int | None
 
-    def grids(self, scores: int) -> Iterator[Grid]:
+    def grids(self, scores: int) -> Iterator[TileGrid]:
         """Every tile, in grids of at most `scores` pairs of a query and a key, or of one tile."""
         start = 0
         queries = self.spans[:, 1].max()
@@ -89,7 +89,7 @@ class Tiles:
             yield self.grid(slice(start, start + count))
             start += count
 
-    def grid(self, part: slice = slice(None), multiple: int = 1) -> Grid:
+    def grid(self, part: slice = slice(None), multiple: int = 1) -> TileGrid:
         """One grid for `part` of the tiles, whose number of keys is a `multiple`."""
         _, height, _, width, _ = self.spans[part].max(axis=0).tolist()
         first_query, query_count, first_key, key_count, shift = self.on_device[part].split(1, dim=1)
@@ -104,7 +104,7 @@ class Tiles:
             rows = (rows + shift)[..., None]
             near = in_window(rows, columns[:, None], self.left, self.right, in_block)
             hidden = hidden | ~near
-        return Grid(queries, keys, repeated, hidden)
+        return TileGrid(queries, keys, repeated, hidden)
 
 
 def _tokens(first: Tensor, count: Tensor, size: int) -> tuple[Tensor, Tensor]:

@@ -14,7 +14,7 @@ from torch import Tensor
 from jaxpack._core.fills import IGNORED_LABEL, Scalar
 from torch_bridge._interop.exchange import from_host
 from torch_bridge._ops.moves import filled_unless, take_rows
-from torch_bridge.hf._call.call import POOLED, STATES, Call
+from torch_bridge.hf._call.call import POOLED, STATES, ModelCall
 from torch_bridge.hf._call.gradients import refuse_watching
 from torch_bridge.hf._call.inputs import LABELS, MEDIA, SPANS, Batch, is_option, row_axis
 from torch_bridge.hf._call.padding import refuse_labels_of_empty_rows, refuse_reading_padding
@@ -32,15 +32,15 @@ from torch_bridge.hf._model.packable import (
     pools_last_token,
     refuse_long_positions,
 )
-from torch_bridge.hf._options import Options
+from torch_bridge.hf._options import PackingOptions
 
 
-class Alone(Call):
+class Alone(ModelCall):
     """The model gets a grid that is padded on the right, and the caller gets its own back."""
 
     has_zero_logits = True
 
-    def __init__(self, batch: Batch, options: Options) -> None:
+    def __init__(self, batch: Batch, options: PackingOptions) -> None:
         target = batch.target
         given = dict(batch.given)
         if given.get("use_cache"):

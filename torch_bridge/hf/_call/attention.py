@@ -14,7 +14,7 @@ from jaxpack._core.shared_layout import Branches
 from torch_bridge._ops.attention.api import segment_attention
 from torch_bridge._ops.attention.choice import Implementation
 from torch_bridge.hf import _compat
-from torch_bridge.hf._call.groups import Groups
+from torch_bridge.hf._call.groups import RowGroups
 from torch_bridge.hf._call.inputs import is_option
 from torch_bridge.hf._call.rows import (
     AnyLayout,
@@ -55,7 +55,7 @@ class BySegment(PackedMask):
 class PadAgain(PackedMask):
     """Has a module that mixes tokens work on the padded grid, under the model's own `mask`."""
 
-    def __init__(self, layout: AnyLayout, mask: object, groups: Groups | None) -> None:
+    def __init__(self, layout: AnyLayout, mask: object, groups: RowGroups | None) -> None:
         self.layout = layout
         self.mask = mask
         self.groups = groups

@@ -24,7 +24,7 @@ from torch_bridge.hf._call.stack import Stack
 from torch_bridge.hf._model import hooks
 from torch_bridge.hf._model.foreign import refuse_foreign_parts
 from torch_bridge.hf._model.packable import Head, Unpackable, is_stock
-from torch_bridge.hf._options import Options
+from torch_bridge.hf._options import PackingOptions
 from torch_bridge.hf._patches import route, routed
 
 STATES = ("hidden_states", "last_hidden_state")
@@ -35,13 +35,13 @@ _OF_EACH_LAYER = ("hidden_states", "router_logits")
 _UNLIKELY = 10
 
 
-class Call:
+class ModelCall:
     """Making one checks the model and the inputs, and runs nothing."""
 
     has_zero_logits = False
     """Whether the logits of padding are zeros."""
 
-    def __init__(self, batch: Batch, options: Options, outer: Batch | None = None) -> None:
+    def __init__(self, batch: Batch, options: PackingOptions, outer: Batch | None = None) -> None:
         self.batch = batch
         self.outer = outer or batch
         """The batch as the caller gave it."""
@@ -80,7 +80,7 @@ class Call:
         inputs = self.inputs | (self.head.inputs if self.head else {})
         as_dict = inputs.pop("return_dict", target.model.config.return_dict)
         with contextlib.ExitStack() as context:
-            ours = {(Call, target.model): self, hooks.PROGRESS: self}
+            ours = {(ModelCall, target.model): self, hooks.PROGRESS: self}
             context.enter_context(routed(target.padded_routes | ours))
             for guard in hooks.guards(target):
                 context.enter_context(guard)
@@ -156,7 +156,7 @@ class Call:
 
     @property
     def _is_this_thread(self) -> bool:
-        return route((Call, self.target.model)) is self
+        return route((ModelCall, self.target.model)) is self
 
     def _enter(self, model: Any, args: object) -> None:
         # Llama 4 keeps its output layer in a second model, around the backbone.

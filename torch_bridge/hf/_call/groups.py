@@ -18,7 +18,7 @@ _CALL_ON_CPU = 128
 _CALL_ELSEWHERE = 4096
 
 
-class Groups(NamedTuple):
+class RowGroups(NamedTuple):
     layout: AnyLayout
     """The tokens in one long row, which holds the grids one after another."""
     masks: list[Tensor]
@@ -26,7 +26,7 @@ class Groups(NamedTuple):
 
 def in_groups(
     real: np.ndarray, layout: AnyLayout, tree: SharedLayout[np.ndarray] | None, like: Tensor
-) -> Groups | None:
+) -> RowGroups | None:
     """`None` if one grid is best. `tree` is the layout on the host, if it is a shared one."""
     lengths = real.sum(1)
     order = np.argsort(-lengths, kind="stable")[: np.count_nonzero(lengths)]
@@ -51,7 +51,7 @@ def in_groups(
         moved = dataclasses.replace(tree, indices=cells.ravel()[tree.indices], slots=slots)
         layout = shared_layout_of(moved, like)
     masks = [x.view(int(n), -1) for x, n in zip(flat, counts, strict=True)]
-    return Groups(dataclasses.replace(layout, batch=1, seq_len=size), masks)
+    return RowGroups(dataclasses.replace(layout, batch=1, seq_len=size), masks)
 
 
 def _cheapest_cuts(lengths: np.ndarray, call: int) -> list[int]:

@@ -26,7 +26,7 @@ class SegmentRule(NamedTuple):
     window: tuple[int, int] | None
 
 
-class Rule:
+class MaskRule:
     """One of a model's masks, for a grid with these `real` tokens."""
 
     def __init__(

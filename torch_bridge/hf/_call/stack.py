@@ -20,9 +20,9 @@ from torch_bridge.hf._call import attention
 from torch_bridge.hf._call.attention import BySegment, PackedMask, PadAgain
 from torch_bridge.hf._call.cache import PackedCache
 from torch_bridge.hf._call.gradients import PaddingGuard, refuse_watching
-from torch_bridge.hf._call.groups import Groups, in_groups
+from torch_bridge.hf._call.groups import RowGroups, in_groups
 from torch_bridge.hf._call.inputs import Batch, is_cache
-from torch_bridge.hf._call.masks import Rule, making_masks
+from torch_bridge.hf._call.masks import MaskRule, making_masks
 from torch_bridge.hf._call.prefixes import tree_of
 from torch_bridge.hf._call.rows import (
     axis_in_grid,
@@ -34,7 +34,7 @@ from torch_bridge.hf._call.rows import (
     to_row,
 )
 from torch_bridge.hf._model.layers import Layer, is_mask
-from torch_bridge.hf._options import Options
+from torch_bridge.hf._options import PackingOptions
 from torch_bridge.hf._patches import patch_forward, routed, routed_list
 
 MaskT = TypeVar("MaskT", bound=PackedMask)
@@ -57,7 +57,9 @@ class _Spread(NamedTuple):
 class Stack:
     """The layers' part of one call."""
 
-    def __init__(self, batch: Batch, real: np.ndarray, mask: Tensor, options: Options) -> None:
+    def __init__(
+        self, batch: Batch, real: np.ndarray, mask: Tensor, options: PackingOptions
+    ) -> None:
         """The layers work on the `real` cells, which `mask` marks for the model."""
         self._batch = batch
         self._target = batch.target
@@ -71,8 +73,8 @@ class Stack:
         self.tokens = 0
         """How many tokens a packed layer has worked on."""
         self.guard = PaddingGuard(self._target.model)
-        self._rules: list[Rule] = []
-        self._notes: dict[Rule, BySegment | None] = {}
+        self._rules: list[MaskRule] = []
+        self._notes: dict[MaskRule, BySegment | None] = {}
         self._taken: dict[Tensor, Tensor] = {}
         self._lease: _Lease | None = None
         configs = (self._target.model.config, self._target.text_config)
@@ -140,7 +142,7 @@ class Stack:
         is_ours = sizes == (rows, width, width) and kind == self._target.text_config.model_type
         if not is_ours or arguments["attention_mask"] is None:
             return make(**arguments)
-        rule = Rule(make, arguments, self._real)
+        rule = MaskRule(make, arguments, self._real)
         self._rules.append(rule)
         if not any(layer.can_use_segments for layer in self._target.layers):
             return rule.dense
@@ -223,7 +225,7 @@ class Stack:
         axis = axis_in_row(x, self.layout)
         return x if axis is None else to_full_grid(x, self.layout, axis)
 
-    def _rule(self, mask: object) -> Rule | None:
+    def _rule(self, mask: object) -> MaskRule | None:
         is_stand_in = isinstance(mask, Tensor) and mask.ndim == 4 and not mask.numel()
         return self._rules[mask.shape[1] - 1] if is_stand_in else None  # type: ignore[attr-defined]
 
@@ -240,7 +242,7 @@ class Stack:
         return self._leased(PadAgain(self.layout, self._dense(mask), groups))
 
     @functools.cached_property
-    def _groups(self) -> Groups | None:
+    def _groups(self) -> RowGroups | None:
         """How many there are depends on the data, which ranks that gather weights cannot allow."""
         mixers = (mixer for layer in self._target.layers for mixer in layer.mixers)
         if self._batch.has_holes or any(map(_compat.gathers_weights, mixers)):
@@ -257,7 +259,7 @@ class Stack:
             self._notes[rule] = self._read(rule)
         return self._notes[rule]
 
-    def _read(self, rule: Rule) -> BySegment | None:
+    def _read(self, rule: MaskRule) -> BySegment | None:
         if (by_segments := rule.by_segments) is None:
             return None
         is_by_row = by_segments.segment_ids[-1] == self._real.any(1).sum()

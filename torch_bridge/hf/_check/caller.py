@@ -23,7 +23,7 @@ from torch_bridge.hf._check.conditions import Survey, evaluating, revealing, wid
 from torch_bridge.hf._entry import SETTINGS, TRIAL, Settings, listening
 from torch_bridge.hf._model.hooks import users_hooks
 from torch_bridge.hf._model.packable import VERDICT, Verdict, packable
-from torch_bridge.hf._options import Options
+from torch_bridge.hf._options import PackingOptions
 from torch_bridge.hf._patches import routed
 from torch_bridge.hf._stats import Stats
 
@@ -105,6 +105,6 @@ def _spare_settings(survey: Survey) -> dict[nn.Module, Settings]:
         if isinstance(module, pretrained) and module not in inside:
             inside.update(module.modules())
             target = packable(module)
-            settings = Settings(target.verdict, Options())
+            settings = Settings(target.verdict, PackingOptions())
             found |= dict.fromkeys((target.model, *target.inner), settings)
     return found

@@ -10,7 +10,7 @@ from torch import nn
 
 from jaxpack._core.fills import IGNORED_LABEL
 from torch_bridge._ops.attention.choice import Implementation
-from torch_bridge.hf._call.call import POOLED, Call
+from torch_bridge.hf._call.call import POOLED, ModelCall
 from torch_bridge.hf._call.inputs import LABELS, SPANS, Batch, read_mask
 from torch_bridge.hf._call.padding import refuse_reading_padding
 from torch_bridge.hf._check.compare import (
@@ -35,7 +35,7 @@ from torch_bridge.hf._model.packable import (
     unwrap,
     verdict_on,
 )
-from torch_bridge.hf._options import Options
+from torch_bridge.hf._options import PackingOptions
 from torch_bridge.hf._patches import routed
 
 
@@ -52,7 +52,7 @@ def check_model(
     except Unpackable:
         known = None
     target = packable(model, known or Verdict())
-    options = Options(implementation).check(target)
+    options = PackingOptions(implementation).check(target)
     pooled = POOLED if target.head in (Head.SEQUENCE, Head.CHOICE) else ("pooler_output",)
 
     def scored(given: Inputs) -> Inputs:
@@ -62,16 +62,16 @@ def check_model(
         with routed(target.padded_routes):
             return model(**scored(given))
 
-    def compare(given: Inputs, verdict: Verdict, limit: float, options: Options) -> Any:
-        def make_call(batch: Batch) -> Call:
+    def compare(given: Inputs, verdict: Verdict, limit: float, options: PackingOptions) -> Any:
+        def make_call(batch: Batch) -> ModelCall:
             refuse_reading_padding(batch)
-            return Call(batch, options)
+            return ModelCall(batch, options)
 
         got = run_packed(model, packable(model, verdict), scored(given), make_call)
         return differences_of(got, padded(given), given, limit, pooled)
 
     strictly = functools.partial(
-        compare, limit=STRICT if tolerance is None else tolerance, options=Options()
+        compare, limit=STRICT if tolerance is None else tolerance, options=PackingOptions()
     )
     with evaluating(model, padded) as survey:
         own_inputs = () if is_stock(whole) else inputs.keys() - target.stock_parameters
