@@ -37,7 +37,7 @@ from jaxpack._jax.segments import (
 from jaxpack._jax.unpadding import pad_input, unpad_input
 from jaxpack._jax.zigzag import zigzag_join, zigzag_split
 from jaxpack._transform.api import packed
-from jaxpack._transform.report import explain
+from jaxpack._transform.explain import explain
 
 __version__ = "0.1.0"
 

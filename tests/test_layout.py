@@ -1,6 +1,7 @@
 """The import rules of docs/architecture.md."""
 
 import ast
+import collections
 import copy
 import graphlib
 import re
@@ -107,6 +108,31 @@ def test_each_part_imports_only_what_it_may_and_no_modules_form_a_cycle():
     ]
     assert forbidden == []
     graphlib.TopologicalSorter(imports).prepare()
+
+
+def test_each_stage_of_packed_imports_only_those_before_it():
+    stages = [f"{TRANSFORM}.{name}" for name in ("trace", "rules", "analysis", "run")]
+    for at, stage in enumerate(stages):
+        own = [tree for module, tree in TREES.items() if f"{module}.".startswith(f"{stage}.")]
+        used = {other for tree in own for other in our_imports(tree) if part(other) == TRANSFORM}
+        assert used
+        assert [other for other in used if not other.startswith((*stages[: at + 1],))] == []
+
+
+def test_only_the_table_of_rules_and_the_messages_know_a_primitives_name():
+    knowing = {
+        module.removeprefix(f"{TRANSFORM}.")
+        for module, tree in TREES.items()
+        for name in used_names(tree)
+        if part(module) == TRANSFORM and name.endswith(("primitive.name", ".name_of", "_p"))
+    }
+    assert knowing == {"rules", "run.faults", "explain"}
+
+
+def test_no_two_classes_share_a_name():
+    nodes = (node for tree in TREES.values() for node in ast.walk(tree))
+    counts = collections.Counter(node.name for node in nodes if isinstance(node, ast.ClassDef))
+    assert [name for name, count in counts.items() if count > 1] == []
 
 
 def test_private_interfaces_are_used_only_inside_the_functions_of_compat():

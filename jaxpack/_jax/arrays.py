@@ -70,6 +70,11 @@ def integers(name: str, value: object) -> AnyArray:
     return array
 
 
+def tree_varying_together(tree: Any) -> Any:
+    arrays, structure = jax.tree.flatten(tree)
+    return jax.tree.unflatten(structure, vary_together(*arrays))
+
+
 def vary_together(*arrays: Any) -> list[Any]:
     """Under `shard_map`, let all vary over the same mesh axes, as loops and `custom_vjp` need."""
     varying = [jax.typeof(array).manual_axis_type.varying for array in arrays]

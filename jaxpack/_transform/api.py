@@ -4,12 +4,11 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar, cast
 
-from jaxpack._core.runtime.warn import warn_once
 from jaxpack._core.shared_layout import check_any_layout
 from jaxpack._jax.unpacked import unpacked
-from jaxpack._transform.arguments import read_argnums, trace
-from jaxpack._transform.grid import AnyLayout
-from jaxpack._transform.program import Program
+from jaxpack._transform.program import run_packed
+from jaxpack._transform.run.grid import AnyLayout
+from jaxpack._transform.trace.arguments import read_argnums, trace
 
 FunctionT = TypeVar("FunctionT", bound=Callable[..., Any])
 
@@ -50,10 +49,7 @@ def packed(fn: FunctionT, layout: AnyLayout, *, argnums: int | Sequence[int]) ->
     def call(*args: Any, **kwargs: Any) -> Any:
         if unpacked.value:
             return fn(*args, **kwargs)
-        traced = trace(fn, args, kwargs, marked, layout)
-        program = Program(traced, layout)
-        if reason := program.why_all_is_padded():
-            warn_once(f"jaxpack.packed packs nothing here: {reason}. jaxpack.explain says more.")
-        return traced.finish(program.run())
+        traced = trace(fn, args, kwargs, marked, (layout.batch, layout.seq_len))
+        return traced.finish(run_packed(traced, layout))
 
     return cast(FunctionT, call)

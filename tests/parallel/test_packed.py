@@ -95,6 +95,35 @@ def test_the_work_is_split_evenly_and_no_activations_are_gathered(kind, name):
     assert meshes.operations(compiled) < 0.3 * meshes.operations(alone)
 
 
+def test_no_mask_goes_round_a_ring():
+    mesh = mesh_of(AxisType.Auto, rows=8)
+    with within(mesh):
+        given = on_mesh(mesh, jaxpack.plan(MASK, capacity=304))
+        text = step_of(model(h.causal_attention)).lower(*given).compile().as_text()
+    moved = re.findall(r"= \(?\w+\[([\d,]*)\][^=]* (?:collective-permute|all-gather)", text)
+    assert moved
+    assert [
+        shape for shape in moved if re.fullmatch(rf"(\d+,)+{LENGTH},{LENGTH}|38,.*{LENGTH}", shape)
+    ] == []
+
+
+@axis_types
+def test_a_mask_and_a_bias_that_are_given_whole(kind):
+    def layer(w, batch, x):
+        bias = w["positions"][:, :LENGTH][None, None]
+        return h.attention(w, x, lambda s: jnp.where(batch["pairs"][:, None], s + bias, -1e9))
+
+    pairs = np.tri(LENGTH, dtype=bool) & (MASK[:, None] != 0)
+    loss = model(layer)
+    expected = jax.jit(jax.value_and_grad(loss, has_aux=True))(W, BATCH | {"pairs": pairs})
+    mesh = mesh_of(kind, rows=8)
+    with within(mesh):
+        w, batch, layout = on_mesh(mesh, jaxpack.plan(MASK))
+        batch["pairs"] = jax.device_put(pairs, NamedSharding(mesh, P("rows")))
+        got = step_of(loss)(w, batch, layout)
+    h.assert_close(*jax.device_get((got, expected)))
+
+
 @axis_types
 def test_shared_prefixes(kind):
     loss = model(h.causal_attention)

@@ -16,7 +16,7 @@ from flax import nnx
 
 from jaxpack._cli.demo.model import LanguageModel
 from jaxpack._cli.demo.ported import ported
-from jaxpack._jax.attention.tiled import WIDEST_DENSE
+from jaxpack._jax.attention.loop import WIDEST_DENSE
 from jaxpack.nn import SegmentMask
 
 

@@ -14,12 +14,11 @@ from jaxpack._core.micro_batches import Cut, MicroBatch, filled_up
 from jaxpack._core.prefixes import find_tree
 from jaxpack._core.shared_layout import SharedLayout
 from jaxpack._core.sizes import power_of_two, round_up
-from jaxpack._jax.attention.tiled import tile_size
+from jaxpack._jax.attention.loop import ACCELERATOR_TILE, CPU_TILE
 
 _CANDIDATES = 16
 _MOST_ROWS = 8
 _FEWEST_SLOTS = 256
-_LONG_ROW = 2**20
 
 
 class Group(NamedTuple):
@@ -130,7 +129,7 @@ class Sample:
         way whether the other is there or not.
         """
         cut = self._cut
-        tile = tile_size(_LONG_ROW)
+        tile = CPU_TILE if jax.default_backend() == "cpu" else ACCELERATOR_TILE
         before = _tokens(cut, self.first_rows)
         shift = -before % tile
         capacity = self._capacity

@@ -41,8 +41,8 @@ def key_ranges(
             block = _ends(names, names, in_block & (mask.ids != 0))
             last = jnp.where(in_block, block[1].clip(last, whole[1]), last)
     real = mask.ids != 0
-    starts = _by_tile(cut(jnp.where(real, first, keys)), tile, keys).min(axis=1)
-    return starts, _by_tile(cut(jnp.where(real, last + 1, 0)), tile, 0).max(axis=1)
+    starts = by_tile(cut(jnp.where(real, first, keys)), tile, keys).min(axis=1)
+    return starts, by_tile(cut(jnp.where(real, last + 1, 0)), tile, 0).max(axis=1)
 
 
 def _ends(names: Array, key_names: Array, counts: Array) -> tuple[Array, Array]:
@@ -56,7 +56,7 @@ def _ends(names: Array, key_names: Array, counts: Array) -> tuple[Array, Array]:
     return first[bins], extreme_by_id(slots, key_bins, size, largest=True, empty=-1)[bins]
 
 
-def _by_tile(x: Array, tile: int, fill: int) -> Array:
+def by_tile(x: Array, tile: int, fill: int) -> Array:
     return jnp.pad(x, (0, -len(x) % tile), constant_values=fill).reshape(-1, tile)
 
 
@@ -79,7 +79,7 @@ class Schedule:
         self._highest: list[Array] = []
         lowest = []
         for of_query, of_key in tests:
-            lowest.append(_by_tile(of_query, tile, MAX_WINDOW).min(axis=1))
+            lowest.append(by_tile(of_query, tile, MAX_WINDOW).min(axis=1))
             zero = np.zeros((), of_key.dtype)
             ahead = [(0, tile - 1)]
             self._highest.append(lax.reduce_window(of_key, zero, lax.max, (tile,), (1,), ahead))
@@ -155,7 +155,7 @@ def reads_of(mask: Mask[Array], tile: int) -> Reads:
     """The tiles of keys that each tile of queries reads. `mask` is one row, in int32."""
     starts, stops = key_ranges(mask, tile)
     tests = [
-        (_by_tile(mine, tile, MAX_WINDOW).min(axis=1), _by_tile(theirs, tile, 0).max(axis=1))
+        (by_tile(mine, tile, MAX_WINDOW).min(axis=1), by_tile(theirs, tile, 0).max(axis=1))
         for mine, theirs in _tree_tests(mask)
     ]
     return Reads(starts // tile, jnp.where(starts < stops, -(-stops // tile), 0), tests)

@@ -160,6 +160,7 @@ def test_a_causal_model_needs_no_mask_for_padding_on_the_right(low):
     h.assert_same(loss, [h.batch_of("right"), h.batch_of("empty")])
 
 
+@pytest.mark.heavy
 def test_a_layout_may_hold_more_than_the_model_attends_to():
     everything = h.batch_of("left")["mask"] | h.batch_of("both")["mask"]
     layout = jaxpack.plan(everything)
@@ -177,6 +178,7 @@ def test_rows_that_span_several_tiles(name):
     h.assert_same(h.around(SKIPPED[name]), [batch], plan=lambda b: jaxpack.plan(b["mask"], align=8))
 
 
+@pytest.mark.heavy
 @pytest.mark.skipif(jax.default_backend() != "cpu", reason="elsewhere it runs as it is written")
 def test_long_rows_with_no_padding_still_skip_the_hidden_pairs():
     batch = long_batch([300, 300])
@@ -184,6 +186,7 @@ def test_long_rows_with_no_padding_still_skip_the_hidden_pairs():
     assert not h.left_padded(h.language_model, batch, lambda b: jaxpack.plan(b["mask"]))
 
 
+@pytest.mark.heavy
 def test_the_pairs_that_a_mask_hides_are_skipped():
     batch = long_batch([1024, 8], 1024)
     flops = {
@@ -196,6 +199,7 @@ def test_the_pairs_that_a_mask_hides_are_skipped():
     assert whole < 0.7 * flops["both ways"].flops_padded
 
 
+@pytest.mark.heavy
 def test_the_queries_keys_and_values_may_be_the_arguments():
     batch = long_batch([200, 20, 50], 200)
     qkv = jax.random.normal(KEY, (3, 3, 200, 2, 16))
@@ -209,6 +213,7 @@ def test_the_queries_keys_and_values_may_be_the_arguments():
     assert not jaxpack.explain(attend, layout, argnums=(0, 1, 2))(*qkv).unpacked
 
 
+@pytest.mark.heavy
 def test_bfloat16_is_as_near_to_float32_as_the_padded_program():
     batch = h.batch_of()
     narrow = jax.tree.map(lambda x: x.astype(jnp.bfloat16), h.weights_of())

@@ -1,6 +1,7 @@
 """`packed` with JAX's transformations and control flow, inside it and around it."""
 
 import functools
+import warnings
 
 import chex
 import jax
@@ -11,6 +12,8 @@ from jax import lax
 from jax.ad_checkpoint import checkpoint_name
 
 import jaxpack
+from jaxpack._core.runtime import compiling
+from jaxpack._transform import program
 from tests.compilations import compilations
 from tests.jaxpack.transform import harness as h
 
@@ -120,6 +123,7 @@ def test_grad_inside_packs_the_backward_pass():
     assert not h.left_padded(step)
 
 
+@pytest.mark.heavy
 def test_grad_on_both_sides():
     def penalty(w, batch):
         return sum((x**2).sum() for x in jax.grad(h.language_model)(w, batch).values())
@@ -136,6 +140,7 @@ def test_forward_mode_without_attention():
     h.assert_close(got, expected)
 
 
+@pytest.mark.heavy
 def test_vmap_over_batches_with_plans_made_inside():
     batches = jax.tree.map(lambda *x: np.stack(x), *map(h.batch_of, h.MASKS))
 
@@ -178,6 +183,7 @@ def temporary_bytes(loss, pack=True, rows=8, length=128):
     return compiled.memory_analysis().temp_size_in_bytes
 
 
+@pytest.mark.heavy
 def test_remat_still_saves_memory():
     def deep(wrap):
         def layer(w, batch, x):
@@ -270,6 +276,34 @@ def test_calls_outside_jit_compile_once_for_each_bucket_and_see_each_change():
     h.assert_close(got, loss(h.batch_of("holes")))
 
 
+def test_a_call_outside_jit_is_analysed_once(monkeypatch):
+    analyses = []
+    analyse = program.analyse
+    monkeypatch.setattr(program, "analyse", lambda *x: analyses.append(analyse(*x)) or analyses[-1])
+    loss = h.around(lambda w, batch, x: x * 0.8125)
+    for batch in map(h.batch_of, ("left", "holes")):
+        h.assert_close(
+            jaxpack.packed(loss, h.layout_of(batch), argnums=1)(W, batch), loss(W, batch)
+        )
+    (analysis,) = analyses
+    for table in (analysis.axes.labels, analysis.placement.nodes, analysis.attention):
+        with pytest.raises(TypeError, match="does not support item assignment"):
+            table[None] = None
+
+
+def test_a_python_float_that_keeps_changing_gets_a_warning(monkeypatch):
+    def loss(w, batch, scale):
+        return jnp.arctan(h.masked_mean(w, batch, h.embedded(w, batch)) * scale)
+
+    monkeypatch.setattr(compiling, "MANY_COMPILATIONS", 3)
+    packed = jaxpack.packed(loss, h.layout_of(BATCH), argnums=1)
+    with warnings.catch_warnings(action="error"):
+        for scale in [*jnp.arange(4.0), 0.5]:
+            packed(W, BATCH, scale)
+    with pytest.warns(UserWarning, match="Pass numbers that change as arrays"):
+        packed(W, BATCH, 1.5)
+
+
 def test_a_printed_loss_is_printed_once_and_leaves_the_rest_packed():
     seen = []
 
@@ -292,6 +326,7 @@ def test_a_chain_longer_than_pythons_stack():
     assert jax.eval_shape(packed, W, BATCH).shape == ()
 
 
+@pytest.mark.heavy
 def test_under_strict_settings():
     def loss(w, batch):
         x = h.causal_attention(w, batch, h.embedded(w, batch))

@@ -2,12 +2,14 @@
 
 import jax
 import jax.numpy as jnp
+import pytest
 
 import jaxpack
 from tests.jaxpack.jax.attention import cudnn_stand_in
 from tests.jaxpack.transform import harness as h
 
 
+@pytest.mark.heavy
 def test_cudnn():
     def layer(w, batch, x):
         qkv = (each.astype(jnp.float16) for each in h.heads_of(w, x, 1))

@@ -93,14 +93,17 @@ def random_step(rng, axes):
     return steps[rng.integers(len(steps))]
 
 
-def random_program(seed, axes):
+def random_program(seed, axes, is_masked=False):
+    """If it `is_masked`, each step reads zeros on padding, so nothing depends on the padding."""
     rng = np.random.default_rng(seed)
     steps = [(random_step(rng, axes), rng.integers(i + 1)) for i in range(rng.integers(3, 8))]
 
     def loss(w, batch):
         arrays = [h.embedded(w, batch)]
         for step, earlier in steps:
-            arrays.append(step(w, h.on_tokens(batch), arrays[-1], arrays[earlier]))
+            mask = h.on_tokens(batch)
+            inputs = (x * mask if is_masked else x for x in (arrays[-1], arrays[earlier]))
+            arrays.append(step(w, mask, *inputs))
         return h.masked_mean(w, batch, arrays[-1])
 
     return loss
@@ -123,9 +126,9 @@ def plan(batch):
     return jaxpack.plan(batch["mask"], capacity=18)
 
 
-def refusals(seed, axes, plan, grad_inside=False):
+def refusals(seed, axes, plan, grad_inside=False, is_masked=False):
     """For each batch, whether it was refused. All others got the padded program's numbers."""
-    loss = random_program(seed, axes)
+    loss = random_program(seed, axes, is_masked)
     w = h.weights_of(SIDE, SIDE)
     packed, padded = h.packed_step(loss), jax.jit(jax.value_and_grad(loss))
     if grad_inside:
@@ -144,6 +147,18 @@ def refusals(seed, axes, plan, grad_inside=False):
     return found
 
 
+def plan_apart(batch):
+    """A shared layout in which no two rows share anything."""
+    ids = np.broadcast_to(np.arange(SIDE)[:, None], (SIDE, SIDE))
+    return jaxpack.plan_shared(ids, batch["mask"], capacity=16)
+
+
+def assert_compared(seed, axes, plans=(plan, plan), grad_inside=False):
+    """A refusal compares no numbers. So a program that is always refused is tried with masks."""
+    if all(refusals(seed, axes, plans[0], grad_inside)):
+        assert not all(refusals(seed, axes, plans[1], grad_inside, is_masked=True))
+
+
 @pytest.mark.parametrize("seed", seeds(6, 25))
 def test_a_program_that_mixes_no_tokens_is_never_refused(seed):
     assert not any(refusals(seed, [2], plan))
@@ -151,14 +166,14 @@ def test_a_program_that_mixes_no_tokens_is_never_refused(seed):
 
 @pytest.mark.parametrize("seed", seeds(8, 50))
 def test_any_program_gets_the_padded_result_or_an_error(seed):
-    refusals(1000 + seed, [0, 1, 1, 1, 2], plan)
+    assert_compared(1000 + seed, [0, 1, 1, 1, 2])
 
 
 @pytest.mark.parametrize("seed", seeds(4, 25))
 def test_so_does_one_that_takes_its_own_gradient(seed):
-    refusals(3000 + seed, [0, 1, 1, 2, 2], plan, grad_inside=True)
+    assert_compared(3000 + seed, [0, 1, 1, 2, 2], grad_inside=True)
 
 
 @pytest.mark.parametrize("seed", seeds(4, 25))
 def test_so_does_one_with_shared_prefixes(seed):
-    refusals(2000 + seed, [1, 2, 2], test_sharing.plan)
+    assert_compared(2000 + seed, [1, 2, 2], (test_sharing.plan, plan_apart))

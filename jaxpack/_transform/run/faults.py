@@ -1,8 +1,8 @@
 """What is known of an entry at run time, and the error if a result is not the padded program's.
 
-An entry's state is an integer: `ZERO`, `EXACT`, or above 0 if it may differ from the padded
+An entry's taint is an integer: `ZERO`, `EXACT`, or above 0 if it may differ from the padded
 program's. That number then names the operation that first read such an entry for a real token.
-Earlier operations have higher numbers, so combining states is taking their maximum.
+Earlier operations have higher numbers, so combining taints is taking their maximum.
 """
 
 import sysconfig
@@ -18,11 +18,13 @@ from jaxtyping import Array, ArrayLike
 
 from jaxpack._core.runtime import compat
 from jaxpack._jax.checks import stop_if
-from jaxpack._transform.graph import Op
+from jaxpack._transform.rules import name_of
+from jaxpack._transform.rules.rule import EXACT
+from jaxpack._transform.trace.graph import Op
 
-ZERO = -1
-"""It is 0 in both programs, and stays so when whatever is differentiated changes."""
-EXACT = 0
+Taint = Any
+"""An int32 array with the tracked axes of its own array, or an int for all its entries."""
+
 KEPT = 1
 """As `PADDING`, but the function has masked its array, and that mask has kept it."""
 PADDING = 2
@@ -58,7 +60,7 @@ def weakly_masked(op: Op) -> int:
 def line_of(op: Op) -> str:
     """The user's line, and the one in a library that it called, if the operation is there."""
     frames = [x for each in (op.equation, *op.callers) for x in compat.frames_of(each)]
-    ours = tuple(f"{Path(path).parent}/" for path in (jax.__file__, __file__))
+    ours = f"{Path(jax.__file__).parent}/", f"{Path(__file__).parents[1]}/"
     frames = [x for x in frames if not x.file_name.startswith((*ours, "<frozen"))]
     installed = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
     own = [x for x in frames if not x.file_name.startswith(installed)]
@@ -66,9 +68,13 @@ def line_of(op: Op) -> str:
     return ", in ".join(dict.fromkeys(lines)) or "an unknown line"
 
 
+def described(op: Op) -> str:
+    return f"{name_of(op.equation)} at {line_of(op)}"
+
+
 def message_for(ops: Sequence[Op], code: int, *_: object) -> str:
     op = ops[(OVERFLOW - 1 - code) // _KINDS] if code > PADDING else None
-    where = f"{op.name} at {line_of(op)}" if op else "a result"
+    where = described(op) if op else "a result"
     if op and code == kept_by_mask(op):
         return (
             f"the function masks its result from {where}, but that mask keeps tokens which the "
@@ -90,6 +96,10 @@ def message_for(ops: Sequence[Op], code: int, *_: object) -> str:
         f"the function's result depends on its padding, which packed does not compute: {where} "
         "reads it. Mask the padding there, or plan with a mask that includes those tokens."
     )
+
+
+def fault_in(taint: Taint) -> Taint:
+    return taint if isinstance(taint, int) else taint.max(initial=EXACT)
 
 
 def guarded(tree: Any, message: Callable[..., str], code: ArrayLike, *details: ArrayLike) -> Any:

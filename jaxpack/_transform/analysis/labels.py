@@ -1,7 +1,11 @@
 """What an axis of a traced array runs along: the batch's rows, its tokens, or neither."""
 
 import enum
-from typing import NamedTuple
+import math
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from jaxpack._core.sizes import round_up
 
 
 class Extent(NamedTuple):
@@ -87,3 +91,27 @@ class View(NamedTuple):
     @property
     def axes(self) -> tuple[int, ...]:
         return (self.column,) if self.row is None or self.is_flat else (self.row, self.column)
+
+    def moved(self, axes: Mapping[int, int]) -> "View":
+        """The same view of an array in which its axes have these numbers."""
+        row = None if self.row is None else axes[self.row]
+        return self._replace(row=row, column=axes[self.column])
+
+
+class Geometry(NamedTuple):
+    """What is static in a layout, and the axes of the mesh over which its rows are split."""
+
+    batch: int
+    seq_len: int
+    capacity: int
+    is_shared: bool
+    mesh: Any = None
+    axes: tuple[str, ...] = ()
+
+    @property
+    def devices(self) -> int:
+        return math.prod(self.mesh.shape[axis] for axis in self.axes)
+
+    def slots(self, extent: Extent) -> int:
+        cells = self.batch * (extent.stop - extent.start)
+        return round_up(max(min(self.capacity, cells) + self.batch * extent.added, 1), self.devices)

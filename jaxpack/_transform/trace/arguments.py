@@ -12,7 +12,6 @@ import numpy as np
 from jaxpack._core.arrays import as_dicts
 from jaxpack._core.runtime import compat
 from jaxpack._jax.arrays import as_array, in_jax_dtype
-from jaxpack._transform.grid import AnyLayout
 
 
 @dataclasses.dataclass
@@ -66,7 +65,7 @@ def trace(
     args: Sequence[Any],
     kwargs: Mapping[str, Any],
     argnums: tuple[int, ...],
-    layout: AnyLayout,
+    grid: tuple[int, int],
 ) -> Traced:
     if outside := [i for i in argnums if not -len(args) <= i < len(args)]:
         raise TypeError(
@@ -75,7 +74,6 @@ def trace(
     numbers = sorted({i % len(args) for i in argnums})
     leaves, structure = jax.tree.flatten({i: args[i] for i in numbers})
     found, structure = jax.tree.flatten_with_path(jax.tree.unflatten(structure, as_dicts(leaves)))
-    grid = (layout.batch, layout.seq_len)
     shapes = [x.shape for _, x in found if _is_array(x)]
     if not any(shape[:2] == grid for shape in shapes):
         raise ValueError(

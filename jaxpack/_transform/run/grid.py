@@ -7,45 +7,26 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Int
 
 from jaxpack._core.layout import Layout
-from jaxpack._core.primitives import true_indices
+from jaxpack._core.primitives import lookup, written
 from jaxpack._core.shared_layout import SharedLayout
-from jaxpack._core.sizes import round_up
-from jaxpack._transform.labels import Extent, View
-from jaxpack._transform.rules import sized
+from jaxpack._transform.analysis.labels import Extent, Geometry, View
+from jaxpack._transform.rules.rule import broadcast, sized
 
 AnyLayout = Layout[jax.Array] | SharedLayout[jax.Array]
 
 
-class Sizes(NamedTuple):
-    """What is static in a layout, and the axes of the mesh over which its rows are split."""
-
-    batch: int
-    seq_len: int
-    capacity: int
-    is_shared: bool
-    mesh: Any = None
-    axes: tuple[str, ...] = ()
-
-    @property
-    def devices(self) -> int:
-        return math.prod(self.mesh.shape[axis] for axis in self.axes)
-
-    def slots(self, extent: Extent) -> int:
-        cells = self.batch * (extent.stop - extent.start)
-        return round_up(max(min(self.capacity, cells) + self.batch * extent.added, 1), self.devices)
-
-
 class Places(NamedTuple):
-    """The plan of one extent. Filler repeats the first slot, and padding reads that slot.
+    """The plan of one extent, in which padding has the slot -1.
 
-    So they hold a real token's values, of which no operation on one token makes a NaN.
+    Filler repeats the first slot, and padding reads it. So both hold a real token's values, of
+    which no operation on one token makes a NaN.
     """
 
-    real: Bool[Array, "batch width"]
     slots: Int[Array, "batch width"]
     rows: Int[Array, " slots"]
     columns: Int[Array, " slots"]
@@ -61,46 +42,63 @@ def real_cells(layout: AnyLayout) -> Bool[Array, "batch seq_len"]:
     return real.reshape(layout.batch, layout.seq_len)
 
 
-def _places(layout: AnyLayout, real: Array, extent: Extent, count: int) -> Places:
-    widths = (0, 0), (extent.lead, extent.trail)
-    real = jnp.pad(real[:, extent.start : extent.stop], widths, constant_values=True)
+def _places(layout: AnyLayout, extent: Extent, count: int) -> Places:
+    """From the layout's slots, since a search of the grid would take time for its padding."""
+    shape = layout.batch, extent.width
+    size = math.prod(shape)
     if isinstance(layout, SharedLayout):
         tree = layout.branches
         cells, ids, last_ids, positions = (
             jnp.pad(x[:count], (0, max(count - len(x), 0)))
             for x in (layout.indices, tree.ids, tree.last_ids, tree.positions)
         )
-        slots = layout.slots
+        slots = jnp.where(layout.slots < layout.capacity, layout.slots, -1)
     else:
-        cells = true_indices(real, count)
-        ids = last_ids = jnp.where(cells < real.size, cells // extent.width + 1, 0)
+        rows, columns = split_cells(layout.indices, layout.seq_len)
+        is_inside = (rows < layout.batch) & (extent.start <= columns) & (columns < extent.stop)
+        own = rows * extent.width + columns - extent.start + extent.lead
+        ends = np.r_[: extent.lead, extent.width - extent.trail : extent.width]
+        added = np.add.outer(np.arange(layout.batch) * extent.width, ends).ravel()
+        cells = jnp.concatenate([jnp.where(is_inside, own, size), added.astype(np.int32)])
+        cells = jnp.pad(jnp.sort(cells), (0, count), constant_values=size)[:count]
+        ids = last_ids = jnp.where(cells < size, split_cells(cells, extent.width)[0] + 1, 0)
         positions = jnp.zeros_like(ids)
-        slots = real.ravel().cumsum(dtype=jnp.int32).reshape(real.shape) - 1
-    cells = jnp.where(ids != 0, cells, cells[0] % real.size)
-    rows, columns = jnp.divmod(cells, extent.width)
-    return Places(real, jnp.where(real, slots, 0), rows, columns, ids, last_ids, positions)
+        numbers = jnp.arange(count, dtype=jnp.int32)
+        slots = written(jnp.full(size, -1, jnp.int32), cells, numbers).reshape(shape)
+    cells = jnp.where(ids != 0, cells, cells[0].clip(max=size - 1))
+    rows, columns = split_cells(cells, extent.width)
+    return Places(slots, rows, columns, ids, last_ids, positions)
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Grid:
     plans: dict[Extent, Places]
-    sizes: Sizes = dataclasses.field(metadata={"static": True})
+    sizes: Geometry = dataclasses.field(metadata={"static": True})
 
     @classmethod
-    def of(cls, layout: AnyLayout, sizes: Sizes, extents: Iterable[Extent]) -> "Grid":
-        real = real_cells(layout)
-        return cls({x: _places(layout, real, x, sizes.slots(x)) for x in extents}, sizes)
+    def of(cls, layout: AnyLayout, sizes: Geometry, extents: Iterable[Extent]) -> "Grid":
+        return cls({x: _places(layout, x, sizes.slots(x)) for x in extents}, sizes)
 
     def places(self, view: View) -> Places:
         return self.plans[view.tokens.extent]
 
-    def window(self, cells: Array, view: View) -> Array:
-        """The view's columns of an array on its extent."""
-        return cells[:, view.tokens.offset : view.tokens.offset + view.width]
+    def _window(self, view: View) -> Int[Array, "batch width"]:
+        return shifted(self.places(view).slots, view.tokens.offset, view.width, np.int32(-1))
 
     def real(self, view: View) -> Bool[Array, "batch width"]:
-        return self.window(self.places(view).real, view)
+        return self._window(view) >= 0
+
+    def slots(self, view: View) -> Int[Array, "batch width"]:
+        return self._window(view).clip(0)
+
+    def cells(self, view: View) -> tuple[Int[Array, " slots"], Int[Array, " slots"]]:
+        """The row of each slot, and the view's column that is nearest to it."""
+        places = self.places(view)
+        return places.rows, (places.columns - view.tokens.offset).clip(0, view.width - 1)
+
+    def is_token(self, view: View) -> Bool[Array, " slots"]:
+        return (self.places(view).ids != 0) & self.is_inside(view)
 
     def packed_sizes(self, view: View) -> dict[int, int]:
         slots = self.sizes.slots(view.tokens.extent)
@@ -118,7 +116,7 @@ class Grid:
 
     def tokens_only(self, x: Array, view: View) -> Array:
         """A packed array with zeros on filler, and on the tokens that are outside the view."""
-        counts = self.along_slots((self.places(view).ids != 0) & self.is_inside(view), view, x.ndim)
+        counts = self.along_slots(self.is_token(view), view, x.ndim)
         return jnp.where(counts, x, jnp.zeros((), x.dtype))
 
     def pack(self, x: Array, view: View) -> Array:
@@ -126,13 +124,12 @@ class Grid:
         if all(x.shape[axis] == 1 for axis in view.axes):
             return x
         table = self.to_front(x, view)
-        places = self.places(view)
+        rows, columns = self.cells(view)
         width = view.width if x.shape[view.column] > 1 else 1
-        has_rows = len(table) > width
-        columns = (places.columns - view.tokens.offset).clip(0, width - 1)
-        if has_rows:
-            return self._from_front(self.take(table, places.rows * width + columns), view, True)
-        return self._from_front(_rows_of(table, columns), view, True)
+        if len(table) > width:
+            cells = rows * width + columns if width > 1 else rows
+            return self._from_front(self.take(table, cells), view, True)
+        return self._from_front(lookup(table, columns), view, True)
 
     def unpack(self, x: Array, view: View) -> Array:
         # A shared token's gradients add up here.
@@ -140,7 +137,7 @@ class Grid:
         table = self.to_front(
             x.astype(jnp.float32) if is_narrow and self.sizes.is_shared else x, view
         )
-        found = self.take(table, self.window(self.places(view).slots, view).ravel())
+        found = self.take(table, self.slots(view).ravel())
         return self._from_front(found, view, False).astype(x.dtype)
 
     def to_front(self, x: Array, view: View) -> Array:
@@ -156,15 +153,14 @@ class Grid:
     def broadcast(self, x: Array, shape: tuple[int, ...], view: View) -> Array:
         return broadcast(x, sized(shape, self.packed_sizes(view)))
 
-    def on_devices(self, function: Callable[..., Any], *arrays: Any) -> Any:
-        """Call `function` on each device's share of the arrays' first axes."""
+    def on_devices(self, function: Callable[..., Any], *arrays: Any, whole: Any = ()) -> Any:
+        """Call `function` on each device's share of the arrays' first axes, and then on `whole`."""
         mesh, axes = self.sizes.mesh, self.sizes.axes
         if not axes:
-            return function(*arrays)
-        spec = jax.P(axes)
-        return jax.shard_map(
-            function, mesh=mesh, in_specs=spec, out_specs=spec, axis_names={*axes}, check_vma=False
-        )(*arrays)
+            return function(*arrays, *whole)
+        specs = *(jax.P(axes) for _ in arrays), *(jax.P() for _ in whole)
+        options: Any = {"out_specs": jax.P(axes), "axis_names": {*axes}, "check_vma": False}
+        return jax.shard_map(function, mesh=mesh, in_specs=specs, **options)(*arrays, *whole)
 
     def take(self, table: Array, indices: Array, reach: int | None = None) -> Array:
         """`table[indices]`. No device holds more of the table than one other's share at a time.
@@ -173,7 +169,7 @@ class Grid:
         """
         devices, axes = self.sizes.devices, self.sizes.axes
         if not axes:
-            return _rows_of(table, indices)
+            return lookup(table, indices)
         first = 0 if reach is None or 2 * reach >= devices else -reach
         hops = jnp.arange(first, -first + 1 if first else devices, dtype=jnp.int32)
 
@@ -187,7 +183,7 @@ class Grid:
                 is_here = jnp.expand_dims(
                     (inside >= 0) & (inside < len(share)), range(1, share.ndim)
                 )
-                return (passed(share, 1), jnp.where(is_here, _rows_of(share, inside), found)), None
+                return (passed(share, 1), jnp.where(is_here, lookup(share, inside), found)), None
 
             found = jnp.zeros_like(share, shape=(len(indices), *share.shape[1:]))
             return lax.scan(hop, (passed(share, first) if first else share, found), hops)[0][1]
@@ -195,22 +191,31 @@ class Grid:
         return self.on_devices(local, table, indices, jnp.arange(devices, dtype=jnp.int32))
 
 
-def _rows_of(table: Array, indices: Array) -> Array:
-    return table.at[indices].get(mode="clip", wrap_negative_indices=False)
+def shifted(x: Array, start: int, width: int, fill: Any) -> Array:
+    """`x[:, start : start + width]`, with `fill` where that lies outside."""
+    return lax.pad(x, fill, [(0, 0, 0), (-start, start + width - x.shape[1], 0)])
 
 
-def broadcast(x: Array, shape: tuple[int, ...]) -> Array:
-    """Along the axes of size 1. A scalar becomes any shape."""
-    if jnp.shape(x) == shape:
-        return x
-    return lax.broadcast_in_dim(x, shape, tuple(range(jnp.ndim(x))))
+def at_cells(x: Array, row: Any, column: Any, *more: Any) -> Array:
+    """`x[row, column, *more]`. Along an axis of size 1, every index reads its one entry."""
+    row = row if x.shape[0] > 1 else jnp.zeros_like(row)
+    column = column if x.shape[1] > 1 else jnp.zeros_like(column)
+    return x.at[row, column, *more].get(mode="clip", wrap_negative_indices=False)
+
+
+def split_cells(cells: Array, width: int) -> tuple[Array, Array]:
+    """`divmod` for numbers from 0 up, in a tenth of the operations."""
+    return lax.div(cells, np.int32(width)), lax.rem(cells, np.int32(width))
 
 
 def noise(shape: tuple[int, ...], seed: int = 0) -> Array:
-    """Fixed numbers between 0 and 1, which differ along every axis."""
-    indices = (lax.broadcasted_iota(jnp.float32, shape, axis) for axis in range(len(shape)))
-    total = sum((x * (axis + 2) ** 0.45 for axis, x in enumerate(indices)), (seed + 2) ** 0.45)
-    return jnp.broadcast_to(jnp.float32(total - jnp.floor(total)), shape)
+    """Fixed numbers between 0 and 1, which differ along every axis.
+
+    They are made of integers, so that no two kernels that compute them round them differently.
+    """
+    start, *steps = (np.uint32((i + 2) ** 0.45 % 1 * 2**32) for i in (seed, *range(len(shape))))
+    terms = (lax.broadcasted_iota(jnp.uint32, shape, i) * step for i, step in enumerate(steps))
+    return jnp.float32(sum(terms, jnp.full(shape, start)) >> 8) / 2**24
 
 
 def stand_in(x: Array, is_kept: Array) -> Array:

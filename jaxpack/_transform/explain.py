@@ -2,21 +2,27 @@
 
 import collections
 import dataclasses
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
 
 from jaxpack._core.shared_layout import check_any_layout
-from jaxpack._transform import axes, rules
-from jaxpack._transform.arguments import read_argnums, trace
-from jaxpack._transform.faults import line_of
+from jaxpack._transform.analysis import Analysis, analyse
+from jaxpack._transform.analysis.labels import MIXED, UNSURE, Flat, Tokens
 from jaxpack._transform.flops import count_flops, of_equation
-from jaxpack._transform.graph import Body, Op
-from jaxpack._transform.grid import AnyLayout, Sizes
-from jaxpack._transform.interpreter import summed_views
-from jaxpack._transform.labels import MIXED, UNSURE, Flat, Tokens
-from jaxpack._transform.program import Program, reason_for
+from jaxpack._transform.program import graph_of, reason_for
+from jaxpack._transform.rules import name_of
+from jaxpack._transform.rules.calls import Call
+from jaxpack._transform.rules.products import Contraction
+from jaxpack._transform.rules.rule import Across, Rule
+from jaxpack._transform.run.faults import line_of
+from jaxpack._transform.run.frame import summed_views
+from jaxpack._transform.run.grid import AnyLayout
+from jaxpack._transform.run.results import run
+from jaxpack._transform.trace.arguments import read_argnums, trace
+from jaxpack._transform.trace.graph import Body, Op
 
 
 class Unpacked(NamedTuple):
@@ -75,17 +81,18 @@ def explain(
     marked = read_argnums(argnums)
 
     def call(*args: Any, **kwargs: Any) -> Explanation:
-        traced = trace(fn, args, kwargs, marked, layout)
-        program = Program(traced, layout, is_split=False)
+        traced = trace(fn, args, kwargs, marked, (layout.batch, layout.seq_len))
+        graph, sizes = graph_of(traced, layout)
+        analysis = analyse(graph, sizes._replace(axes=()), len(traced.marked), traced.returned)
         totals: dict[tuple[str, str, str], float] = collections.defaultdict(float)
-        for op, times, reason in _on_grid(program.graph.body, program.sizes, 1, None):
-            totals[line_of(op), op.name, reason] += times * of_equation(op.equation)
+        for op, times, reason in _on_grid(analysis, graph.body, 1, None):
+            totals[line_of(op), name_of(op.equation), reason] += times * of_equation(op.equation)
         unpacked = [Unpacked(*key, flops) for key, flops in totals.items()]
         return Explanation(
             count_flops(
                 lambda *x: jax.core.eval_jaxpr(traced.jaxpr, *x), traced.constants, *traced.marked
             ),
-            count_flops(program.graph.run, layout, program.arrays),
+            count_flops(functools.partial(run, analysis), layout, traced.constants + traced.marked),
             sorted(unpacked, key=lambda each: -each.flops),
         )
 
@@ -93,47 +100,45 @@ def explain(
 
 
 def _on_grid(
-    body: Body, sizes: Sizes, times: int, reader: Op | str | None
+    analysis: Analysis, body: Body, times: int, outer_reader: Op | str | None
 ) -> Iterator[tuple[Op, int, str]]:
     for op in body.ops:
-        if axes.loops_over_tokens(op):
+        reader = analysis.placement.padded_for.get(op, outer_reader)
+        if isinstance(op, Call) and analysis.axes.loops_over_tokens(op):
             yield op, times, "it is a loop over the tokens, or over groups of rows"
-        elif op.bodies:
-            rounds = times * op.params.get("length", 1)
-            for inner in op.bodies if op.name == "cond" else op.bodies[:1]:
-                yield from _on_grid(inner, sizes, rounds, op.padded_for or reader)
-        elif _has_tokens(op) and (reason := _reason(op, sizes, op.padded_for or reader)):
+        elif isinstance(op, Call):
+            for inner in op.bodies if op.selector else op.bodies[:1]:
+                yield from _on_grid(analysis, inner, times * op.rounds(op.params), reader)
+        elif _has_tokens(analysis, op) and (reason := _reason(analysis, op, reader)):
             yield op, times, reason
 
 
-def _has_tokens(op: Op) -> bool:
-    labels = {label for x in op.inputs for label in x.labels}
+def _has_tokens(analysis: Analysis, op: Op) -> bool:
+    labels = {label for x in op.inputs for label in analysis.axes.labels[x]}
     is_sure = MIXED in labels or any(isinstance(x, Tokens | Flat) for x in labels)
     # An image tower's axes are tracked too, once its output joins the text.
-    is_likely = any(x.is_inexact or (x.is_learned and not rules.rule_of(op)) for x in op.inputs)
+    is_likely = any(analysis.placement[x].is_inexact for x in op.inputs)
+    is_likely |= not (isinstance(op, Rule) or analysis.origins.learned.isdisjoint(op.inputs))
     return is_sure or (UNSURE in labels and is_likely)
 
 
-def _reason(op: Op, sizes: Sizes, reader: Op | str | None) -> str | None:
-    rule = rules.rule_of(op)
-    if rule is None or (rule.across is rules.Across.UNKNOWN and not rules.is_elementwise(op)):
-        is_costly = any(x.is_float or x.is_learned for x in op.inputs)
-        return (
-            "it has no rule for the tokens"
-            if is_costly and not any(x.is_inexact for x in op.inputs)
-            else None
-        )
+def _reason(analysis: Analysis, op: Op, reader: Op | str | None) -> str | None:
+    if not isinstance(op, Rule) or op.across is Across.UNKNOWN:
+        is_costly = any(x.is_float or x in analysis.origins.learned for x in op.inputs)
+        is_exact = not any(analysis.placement[x].is_inexact for x in op.inputs)
+        return "it has no rule for the tokens" if is_costly and is_exact else None
     out = op.outputs[0]
-    if not rules.is_product(op) or out.is_packed or op.is_in_attention:
+    if not op.is_product or analysis.placement[out].is_packed or op in analysis.in_attention:
         return None
     if reader:
         return reason_for(reader)
-    if op.name != "dot_general":
+    if not isinstance(op, Contraction):
         return "it reads neighbouring tokens"
-    if summed_views(op, sizes.is_shared):
+    if summed_views(analysis, op):
         return None
-    if out.home and sizes.slots(out.home.tokens.extent) >= sizes.batch * out.home.width:
+    view = analysis.axes.views.get(out)
+    if view and analysis.sizes.slots(view.tokens.extent) >= analysis.sizes.batch * view.width:
         return "the packed buffer is no smaller than its grid"
-    if any(x in (MIXED, UNSURE) for each in op.inputs for x in each.labels):
+    if any(label in (MIXED, UNSURE) for x in op.inputs for label in analysis.axes.labels[x]):
         return "its rows or tokens have been regrouped in a way that is not followed"
     return "it combines tokens, and is not self-attention with a plain softmax"

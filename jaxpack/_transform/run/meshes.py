@@ -1,20 +1,15 @@
 """Packing on several devices. It runs with automatic axes, whatever axes the function was given."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 from jaxtyping import Array
 
-from jaxpack._jax.arrays import vary_together
-from jaxpack._transform import rules
-from jaxpack._transform.graph import Node, Op
-
-PLACING = {"reshard": "dst_sharding", "sharding_constraint": "sharding"}
+from jaxpack._transform.trace.graph import Node, Op, explicit_mesh
 
 
 def split_of_rows(arrays: Sequence[Any], batch: int) -> tuple[Any, tuple[str, ...]]:
@@ -45,11 +40,6 @@ def moved_to(mesh: Any, x: Any, spec: PartitionSpec | None = None) -> Any:
         return jax.sharding.reshard(x, NamedSharding(mesh, spec or PartitionSpec()))
 
 
-def varying_over(x: Array, axes: Sequence[str]) -> Array:
-    missing = {*axes} - jax.typeof(x).manual_axis_type.varying
-    return lax.pcast(x, tuple(missing), to="varying") if missing else x
-
-
 def constant(node: Node) -> Any:
     if 0 in node.shape:
         return jnp.zeros(node.shape, node.dtype)
@@ -58,35 +48,18 @@ def constant(node: Node) -> Any:
     return node.constant
 
 
-def bind(op: Op, *given: Any, **changes: Any) -> list[Array]:
-    """Apply an operation to arrays of the current mesh."""
-    inputs: Sequence[Any] = given
+def bind_unknown(op: Op, inputs: Sequence[Any]) -> list[Array]:
+    """Apply an operation that has no rule to arrays of the current mesh."""
     mesh = jax.sharding.get_abstract_mesh()
-    if op.name == "pvary":
-        return [varying_over(inputs[0], op.params["axes"])]
-    if op.name in PLACING:
-        spec = op.params[PLACING[op.name]].spec
-        if op.name == "sharding_constraint" and not explicit_mesh(op.inputs):
-            return op.bind(*inputs)
-        return [lax.with_sharding_constraint(inputs[0], spec) if any(spec) else inputs[0]]
-    if rules.rule_of(op) or op.name == "iota":
-        unplaced = {name: None for name in ("sharding", "out_sharding") if name in op.params}
-        inputs = vary_together(*inputs) if mesh.manual_axes else inputs
-        return op.bind(*inputs, **changes, **unplaced)
     with op.equation.ctx.manager:
         own = jax.sharding.get_abstract_mesh()
         typed = own if own.explicit_axes else explicit_mesh([*op.inputs, *op.outputs])
         if not typed or not mesh.auto_axes:
-            return op.bind(*inputs, **changes)
+            return op.bind(*inputs)
         # It may hold a traced program, whose types name the explicit axes.
         pairs = zip(inputs, op.inputs, strict=True)
-        found = op.bind(*(moved_to(typed, x, spec_of(node)) for x, node in pairs), **changes)
+        found = op.bind(*(moved_to(typed, x, spec_of(node)) for x, node in pairs))
     return [moved_to(mesh, x) for x in found]
-
-
-def explicit_mesh(nodes: Iterable[Node]) -> Any:
-    meshes = (x.aval.sharding.mesh for x in nodes if hasattr(x.aval, "sharding"))
-    return next((mesh for mesh in meshes if mesh.explicit_axes), None)
 
 
 def spec_of(node: Node) -> PartitionSpec | None:

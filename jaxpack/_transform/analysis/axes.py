@@ -1,0 +1,88 @@
+"""The second pass's table: what each axis runs along, and how each array would be packed."""
+
+import dataclasses
+from collections.abc import Mapping
+
+from jaxpack._transform.analysis.labels import ROWS, Label, View
+from jaxpack._transform.rules.calls import Call
+from jaxpack._transform.rules.elementwise import Elementwise
+from jaxpack._transform.rules.rule import Order, Rule
+from jaxpack._transform.rules.shapes import overlapping
+from jaxpack._transform.trace.graph import Node
+
+
+@dataclasses.dataclass(frozen=True)
+class AxisTable:
+    batch: int
+    labels: Mapping[Node, tuple[Label, ...]]
+    views: Mapping[Node, View]
+
+    def tracked(self, node: Node) -> tuple[int, ...]:
+        """The axes that may run along rows or tokens."""
+        return tuple(axis for axis, label in enumerate(self.labels[node]) if label)
+
+    def has_features(self, node: Node) -> bool:
+        return any(n > 1 and not x for n, x in zip(node.shape, self.labels[node], strict=True))
+
+    def is_mixed(self, op: Rule, place: int) -> bool:
+        """Whether the operation reads across rows or tokens of this input."""
+        x = op.inputs[place]
+        return any(a not in op.followed[place] and x.shape[a] > 1 for a in self.tracked(x))
+
+    def is_local(self, op: Rule) -> bool:
+        """Whether each entry of the output reads only its own row and token of the data."""
+        if any(op.along[axis] is None for out in op.outputs for axis in self.tracked(out)):
+            return False
+        return not any(self.is_mixed(op, place) for place in op.data_places)
+
+    def loops_over_tokens(self, op: Call) -> bool:
+        return any(x.sliced and self.labels[x.outer][0] not in (None, ROWS) for x in op.entries)
+
+    def input_views(self, node: Node, view: View) -> list[View | None] | None:
+        """How each input is packed to make `node` packed in `view`, if each token is on its own.
+
+        An input that is the same for all tokens has `None`.
+        """
+        op = node.maker
+        sizes = [self.batch * view.width] if view.is_flat else [view.width, self.batch]
+        pairs = zip(view.axes[::-1], sizes, strict=False)
+        if not isinstance(op, Rule) or any(node.shape[axis] != size for axis, size in pairs):
+            return None
+        columns = op.along[view.column]
+        rows = columns if view.row is None else op.along[view.row]
+        if op.order is Order.REGROUPED and view.row is not None and None in (rows, columns):
+            return self._regrouped_view(op.inputs[0], node, view)
+        if columns is None and not view.is_flat and (shift := op.shift(view.column)) is not None:
+            width = op.inputs[0].shape[view.column]
+            inner = view._replace(tokens=view.tokens.shifted(-shift), width=width)
+            return [inner, None][: len(op.inputs)] if view.row is None or rows else None
+        if rows is None or columns is None:
+            return None
+        views: list[View | None] = []
+        for row, column in zip(rows, columns, strict=True):
+            if row is None and column is None:
+                views.append(None)
+            elif row is not None and column is not None:
+                views.append(view._replace(row=None if view.row is None else row, column=column))
+            elif isinstance(op, Elementwise):
+                views.append(view)
+            else:
+                return None
+        return views if any(views) else None
+
+    def _regrouped_view(self, old: Node, new: Node, view: View) -> list[View | None] | None:
+        if view.is_flat:
+            pair = self.split_of(new, view.column, old)
+            return [view._replace(row=pair[0], column=pair[1])] if pair else None
+        for axis in overlapping(new, view.column, old):
+            if self.split_of(old, axis, new) == (view.row, view.column):
+                return [view._replace(row=axis, column=axis)]
+        return None
+
+    def split_of(self, flat: Node, axis: int, other: Node) -> tuple[int, int] | None:
+        """The row and column axes of `other`, a reshape of `flat`, that make up `axis`."""
+        axes = overlapping(flat, axis, other)
+        is_split = len(axes) == 2 and other.shape[axes[0]] == self.batch
+        if is_split and self.batch * other.shape[axes[1]] == flat.shape[axis]:
+            return axes[0], axes[1]
+        return None

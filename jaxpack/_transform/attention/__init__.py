@@ -1,1 +1,0 @@
-"""Attention that a program writes out as two products and a softmax."""

@@ -1,0 +1,1 @@
+"""Running an analysed graph, and working out beside it which entries are exact."""

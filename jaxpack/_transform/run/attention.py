@@ -1,0 +1,205 @@
+"""Running attention that was found in a program on the packed buffer."""
+
+import functools
+import math
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array
+
+from jaxpack._core.primitives import lookup
+from jaxpack._jax.attention.loop import Extras
+from jaxpack._transform.analysis.attention import Scheme
+from jaxpack._transform.analysis.labels import View
+from jaxpack._transform.analysis.patterns import Operand
+from jaxpack._transform.rules.rule import EXACT
+from jaxpack._transform.run import masks, sharing
+from jaxpack._transform.run.faults import PADDING, differs_between_rows, reads_padding
+from jaxpack._transform.run.frame import Frame, Interpret, on_cells, once_per_frame
+from jaxpack._transform.run.grid import Grid, at_cells
+from jaxpack._transform.run.scoring import TAINTED_SCORE, KeySlots, QuerySlots, attend_in_tiles
+from jaxpack._transform.run.survey import survey
+from jaxpack._transform.run.taint import attributed, in_full
+from jaxpack._transform.trace.graph import Node, Op
+
+
+class Visibility(NamedTuple):
+    """What the layers that have the same masks have in common.
+
+    Attributes:
+        key_slots: on a mesh, for each device in order, its own slots and the rest of their rows.
+        columns: if rows share tokens, the column of each position in each row.
+        is_unshared: the queries that do not get the same in all the rows that share them.
+    """
+
+    queries: QuerySlots
+    keys: KeySlots
+    key_slots: Any
+    columns: Array | None
+    sees_padding: Array
+    margin: Array | None
+    is_unshared: Array | None
+
+
+def attend(frame: Frame, op: Op, interpret: Interpret) -> tuple[Array, Array]:
+    """The packed output of a product that ends attention, and its taint."""
+    match, scheme, leaves = frame.analysis.attention[op]
+    (out,) = op.outputs
+    view = frame.axes.views[out]
+    seen, extras = _prepared(frame, scheme, leaves, interpret)
+    arrays = [_arranged(frame, x) for x in match.operands]
+    taints = []
+    for node, own, *_ in match.operands:
+        taint = sharing.taint_in_view(frame, node, own, own.axes, match.first, interpret)
+        shape = frame.grid.sizes.batch, own.width
+        taints.append(in_full(taint, shape[-len(own.axes) :]).reshape(shape))
+    codes = np.array([reads_padding(match.first), differs_between_rows(match.first)], np.int32)
+    packed, taint = _attend(scheme, frame.grid, seen, extras, arrays, taints, codes)
+    sizes = frame.grid.packed_sizes(view)
+    packed = packed.reshape([sizes.get(axis, out.shape[axis]) for axis in match.order])
+    packed = jnp.moveaxis(packed.astype(out.dtype), range(out.ndim), match.order)
+    return packed, on_cells(taint, view, frame.axes.tracked(out))
+
+
+def _arranged(frame: Frame, operand: Operand) -> Array:
+    """`(slots, heads, groups, features)`."""
+    node, view, *parts = operand
+    x = frame.at(node, view).transpose(*view.axes, *(axis for part in parts for axis in part))
+    return x.reshape(-1, *(math.prod(node.shape[axis] for axis in part) for part in parts))
+
+
+@once_per_frame
+def _prepared(
+    frame: Frame, scheme: Scheme, leaves: tuple[Node, ...], interpret: Interpret
+) -> tuple[Visibility, Extras]:
+    surveyed = leaves if frame.grid.sizes.is_shared else leaves[: len(scheme.before.readings)]
+    seen = _surveyed(frame, scheme, surveyed, interpret)
+    return seen, _extras(scheme, frame.grid, seen.keys, list(map(frame.lazy, leaves)))
+
+
+@once_per_frame
+def _surveyed(
+    frame: Frame, scheme: Scheme, leaves: tuple[Node, ...], interpret: Interpret
+) -> Visibility:
+    is_shared = frame.grid.sizes.is_shared
+    changes = [sharing.sensitivity(frame, x, interpret) if is_shared else None for x in leaves]
+    return _visibility(scheme, frame.grid, list(map(frame.lazy, leaves)), changes)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _visibility(scheme: Scheme, grid: Grid, leaves: list[Any], changes: list[Any]) -> Visibility:
+    sight, is_unshared = survey(scheme, grid, leaves, changes)
+    places = grid.places(scheme.keys)
+    rows, columns = grid.cells(scheme.queries)
+    is_asking = grid.is_token(scheme.queries) & (sight.last >= 0)
+    first, last = (at_cells(grid.slots(scheme.keys), rows, x) for x in (sight.first, sight.last))
+    bounds = [jnp.where(is_asking, first, len(rows)), jnp.where(is_asking, last + 1, 0)]
+    stop_ids = jnp.where(grid.is_token(scheme.keys), places.last_ids + 1, 0)
+    keys = KeySlots(places.ids, stop_ids, places.positions, *grid.cells(scheme.keys))
+    key_slots = None
+    if grid.sizes.axes:
+        by_device = _key_slots(grid, scheme.keys)
+        find = functools.partial(jax.vmap(jnp.searchsorted), by_device)
+        bounds = [find(x.reshape(len(by_device), -1)).ravel().astype(jnp.int32) for x in bounds]
+        key_slots = by_device.ravel()
+        keys = KeySlots(*(x.at[key_slots].get(mode="fill", fill_value=0) for x in keys))
+    return Visibility(
+        QuerySlots(places.ids, places.positions, rows, columns, sight.top, *bounds),
+        keys,
+        key_slots,
+        jnp.argsort(~grid.real(scheme.keys), stable=True) if grid.sizes.is_shared else None,
+        sight.sees_padding,
+        sight.margin,
+        is_unshared,
+    )
+
+
+def _key_slots(grid: Grid, view: View) -> Array:
+    """`(devices, keys)`."""
+    places = grid.places(view)
+    count = len(places.ids)
+    own = jnp.arange(count, dtype=jnp.int32).reshape(grid.sizes.devices, -1)
+    cells = jnp.where(places.slots >= 0, places.slots, count)
+    before, after = (cells[places.rows[own[:, end]]] for end in (0, -1))
+    parts = [own, jnp.where(before < own[:, :1], before, count)]
+    if not grid.sizes.is_shared:
+        parts.append(jnp.where(after > own[:, -1:], after, count))
+    return jnp.sort(jnp.concatenate(parts, 1), 1)[:, :count]
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _extras(scheme: Scheme, grid: Grid, keys: KeySlots, leaves: list[Any]) -> Extras:
+    """Each leaf by slot, if one slot decides it. A tile then reads it without a gather."""
+    extras = Extras({}, {}, {})
+    for i, x in enumerate(masks.tables_of(scheme, leaves)):
+        by_row, by_query, by_key = (x.shape[axis] > 1 for axis in (0, 1, -1))
+        if by_row and by_query and by_key:
+            extras.of_queries[i] = grid.to_front(grid.pack(x, scheme.queries), scheme.queries)
+        elif not by_key and (by_row or by_query):
+            extras.of_queries[i] = at_cells(x, *grid.cells(scheme.queries))
+        elif by_key and not by_query and not grid.sizes.is_shared:
+            found = at_cells(x, keys.rows, 0, ..., keys.columns)
+            # A CPU reads booleans slowly beside floats.
+            extras.of_keys[i] = found.astype(jnp.int32) if x.dtype == bool else found
+        else:
+            extras.common[i] = x
+    return extras
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _attend(
+    scheme: Scheme,
+    grid: Grid,
+    seen: Visibility,
+    extras: Extras,
+    arrays: list[Array],
+    taints: list[Array],
+    codes: Array,
+) -> tuple[Array, Array]:
+    """Jitted, so that layers which are alike are traced once."""
+    q, k, v = arrays
+    sizes = grid.sizes
+    of_keys = jnp.where(grid.real(scheme.keys), jnp.maximum(*taints[1:]), EXACT)
+    if sizes.is_shared:
+        by_slot = jnp.zeros_like(of_keys, shape=len(q)).at[grid.slots(scheme.keys)].max(of_keys)
+    else:
+        by_slot = at_cells(of_keys, *grid.cells(scheme.keys))
+    if sizes.axes:
+        # A row's tokens are neighbours, but a shared prefix may be on any device.
+        reach = None if sizes.is_shared else -(-scheme.keys.width * sizes.devices // len(q))
+        k, v = (grid.take(x, seen.key_slots, reach) for x in (k, v))
+        by_slot = lookup(by_slot, seen.key_slots)
+    out, top = grid.on_devices(
+        functools.partial(attend_in_tiles, scheme),
+        (q, k[:, :, 0], v[:, :, 0]),
+        by_slot > EXACT,
+        (seen.queries, seen.keys),
+        extras[:2],
+        whole=(extras.common, seen.columns),
+    )
+
+    # As constants, they would make each layer's kernel a new one to compile.
+    codes = lax.optimization_barrier(codes)
+    is_padded = seen.sees_padding
+    if seen.margin is not None:
+        is_padded |= jnp.abs(top).max((1, 2)) > seen.margin
+    of_slots = jnp.where(is_padded, jnp.int32(PADDING), EXACT)
+    of_slots = jnp.where(top.max((1, 2)) >= TAINTED_SCORE, by_slot.max(), of_slots)
+    taint = jnp.maximum(taints[0], lookup(of_slots, grid.slots(scheme.queries)))
+    if seen.is_unshared is not None:
+        taint = jnp.where(seen.is_unshared, jnp.maximum(taint, codes[1]), taint)
+    taint = jnp.where(grid.real(scheme.queries), attributed(taint, codes[0]), PADDING)
+    is_token = grid.is_token(scheme.queries)[:, None, None, None]
+    return jnp.where(is_token, out, _first_slot(grid, out)), taint
+
+
+def _first_slot(grid: Grid, x: Array) -> Array:
+    def local(x: Array, device: Array) -> Array:
+        first = jnp.where(device[0] == 0, x[:1], 0)
+        return jnp.broadcast_to(lax.psum(first, grid.sizes.axes), x.shape)
+
+    x = lax.stop_gradient(x)
+    return grid.on_devices(local, x, jnp.arange(grid.sizes.devices)) if grid.sizes.axes else x[:1]

@@ -1,0 +1,235 @@
+"""Which keys each real query sees. The program's masks tell, when they act on scores of zero.
+
+Each query goes through its row a block of keys at a time. Bounds on the masks' leaves in a block
+show most of the blocks that are hidden or seen as a whole, and only the others are evaluated.
+"""
+
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array
+
+from jaxpack._core.primitives import true_indices
+from jaxpack._jax.arrays import tree_varying_together
+from jaxpack._jax.attention.loop import with_tile_size
+from jaxpack._transform.analysis.attention import Scheme
+from jaxpack._transform.rules.rule import hull, limits
+from jaxpack._transform.run import masks
+from jaxpack._transform.run.faults import HIDING
+from jaxpack._transform.run.grid import Grid, at_cells, split_cells
+
+QUERIES_PER_KEY = 4
+"""How many queries go together, for each key of a block."""
+
+
+class Sight(NamedTuple):
+    """What a query sees.
+
+    Attributes:
+        first: the first real key that it sees. `last` is the last, or -1.
+        top: for each head, the highest score that the masks give.
+        margin: for a soft mask, the largest score beside which it still hides.
+        fingerprint: a hash of its masks and biases, on which rows that share it must agree.
+    """
+
+    first: Array
+    last: Array
+    sees_padding: Array
+    top: Array
+    margin: Array | None
+    fingerprint: Array
+
+
+def survey(
+    scheme: Scheme, grid: Grid, leaves: Sequence[Any], changes: Sequence[Any]
+) -> tuple[Sight, Array | None]:
+    """Each slot's sight, and the cells that cannot share theirs. `changes` are sensitivities."""
+    both = (masks.tables_of(scheme, lax.stop_gradient(x)) for x in (leaves, changes))
+    tables = dict(enumerate(zip(*both, strict=True)))
+    view = scheme.queries
+    is_shared = grid.sizes.is_shared
+    rows, columns = grid.cells(view)
+    is_query, is_key = grid.real(view), grid.real(scheme.keys)
+    if not (is_shared or grid.sizes.axes):
+        cells = jnp.where(grid.is_token(view), rows * view.width + columns, is_query.size)
+        return _sights(scheme, False, cells, is_key, tables), None
+
+    def of_rows(is_query: Array, is_key: Array, by_row: Any, others: Any) -> Sight:
+        """Each device takes its own rows, so no mask has to move."""
+        size = is_query.size
+        cells = true_indices(is_query, size if is_shared else min(size, len(rows)))
+
+        def on_grid(x: Array) -> Array:
+            empty = jnp.zeros_like(x, shape=(size, *x.shape[1:]))
+            return empty.at[cells].set(x, mode="drop").reshape(*is_query.shape, *x.shape[1:])
+
+        return jax.tree.map(on_grid, _sights(scheme, is_shared, cells, is_key, by_row | others))
+
+    by_row = {i: pair for i, pair in tables.items() if len(pair[0]) > 1}
+    others = {i: pair for i, pair in tables.items() if i not in by_row}
+    found = grid.on_devices(of_rows, is_query, is_key, by_row, whole=[others])
+    by_slot = jax.tree.map(lambda x: at_cells(x, rows, columns), found)
+    if not is_shared:
+        return by_slot, None
+    slots = grid.slots(view)
+    looks_ahead = found.last > jnp.arange(view.width)[None]
+    differs = (found.fingerprint != by_slot.fingerprint[slots]) | ~grid.is_inside(view)[slots]
+    return by_slot, looks_ahead | differs | (found.sees_padding != by_slot.sees_padding[slots])
+
+
+def _sights(scheme: Scheme, is_shared: bool, *given: Any) -> Sight:
+    cells, is_key, tables = tree_varying_together(given)
+
+    def in_blocks(size: int) -> Sight:
+        keys = _KeyBlocks(scheme, is_shared, is_key, list(tables.values()), size)
+        count = min(QUERIES_PER_KEY * size, len(cells))
+        tiles = jnp.pad(cells, (0, -len(cells) % count), "edge").reshape(-1, count)
+        found = lax.map(jax.vmap(keys.sight), tiles)
+        return jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:])[: len(cells)], found)
+
+    return with_tile_size(in_blocks, scheme.keys.width)
+
+
+class _KeyBlocks:
+    def __init__(
+        self, scheme: Scheme, is_shared: bool, is_key: Array, tables: list[Any], size: int
+    ) -> None:
+        self.scheme = scheme
+        self.is_key = is_key[:, None]
+        self.weights = _scrambled(self.is_key.cumsum(-1, jnp.uint32)) | 1 if is_shared else None
+        self.tables = tables
+        self.width = scheme.keys.width
+        self.size = min(size, self.width)
+        self.starts = np.arange(0, self.width, self.size, dtype=np.int32)
+        self.masking = [x for x, _ in tables[: len(scheme.before.readings)]]
+        self.bounds = list(map(self._bounds, self.masking))
+        self.is_all_real = self._bounds(self.is_key)[0]
+
+    def _bounds(self, x: Array) -> tuple[Array, Array]:
+        if x.shape[-1] == 1:
+            return x, x
+        x = jnp.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, -self.width % self.size)], "edge")
+        x = x.reshape(*x.shape[:-1], -1, self.size)
+        return hull(_extremes([x], [x]))
+
+    def sight(self, cell: Array) -> Sight:
+        scheme, size, width = self.scheme, self.size, self.width
+        row, query = split_cells(cell, scheme.queries.width)
+
+        def read(x: Array, start: Any = 0, count: int = len(self.starts)) -> Array:
+            wanted = [row, query, *[0] * (x.ndim - 3), start]
+            starts = [jnp.int32(i if n > 1 else 0) for i, n in zip(wanted, x.shape, strict=True)]
+            sizes = 1, 1, *x.shape[2:-1], min(count, x.shape[-1])
+            return lax.dynamic_slice(x, starts, sizes, allow_negative_indices=False)[0, 0]
+
+        def scores_at(start: Array, count: int = size) -> Array:
+            terms = masks.terms_of(scheme.before, [read(x, start, count) for x in self.masking])
+            return masks.mask_scores(scheme, terms)[0]
+
+        def over_blocks(is_passed: Array, step: Callable[..., Any], carry: Any) -> Any:
+            starts = jnp.where(is_passed | (row >= len(self.is_key)), width, self.starts)
+
+            def visit(state: tuple[Array, Any]) -> tuple[Array, Any]:
+                return jnp.where(starts > state[0], starts, width).min(), step(*state)
+
+            first = tree_varying_together((starts.min(), carry))
+            return lax.while_loop(lambda state: state[0] < width, visit, first)[1]
+
+        bounds = [(read(x),) * 2 if x is high else (read(x), read(high)) for x, high in self.bounds]
+        lowest, highest = masks.mask_score_bounds(scheme, bounds)
+        own = scores_at(query + scheme.queries.tokens.offset - scheme.keys.tokens.offset, 1)
+        # Only a block that may hold more than the query's own key can raise its highest score.
+        top = over_blocks(
+            _for_all_heads(highest <= own),
+            lambda start, top: jnp.maximum(top, scores_at(start).max(-1, keepdims=True)),
+            own,
+        )
+
+        def nearest_hidden(scores: Array) -> Array:
+            return jnp.where(scores - top < -HIDING, scores - top, -jnp.inf).max()
+
+        def step(start: Array, carry: Any) -> Any:
+            first, last, sees_padding, nearest, fingerprint = carry
+            # The last block may overlap the one before it.
+            keys = jnp.minimum(start, width - size) + jnp.arange(size, dtype=jnp.int32)
+            scores = scores_at(start)
+            is_visible = ~_for_all_heads(scores - top < -HIDING)
+            is_real = read(self.is_key, start, size)
+            is_seen = is_visible & is_real & (keys >= start)
+            if self.weights is not None:
+                pieces = jax.tree.map(lambda x: read(x, start, size), (self.weights, self.tables))
+                fingerprint += jnp.where(is_seen, _hashes(scheme, *pieces), 0).sum(dtype="uint32")
+            found = _extremes(
+                [jnp.where(is_seen, keys, width)],
+                [jnp.where(is_seen, keys, -1), is_visible & ~is_real],
+            )
+            return (
+                jnp.minimum(first, found[0]),
+                jnp.maximum(last, found[1]),
+                sees_padding | found[2],
+                jnp.maximum(nearest, nearest_hidden(scores)) if scheme.has_soft_mask else nearest,
+                fingerprint,
+            )
+
+        # A block that is seen as a whole need not be evaluated, but for the fingerprint.
+        is_open = _for_all_heads(lowest - top >= -HIDING) & read(self.is_all_real)
+        is_open &= self.weights is None
+        ends = np.minimum(self.starts + size, width) - 1
+        first, last = _extremes(
+            [jnp.where(is_open, self.starts, width)], [jnp.where(is_open, ends, -1)]
+        )
+        first, last, sees_padding, nearest, fingerprint = over_blocks(
+            is_open | _for_all_heads(highest - top < -HIDING),
+            step,
+            (first, last, np.False_, nearest_hidden(highest), np.uint32(0)),
+        )
+        margin = jnp.abs(top).max() - nearest / 4 if scheme.has_soft_mask else None
+        return Sight(first, last, sees_padding, top, margin, fingerprint)
+
+
+def _extremes(lowest_of: list[Array], highest_of: list[Array]) -> list[Array]:
+    """Along the last axis, in one kernel."""
+    picks = [lax.min] * len(lowest_of) + [lax.max] * len(highest_of)
+    arrays = lowest_of + highest_of
+    starts = [limits(x.dtype)[int(pick is lax.min)] for x, pick in zip(arrays, picks, strict=True)]
+    last = [arrays[0].ndim - 1]
+    return lax.reduce(arrays, starts, lambda a, b: list(map(operator.call, picks, a, b)), last)
+
+
+def _for_all_heads(test: Array) -> Array:
+    return test.reshape(-1, test.shape[-1]).all(0)
+
+
+def _hashes(scheme: Scheme, weights: Array, pieces: list[tuple[Array, Any]]) -> Array:
+    """One for each key, of each term and its sensitivity. `weights` are the positions' hashes."""
+
+    def terms(varied: dict[int, Array]) -> list[Array]:
+        unread = (varied.get(i, x) for i, (x, _) in enumerate(pieces))
+        found = []
+        for formula in (scheme.before, scheme.after):
+            for step, operands in zip(formula.path, masks.terms_of(formula, unread), strict=True):
+                found += [masks.to_table(x, step.pair) for x in jax.tree.leaves(operands) if x.ndim]
+        return [x.reshape(-1, x.shape[-1]) for x in found]
+
+    changes = {i: change for i, (_, change) in enumerate(pieces) if change is not None}
+    found, changed = jax.jvp(terms, ({i: pieces[i][0] for i in changes},), (changes,))
+    found += [x for x in changed if changes and x.dtype != jax.dtypes.float0]
+    total = jnp.uint32(1)
+    for number, x in enumerate(found):
+        salts = np.random.default_rng(number).integers(2**32, size=(len(x), 1), dtype=np.uint32)
+        bits = lax.bitcast_convert_type(jnp.float32(x), jnp.uint32)
+        hashes = salts if x.dtype == bool else _scrambled(bits ^ salts)
+        total += jnp.where(x.astype(bool), hashes, 0).sum(0, dtype=jnp.uint32)
+    return weights * total
+
+
+def _scrambled(x: Array) -> Array:
+    """Each bit of the result depends on every bit of `x`. This is MurmurHash3's last step."""
+    x = (x ^ x >> 16) * np.uint32(0x85EBCA6B)
+    x = (x ^ x >> 13) * np.uint32(0xC2B2AE35)
+    return x ^ x >> 16
