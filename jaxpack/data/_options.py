@@ -195,7 +195,3 @@ def _as_buckets(sizes: Any) -> Buckets:
 
 def _names(names: Iterable[str]) -> tuple[str, ...]:
     return (names,) if isinstance(names, str) else tuple(names)
-
-
-# Stored pickles of PackedBatches may use this name.
-Options = BatchOptions

@@ -28,7 +28,3 @@ class PackingOptions:
                 "runs packed. Leave it out."
             )
         return self
-
-
-# Stored pickles of models may use this name.
-Options = PackingOptions

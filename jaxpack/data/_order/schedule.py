@@ -93,7 +93,3 @@ class EpochSchedule:
 def _refuse_past_the_end(done: int, steps: int) -> None:
     if done > steps:
         raise ValueError(f"the state has read {done} steps of an epoch that has only {steps}.")
-
-
-# Stored pickles of PackedBatches may use this name.
-Schedule = EpochSchedule
