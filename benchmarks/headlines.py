@@ -26,6 +26,7 @@ _SMOL = "SmolLM2-135M, log-probabilities of 16 x 256, 40% real"
 _HIDDEN = "hidden states of 32 x 512 x 768"
 _PADDED = "the padded step"
 _OWN = "the model's own padded step"
+_PORT = "the same model ported by hand"
 _STOCK = "the stock padded step"
 _UPDATE = "2 layers of width 768, 64 rollouts"
 _SAME_MEMORY = "padded micro-batches of that memory"
@@ -48,6 +49,12 @@ _TABLES = {
          "unchanged.grpo", "*against the padded step"),
         ("tracing and compiling that Llama with 30 layers", _OWN,
          "unchanged.compiling", "*against the model's*"),
+        ("the demo's model of width 128, on a full batch from a grid of 55 x 512", _PORT,
+         "ports.demo", "*width 128*"),
+        ("one layer with a causal and a padding mask, 32 x 1,024, 5% real", _PORT,
+         "ports.layer", "*"),
+        ("memory of one small layer, with 2,048 tokens on a grid of 16 x 8,192",
+         "the same tokens on a grid of 16 x 512", "ports.grid", "*and backward*memory*"),
         ("SmolLM2-135M in Flax, a step of `make example` on 8 chats, with AdamW",
          "the same model on hand-packed rows", "finetune.unchanged", "*"),
     ],
