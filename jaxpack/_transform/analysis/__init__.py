@@ -46,7 +46,7 @@ def _check_is_reached(body: Body, batch: Sequence[Node]) -> None:
     reached = descendants(body, batch)
     readers = Body([], [op for op in body.ops if not reached.isdisjoint(op.inputs)], [])
     has_products, reach_products = (any(map(is_product, x.walk())) for x in (body, readers))
-    if not readers.ops or has_products > reach_products:
+    if not readers.ops or (has_products and not reach_products):
         raise ValueError(
             "the marked arguments reach no operation that can be packed. If the function closes "
             "over the batch, pass the batch as an argument instead, and name it in argnums."

@@ -102,9 +102,8 @@ class _Follower:
         while is_changed:
             for body in op.bodies:
                 self.forward(body)
-            is_changed = bool(
-                [x for x, result in op.carries if self._merge(x, self.labels[result])]
-            )
+            changes = [self._merge(param, self.labels[result]) for param, result in op.carries]
+            is_changed = any(changes)
         step = max(self._steps(op), key=is_known, default=None)
         for output, result, sliced in op.exits:
             self._merge(output, (step, *self.labels[result]) if sliced else self.labels[result])
@@ -174,17 +173,15 @@ class _Follower:
     def backward(self, body: Body, tracks: bool) -> None:
         """Give known labels to the axes that lost theirs. With `tracks`, mark those with none."""
         for op in reversed(body.ops):
-            uses = self._uses(op, tracks) if isinstance(op, Rule) else ()
-            for node, axis, label in (
-                self._uses_in_call(op, tracks) if isinstance(op, Call) else uses
-            ):
+            uses = self._call_uses(op, tracks) if isinstance(op, Call) else self._uses(op, tracks)
+            for node, axis, label in uses:
                 own = self.labels[node][axis]
                 if tracks and label and own is None and node.shape[axis] > 1:
                     self.offer(node, axis, UNSURE)
                 elif not tracks and own in (MIXED, UNSURE) and is_known(label):
                     self.offer(node, axis, label)
 
-    def _uses_in_call(self, op: Call, tracks: bool) -> Iterator[tuple[Node, int, Label]]:
+    def _call_uses(self, op: Call, tracks: bool) -> Iterator[tuple[Node, int, Label]]:
         pairs = [(result, self.labels[output][sliced:]) for output, result, sliced in op.exits]
         pairs += [(result, self.labels[param]) for param, result in op.carries]
         pairs += [(derivative, self.labels[x]) for derivative, x in op.derivatives]
@@ -196,8 +193,10 @@ class _Follower:
             labels = (step, *self.labels[param]) if sliced else self.labels[param]
             yield from ((given, *each) for each in enumerate(labels))
 
-    def _uses(self, op: Rule, tracks: bool) -> Iterator[tuple[Node, int, Label]]:
+    def _uses(self, op: Op, tracks: bool) -> Iterator[tuple[Node, int, Label]]:
         """The labels that the outputs give to the axes of the inputs."""
+        if not isinstance(op, Rule):
+            return
         for out in op.outputs:
             for axis in self.axes.tracked(out):
                 label = self.labels[out][axis]

@@ -40,6 +40,7 @@ class Reduction(Rule):
         return [without(self.inputs[0].ndim, self.axes)[axis]]
 
     def only(self, x: Array, axes: tuple[int, ...]) -> Array:
+        """Reduce some of the axes."""
         return self.bind(x, axes=axes)[0]
 
 
@@ -74,14 +75,14 @@ class Fourier(Aligned):
 
 
 define("reduce_prod reduce_or reduce_and", Reduction)
-define("cumlogsumexp", Running)
-define("reduce_window_sum reduce_window_max reduce_window_min", Pooling)
-define("sort", OnOneAxis, axis_name="dimension")
-define("fft", Fourier)
 define("reduce_sum", Reduction, is_linear=True)
 define("reduce_max", Reduction, favours=1)
 define("reduce_min", Reduction, favours=-1)
 define("argmax", Reduction, favours=1, zeros=Zeros.NEVER, is_associative=False)
 define("argmin", Reduction, favours=-1, zeros=Zeros.NEVER, is_associative=False)
 define("cumsum cumprod cummax cummin", Running, zeros=Zeros.ALL)
+define("cumlogsumexp", Running)
+define("reduce_window_sum reduce_window_max reduce_window_min", Pooling)
+define("sort", OnOneAxis, axis_name="dimension")
 define("top_k", OnOneAxis)
+define("fft", Fourier)

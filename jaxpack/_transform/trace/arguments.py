@@ -87,9 +87,10 @@ def trace(
         if _is_array(x) and x.shape[:1] == grid[:1]
     }
     owner = getattr(fn, "__self__", fn)
-    is_module = (nnx := compat.nnx()) is not None and isinstance(owner, nnx.Module)
+    nnx = compat.nnx()
+    owners = [owner] if nnx and isinstance(owner, nnx.Module) else []
     unmarked = {i: _as_under_jit(x) for i, x in enumerate(args) if i not in numbers}
-    modules = _Modules((unmarked, _as_under_jit(dict(kwargs)), [owner] * is_module))
+    modules = _Modules((unmarked, _as_under_jit(dict(kwargs)), owners))
     leaves = [None if i in marked else _as_under_jit(x) for i, (_, x) in enumerate(found)]
     results: list[Any] = []
 
