@@ -22,8 +22,12 @@ from jaxpack._transform.rules import rule_for
 from jaxpack._transform.rules.elementwise import Elementwise, Selection
 from jaxpack._transform.rules.products import Contraction
 from jaxpack._transform.rules.rule import Rule, without
+from jaxpack._transform.rules.shapes import Arrangement
 from jaxpack._transform.trace.builder import Builder
 from jaxpack._transform.trace.graph import Node, Op
+
+DEEPEST_FORMULA = 48
+"""What lies further back is read as one array. XLA is very slow on the bounds of longer chains."""
 
 
 class Reading(NamedTuple):
@@ -53,6 +57,7 @@ class Formula(NamedTuple):
     Attributes:
         values: each is made from earlier ones, or is read from the next of the leaves.
         path: what is done to the scores, which start with these `heads` and these axes.
+        has_floats: it computes floats from the keys' values, and not only predicates.
     """
 
     values: tuple[Step | Reading, ...]
@@ -60,6 +65,7 @@ class Formula(NamedTuple):
     heads: tuple[int, ...]
     pair: Pair
     dtype: Any
+    has_floats: bool
 
     @property
     def readings(self) -> list[Reading]:
@@ -82,6 +88,10 @@ class Scheme(NamedTuple):
     keys: View
     precisions: tuple[Any, Any]
     has_soft_mask: bool
+
+    @property
+    def has_floats(self) -> bool:
+        return self.before.has_floats or self.after.has_floats
 
 
 class Attention(NamedTuple):
@@ -119,10 +129,14 @@ class _Expansion:
         self.leaves: list[Node] = []
         self._values: list[Step | Reading] = []
         self._random = origins.random
-        self._number = functools.cache(self._expand)
+        self._numbers: dict[tuple[Node, Reading], int] = {}
+        self._depth = 0
         steps = tuple(self._stage(*x) for x in path.stages if not x.op.is_annotation)
         heads = tuple(path.start.shape[axis] for axis in path.pair.heads(path.start))
-        self.formula = Formula(tuple(self._values), steps, heads, path.pair, path.start.dtype)
+        by_key = (x for x, reading in self._numbers if reading.pair.key is not None and x.is_float)
+        has_floats = any(x in self.leaves or not isinstance(x.maker, Arrangement) for x in by_key)
+        values = tuple(self._values)
+        self.formula = Formula(values, steps, heads, path.pair, path.start.dtype, has_floats)
 
     def _stage(self, op: Rule, place: int, pair: Pair) -> Step:
         operands = [
@@ -135,8 +149,15 @@ class _Expansion:
         self._values.append(value)
         return len(self._values) - 1
 
+    def _number(self, node: Node, reading: Reading) -> int:
+        if (node, reading) not in self._numbers:
+            self._depth += 1
+            self._numbers[node, reading] = self._expand(node, reading)
+            self._depth -= 1
+        return self._numbers[node, reading]
+
     def _expand(self, node: Node, reading: Reading) -> int:
-        op = node.maker
+        op = node.maker if self._depth < DEEPEST_FORMULA else None
         pair = reading.pair
         if isinstance(op, Rule) and None not in pair[1:] and not self._is_dropout(op, node):
             lost = {axis for axis, sources in enumerate(op.along) if sources is None}

@@ -109,7 +109,7 @@ class Reshape(Arrangement):
         (value,), (x,), (out,) = values, self.inputs, self.outputs
         kept: dict[int, int] = {}
         sizes = {}
-        for axis in range(out.ndim):
+        for axis in (axis for axis, size in enumerate(out.shape) if size > 1):
             group = overlapping(out, axis, x)
             if group and (self.along[axis] or all(value.shape[each] == 1 for each in group)):
                 kept |= {each: value.shape[each] for each in group}

@@ -20,7 +20,14 @@ from jaxpack._transform.run import masks, sharing
 from jaxpack._transform.run.faults import PADDING, differs_between_rows, reads_padding
 from jaxpack._transform.run.frame import Frame, Interpret, on_cells, once_per_frame
 from jaxpack._transform.run.grid import Grid, at_cells
-from jaxpack._transform.run.scoring import TAINTED_SCORE, KeySlots, QuerySlots, attend_in_tiles
+from jaxpack._transform.run.scoring import (
+    COLUMN,
+    ROW,
+    TAINTED_SCORE,
+    KeySlots,
+    QuerySlots,
+    attend_in_tiles,
+)
 from jaxpack._transform.run.survey import survey
 from jaxpack._transform.run.taint import attributed, in_full
 from jaxpack._transform.trace.graph import Node, Op
@@ -93,7 +100,7 @@ def _surveyed(
 def _visibility(scheme: Scheme, grid: Grid, leaves: list[Any], changes: list[Any]) -> Visibility:
     sight, is_unshared = survey(scheme, grid, leaves, changes)
     places = grid.places(scheme.keys)
-    rows, columns = grid.cells(scheme.queries)
+    rows = places.rows
     is_asking = grid.is_token(scheme.queries) & (sight.last >= 0)
     first, last = (at_cells(grid.slots(scheme.keys), rows, x) for x in (sight.first, sight.last))
     bounds = [jnp.where(is_asking, first, len(rows)), jnp.where(is_asking, last + 1, 0)]
@@ -107,7 +114,7 @@ def _visibility(scheme: Scheme, grid: Grid, leaves: list[Any], changes: list[Any
         key_slots = by_device.ravel()
         keys = KeySlots(*(x.at[key_slots].get(mode="fill", fill_value=0) for x in keys))
     return Visibility(
-        QuerySlots(places.ids, places.positions, rows, columns, sight.top, *bounds),
+        QuerySlots(places.ids, places.positions, sight.top, *bounds),
         keys,
         key_slots,
         jnp.argsort(~grid.real(scheme.keys), stable=True) if grid.sizes.is_shared else None,
@@ -133,17 +140,20 @@ def _key_slots(grid: Grid, view: View) -> Array:
 @functools.partial(jax.jit, static_argnums=0)
 def _extras(scheme: Scheme, grid: Grid, keys: KeySlots, leaves: list[Any]) -> Extras:
     """Each leaf by slot, if one slot decides it. A tile then reads it without a gather."""
-    extras = Extras({}, {}, {})
+    rows, columns = grid.cells(scheme.queries)
+    extras = Extras({ROW: rows, COLUMN: columns}, {}, {})
     for i, x in enumerate(masks.tables_of(scheme, leaves)):
         by_row, by_query, by_key = (x.shape[axis] > 1 for axis in (0, 1, -1))
         if by_row and by_query and by_key:
             extras.of_queries[i] = grid.to_front(grid.pack(x, scheme.queries), scheme.queries)
         elif not by_key and (by_row or by_query):
-            extras.of_queries[i] = at_cells(x, *grid.cells(scheme.queries))
+            extras.of_queries[i] = at_cells(x, rows, columns)
         elif by_key and not by_query and not grid.sizes.is_shared:
             found = at_cells(x, keys.rows, 0, ..., keys.columns)
             # A CPU reads booleans slowly beside floats.
             extras.of_keys[i] = found.astype(jnp.int32) if x.dtype == bool else found
+            if scheme.has_floats:
+                extras.of_queries[i] = at_cells(x[..., :1], rows, 0)
         else:
             extras.common[i] = x
     return extras

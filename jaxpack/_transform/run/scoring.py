@@ -23,6 +23,8 @@ from jaxpack._transform.run.grid import at_cells
 
 TAINTED_SCORE = 2.0**127
 """A tainted key that no mask hides gets this score, so it shows in its query's highest."""
+ROW, COLUMN = -1, -2
+"""Where each query's cell is among the extras. The leaves have the numbers from 0 up."""
 
 
 class QuerySlots(NamedTuple):
@@ -30,8 +32,6 @@ class QuerySlots(NamedTuple):
 
     ids: Array
     positions: Array
-    rows: Array
-    columns: Array
     top: Array
     first: Array
     stop: Array
@@ -78,14 +78,20 @@ def _loop(
         size = products.shape[-1]
         q = jax.tree.map(lambda read: read(first_query, size), of_queries)
         k, limit = jax.tree.map(lambda read: read(first_key, size), of_keys)
+        ids = q.ids[:, None]
+        sees = ids + 1 == k.stop_ids[None]
+        if columns is not None:
+            sees = (k.ids[None] <= ids) & (ids < k.stop_ids[None])
+            sees &= k.positions[None] <= q.positions[:, None]
 
-        def terms_of(row: Array, query: Array, own: dict[int, Array]) -> list[Any]:
-            places = k.columns if columns is None else at_cells(columns, row, k.positions)
-            read = functools.partial(_piece, extras._replace(of_queries=own), row, query, places)
+        def terms_of(own: dict[int, Array], sees: Array) -> list[Any]:
+            places = k.columns if columns is None else at_cells(columns, own[ROW], k.positions)
+            places = jnp.where(sees, places, 0) if scheme.has_floats else places
+            read = functools.partial(_piece, extras._replace(of_queries=own), places, sees)
             pieces = map(read, itertools.count())
             return [masks.terms_of(formula, pieces) for formula in (before, after)]
 
-        stacked = jax.vmap(terms_of)(q.rows, q.columns, extras.of_queries)
+        stacked = jax.vmap(terms_of)(extras.of_queries, sees)
         early, late = map(masks.of_tile, (before, after), stacked)
         x = jnp.moveaxis(products.reshape(1, *before.heads, size, size), -2, 1)
         x = masks.follow(before, masks.from_table(x, before.pair).astype(before.dtype), early)
@@ -100,11 +106,6 @@ def _loop(
         if jax.tree.leaves(late):
             factors = masks.follow(after, masks.filled(after, 1), late)
             factors = _as_weights(scheme, broadcast(factors, x.shape))
-        ids = q.ids[:, None]
-        sees = ids + 1 == k.stop_ids[None]
-        if columns is not None:
-            sees = (k.ids[None] <= ids) & (ids < k.stop_ids[None])
-            sees &= k.positions[None] <= q.positions[:, None]
         return Scored(_as_weights(scheme, x), sees, factors)
 
     def schedule(size: int) -> Schedule:
@@ -117,10 +118,16 @@ def _loop(
     return TileLoop(hook, schedule, scheme.precisions)
 
 
-def _piece(extras: Extras, row: Array, query: Array, keys: Array, i: int) -> Array:
+def _piece(extras: Extras, keys: Array, sees: Array, i: int) -> Array:
+    """Another row's key could make a NaN, so a formula with floats gets the own row's first."""
+    own = extras.of_queries
     if i in extras.of_keys:
-        return jnp.moveaxis(extras.of_keys[i], 0, -1)
-    x = extras.of_queries[i][None, None] if i in extras.of_queries else extras.common[i]
+        x = jnp.moveaxis(extras.of_keys[i], 0, -1)
+        return (
+            jnp.where(jnp.broadcast_to(sees, x.shape), x, own[i].astype(x.dtype)) if i in own else x
+        )
+    row, query = own[ROW], own[COLUMN]
+    x = own[i][None, None] if i in own else extras.common[i]
     if x.shape[-1] == 1:
         return at_cells(x, row, query)
     return jnp.moveaxis(at_cells(x, row, query, ..., keys), 0, -1)

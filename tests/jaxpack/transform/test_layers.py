@@ -107,6 +107,12 @@ ANY_PADDING = {
     "relu": (lambda w, b, x: jax.nn.relu(x @ w["q"]) + jax.nn.softplus(x), set()),
     "gated": (lambda w, b, x: jnp.tile(jax.nn.glu(x @ w["q"]), (1, 1, 2)), set()),
     "positions": (lambda w, b, x: x + w["positions"][None], set()),
+    "a table split around an axis of size 1": (
+        lambda w, b, x: (
+            x.reshape(*x.shape[:2], 2, 1, 4) * w["bias"].reshape(1, 1, 2, 1, 4)
+        ).reshape(x.shape),
+        set(),
+    ),
     "by row": (lambda w, b, x: x * w["embed"][b["ids"][:, 0]][:, None], set()),
     "time major": (lambda w, b, x: (x.swapaxes(0, 1) @ w["q"]).swapaxes(0, 1), set()),
     "vmapped": (lambda w, b, x: jax.vmap(jax.vmap(lambda t: w["q"] @ t))(x), set()),

@@ -1,5 +1,6 @@
 """Masks and biases are evaluated a tile at a time: the same numbers, and no array of all pairs."""
 
+import functools
 import math
 import re
 
@@ -78,6 +79,19 @@ def gates(w, batch):
     return sums[..., None] - sums[..., None, :]
 
 
+def ages(batch):
+    """From 0 up within a row, but far below that between two rows."""
+    times = (batch["ids"] / 9).cumsum(1) + 1e3 * jnp.arange(len(batch["ids"]))[:, None]
+    return jnp.where(distances(batch) >= 0, times[:, None, :, None] - times[:, None, None], 0)
+
+
+def decayed(w, batch, x):
+    def weigh(scores):
+        return jax.nn.softmax(scores) * jnp.exp(-ages(batch) * w["a"][0, 0] ** 2)
+
+    return test_attention.weighed_by(weigh)(w, batch, x)
+
+
 def in_a_scan(w, batch, x):
     seen = h.causal(batch)
     step = jax.checkpoint(lambda x, _: (hidden_by(lambda _: seen)(w, batch, x), None))
@@ -103,11 +117,18 @@ MADE_INSIDE = {
     "slopes": added(lambda w, b: distances(b) * jnp.array([-0.1, 9.0])[None, :, None, None]),
     "relative": added(relative),
     "relative by one hot": added(relative_by_one_hot),
+    "log of ages": added(lambda w, b: w["a"][0, 0] * jnp.log1p(ages(b))),
+    "decayed by age": decayed,
     "gates": added(gates),
     "in a scan under remat": in_a_scan,
 }
 GIVEN_WHOLE = {
     "a constant": hidden_by(lambda b: np.tri(LENGTH, dtype=bool)[None, None] & keys(b)),
+    "a long chain": hidden_by(
+        lambda b: (
+            functools.reduce(lambda x, n: x | (distances(b) == 2 * n), range(400), False) & keys(b)
+        )
+    ),
     "an argument": hidden_by(lambda b: b["pairs"][:, None]),
     "a learned table": added(lambda w, b: w["table"][None, None]),
     "a learned table for each row": added(lambda w, b: (w["table"][None] * b["pairs"])[:, None]),
