@@ -95,7 +95,7 @@ def test_buckets_that_the_first_release_pickled_still_load():
     ("module", "name"),
     [("jaxpack.data._options", "Options"), ("jaxpack.data._order.schedule", "Schedule")],
 )
-def test_the_old_names_in_pickled_batches_still_load(module, name):
+def test_the_classes_in_pickled_batches_keep_their_names(module, name):
     assert pickle.loads(f"c{module}\n{name}\n.".encode()).__module__ == module
 
 

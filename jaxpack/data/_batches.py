@@ -22,9 +22,9 @@ from jaxpack._core.sizes import (
 from jaxpack.data._assemble.batch import Batch, assemble
 from jaxpack.data._assemble.fields import Segment
 from jaxpack.data._lengths import ranges
-from jaxpack.data._options import BatchOptions, Capacities, Overlong
+from jaxpack.data._options import Capacities, Options, Overlong
 from jaxpack.data._order.loaders import FromTheStart, OnAnyRanks, by_step_rows, refuse_bare_index
-from jaxpack.data._order.schedule import EpochSchedule
+from jaxpack.data._order.schedule import Schedule
 from jaxpack.data._order.units import Counts, count_steps, cut_units
 from jaxpack.data._read.examples import Examples, Source, sizes_of
 from jaxpack.data._read.tables import (
@@ -151,7 +151,7 @@ class PackedBatches(Sequence[Batch]):
             )
         epoch = static_int("epoch", epoch)
         num_epochs = static_int("num_epochs", num_epochs, minimum=1)
-        self._options = options = BatchOptions(
+        self._options = options = Options(
             buckets,
             rows,
             rank,
@@ -183,7 +183,7 @@ class PackedBatches(Sequence[Batch]):
         self._digest = _digest(self._sizes, *([] if numbers is None else [numbers]))
         self._cuts = Counts()
         self._units = cut_units(self._sizes, numbers, options, self._cuts, source.read)
-        self._schedule = EpochSchedule(self._units, options)
+        self._schedule = Schedule(self._units, options)
         self.max_segments = self._schedule.max_segments
         if not options.max_segments:
             self._warn_of_empty_examples()
@@ -277,7 +277,7 @@ class PackedBatches(Sequence[Batch]):
             )
         schedule = self._schedule
         if options.order_version != self._options.order_version:
-            schedule = EpochSchedule(self._units, options)
+            schedule = Schedule(self._units, options)
         rest = copy.copy(self)
         rest._options = options
         rest._guard = None

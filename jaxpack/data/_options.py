@@ -23,7 +23,7 @@ DEFAULT_ORDER = 3
 
 
 @dataclasses.dataclass
-class BatchOptions:
+class Options:
     buckets: Any
     rows: int | None = None
     rank: int = 0
@@ -115,13 +115,13 @@ class BatchOptions:
         self.names_order = self.order_version is not None
         self.order_version = _known_order(self.order_version) if self.names_order else DEFAULT_ORDER
 
-    def in_order(self, version: int) -> "BatchOptions":
+    def in_order(self, version: int) -> "Options":
         options = copy.copy(self)
         options.order_version = _known_order(version)
         options.names_order = True
         return options
 
-    def with_step_rows(self, step_rows: int) -> "BatchOptions":
+    def with_step_rows(self, step_rows: int) -> "Options":
         """The options of one rank that holds all the rows of a step."""
         options = copy.copy(self)
         options.rows = step_rows

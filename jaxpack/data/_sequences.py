@@ -23,7 +23,7 @@ from jaxpack._core.sizes import (
 from jaxpack.data._assemble.batch import Batch, assemble
 from jaxpack.data._assemble.fields import Segment
 from jaxpack.data._lengths import describe_slots, int64_offsets
-from jaxpack.data._options import BatchOptions, Capacities
+from jaxpack.data._options import Capacities, Options
 from jaxpack.data._order.steps import buckets_for
 from jaxpack.data._read.examples import Source
 from jaxpack.data._read.tables import by_position, class_columns
@@ -79,7 +79,7 @@ def pack_sequences(
         TypeError: if an example holds text or anything else that is not numbers.
     """
     max_segments = static_int("max_segments", max_segments, minimum=1)
-    options = BatchOptions(
+    options = Options(
         buckets=buckets,
         align=align,
         max_segments=max_segments,
@@ -110,7 +110,7 @@ def pack_sequences(
     return assemble([row], capacities, max_segments, options, template, source.dtypes)
 
 
-def _pack_lists_of_ints(examples: list[Any], options: BatchOptions) -> Batch | None:
+def _pack_lists_of_ints(examples: list[Any], options: Options) -> Batch | None:
     """What `assemble` gives for a usual request, four times as fast. None for any other.
 
     A server waits for this on the host, however fast its model is.
@@ -140,7 +140,7 @@ def _pack_lists_of_ints(examples: list[Any], options: BatchOptions) -> Batch | N
     }
 
 
-def _capacities(sizes: np.ndarray, options: BatchOptions) -> list[int]:
+def _capacities(sizes: np.ndarray, options: Options) -> list[int]:
     """`sizes` is `(1 + image fields, examples)`."""
     count = sizes.shape[1]
     slots = round_up(sizes[0], options.align).sum()

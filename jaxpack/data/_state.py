@@ -3,13 +3,13 @@
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from jaxpack.data._options import BatchOptions
+from jaxpack.data._options import Options
 
 State = dict[str, Any]
 _VERSION = 1
 
 
-def settings_of(options: BatchOptions) -> State:
+def settings_of(options: Options) -> State:
     """The arguments that decide the order, other than its version and the rows of a step."""
     return {
         "shuffle": bool(options.shuffle),
@@ -22,7 +22,7 @@ def settings_of(options: BatchOptions) -> State:
     }
 
 
-def new_state(kind: str, options: BatchOptions, settings: State, **position: object) -> State:
+def new_state(kind: str, options: Options, settings: State, **position: object) -> State:
     return {
         "format": kind,
         "version": _VERSION,
@@ -33,8 +33,8 @@ def new_state(kind: str, options: BatchOptions, settings: State, **position: obj
 
 
 def options_for(
-    state: State, kind: str, options: BatchOptions, settings: State, keys: Collection[str]
-) -> BatchOptions:
+    state: State, kind: str, options: Options, settings: State, keys: Collection[str]
+) -> Options:
     """`options` in the state's order, or an error if the state is that of other batches."""
     if not isinstance(state, Mapping) or state.get("format") != kind:
         raise ValueError(f"this is not a state of {kind}: {state!r:.100}.")

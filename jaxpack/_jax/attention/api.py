@@ -18,7 +18,7 @@ from jaxpack._jax.arrays import in_jax_dtype, vary_together
 from jaxpack._jax.attention.choice import Implementation, attend
 from jaxpack._jax.attention.dropout import draw_seeds
 from jaxpack._jax.attention.inputs import Inputs
-from jaxpack._jax.attention.kernel import Options
+from jaxpack._jax.attention.kernel import KernelOptions
 from jaxpack._jax.attention.mask import WindowLike, make_jax_mask
 from jaxpack._jax.routes import jitted
 
@@ -111,7 +111,7 @@ def checked_attention(
     if sinks is not None:
         check_sinks(sinks := in_jax_dtype("sinks", sinks), q)
     scale = q.shape[-1] ** -0.5 if scale is None else float(scale)
-    options = Options(scale, precision, read_soft_cap(soft_cap), read_dropout(dropout))
+    options = KernelOptions(scale, precision, read_soft_cap(soft_cap), read_dropout(dropout))
     if dropout and dropout_key is None:
         raise ValueError(f"dropout={dropout} needs a dropout_key. Pass a new one at each step.")
     key = dropout_key if dropout else None
@@ -124,7 +124,7 @@ def _attention(
     mask: Mask[Array],
     sinks: Array | None,
     key: Array | None,
-    options: Options,
+    options: KernelOptions,
     name: Implementation | None,
     broadcast_dropout: bool,
 ) -> Array:

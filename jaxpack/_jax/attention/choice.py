@@ -14,7 +14,7 @@ from jaxpack._core.runtime.warn import warn_once
 from jaxpack._jax.attention import kernel
 from jaxpack._jax.attention.dense import dense
 from jaxpack._jax.attention.inputs import Inputs
-from jaxpack._jax.attention.kernel import Options
+from jaxpack._jax.attention.kernel import KernelOptions
 from jaxpack._jax.attention.lowering import Target, chosen_when_lowered
 from jaxpack._jax.attention.tiled import TILED
 
@@ -26,7 +26,7 @@ PLATFORMS: dict[Implementation, str] = {"splash": "tpu", "cudnn": "cuda", "palla
 
 
 def attend(
-    name: Implementation | None, options: Options, inputs: Inputs, sinks: Array | None
+    name: Implementation | None, options: KernelOptions, inputs: Inputs, sinks: Array | None
 ) -> Array:
     """The arrays are as `kernel.run` takes them, with any leading axes."""
     check_choice("implementation", name, (None, *get_args(Implementation)))
@@ -44,7 +44,7 @@ def _kernel_for(name: Implementation | None) -> kernel.Kernel:
     return chosen_when_lowered(_fastest if name is None else functools.partial(_by_name, name))
 
 
-def _fastest(target: Target, options: Options, inputs: Inputs) -> kernel.Kernel:
+def _fastest(target: Target, options: KernelOptions, inputs: Inputs) -> kernel.Kernel:
     # jax.export refuses cuDNN and Triton code unless its caller waives a check.
     if target.platform == "cuda" and target.is_exported:
         return TILED
@@ -68,7 +68,7 @@ def _fastest(target: Target, options: Options, inputs: Inputs) -> kernel.Kernel:
 
 
 def _by_name(
-    name: Implementation, target: Target, options: Options, inputs: Inputs
+    name: Implementation, target: Target, options: KernelOptions, inputs: Inputs
 ) -> kernel.Kernel:
     if reason := _why_unsupported(name, target, options, inputs):
         raise ValueError(
@@ -78,7 +78,7 @@ def _by_name(
 
 
 def _why_unsupported(
-    name: Implementation, target: Target, options: Options, inputs: Inputs
+    name: Implementation, target: Target, options: KernelOptions, inputs: Inputs
 ) -> str | None:
     if target.platform != PLATFORMS[name]:
         return f"runs on {PLATFORMS[name]}, but this program is for {target.platform}"
@@ -96,7 +96,7 @@ def _why_unsupported(
         return f"needs a part of JAX that release {jax.__version__} lacks ({error})"
 
 
-def _extras(options: Options, inputs: Inputs) -> list[str]:
+def _extras(options: KernelOptions, inputs: Inputs) -> list[str]:
     """What a call asks for besides segments, a causal window and sinks, which every kernel has."""
     asked = {
         "branches": inputs.mask.last_ids,

@@ -27,7 +27,7 @@ from jaxpack._core.sizes import round_up
 from jaxpack._jax.arrays import Arrays
 from jaxpack._jax.attention import fused
 from jaxpack._jax.attention.inputs import Inputs
-from jaxpack._jax.attention.kernel import Kernel, Options
+from jaxpack._jax.attention.kernel import Kernel, KernelOptions
 from jaxpack._jax.attention.tiled import TILED
 
 EXTRAS = ("key_segment_ids",)
@@ -166,13 +166,15 @@ def _by_row(x: Array, shape: Sequence[int]) -> Array:
     return x[..., : shape[-1]].reshape(shape)
 
 
-def _operator(options: Options, inputs: Inputs, lengths: Arrays, q: Array) -> Callable[..., Arrays]:
+def _operator(
+    options: KernelOptions, inputs: Inputs, lengths: Arrays, q: Array
+) -> Callable[..., Arrays]:
     left, right = inputs.mask.window
     window = None if left is None or left + 1 >= q.shape[1] else left + 1
     return compat.cudnn_attention(lengths, options.scale, right == 0, window)
 
 
-def _forward(segments: _Segments, options: Options, inputs: Inputs) -> Arrays:
+def _forward(segments: _Segments, options: KernelOptions, inputs: Inputs) -> Arrays:
     def attend(lengths: Arrays, q: Array, k: Array, v: Array) -> Arrays:
         out, logsumexp = _operator(options, inputs, lengths, q)(q, k, v)
         return out, logsumexp.mT
@@ -187,7 +189,7 @@ def _forward(segments: _Segments, options: Options, inputs: Inputs) -> Arrays:
 
 def _backward(
     segments: _Segments,
-    options: Options,
+    options: KernelOptions,
     inputs: Inputs,
     out: Array,
     logsumexp: Array,
@@ -208,7 +210,7 @@ def _backward(
 def _where_exact(
     half: Callable[..., Arrays],
     otherwise: Callable[..., Arrays],
-    options: Options,
+    options: KernelOptions,
     inputs: Inputs,
     *saved: Array,
 ) -> Arrays:

@@ -7,10 +7,10 @@ from jaxtyping import Array
 from jaxpack._jax.attention.dropout import dropout_factors
 from jaxpack._jax.attention.filler import cleaned, on_real
 from jaxpack._jax.attention.inputs import Inputs
-from jaxpack._jax.attention.kernel import Options
+from jaxpack._jax.attention.kernel import KernelOptions
 
 
-def dense(options: Options, inputs: Inputs, sinks: Array | None) -> Array:
+def dense(options: KernelOptions, inputs: Inputs, sinks: Array | None) -> Array:
     q, k, v, mask, seeds, _ = cleaned(inputs)
     wide = jnp.promote_types(q.dtype, jnp.float32)
 

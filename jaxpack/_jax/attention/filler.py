@@ -10,7 +10,7 @@ from jaxtyping import Array
 
 from jaxpack._jax.arrays import Arrays
 from jaxpack._jax.attention.inputs import Inputs
-from jaxpack._jax.attention.kernel import Kernel, Options
+from jaxpack._jax.attention.kernel import Kernel, KernelOptions
 
 
 def on_real(segment_ids: Array, x: Array) -> Array:
@@ -38,12 +38,12 @@ def row_by_row(one_row: Kernel) -> Kernel:
     Each row then loops only for as long as its own segments need.
     """
 
-    def forward(options: Options, inputs: Inputs) -> Arrays:
+    def forward(options: KernelOptions, inputs: Inputs) -> Arrays:
         out, logsumexp = _in_turn(functools.partial(one_row.forward, options), cleaned(inputs))
         return on_real(inputs.query_ids, out), logsumexp
 
     def backward(
-        options: Options, inputs: Inputs, out: Array, logsumexp: Array, d_out: Array
+        options: KernelOptions, inputs: Inputs, out: Array, logsumexp: Array, d_out: Array
     ) -> Arrays:
         pull = functools.partial(one_row.backward, options)
         d_out = on_real(inputs.query_ids, d_out)

@@ -28,7 +28,7 @@ from jaxpack._jax.attention.inputs import Inputs
 from jaxpack._jax.attention.rows import over_rows
 
 
-class Options(NamedTuple):
+class KernelOptions(NamedTuple):
     """The static arguments that say how the scores become weights."""
 
     scale: float
@@ -44,14 +44,14 @@ class Options(NamedTuple):
 
 
 class Kernel(NamedTuple):
-    forward: Callable[[Options, Inputs], Arrays]
+    forward: Callable[[KernelOptions, Inputs], Arrays]
     """Gives `(out, log_totals)`."""
-    backward: Callable[[Options, Inputs, Array, Array, Array], Arrays]
+    backward: Callable[[KernelOptions, Inputs, Array, Array, Array], Arrays]
     """Also takes `out, log_totals, d_out`, and gives `(dq, dk, dv)`."""
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
-def run(kernel: Kernel, options: Options, inputs: Inputs, sinks: Array | None) -> Array:
+def run(kernel: Kernel, options: KernelOptions, inputs: Inputs, sinks: Array | None) -> Array:
     """Apply a kernel to every row. A loop with a traced bound has no derivative of its own.
 
     `sinks` has the shape of the logsumexp. Joining those only rescales the output, and a kernel's
@@ -64,7 +64,7 @@ Saved = tuple[Inputs, Array | None, Array, Array]
 
 
 def _forward(
-    kernel: Kernel, options: Options, inputs: Inputs, sinks: Array | None
+    kernel: Kernel, options: KernelOptions, inputs: Inputs, sinks: Array | None
 ) -> tuple[Array, Saved]:
     out, logsumexp = over_rows(functools.partial(kernel.forward, options), inputs)
     if sinks is not None:
@@ -74,7 +74,7 @@ def _forward(
 
 
 def _backward(
-    kernel: Kernel, options: Options, saved: Saved, d_out: Array
+    kernel: Kernel, options: KernelOptions, saved: Saved, d_out: Array
 ) -> tuple[Inputs, Array | None]:
     inputs, sinks, out, logsumexp = saved
     pull = functools.partial(kernel.backward, options)

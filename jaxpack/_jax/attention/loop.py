@@ -20,7 +20,7 @@ from jaxtyping import Array
 
 from jaxpack._core.sizes import round_up
 from jaxpack._jax.arrays import Arrays
-from jaxpack._jax.attention.ranges import Schedule
+from jaxpack._jax.attention.ranges import TileSchedule
 
 ResultT = TypeVar("ResultT")
 
@@ -77,7 +77,7 @@ class TileLoop(NamedTuple):
     """
 
     hook: Callable[[Array, Extras, Array, Array], Scored]
-    schedule: Callable[[int], Schedule]
+    schedule: Callable[[int], TileSchedule]
     precisions: tuple[PrecisionLike, PrecisionLike]
 
 

@@ -23,7 +23,7 @@ from jaxpack._core.arrays import Shape
 from jaxpack._core.runtime import compat
 from jaxpack._jax.arrays import Arrays
 from jaxpack._jax.attention.inputs import Inputs
-from jaxpack._jax.attention.kernel import Kernel, Options
+from jaxpack._jax.attention.kernel import Kernel, KernelOptions
 
 Half = Literal["forward", "backward"]
 
@@ -39,12 +39,12 @@ class Target(NamedTuple):
     """Try a kernel in a program of its own, which a failure cannot leave half written."""
 
 
-Choose = Callable[[Target, Options, Inputs], Kernel]
+Choose = Callable[[Target, KernelOptions, Inputs], Kernel]
 """The arrays of the inputs have a shape and a dtype, but no values."""
 
 
 def chosen_when_lowered(choose: Choose) -> Kernel:
-    def bind(half: Half, options: Options, *arguments: Inputs | Array) -> Arrays:
+    def bind(half: Half, options: KernelOptions, *arguments: Inputs | Array) -> Arrays:
         arrays, structure = jax.tree.flatten(arguments)
         params = {"choose": choose, "half": half, "options": options, "structure": structure}
         return tuple(_attention_p.bind(*arrays, **params))
@@ -70,7 +70,7 @@ def _lower(
     *operands: ir.Value,
     choose: Choose,
     half: Half,
-    options: Options,
+    options: KernelOptions,
     structure: PyTreeDef,
 ) -> Sequence[ir.Value]:
     platform = compat.platform(ctx)

@@ -23,7 +23,7 @@ from jaxpack._core.runtime import compat
 from jaxpack._jax.arrays import Arrays
 from jaxpack._jax.attention import fused
 from jaxpack._jax.attention.inputs import Inputs
-from jaxpack._jax.attention.kernel import Kernel, Options
+from jaxpack._jax.attention.kernel import Kernel, KernelOptions
 from jaxpack._jax.attention.ranges import Reads, reads_of
 
 EXTRAS = fused.ANY_MASK
@@ -50,7 +50,7 @@ def why_unsupported(q: Array, v: Array) -> str | None:
 class _Rows:
     """The rows end to end, each in whole tiles, with heads as wide as Triton can multiply."""
 
-    def __init__(self, options: Options, inputs: Inputs) -> None:
+    def __init__(self, options: KernelOptions, inputs: Inputs) -> None:
         q = inputs.q
         v = inputs.v
         self.options = options
@@ -261,7 +261,7 @@ def _dkv(rows: _Rows, reads: Reads, mask: Mask[Any], *refs: jax.Ref) -> None:
     dv_ref[rows.slots(own), key_head, :] = dv.astype(dv_ref.dtype)
 
 
-def _forward(options: Options, inputs: Inputs) -> Arrays:
+def _forward(options: KernelOptions, inputs: Inputs) -> Arrays:
     q, k, v = inputs[:3]
     rows = _Rows(options, inputs)
     padded = [rows.pad(x) for x in (q, k, v)]
@@ -273,7 +273,7 @@ def _forward(options: Options, inputs: Inputs) -> Arrays:
 
 
 def _backward(
-    options: Options, inputs: Inputs, out: Array, logsumexp: Array, d_out: Array
+    options: KernelOptions, inputs: Inputs, out: Array, logsumexp: Array, d_out: Array
 ) -> Arrays:
     q, k, v = inputs[:3]
     rows = _Rows(options, inputs)

@@ -64,7 +64,7 @@ Visits = tuple[Array, Callable[[Array], Array]]
 """How many tiles of keys there are to read, and the first slot of the `i`-th."""
 
 
-class Schedule:
+class TileSchedule:
     """The tiles of keys that each tile of one row's queries visits. One may start at any slot.
 
     They cover the slots from `starts` to `stops`. Each of `tests` has a number for each query and
@@ -112,8 +112,8 @@ def _tree_tests(mask: Mask[Array], cut: Cut = jnp.asarray) -> list[tuple[Array, 
     return [(cut(jnp.where(mask.ids != 0, mine, MAX_WINDOW)), theirs) for mine, theirs in tests]
 
 
-def schedule_of(mask: Mask[Array], tile: int, cut: Cut = jnp.asarray) -> Schedule:
-    return Schedule(
+def schedule_of(mask: Mask[Array], tile: int, cut: Cut = jnp.asarray) -> TileSchedule:
+    return TileSchedule(
         *key_ranges(mask, tile, cut), tile, len(mask.ids_of_keys), _tree_tests(mask, cut)
     )
 

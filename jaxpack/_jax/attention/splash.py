@@ -27,7 +27,7 @@ from jaxpack._jax.arrays import Arrays
 from jaxpack._jax.attention import fused, mosaic
 from jaxpack._jax.attention.filler import row_by_row
 from jaxpack._jax.attention.inputs import Inputs
-from jaxpack._jax.attention.kernel import Kernel, Options
+from jaxpack._jax.attention.kernel import Kernel, KernelOptions
 from jaxpack._jax.attention.mosaic import LANES, Table
 from jaxpack._jax.attention.ranges import reads_of
 
@@ -61,7 +61,7 @@ def table_widths(tiles: int) -> list[int]:
 class _Row:
     """One row as splash takes it: whole tiles, heads first, and q already scaled."""
 
-    def __init__(self, options: Options, inputs: Inputs) -> None:
+    def __init__(self, options: KernelOptions, inputs: Inputs) -> None:
         q, k, v, mask, *_ = inputs
         self.options = options
         self.tile = min(LARGEST_TILE, round_up(max(len(q), len(k)), LANES))
@@ -125,7 +125,7 @@ class _Row:
             return lax.switch(too_narrow, [functools.partial(at_width, w) for w in widths])
 
 
-def _forward(options: Options, inputs: Inputs) -> Arrays:
+def _forward(options: KernelOptions, inputs: Inputs) -> Arrays:
     row = _Row(options, inputs)
 
     def in_splash(table: MaskInfo) -> Arrays:
@@ -146,7 +146,7 @@ def _forward(options: Options, inputs: Inputs) -> Arrays:
 
 
 def _backward(
-    options: Options, inputs: Inputs, out: Array, logsumexp: Array, d_out: Array
+    options: KernelOptions, inputs: Inputs, out: Array, logsumexp: Array, d_out: Array
 ) -> Arrays:
     q, k, v = inputs[:3]
     row = _Row(options, inputs)

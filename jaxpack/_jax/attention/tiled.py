@@ -11,12 +11,12 @@ from jaxpack._jax.attention import loop
 from jaxpack._jax.attention.dropout import dropout_factors
 from jaxpack._jax.attention.filler import row_by_row
 from jaxpack._jax.attention.inputs import Inputs
-from jaxpack._jax.attention.kernel import Kernel, Options
+from jaxpack._jax.attention.kernel import Kernel, KernelOptions
 from jaxpack._jax.attention.loop import NO_EXTRAS, Extras, Scored, TileLoop
 from jaxpack._jax.attention.ranges import schedule_of
 
 
-def _loop(options: Options, inputs: Inputs) -> TileLoop:
+def _loop(options: KernelOptions, inputs: Inputs) -> TileLoop:
     readers: Any = jax.tree.map(loop.reader, inputs.mask)
 
     def hook(products: Array, _: Extras, first_query: Array, first_key: Array) -> Scored:
@@ -42,13 +42,13 @@ def _loop(options: Options, inputs: Inputs) -> TileLoop:
     )
 
 
-def _forward(options: Options, inputs: Inputs) -> Arrays:
+def _forward(options: KernelOptions, inputs: Inputs) -> Arrays:
     found = loop.forward(_loop(options, inputs), inputs[:3], NO_EXTRAS, inputs.q.dtype)
     return found.out, found.top + found.log_total
 
 
 def _backward(
-    options: Options, inputs: Inputs, out: Array, logsumexp: Array, d_out: Array
+    options: KernelOptions, inputs: Inputs, out: Array, logsumexp: Array, d_out: Array
 ) -> Arrays:
     return loop.backward(_loop(options, inputs), inputs[:3], NO_EXTRAS, out, [logsumexp], d_out)[0]
 

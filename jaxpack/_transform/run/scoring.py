@@ -13,7 +13,7 @@ from jaxpack._core.attention import MAX_WINDOW
 from jaxpack._jax.arrays import Arrays, tree_varying_together
 from jaxpack._jax.attention import loop
 from jaxpack._jax.attention.loop import Extras, Scored, TileLoop
-from jaxpack._jax.attention.ranges import Schedule, by_tile
+from jaxpack._jax.attention.ranges import TileSchedule, by_tile
 from jaxpack._transform.analysis.attention import Scheme
 from jaxpack._transform.rules.elementwise import Elementwise
 from jaxpack._transform.rules.rule import broadcast, without
@@ -108,12 +108,12 @@ def _loop(
             factors = _as_weights(scheme, broadcast(factors, x.shape))
         return Scored(_as_weights(scheme, x), sees, factors)
 
-    def schedule(size: int) -> Schedule:
+    def schedule(size: int) -> TileSchedule:
         lowest = jnp.where(queries.stop > 0, queries.ids + 1, MAX_WINDOW)
         starts = by_tile(queries.first, size, len(keys.ids)).min(1)
         stops = by_tile(queries.stop, size, 0).max(1)
         tests = [] if columns is None else [(lowest, keys.stop_ids)]
-        return Schedule(starts, stops, size, len(keys.ids), tests)
+        return TileSchedule(starts, stops, size, len(keys.ids), tests)
 
     return TileLoop(hook, schedule, scheme.precisions)
 

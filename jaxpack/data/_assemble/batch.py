@@ -17,7 +17,7 @@ from jaxpack.data._assemble.fields import (
     write,
 )
 from jaxpack.data._assemble.images import image_fields, image_keys
-from jaxpack.data._options import BatchOptions
+from jaxpack.data._options import Options
 from jaxpack.data._read.dtypes import Dtypes, as_numbers
 from jaxpack.data._read.examples import refuse_mixed, refuse_padded
 
@@ -28,7 +28,7 @@ def assemble(
     rows: list[list[Segment]],
     capacities: list[int],
     max_segments: int,
-    options: BatchOptions,
+    options: Options,
     template: Callable[[str], Segment],
     dtypes: Dtypes,
 ) -> Batch:
@@ -72,7 +72,7 @@ def assemble(
 
 
 def _layout(
-    rows: list[list[Segment]], capacity: int, max_segments: int, options: BatchOptions
+    rows: list[list[Segment]], capacity: int, max_segments: int, options: Options
 ) -> tuple[Batch, Places]:
     segment_ids, positions = (np.zeros((len(rows), capacity), np.int32) for _ in range(2))
     example_ids = np.full((len(rows), max_segments), -1, np.int64)
@@ -93,7 +93,7 @@ def _layout(
 
 
 def _field_names(
-    model: Segment, segments: list[Segment], written: list[str], options: BatchOptions
+    model: Segment, segments: list[Segment], written: list[str], options: Options
 ) -> list[str]:
     """The fields other than images, which alone an example may leave out."""
     keys = model.record.keys()

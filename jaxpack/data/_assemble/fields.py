@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxpack._core.fills import IGNORED_LABEL, fill_for, fill_of
-from jaxpack.data._options import BatchOptions
+from jaxpack.data._options import Options
 from jaxpack.data._read.dtypes import Dtypes, as_numbers, is_unchanged_in
 from jaxpack.data._read.examples import Record
 
@@ -79,7 +79,7 @@ def write(
     segments: list[Segment],
     places: Places,
     shape: tuple[int, int],
-    options: BatchOptions,
+    options: Options,
     dtypes: Dtypes,
 ) -> np.ndarray:
     """Each array in its place, and filler elsewhere. With no places, `arrays` holds a template."""
@@ -107,7 +107,7 @@ def write(
 
 
 def _filler(
-    name: str, dtype: np.dtype, trailing: tuple[int, ...], options: BatchOptions
+    name: str, dtype: np.dtype, trailing: tuple[int, ...], options: Options
 ) -> np.ndarray | None:
     if dtype.kind == "O":
         return None

@@ -7,12 +7,12 @@ import numpy as np
 
 from jaxpack.data._assemble.fields import Segment, numbers, write
 from jaxpack.data._lengths import ranges
-from jaxpack.data._options import BatchOptions
+from jaxpack.data._options import Options
 from jaxpack.data._read.dtypes import Dtypes, as_numbers
 from jaxpack.data._read.examples import has_ragged_images
 
 
-def image_keys(name: str, options: BatchOptions) -> list[str]:
+def image_keys(name: str, options: Options) -> list[str]:
     """What a batch holds for this field, besides its values."""
     keys = [f"num_{name}", f"{name}_segment_ids", f"{name}_positions", f"{name}_image_ids"]
     return keys[: 4 if name in options.ragged else 3 if name in options.targets else 2]
@@ -22,7 +22,7 @@ def image_fields(
     name: str,
     rows: list[list[Segment]],
     capacity: int,
-    options: BatchOptions,
+    options: Options,
     template: Callable[[str], Segment],
     dtypes: Dtypes,
 ) -> dict[str, np.ndarray]:
@@ -60,27 +60,27 @@ def image_fields(
     return {name: packed, **dict(described)}
 
 
-def describe_entries(name: str, template: Segment, options: BatchOptions) -> dict[str, Any] | None:
+def describe_entries(name: str, template: Segment, options: Options) -> dict[str, Any] | None:
     """What a batch with none of this field takes from a template, as JSON."""
     entries = _entries_of(name, template, options)
     return None if entries is None else {"shape": [*entries.shape[1:]], "dtype": entries.dtype.name}
 
 
-def template_from(name: str, described: dict[str, Any] | None, options: BatchOptions) -> Segment:
+def template_from(name: str, described: dict[str, Any] | None, options: Options) -> Segment:
     if described is None:
         return Segment(0, {}, 0, 0, 0)
     leading = [0, 0] if name in options.ragged else [0]
     return Segment(0, {name: np.zeros(leading + described["shape"], described["dtype"])}, 0, 0, 0)
 
 
-def _entries_of(name: str, template: Segment, options: BatchOptions) -> np.ndarray | None:
+def _entries_of(name: str, template: Segment, options: Options) -> np.ndarray | None:
     if name in options.targets or _shows_shape(template.record.get(name)):
         return _reader_for(name, options)(name, template)[0]
     return None
 
 
 def _reader_for(
-    name: str, options: BatchOptions
+    name: str, options: Options
 ) -> Callable[[str, Segment], tuple[np.ndarray, list[int]]]:
     return _ragged if name in options.ragged else _target if name in options.targets else _regular
 

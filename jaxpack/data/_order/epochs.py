@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxpack.data._options import BatchOptions
+from jaxpack.data._options import Options
 from jaxpack.data._order.histogram import Bins, pack_kinds, sort_into_kinds
 from jaxpack.data._order.in_order import next_fit, whole_steps_in_order
 from jaxpack.data._order.mix import mix, with_room
@@ -34,7 +34,7 @@ class Epoch(NamedTuple):
     capacities: np.ndarray
 
 
-def plan_rows(units: Units, options: BatchOptions) -> Plan:
+def plan_rows(units: Units, options: Options) -> Plan:
     """Depends on neither the seed nor the epoch, and has a whole number of steps."""
     places = np.arange(len(units.slots))
     if not options.shuffle:
@@ -50,9 +50,7 @@ def plan_rows(units: Units, options: BatchOptions) -> Plan:
     return Plan(rows, in_place, numbers.repeat(kinds.repeats))
 
 
-def plan_epoch(
-    plan: Plan, units: Units, max_segments: int, options: BatchOptions, epoch: int
-) -> Epoch:
+def plan_epoch(plan: Plan, units: Units, max_segments: int, options: Options, epoch: int) -> Epoch:
     """Deal equal units to their places anew. Later versions than 1 then mix the rows."""
     rows = plan.rows
     sizes = units.sizes[: 1 + len(options.images)]
@@ -66,7 +64,7 @@ def plan_epoch(
     return _in_steps(rows, sizes, options, epoch)
 
 
-def plan_rest(begun: Epoch, done: int, units: Units, options: BatchOptions, epoch: int) -> Epoch:
+def plan_rest(begun: Epoch, done: int, units: Units, options: Options, epoch: int) -> Epoch:
     """The rows that follow the first `done` steps, in steps of another number of rows."""
     left = begun.steps[done:].ravel()
     rows = begun.rows.chosen(left[np.diff(begun.rows.offsets)[left] > 0])
@@ -77,7 +75,7 @@ def plan_rest(begun: Epoch, done: int, units: Units, options: BatchOptions, epoc
     return _in_steps(rows, units.sizes[: 1 + len(options.images)], options, epoch)
 
 
-def _in_steps(rows: Bins, sizes: np.ndarray, options: BatchOptions, epoch: int) -> Epoch:
+def _in_steps(rows: Bins, sizes: np.ndarray, options: Options, epoch: int) -> Epoch:
     buckets = buckets_of(rows, sizes, options)
     steps = steps_of(buckets, options, epoch)
     return Epoch(rows, steps, buckets[steps].max(1))

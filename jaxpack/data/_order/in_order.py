@@ -3,11 +3,11 @@
 import numpy as np
 
 from jaxpack.data._lengths import int64_offsets
-from jaxpack.data._options import BatchOptions
+from jaxpack.data._options import Options
 from jaxpack.data._order.histogram import Bins
 
 
-def next_fit(sizes: np.ndarray, options: BatchOptions) -> Bins:
+def next_fit(sizes: np.ndarray, options: Options) -> Bins:
     """Each row takes units until the next does not fit.
 
     `sizes` has the slots of each unit, and then its needs of `options.limits`.

@@ -8,7 +8,7 @@ Versions 2 and 3 of the order rest on every choice made here, the constants incl
 import numpy as np
 
 from jaxpack.data._lengths import int64_offsets, ranges
-from jaxpack.data._options import BatchOptions
+from jaxpack.data._options import Options
 from jaxpack.data._order.histogram import Bins
 from jaxpack.data._order.steps import buckets_of, permutation, random_bits
 
@@ -18,7 +18,7 @@ _FILL = 996
 _BLOCK_ROWS = 2048
 
 
-def roomy_rows(totals: np.ndarray, options: BatchOptions) -> np.ndarray:
+def roomy_rows(totals: np.ndarray, options: Options) -> np.ndarray:
     """How many rows these totals fill, with room left to trade. Rounded down.
 
     The first axis has the slots, and then the entries of each image field.
@@ -27,7 +27,7 @@ def roomy_rows(totals: np.ndarray, options: BatchOptions) -> np.ndarray:
     return np.max([1000 * x // (_FILL * n) for x, n in zip(totals, capacities, strict=False)], 0)
 
 
-def with_room(rows: Bins, sizes: np.ndarray, options: BatchOptions) -> Bins:
+def with_room(rows: Bins, sizes: np.ndarray, options: Options) -> Bins:
     """Halve the most crowded rows, whole steps at a time, to leave room for trades.
 
     `sizes` has the slots of each unit, and then its needs of `options.limits`.
@@ -44,7 +44,7 @@ def with_room(rows: Bins, sizes: np.ndarray, options: BatchOptions) -> Bins:
 
 
 def mix(
-    rows: Bins, sizes: np.ndarray, limits: tuple[int, ...], options: BatchOptions, epoch: int
+    rows: Bins, sizes: np.ndarray, limits: tuple[int, ...], options: Options, epoch: int
 ) -> Bins:
     """The same units in as many rows. `sizes` has their slots, and then their needs of `limits`."""
     room = _room_in(rows, sizes[0], limits, options)
@@ -58,7 +58,7 @@ def mix(
 
 
 def _room_in(
-    rows: Bins, slots: np.ndarray, limits: tuple[int, ...], options: BatchOptions
+    rows: Bins, slots: np.ndarray, limits: tuple[int, ...], options: Options
 ) -> np.ndarray:
     """What each row may hold, `(1 + limits, rows)`. The emptiest step keeps to its own bucket."""
     loads = rows.sums(slots)

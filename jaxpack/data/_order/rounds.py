@@ -2,16 +2,14 @@
 
 import numpy as np
 
-from jaxpack.data._options import BatchOptions
+from jaxpack.data._options import Options
 from jaxpack.data._order.histogram import Bins, pack_kinds, sort_into_kinds
 from jaxpack.data._order.in_order import next_fit, whole_steps_in_order
 from jaxpack.data._order.mix import mix, roomy_rows, with_room
 from jaxpack.data._order.steps import permutation, whole_steps
 
 
-def plan_round(
-    sizes: np.ndarray, carried: int, ended: bool, turn: int, options: BatchOptions
-) -> Bins:
+def plan_round(sizes: np.ndarray, carried: int, ended: bool, turn: int, options: Options) -> Bins:
     """A whole number of steps, which holds every unit if the stream has `ended`.
 
     `sizes` has the slots of each unit, oldest first, and then its needs of `options.limits`.
@@ -27,7 +25,7 @@ def plan_round(
     return _mixed(sizes, carried, ended, turn, options)
 
 
-def _mixed(sizes: np.ndarray, carried: int, ended: bool, turn: int, options: BatchOptions) -> Bins:
+def _mixed(sizes: np.ndarray, carried: int, ended: bool, turn: int, options: Options) -> Bins:
     """The oldest units that fill whole steps. Their lengths have no say in which of them wait."""
     filled = np.minimum(roomy_rows(sizes.cumsum(1), options), np.arange(1, sizes.shape[1] + 1))
     wanted = filled[-1] // options.step_rows * options.step_rows
@@ -45,7 +43,7 @@ def _mixed(sizes: np.ndarray, carried: int, ended: bool, turn: int, options: Bat
     return mix(rows, sizes, options.limits, options, turn)
 
 
-def _best_fit(sizes: np.ndarray, options: BatchOptions) -> Bins:
+def _best_fit(sizes: np.ndarray, options: Options) -> Bins:
     return pack_kinds(*sort_into_kinds(sizes[0], sizes[1:]), options.capacity, options.limits)
 
 

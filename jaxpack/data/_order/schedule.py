@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxpack.data._options import BatchOptions
+from jaxpack.data._options import Options
 from jaxpack.data._order.epochs import Epoch, plan_epoch, plan_rest, plan_rows
 from jaxpack.data._order.units import Units
 
@@ -18,13 +18,13 @@ Stretches = list[list[int]]
 _PLANNING: dict[int, threading.Lock] = {}
 
 
-class EpochSchedule:
+class Schedule:
     """Epoch `e` ends before step `(e + 1) * epoch_steps`.
 
     If an epoch was begun with other numbers of rows to a step, what is left of it ends there too.
     """
 
-    def __init__(self, units: Units, options: BatchOptions) -> None:
+    def __init__(self, units: Units, options: Options) -> None:
         self.units = units
         self.options = options
         self.plan = plan_rows(units, options)
@@ -68,7 +68,7 @@ class EpochSchedule:
                 return epoch, len(self._rest.steps) - left, earlier
         return *divmod(step, max(self.epoch_steps, 1)), []
 
-    def resumed(self, epoch: int, read: Stretches) -> tuple["EpochSchedule", int]:
+    def resumed(self, epoch: int, read: Stretches) -> tuple["Schedule", int]:
         """The schedule that goes on from a position, and its next step."""
         schedule = copy.copy(self)
         schedule.begun = schedule._rest = None
@@ -76,7 +76,7 @@ class EpochSchedule:
             read = [*read, [self.options.step_rows, 0]]
         steps = self.epoch_steps
         if len(read) > 1:
-            first = EpochSchedule(self.units, self.options.with_step_rows(read[0][0]))
+            first = Schedule(self.units, self.options.with_step_rows(read[0][0]))
             rest = first.epoch(epoch)
             for (_, done), (step_rows, _) in itertools.pairwise(read):
                 _refuse_past_the_end(done, len(rest.steps))

@@ -10,7 +10,7 @@ import itertools
 import numpy as np
 
 from jaxpack.data._lengths import int64_offsets
-from jaxpack.data._options import BatchOptions
+from jaxpack.data._options import Options
 from jaxpack.data._order.histogram import Bins
 
 
@@ -84,19 +84,19 @@ def _halve(row: np.ndarray, sizes: np.ndarray) -> list[np.ndarray]:
     return [np.array(half) for half in halves]
 
 
-def buckets_for(loads: np.ndarray, options: BatchOptions) -> np.ndarray:
+def buckets_for(loads: np.ndarray, options: Options) -> np.ndarray:
     """From `(1 + image fields, rows)` slots to the capacities, `(rows, 1 + image fields)`."""
     choices = [np.array(buckets.sizes, np.int64) for buckets in options.all_buckets]
     fitted = [sizes[np.searchsorted(sizes, x)] for sizes, x in zip(choices, loads, strict=True)]
     return np.stack(fitted, axis=1)
 
 
-def buckets_of(rows: Bins, sizes: np.ndarray, options: BatchOptions) -> np.ndarray:
+def buckets_of(rows: Bins, sizes: np.ndarray, options: Options) -> np.ndarray:
     """The capacities of each row, from the `(1 + image fields, items)` sizes of its items."""
     return buckets_for(np.stack([rows.sums(size) for size in sizes]), options)
 
 
-def steps_of(buckets: np.ndarray, options: BatchOptions, epoch: int) -> np.ndarray:
+def steps_of(buckets: np.ndarray, options: Options, epoch: int) -> np.ndarray:
     """The rows of each step, `(steps, step_rows)`. Rows that need the same buckets go together.
 
     In version 2 only the tokens' bucket counts, which leaves more of the images' slots empty.

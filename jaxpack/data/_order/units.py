@@ -11,7 +11,7 @@ import numpy as np
 from jaxpack._core.fills import IGNORED_LABEL
 from jaxpack._core.sizes import round_up
 from jaxpack.data._lengths import describe_slots, int64_offsets, ranges
-from jaxpack.data._options import BatchOptions
+from jaxpack.data._options import Options
 from jaxpack.data._read.dtypes import as_numbers
 from jaxpack.data._read.examples import Record
 
@@ -60,9 +60,7 @@ class Counts:
         return {name: n / max(self.image_slots[name], 1) for name, n in self.image_entries.items()}
 
 
-def count_steps(
-    counts: Counts, capacities: np.ndarray, used: np.ndarray, options: BatchOptions
-) -> None:
+def count_steps(counts: Counts, capacities: np.ndarray, used: np.ndarray, options: Options) -> None:
     """Add steps of these `(steps, 1 + image fields)` capacities, which hold `used` of each."""
     slots = (capacities.sum(0) * options.step_rows).tolist()
     held = used.tolist()
@@ -78,7 +76,7 @@ class Units(NamedTuple):
 
     Segment `s` is `lengths[s]` tokens of `examples[s]` from `starts[s]`. Unit `u` has the
     segments from `offsets[u]` to `offsets[u + 1]`, `slots[u]` slots, and `needs[:, u]` of
-    `BatchOptions.limits`.
+    `Options.limits`.
     """
 
     examples: np.ndarray
@@ -97,7 +95,7 @@ class Units(NamedTuple):
 def cut_units(
     sizes: np.ndarray,
     groups: np.ndarray | None,
-    options: BatchOptions,
+    options: Options,
     counts: Counts | None,
     read: Callable[[list[int]], list[Record]],
     first: int = 0,
@@ -188,7 +186,7 @@ def _units(
     lengths: np.ndarray,
     offsets: np.ndarray,
     sizes: np.ndarray,
-    options: BatchOptions,
+    options: Options,
 ) -> Units:
     by_segment = [round_up(lengths, options.align), *sizes[1:, examples]]
     by_unit = [np.diff(int64_offsets(values)[offsets]) for values in by_segment]
@@ -196,7 +194,7 @@ def _units(
     return Units(examples, starts, lengths, offsets, by_unit[0], needs)
 
 
-def _truncate(lengths: np.ndarray, options: BatchOptions) -> None:
+def _truncate(lengths: np.ndarray, options: Options) -> None:
     """Cut the longest members of a unit, in place, to the greatest common length that fits."""
 
     def slots(longest: int) -> int:
@@ -208,7 +206,7 @@ def _truncate(lengths: np.ndarray, options: BatchOptions) -> None:
     np.minimum(lengths, longest, out=lengths)
 
 
-def _refuse_uncuttable(units: Units, unit: int, options: BatchOptions, first: int) -> None:
+def _refuse_uncuttable(units: Units, unit: int, options: Options, first: int) -> None:
     members = slice(units.offsets[unit], units.offsets[unit + 1])
     ids = (units.examples[members] + first).tolist()
     who = f"example {ids[0]}" if len(ids) == 1 else f"the group of examples {ids!s:.200}"

@@ -10,7 +10,7 @@ import numpy as np
 
 from jaxpack._core.columns.entries import MASK
 from jaxpack.data._lengths import as_lengths
-from jaxpack.data._options import BatchOptions
+from jaxpack.data._options import Options
 from jaxpack.data._read import tables
 from jaxpack.data._read.dtypes import Dtypes, as_numbers
 
@@ -27,7 +27,7 @@ class Examples(Protocol):
 class Source:
     """The examples of a dataset as records, and the dtypes of those that have been seen."""
 
-    def __init__(self, examples: Examples, options: BatchOptions) -> None:
+    def __init__(self, examples: Examples, options: Options) -> None:
         if options.kept is not None:
             examples = tables.only_columns(examples, options.kept, MASK)
         self.examples = examples
@@ -148,7 +148,7 @@ class Source:
             )
 
 
-def as_record(example: object, number: int, options: BatchOptions) -> Record:
+def as_record(example: object, number: int, options: Options) -> Record:
     """The example's fields, or those of them that were chosen."""
     record = example if isinstance(example, Mapping) else _unnamed(example, options)
     if options.kept is None and not options.spread:
@@ -177,7 +177,7 @@ def refuse_padded(example: int) -> NoReturn:
     )
 
 
-def _unnamed(example: object, options: BatchOptions) -> Record:
+def _unnamed(example: object, options: Options) -> Record:
     if isinstance(example, tuple) and example and np.ndim(example[0]):
         raise TypeError(
             f"an example is a tuple of {len(example)} fields, which have no names. "
@@ -186,7 +186,7 @@ def _unnamed(example: object, options: BatchOptions) -> Record:
     return {options.tokens: example}
 
 
-def snapshot(record: Record, options: BatchOptions) -> Record:
+def snapshot(record: Record, options: Options) -> Record:
     """A copy that the example's maker cannot change by reusing its dict, lists or arrays."""
 
     def copied(name: str, value: Any) -> object:
@@ -197,7 +197,7 @@ def snapshot(record: Record, options: BatchOptions) -> Record:
     return {name: copied(name, value) for name, value in record.items()}
 
 
-def see(record: Record, example: int, dtypes: Dtypes, options: BatchOptions) -> None:
+def see(record: Record, example: int, dtypes: Dtypes, options: Options) -> None:
     for name, value in record.items():
         if name not in options.images or name in options.targets:
             dtypes.see(name, value)
@@ -222,20 +222,20 @@ def _length(value: Any) -> int:
     return len(value) if isinstance(value, list) or getattr(value, "ndim", 0) > 0 else 0
 
 
-def has_batch_axis(record: Record, options: BatchOptions) -> bool:
+def has_batch_axis(record: Record, options: Options) -> bool:
     """Whether the tokens are integers of shape `(1, n)`, as `return_tensors` gives them."""
     if _length(tokens := record.get(options.tokens)) != 1 or (array := as_numbers(tokens)) is None:
         return False
     return array.ndim == 2 and (array.dtype.kind in "iu" or not array.size)
 
 
-def tokens_are_rows(record: Record, options: BatchOptions) -> bool:
+def tokens_are_rows(record: Record, options: Options) -> bool:
     """Whether each of several tokens is a row of numbers. Then `(1, n)` is one such token."""
     tokens: Any = record.get(options.tokens)
     return _length(tokens) > 1 and np.ndim(tokens[0]) > 0
 
 
-def without_batch_axis(record: Record, options: BatchOptions) -> Record:
+def without_batch_axis(record: Record, options: Options) -> Record:
     shape = np.shape(record[options.tokens])
     whole = {*options.per_example, *options.images}.difference(options.targets)
 
@@ -248,9 +248,7 @@ def without_batch_axis(record: Record, options: BatchOptions) -> Record:
     return {name: opened(name, value) for name, value in record.items()}
 
 
-def refuse_nulls(
-    record: Record, example: int, options: BatchOptions, integers: Collection[str]
-) -> None:
+def refuse_nulls(record: Record, example: int, options: Options, integers: Collection[str]) -> None:
     """Arrow turns a list of integers with a null into floats with a NaN."""
     for name in (options.tokens, *options.targets, *integers):
         value: Any = record.get(name)
@@ -271,7 +269,7 @@ def has_ragged_images(value: Any) -> bool:
     return is_list and len({_length(image) for image in value}) > 1
 
 
-def notice_ragged_images(record: Record, options: BatchOptions) -> bool:
+def notice_ragged_images(record: Record, options: Options) -> bool:
     """Add the fields with images of different sizes to `options.ragged`. Say if any was new."""
     regular = (name for name in options.images if name not in {*options.ragged, *options.targets})
     found = [name for name in regular if has_ragged_images(record.get(name))]
@@ -289,7 +287,7 @@ def field_of(record: Record, name: str, example: int) -> Any:
         ) from None
 
 
-def sizes_of(record: Record, example: int, options: BatchOptions) -> list[int]:
+def sizes_of(record: Record, example: int, options: Options) -> list[int]:
     """The example's number of tokens, then its number of entries in each image field."""
     tokens = field_of(record, options.tokens, example)
 

@@ -10,7 +10,7 @@ from jaxpack._core.fills import Fill
 from jaxpack._core.runtime.compat import is_split_by_node
 from jaxpack._core.sizes import static_int
 from jaxpack.data._assemble.batch import Batch
-from jaxpack.data._options import BatchOptions, Capacities, Overlong
+from jaxpack.data._options import Capacities, Options, Overlong
 from jaxpack.data._order.units import Counts
 from jaxpack.data._read.tables import (
     by_position,
@@ -109,7 +109,7 @@ def pack_stream(
     max_segments = static_int("max_segments", max_segments, minimum=1)
     if not isinstance(groups, str | None):
         raise TypeError(f"groups must be the name of a field, got {groups!r:.60}.")
-    options = BatchOptions(
+    options = Options(
         buckets,
         rows,
         rank,
@@ -145,7 +145,7 @@ class PackedStream(Iterator[Batch]):
     """What `pack_stream` returns. Its state holds no examples: the source gives them again."""
 
     def __init__(
-        self, examples: Iterable[object], buffer_size: int, options: BatchOptions, counts: Counts
+        self, examples: Iterable[object], buffer_size: int, options: Options, counts: Counts
     ) -> None:
         self._examples = examples
         self._buffer_size = buffer_size
@@ -163,7 +163,7 @@ class PackedStream(Iterator[Batch]):
         # Where the last batch that was handed out left the stream. None while a state is half set.
         self._position: Position | None = self._buffer.position()
 
-    def _start(self, options: BatchOptions) -> Buffer:
+    def _start(self, options: Options) -> Buffer:
         integers = integer_columns(self._examples)
         self._buffer = Buffer(self._reader, self._buffer_size, options, self._counts, integers)
         self._batches = self._buffer.batches()
@@ -229,7 +229,7 @@ class PackedStream(Iterator[Batch]):
     state_dict = get_state
     load_state_dict = set_state
 
-    def _restore(self, saved: State | None, options: BatchOptions) -> None:
+    def _restore(self, saved: State | None, options: Options) -> None:
         buffer = self._start(options)
         if saved is None:
             vars(self._counts).update(copy.deepcopy(self._first_counts))

@@ -15,7 +15,7 @@ from jaxpack.data._assemble.batch import Batch, assemble
 from jaxpack.data._assemble.fields import Segment, per_token
 from jaxpack.data._assemble.images import describe_entries, template_from
 from jaxpack.data._bin_pack import as_lists
-from jaxpack.data._options import BatchOptions
+from jaxpack.data._options import Options
 from jaxpack.data._order.rounds import plan_round
 from jaxpack.data._order.steps import buckets_for, steps_of
 from jaxpack.data._order.units import Counts, count_steps, cut_units
@@ -51,7 +51,7 @@ class _Round:
 
     units: list[_Unit]
     templates: dict[str, Segment]
-    options: BatchOptions
+    options: Options
     facts: State
     steps_done: int = 0
 
@@ -84,7 +84,7 @@ class Buffer:
     """The units that wait for a row, oldest first."""
 
     def __init__(
-        self, reader: Reader, size: int, options: BatchOptions, counts: Counts, integers: set[str]
+        self, reader: Reader, size: int, options: Options, counts: Counts, integers: set[str]
     ) -> None:
         self.options = copy.copy(options)
         self.options.ragged = set(options.ragged)
@@ -277,7 +277,7 @@ class Buffer:
             yield batch
 
 
-def _checksum(units: list[_Unit], options: BatchOptions) -> int:
+def _checksum(units: list[_Unit], options: Options) -> int:
     segments = [segment for unit in units for segment in unit.segments]
     sums = [(x.example, checksum(per_token(options.tokens, x))) for x in segments]
     return zlib.crc32(np.array(sums, "<i8").tobytes())

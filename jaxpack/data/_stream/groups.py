@@ -6,7 +6,7 @@ import itertools
 import zlib
 from collections.abc import Hashable, Iterator
 
-from jaxpack.data._options import BatchOptions
+from jaxpack.data._options import Options
 from jaxpack.data._read.dtypes import as_numbers
 from jaxpack.data._read.examples import Record, field_of, group_key
 
@@ -18,7 +18,7 @@ _STORED = 8
 class Runs:
     """Refuses a key that comes back, unless its whole group does, as in a further epoch."""
 
-    def __init__(self, options: BatchOptions, stored: dict[str, list[int]] | None = None) -> None:
+    def __init__(self, options: Options, stored: dict[str, list[int]] | None = None) -> None:
         self._options = options
         # For the digest of a key, its run's first example, and a checksum of the run.
         self._first = dict(stored or {})

@@ -14,7 +14,7 @@ import jaxpack
 from jaxpack._core.attention import Mask
 from jaxpack._jax.attention import choice, pallas, splash
 from jaxpack._jax.attention.inputs import Inputs
-from jaxpack._jax.attention.kernel import Options
+from jaxpack._jax.attention.kernel import KernelOptions
 from tests.jaxpack.jax.attention.interpreter import (
     assert_close,
     inputs,
@@ -170,7 +170,7 @@ def test_hidden_tiles_are_never_read(name, ids, window, monkeypatch):
     )
     monkeypatch.setattr("jaxpack._jax.attention.filler.cleaned", lambda inputs: inputs)
     kernel = choice._module(name).KERNEL
-    options = Options(1.0)
+    options = KernelOptions(1.0)
     middle = np.arange(384) // 128 == 1
     q, k, v, d_out = (np.where(middle[:, None, None], x, np.nan) for x in inputs(ids.shape))
 

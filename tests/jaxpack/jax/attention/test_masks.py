@@ -13,7 +13,7 @@ from jax.sharding import AxisType, PartitionSpec
 import jaxpack
 from jaxpack._jax.attention import choice, fused, pallas, splash
 from jaxpack._jax.attention.inputs import Inputs
-from jaxpack._jax.attention.kernel import Options
+from jaxpack._jax.attention.kernel import KernelOptions
 from jaxpack._jax.attention.mask import make_jax_mask
 from jaxpack._jax.attention.ranges import reads_of
 from tests.jaxpack.jax.attention import cudnn_stand_in
@@ -107,7 +107,7 @@ def both_passes(kernel, branches, window, *arrays):
 
     @jax.jit
     def passes(q, k, v, d_out):
-        options = Options(q.shape[-1] ** -0.5)
+        options = KernelOptions(q.shape[-1] ** -0.5)
         given = Inputs(q[:, :, None], k, v, mask)
         out, logsumexp = kernel.forward(options, given)
         dq, dk, dv = kernel.backward(options, given, out, logsumexp, d_out[:, :, None])
