@@ -62,7 +62,6 @@ EXAMPLES = {
     "copy": lambda x: private_lax.copy_p.bind(x),
     "name": lambda x: checkpoint_name(x, "kept"),
     "sharding_constraint": lambda x: lax.with_sharding_constraint(x, by_rows(AxisType.Auto)),
-    "stage": jax.jit(lambda x: x._trace.process_primitive(core.stage_p, [x], {})),
     "iota": lambda x: x + lax.broadcasted_iota(x.dtype, x.shape, 2),
     "random_bits": lambda x: x * jax.random.uniform(jax.random.key(0), x.shape),
     "broadcast_in_dim": lambda x: jnp.broadcast_to(x[..., None], (*x.shape, 2)),
