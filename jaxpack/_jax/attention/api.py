@@ -14,7 +14,7 @@ from jaxpack._core.attention import (
     read_soft_cap,
 )
 from jaxpack._core.shared_layout import PrefixTree
-from jaxpack._jax.arrays import in_jax_dtype, vary_together
+from jaxpack._jax.arrays import in_jax_dtype, tree_varying_together
 from jaxpack._jax.attention.choice import Implementation, attend
 from jaxpack._jax.attention.dropout import draw_seeds
 from jaxpack._jax.attention.inputs import Inputs
@@ -138,6 +138,7 @@ def _attention(
         totals = jnp.zeros_like(q[..., 0], jnp.promote_types(dtype, jnp.float32))
         sinks = totals + sinks.astype(totals.dtype).reshape((1,) * (q.ndim - 3) + q.shape[-3:-1])
     seeds = None if key is None else draw_seeds(key, q, broadcast_dropout)
-    leaves, structure = jax.tree.flatten((Inputs(q, k, v, mask, seeds), sinks))
-    inputs, sinks = jax.tree.unflatten(structure, vary_together(*map(jnp.asarray, leaves)))
+    inputs, sinks = tree_varying_together(
+        jax.tree.map(jnp.asarray, (Inputs(q, k, v, mask, seeds), sinks))
+    )
     return attend(name, options, inputs, sinks).reshape(shape)

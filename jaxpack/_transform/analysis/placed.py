@@ -5,6 +5,7 @@ from collections.abc import Mapping, Set
 from typing import NamedTuple
 
 from jaxpack._transform.analysis.axes import AxisTable
+from jaxpack._transform.analysis.labels import View
 from jaxpack._transform.analysis.patterns import Match
 from jaxpack._transform.rules.elementwise import Elementwise
 from jaxpack._transform.rules.rule import Growth, Rule
@@ -51,6 +52,9 @@ class Placement:
 
     def __getitem__(self, node: Node) -> Placed:
         return self.nodes[node]
+
+    def packed_view(self, node: Node) -> View | None:
+        return self.axes.views[node] if self[node].is_packed else None
 
     def is_mask(self, node: Node) -> bool:
         """Whether a predicate's values are at hand, and worth reading."""

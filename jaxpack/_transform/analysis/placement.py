@@ -150,7 +150,7 @@ class _Placer:
     def _inherits(self, op: Rule, out: Node, views: list[View | None]) -> bool:
         """Whether each of its entries on padding is zero or not known, so that none is needed."""
         pairs = list(zip(op.inputs, views, strict=True))
-        held = [x for x, view in pairs if self.nodes[x].is_packed and view == self.axes.views[x]]
+        held = [x for x, view in pairs if view and view == self.table.packed_view(x)]
         # Rows that share a token still differ in its label, its weight and their advantage.
         is_own = any(view and x not in held for x, view in pairs)
         if not held or (self.sizes.is_shared and is_own and out not in self.feeds_product):

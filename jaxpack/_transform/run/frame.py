@@ -51,6 +51,7 @@ class Frame:
         self.analysis = analysis
         self.axes = analysis.axes
         self.placement = analysis.placement
+        self.packed_view = analysis.placement.packed_view
         self.grid = grid
         self.is_probing = is_probing
         self.given: dict[Node, Array] = {}
@@ -74,9 +75,6 @@ class Frame:
         self.given[node] = value
         if self.placement[node].is_inexact:
             self.taints[node] = taint
-
-    def packed_view(self, node: Node) -> View | None:
-        return self.axes.views[node] if self.placement[node].is_packed else None
 
     def own(self, node: Node) -> Array:
         """The array in its own form, packed or not."""
@@ -204,7 +202,7 @@ def summed_views(analysis: Analysis, op: Contraction) -> list[View] | None:
     That is a weight's gradient. The padding's share of it is zero, or the taint says otherwise.
     """
     for side, x in enumerate(() if analysis.sizes.is_shared else op.inputs):
-        view = analysis.axes.views[x] if analysis.placement[x].is_packed else None
+        view = analysis.placement.packed_view(x)
         if view and {*view.axes} <= {*op.contracted[side]}:
             other = view.moved(dict(zip(op.contracted[side], op.contracted[1 - side], strict=True)))
             return [other, view] if side else [view, other]

@@ -102,14 +102,18 @@ def filled(formula: Formula, value: float) -> Array:
     return jnp.full([1] * ndim, value, formula.dtype)
 
 
-def mask_scores(scheme: Scheme, terms: list[list[Any]]) -> Array:
-    """What the masks and biases make of scores of zero, as `(queries, *heads, keys)`."""
-    x = follow(scheme.before, filled(scheme.before, 0), terms)
-    return to_table(x, scheme.after.pair)[0].astype(jnp.float32)
+def mask_scores(scheme: Scheme, pieces: Sequence[Array]) -> Array:
+    """What the masks and biases make of one query's scores of zero, as `(*heads, keys)`."""
+    terms = terms_of(scheme.before, pieces)
+    return _as_piece(scheme, follow(scheme.before, filled(scheme.before, 0), terms))
 
 
 def mask_score_bounds(scheme: Scheme, bounds: Sequence[tuple[Array, Array]]) -> list[Array]:
-    """Bounds on those of one query, if its pieces lie between these."""
+    """Bounds on those, if the query's pieces lie between these."""
     terms = terms_of(scheme.before, bounds, _between)
     found = follow(scheme.before, (filled(scheme.before, 0),) * 2, terms, _between)
-    return [to_table(x, scheme.after.pair)[0, 0].astype(jnp.float32) for x in found]
+    return [_as_piece(scheme, x) for x in found]
+
+
+def _as_piece(scheme: Scheme, scores: Array) -> Array:
+    return to_table(scores, scheme.after.pair)[0, 0].astype(jnp.float32)

@@ -128,8 +128,7 @@ class _KeyBlocks:
             return lax.dynamic_slice(x, starts, sizes, allow_negative_indices=False)[0, 0]
 
         def scores_at(start: Array, count: int = size) -> Array:
-            terms = masks.terms_of(scheme.before, [read(x, start, count) for x in self.masking])
-            return masks.mask_scores(scheme, terms)[0]
+            return masks.mask_scores(scheme, [read(x, start, count) for x in self.masking])
 
         def over_blocks(is_passed: Array, step: Callable[..., Any], carry: Any) -> Any:
             starts = jnp.where(is_passed | (row >= len(self.is_key)), width, self.starts)
