@@ -12,7 +12,8 @@ CUDA := $(shell nvidia-smi -L >/dev/null 2>&1 && echo '"jax[cuda13]"')
 # The tests start many processes, and each would otherwise compile the same Python files again.
 export PYTHONDONTWRITEBYTECODE :=
 
-.PHONY: demo example test test-all test-without-torch test-newest-jax test-models lint bench bench-models api notebooks
+.PHONY: demo example test test-all test-without-torch test-newest-jax test-models test-gpu-compile
+.PHONY: lint bench bench-models api notebooks
 
 demo: $(VENV)/.base
 	$(BIN)/python -m jaxpack $(if $(FILE),"$(FILE)")
@@ -39,6 +40,10 @@ test-newest-jax: $(VENV)-newest-jax/.test
 # `packed` on models from tunix, keras-hub and other packages.
 test-models: $(VENV)-models/.models
 	$(<D)/bin/python $(PYTEST) tests/jaxpack/transform/test_models.py $(ARGS)
+
+# Compiles the CUDA kernels and `packed` for H100s. It needs x86-64 Linux, but no GPU.
+test-gpu-compile: $(VENV)-gpu-compile/.gpu-compile
+	$(<D)/bin/python $(PYTEST) tests/gpu_compile $(ARGS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
@@ -78,6 +83,11 @@ notebooks: $(VENV)/.dev
 
 %/.models: pyproject.toml constraints.txt | %/bin/python
 	$*/bin/python $(INSTALL) --no-compile --editable ".[models,test]" $(CUDA)
+	touch $@
+
+# XLA's CUDA compiler and ptxas, without the several GB of libraries that only running needs.
+%/.gpu-compile: pyproject.toml constraints.txt | %/bin/python
+	$*/bin/python $(INSTALL) --no-compile --editable ".[test]" "jax[cuda12-local]" nvidia-cuda-nvcc-cu12
 	touch $@
 
 %/.dev: pyproject.toml constraints.txt | %/bin/python

@@ -41,6 +41,7 @@ hypothesis.settings.register_profile(
 hypothesis.settings.load_profile("seeded")
 
 NAMES_FOR_EXAMPLES = {"jax": jax, "jnp": jnp, "np": np, "jaxpack": jaxpack}
+collect_ignore = ["tests/gpu_compile"]
 collect_ignore_glob = ["jaxpack/nn/*"] if "flax" in ABSENT else []
 if "torch" in ABSENT:
     collect_ignore_glob += ["torch_bridge/*", "tests/torch_bridge/*", "tests/stand_ins/*"]
