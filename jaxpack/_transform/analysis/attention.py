@@ -20,7 +20,6 @@ from jaxpack._transform.analysis.patterns import Match, Pair, Path, Stage
 from jaxpack._transform.analysis.placed import Placement
 from jaxpack._transform.rules import rule_for
 from jaxpack._transform.rules.elementwise import Elementwise, Selection
-from jaxpack._transform.rules.products import Contraction
 from jaxpack._transform.rules.rule import Rule, without
 from jaxpack._transform.rules.shapes import Arrangement
 from jaxpack._transform.trace.builder import Builder
@@ -78,6 +77,7 @@ class Scheme(NamedTuple):
     Attributes:
         weights: the axes of the weights, as the values' heads, their groups, queries and keys.
         has_soft_mask: large scores could outweigh one of its masks.
+        has_late_mask: it may zero all of a query's weights after the softmax.
     """
 
     before: Formula
@@ -88,6 +88,7 @@ class Scheme(NamedTuple):
     keys: View
     precisions: tuple[Any, Any]
     has_soft_mask: bool
+    has_late_mask: bool
 
     @property
     def has_floats(self) -> bool:
@@ -104,7 +105,6 @@ class Attention(NamedTuple):
 def describe_attention(placement: Placement, origins: Origins) -> Mapping[Op, Attention]:
     found: dict[Op, Attention] = {}
     for op, match in placement.matches.items():
-        assert isinstance(op, Contraction)
         before, after = (_Expansion(path, origins) for path in (match.before, match.after))
         queries, keys = (x.view._replace(row=0, column=1) for x in match.operands[:2])
         values = match.operands[2]
@@ -115,8 +115,9 @@ def describe_attention(placement: Placement, origins: Origins) -> Mapping[Op, At
             math.prod(values.node.shape[axis] for axis in values.heads),
             queries,
             keys,
-            (match.first.precision, op.precision),
+            (match.first.precision, match.last.precision),
             any(map(_is_soft, match.before.stages)),
+            after.has_mask,
         )
         found[op] = Attention(match, scheme, (*before.leaves, *after.leaves))
     return MappingProxyType(found)
@@ -137,6 +138,12 @@ class _Expansion:
         has_floats = any(x in self.leaves or not isinstance(x.maker, Arrangement) for x in by_key)
         values = tuple(self._values)
         self.formula = Formula(values, steps, heads, path.pair, path.start.dtype, has_floats)
+        by_token = (
+            x
+            for x, reading in zip(self.leaves, self.formula.readings, strict=True)
+            if reading.pair != (None, None, None)
+        )
+        self.has_mask = any(x not in origins.random and x not in origins.learned for x in by_token)
 
     def _stage(self, op: Rule, place: int, pair: Pair) -> Step:
         operands = [

@@ -1,16 +1,20 @@
 """Finding attention in a graph: a product, a softmax over its keys, and a product with the values.
 
-Between them may lie any work on single scores, as scaling, caps, biases, masks and dropout.
+Between them may lie any work on single scores, as scaling, caps, biases, masks and dropout. The
+softmax's division may come after the second product.
 """
 
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import numpy as np
+
+from jaxpack._transform.analysis import softmax
+from jaxpack._transform.analysis.axes import AxisTable
 from jaxpack._transform.analysis.labels import Tokens, View
-from jaxpack._transform.rules.elementwise import Cast, Elementwise, Exponential, Quotient, Selection
+from jaxpack._transform.rules.elementwise import Elementwise, Quotient, Selection
 from jaxpack._transform.rules.products import Contraction
-from jaxpack._transform.rules.reductions import Reduction
 from jaxpack._transform.rules.rule import Rule, without
 from jaxpack._transform.trace.graph import Node, Op
 
@@ -63,16 +67,19 @@ class Match(NamedTuple):
         before: from the first product to the softmax.
         after: from there to the last product. It only multiplies each weight.
         weights: the axes of the last product's weights, as heads, groups, queries and keys.
-        order: the axes of the output, as rows, tokens, heads, groups and features.
+        order: the axes of its output, as rows, tokens, heads, groups and features.
+        finish: how that output is arranged before it is divided, if the division comes last.
         inside: the operations that need not run.
     """
 
     operands: tuple[Operand, Operand, Operand]
     first: Contraction
+    last: Contraction
     before: Path
     after: Path
     weights: list[int]
     order: list[int]
+    finish: list[Stage]
     inside: list[Op]
 
 
@@ -84,27 +91,67 @@ class Matcher:
     """
 
     def __init__(
-        self, carriers: Callable[[Op], list[int]], is_zero: Callable[[Node], bool]
+        self,
+        axes: AxisTable,
+        is_shared: bool,
+        carriers: Callable[[Op], list[int]],
+        is_zero: Callable[[Node], bool],
     ) -> None:
+        self._axes = axes
+        self._is_shared = is_shared
         self._carriers = carriers
         self._is_zero = is_zero
 
-    def match(self, op: Contraction, side: int, view: View, label: object) -> Match | None:
-        """If the weights are on this `side`. `view` is the output's, and `label` their keys'."""
+    def match(self, op: Rule) -> Match | None:
+        """The attention that `op` ends. Its output has a view."""
+        out = op.outputs[0]
+        view = self._axes.views[out]
+        if view.is_flat or not isinstance(op, Contraction | Quotient):
+            return None
+        pair = Pair(view.row, view.column, None)
+        finish = Path(out, pair, [])
+        total = None
+        if isinstance(op, Quotient):
+            if any(pair.of_input(op, i) != pair for i in (0, 1)):
+                return None
+            finish, total = (_arrangements(x, pair) for x in op.inputs)
+            if math.prod(finish.start.shape) != math.prod(out.shape):
+                return None
+        last = finish.start.maker
+        if not isinstance(last, Contraction) or len(last.contracted[0]) != 1:
+            return None
+        view = view._replace(row=finish.pair.row, column=finish.pair.query)  # type: ignore[arg-type]
+        for side in (0, 1):
+            found = self._match(last, side, view, finish, total)
+            offsets = (each.view.tokens.offset for each in found.operands) if found else ()
+            if found and not (self._is_shared and any(offsets)):
+                return found._replace(inside=_between(found, op))
+        return None
+
+    def _match(
+        self, op: Contraction, side: int, view: View, finish: Path, total: Path | None
+    ) -> Match | None:
+        """If the weights are on this `side`. `total` leads to what the output is divided by."""
         other = 1 - side
         weights, values = op.inputs[side], op.inputs[other]
         query = op.along[view.column]
         row = [None, None] if view.row is None else op.along[view.row]
         assert query and row
+        (key,) = op.contracted[side]
+        label = self._axes.labels[weights][key]
         if query[side] is None or query[other] is not None or not isinstance(label, Tokens):
             return None
         if label.extent != view.tokens.extent or (view.row is not None and None in row):
             return None
-        (key,) = op.contracted[side]
         pair = Pair(row[side], query[side], key)
         keys = View(row[other], op.contracted[other][0], label, weights.shape[key])
         after = self._back(weights, pair, is_linear=True)
-        if (scores := _softmax_input(after.start, after.pair)) is None:
+        if total is None:
+            scores = softmax.softmax_input(after.start, after.pair.key)
+        else:
+            rest = [Stage(op, side, finish.pair), *finish.stages]
+            scores = _divided_last(after, rest, total)
+        if scores is None:
             return None
         before = self._back(scores, after.pair, is_linear=False)
         first = before.start.maker
@@ -116,22 +163,24 @@ class Matcher:
         features = op.free(other)
         value_heads = [axis for axis in op.paired[other] if axis != keys.row]
         order = [op.followed[side][a] for a in heads] + [op.followed[other][a] for a in features]
-        stages = [stage.op for stage in before.stages + after.stages]
         return Match(
             (*operands, Operand(values, keys, value_heads, [], features)),
             first,
+            op,
             before,
             after,
             [*heads, query[side], key],  # type: ignore[list-item]
             [*view.axes, *order],
-            [first, *stages, *_between(scores, after.start)],
+            finish.stages,
+            [],
         )
 
     def _back(self, node: Node, pair: Pair, is_linear: bool) -> Path:
         """As far as each score is on its own. `is_linear` allows only what multiplies it."""
         stages = []
         while isinstance(op := node.maker, Rule) and node.is_float:
-            if (is_linear and _softmax_input(node, pair)) or len(places := self._carriers(op)) != 1:
+            is_softmax = is_linear and softmax.softmax_input(node, pair.key)
+            if is_softmax or len(places := self._carriers(op)) != 1:
                 break
             x = op.inputs[places[0]]
             inner = pair.of_input(op, places[0])
@@ -151,65 +200,48 @@ class Matcher:
         return place in (op.scaled if is_linear else op.ordinary)
 
 
-def _softmax_input(node: Node, pair: Pair) -> Node | None:
-    """The `x` of `exp(x - shift) / sum(exp(x - shift))`, if that is what `node` is."""
-    op = node.maker
-    if not isinstance(op, Quotient) or pair.key is None:
-        return None
-    exponent = _uncast(op.inputs[0])
-    total = _summed(op.inputs[1], node, pair.key)
-    if not total or _uncast(total) is not exponent or not isinstance(exponent.maker, Exponential):
-        return None
-    x = exponent.maker.inputs[0]
-    if isinstance(x.maker, Rule) and x.maker.subtracts:
-        scores, shift = x.maker.inputs
-        if scores.shape == x.shape and _is_same_along(shift, pair.key):
-            return scores
-    return x
-
-
-def _between(scores: Node, weights: Node) -> set[Op]:
-    found: set[Op] = set()
-    pending = [weights]
-    while pending:
-        op = pending.pop().maker
-        if op and op not in found and scores.op and op.number > scores.op.number:
-            found.add(op)
-            pending += op.inputs
-    return found
-
-
-def _uncast(node: Node) -> Node:
-    while isinstance(node.maker, Cast) and node.is_float:
-        node = node.maker.inputs[0]
-    return node
-
-
-def _is_same_along(node: Node, axis: int) -> bool:
-    while node.ndim and node.shape[axis] > 1:
-        op = node.maker
-        if not (isinstance(op, Rule) and op.only_arranges) or (sources := op.along[axis]) is None:
-            return False
-        if sources[0] is None:
-            return True
-        node, axis = op.inputs[0], sources[0]
-    return True
-
-
-def _summed(total: Node, like: Node, key: int) -> Node | None:
-    """The array of which `total` is the sum over `key`, with every other axis in its place."""
-    if total.ndim != like.ndim or not _is_same_along(total, key):
-        return None
-    own = [axis for axis in range(like.ndim) if axis != key and like.shape[axis] > 1]
-    places: list[Any] = own
-    while isinstance(op := total.maker, Rule) and not op.stops_gradient and None not in places:
-        if not (op.only_arranges or (isinstance(op, Reduction) and op.is_linear)):
+def _arrangements(node: Node, pair: Pair) -> Path:
+    """Back from `node`, for as long as its entries are only moved, and keep their tokens."""
+    stages = []
+    while isinstance(op := node.maker, Rule) and op.only_arranges and not op.stops_gradient:
+        inner = pair.of_input(op, 0)
+        if not (node.is_float and op.inputs[0].is_float and inner.count(None) == pair.count(None)):
             break
-        places = [(op.along[axis] or [None])[0] for axis in places]
-        total = op.inputs[0]
-        if isinstance(op, Reduction):
-            return total if (total.shape, op.axes, places) == (like.shape, (key,), own) else None
-    return None
+        stages.append(Stage(op, 0, pair))
+        node, pair = op.inputs[0], inner
+    return Path(node, pair, stages[::-1])
+
+
+def _divided_last(after: Path, rest: list[Stage], total: Path) -> Node | None:
+    """The scores, if each entry at the end of `rest` is divided by the sum of its own weights."""
+    op: Any = total.start.maker
+    key = after.pair.key
+    if key is None or not softmax.is_sum(op) or op.axes != (key,):
+        return None
+    scores = softmax.exponent_of(after.start, op.inputs[0], key)
+    if scores is None or total.pair.of_input(op, 0) != after.pair._replace(key=None):
+        return None
+    heads = softmax.numbered(after.start, after.pair)
+    above = softmax.carried(heads, [*after.stages, *rest])
+    below = softmax.carried(heads, [Stage(op, 0, total.pair), *total.stages])
+    return scores if np.all(above == below) else None
+
+
+def _between(match: Match, end: Op) -> list[Op]:
+    """The first product, and all that leads from there to the `end`, but through the values."""
+    earlier: set[Op] = set()
+    pending = list(end.inputs)
+    while pending:
+        node = pending.pop()
+        op = None if node is match.operands[2].node else node.maker
+        if op and op not in earlier and op.number > match.first.number:
+            earlier.add(op)
+            pending += op.inputs
+    found: dict[Op, None] = {match.first: None}
+    for op in sorted(earlier, key=lambda op: op.number):
+        if any(x.maker in found for x in op.inputs):
+            found[op] = None
+    return list(found)
 
 
 def _queries_and_keys(

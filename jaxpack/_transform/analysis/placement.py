@@ -21,7 +21,6 @@ from jaxpack._transform.analysis.patterns import Match, Matcher
 from jaxpack._transform.analysis.placed import Placed, Placement
 from jaxpack._transform.rules.calls import Call
 from jaxpack._transform.rules.elementwise import Elementwise, Selection
-from jaxpack._transform.rules.products import Contraction
 from jaxpack._transform.rules.reductions import Reduction
 from jaxpack._transform.rules.rule import Across, Growth, Rule, Zeros, is_product
 from jaxpack._transform.trace.graph import Body, Graph, Node, Op
@@ -78,7 +77,9 @@ class _Placer:
         self.matches: dict[Op, Match] = {}
         self.rewritten: set[Op] = set()
         self.table = Placement(axes, self.nodes, self.padded_for, self.matches, self.rewritten)
-        self.matcher = Matcher(self._carriers, lambda x: self.nodes[x].is_zero)
+        self.matcher = Matcher(
+            axes, sizes.is_shared, self._carriers, lambda x: self.nodes[x].is_zero
+        )
         products = filter(is_product, graph.body.walk() if sizes.is_shared else ())
         forward = (op for op in products if op.outputs[0] in axes.views and not _is_backward(op))
         self.feeds_product = _ancestors(x for op in forward for x in op.inputs)
@@ -108,7 +109,7 @@ class _Placer:
         self.matches.pop(op, None)
         view = self.axes.views.get(out) if may_pack else None
         gains = view is not None and self._gains(out, view)
-        if gains and isinstance(op, Contraction) and (match := self._attention(op)):
+        if gains and (match := self.matcher.match(op)):
             self.matches[op] = match
             return Placed(is_inexact=True, is_packed=True, starts_packing=True)
         views = self.axes.input_views(out, view) if view else None
@@ -126,17 +127,6 @@ class _Placer:
         is_long = view.width > WIDEST_DENSE and view.tokens.extent.width - view.width <= 1
         is_suited = is_long and out.dtype == np.float32 and jax.default_backend() == "cpu"
         return self.sizes.slots(view.tokens.extent) < self.sizes.batch * view.width or is_suited
-
-    def _attention(self, op: Contraction) -> Match | None:
-        view = self.axes.views[op.outputs[0]]
-        if view.is_flat or len(op.contracted[0]) != 1:
-            return None
-        for side, x in enumerate(op.inputs):
-            found = self.matcher.match(op, side, view, self.axes.labels[x][op.contracted[side][0]])
-            offsets = (each.view.tokens.offset for each in found.operands) if found else ()
-            if found and not (self.sizes.is_shared and any(offsets)):
-                return found
-        return None
 
     def _carriers(self, op: Op) -> list[int]:
         """The inexact inputs, or else those from a product of tokens with tokens, as no mask is."""

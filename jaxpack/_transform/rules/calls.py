@@ -268,7 +268,8 @@ class CustomJvp(Custom):
     @classmethod
     def replacement(cls, equation: JaxprEqn, derivatives: int) -> Any:
         body = equation.params[cls.program]
-        is_plain = not any(x.ndim for x in body.in_avals[1:]) and compat.is_jax_softmax(body)
+        has_floats = any(x.ndim and x.dtype != bool for x in body.in_avals[1:])
+        is_plain = not has_floats and compat.is_jax_softmax(body)
         return body if is_plain else super().replacement(equation, derivatives)
 
     def differentiate(self, call: Callable[..., Any], primals: list[Any], extra: list[Any]) -> Any:

@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -14,7 +15,7 @@ from jaxpack._core.primitives import lookup
 from jaxpack._jax.attention.loop import Extras
 from jaxpack._transform.analysis.attention import Scheme
 from jaxpack._transform.analysis.labels import View
-from jaxpack._transform.analysis.patterns import Operand
+from jaxpack._transform.analysis.patterns import Match, Operand
 from jaxpack._transform.rules.rule import EXACT
 from jaxpack._transform.run import masks, sharing
 from jaxpack._transform.run.faults import PADDING, differs_between_rows, reads_padding
@@ -52,7 +53,7 @@ class Visibility(NamedTuple):
 
 
 def attend(frame: Frame, op: Op, interpret: Interpret) -> tuple[Array, Array]:
-    """The packed output of a product that ends attention, and its taint."""
+    """The packed output of an operation that ends attention, and its taint."""
     match, scheme, leaves = frame.analysis.attention[op]
     (out,) = op.outputs
     view = frame.axes.views[out]
@@ -65,10 +66,23 @@ def attend(frame: Frame, op: Op, interpret: Interpret) -> tuple[Array, Array]:
         taints.append(in_full(taint, shape[-len(own.axes) :]).reshape(shape))
     codes = np.array([reads_padding(match.first), differs_between_rows(match.first)], np.int32)
     packed, taint = _attend(scheme, frame.grid, seen, extras, arrays, taints, codes)
-    sizes = frame.grid.packed_sizes(view)
-    packed = packed.reshape([sizes.get(axis, out.shape[axis]) for axis in match.order])
-    packed = jnp.moveaxis(packed.astype(out.dtype), range(out.ndim), match.order)
+    packed = _finished(frame.grid, match, view, packed).astype(out.dtype)
     return packed, on_cells(taint, view, frame.axes.tracked(out))
+
+
+def _finished(grid: Grid, match: Match, view: View, x: Array) -> Array:
+    """From `(slots, heads, groups, features)` to the packed output, which has this view."""
+
+    def sizes_in(axes: Sequence[Any]) -> dict[int, int]:
+        return grid.packed_sizes(view.moved(dict(zip(view.axes, axes, strict=False))))
+
+    (out,) = match.last.outputs
+    sizes = sizes_in(match.order)
+    x = x.reshape([sizes.get(axis, out.shape[axis]) for axis in match.order])
+    x = jnp.moveaxis(x.astype(out.dtype), range(out.ndim), match.order)
+    for op, _, pair in match.finish:
+        (x,) = op.bind(x, **op.resized(sizes_in([axis for axis in pair if axis is not None])))
+    return x
 
 
 def _arranged(frame: Frame, operand: Operand) -> Array:
@@ -82,7 +96,8 @@ def _arranged(frame: Frame, operand: Operand) -> Array:
 def _prepared(
     frame: Frame, scheme: Scheme, leaves: tuple[Node, ...], interpret: Interpret
 ) -> tuple[Visibility, Extras]:
-    surveyed = leaves if frame.grid.sizes.is_shared else leaves[: len(scheme.before.readings)]
+    reads_all = frame.grid.sizes.is_shared or scheme.has_late_mask
+    surveyed = leaves if reads_all else leaves[: len(scheme.before.readings)]
     seen = _surveyed(frame, scheme, surveyed, interpret)
     return seen, _extras(scheme, frame.grid, seen.keys, list(map(frame.lazy, leaves)))
 

@@ -108,6 +108,13 @@ def mask_scores(scheme: Scheme, pieces: Sequence[Array]) -> Array:
     return _as_piece(scheme, follow(scheme.before, filled(scheme.before, 0), terms))
 
 
+def late_factors(scheme: Scheme, pieces: Sequence[Array]) -> Array:
+    """What one query's weights are multiplied by after the softmax, with the keys last."""
+    after = scheme.after
+    found = follow(after, filled(after, 1), terms_of(after, pieces))
+    return to_table(found, after.path[-1].pair)[0, 0]
+
+
 def mask_score_bounds(scheme: Scheme, bounds: Sequence[tuple[Array, Array]]) -> list[Array]:
     """Bounds on those, if the query's pieces lie between these."""
     terms = terms_of(scheme.before, bounds, _between)

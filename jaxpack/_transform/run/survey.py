@@ -4,6 +4,7 @@ Each query goes through its row a block of keys at a time. Bounds on the masks' 
 show most of the blocks that are hidden or seen as a whole, and only the others are evaluated.
 """
 
+import functools
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -20,7 +21,7 @@ from jaxpack._jax.attention.loop import with_tile_size
 from jaxpack._transform.analysis.attention import Scheme
 from jaxpack._transform.rules.rule import hull, limits
 from jaxpack._transform.run import masks
-from jaxpack._transform.run.faults import HIDING
+from jaxpack._transform.run.faults import HIDING, is_constant
 from jaxpack._transform.run.grid import Grid, at_cells, split_cells
 
 QUERIES_PER_KEY = 4
@@ -51,15 +52,18 @@ def survey(
     """Each slot's sight, and the cells that cannot share theirs. `changes` are sensitivities."""
     both = (masks.tables_of(scheme, lax.stop_gradient(x)) for x in (leaves, changes))
     tables = dict(enumerate(zip(*both, strict=True)))
+    late = leaves[len(scheme.before.readings) :] if scheme.has_late_mask else []
+    # A factor that is being differentiated hides nothing, even if it is 0.
+    is_fixed = functools.reduce(operator.and_, map(is_constant, late), np.True_)
     view = scheme.queries
     is_shared = grid.sizes.is_shared
     rows, columns = grid.cells(view)
     is_query, is_key = grid.real(view), grid.real(scheme.keys)
     if not (is_shared or grid.sizes.axes):
         cells = jnp.where(grid.is_token(view), rows * view.width + columns, is_query.size)
-        return _sights(scheme, False, cells, is_key, tables), None
+        return _sights(scheme, False, cells, is_key, tables, is_fixed), None
 
-    def of_rows(is_query: Array, is_key: Array, by_row: Any, others: Any) -> Sight:
+    def of_rows(is_query: Array, is_key: Array, by_row: Any, others: Any, is_fixed: Array) -> Sight:
         """Each device takes its own rows, so no mask has to move."""
         size = is_query.size
         cells = true_indices(is_query, size if is_shared else min(size, len(rows)))
@@ -68,11 +72,12 @@ def survey(
             empty = jnp.zeros_like(x, shape=(size, *x.shape[1:]))
             return empty.at[cells].set(x, mode="drop").reshape(*is_query.shape, *x.shape[1:])
 
-        return jax.tree.map(on_grid, _sights(scheme, is_shared, cells, is_key, by_row | others))
+        found = _sights(scheme, is_shared, cells, is_key, by_row | others, is_fixed)
+        return jax.tree.map(on_grid, found)
 
     by_row = {i: pair for i, pair in tables.items() if len(pair[0]) > 1}
     others = {i: pair for i, pair in tables.items() if i not in by_row}
-    found = grid.on_devices(of_rows, is_query, is_key, by_row, whole=[others])
+    found = grid.on_devices(of_rows, is_query, is_key, by_row, whole=[others, is_fixed])
     by_slot = jax.tree.map(lambda x: at_cells(x, rows, columns), found)
     if not is_shared:
         return by_slot, None
@@ -83,13 +88,13 @@ def survey(
 
 
 def _sights(scheme: Scheme, is_shared: bool, *given: Any) -> Sight:
-    cells, is_key, tables = tree_varying_together(given)
+    cells, is_key, tables, is_fixed = tree_varying_together(given)
 
     def in_blocks(size: int) -> Sight:
         keys = _KeyBlocks(scheme, is_shared, is_key, list(tables.values()), size)
         count = min(QUERIES_PER_KEY * size, len(cells))
         tiles = jnp.pad(cells, (0, -len(cells) % count), "edge").reshape(-1, count)
-        found = lax.map(jax.vmap(keys.sight), tiles)
+        found = lax.map(jax.vmap(lambda cell: keys.sight(cell, is_fixed)), tiles)
         return jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:])[: len(cells)], found)
 
     return with_tile_size(in_blocks, scheme.keys.width)
@@ -117,7 +122,8 @@ class _KeyBlocks:
         x = x.reshape(*x.shape[:-1], -1, self.size)
         return hull(_extremes([x], [x]))
 
-    def sight(self, cell: Array) -> Sight:
+    def sight(self, cell: Array, is_fixed: Array) -> Sight:
+        """`is_fixed` says that no factor after the softmax is being differentiated."""
         scheme, size, width = self.scheme, self.size, self.width
         row, query = split_cells(cell, scheme.queries.width)
 
@@ -188,7 +194,21 @@ class _KeyBlocks:
             (first, last, np.False_, nearest_hidden(highest), np.uint32(0)),
         )
         margin = jnp.abs(top).max() - nearest / 4 if scheme.has_soft_mask else None
-        return Sight(first, last, sees_padding, top, margin, fingerprint)
+        sight = Sight(first, last, sees_padding, top, margin, fingerprint)
+        if not scheme.has_late_mask:
+            return sight
+
+        def stays_zero(start: Array, is_zero: Array) -> Array:
+            late = self.tables[len(self.masking) :]
+            factors = masks.late_factors(scheme, [read(x, start, size) for x, _ in late])
+            return is_zero & (factors == 0).all()
+
+        # A query whose masks hide every key sees them all, unless its weights are then zeroed.
+        is_in_doubt = sees_padding if self.weights is None else sees_padding | (last > query)
+        is_in_doubt &= is_fixed
+        is_muted = over_blocks(~is_in_doubt, stays_zero, is_in_doubt)
+        blind = Sight(width, -1, False, top, None if margin is None else np.inf, 0)  # type: ignore[arg-type]
+        return jax.tree.map(functools.partial(jnp.where, is_muted), blind, sight)
 
 
 def _extremes(lowest_of: list[Array], highest_of: list[Array]) -> list[Array]:

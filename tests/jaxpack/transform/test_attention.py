@@ -107,6 +107,44 @@ def in_blocks(w, batch, x):
     return out / total
 
 
+def divides_last(total_of=lambda weights: weights.sum(-1).transpose(0, 3, 1, 2), keep=lambda x: x):
+    """With two groups of two heads, which are merged before the division."""
+
+    def layer(w, batch, x):
+        q, k, v = heads_of(w, x, 4)
+        scores = jnp.einsum("bthgd,bshd->bhgts", q.reshape(*x.shape[:2], 2, 2, -1), k[:, :, :2])
+        scores = jnp.where(causal(batch)[:, None], scores, -1e30)
+        weights = jnp.exp(scores - scores.max(-1, keepdims=True))
+        out = jnp.einsum("bhgts,bshd->bthgd", keep(weights), v[:, :, :2]).reshape(q.shape)
+        return (out / total_of(weights).reshape(*q.shape[:3], 1)).reshape(x.shape)
+
+    return layer
+
+
+def earlier(batch):
+    """The first token of a row sees nothing."""
+    return keys(batch) & (distances(batch) > 0)
+
+
+def with_where(w, batch, x):
+    return attention(w, x, lambda s: s, lambda s: jax.nn.softmax(s, where=earlier(batch)))
+
+
+def with_where_and_custom_rule(w, batch, x):
+    with jax.softmax_custom_jvp(True):
+        return with_where(w, batch, x)
+
+
+def zeroed_by(factors):
+    def layer(w, batch, x):
+        def weigh(scores):
+            return jax.nn.softmax(scores) * factors(w, batch)
+
+        return attention(w, x, lambda s: jnp.where(earlier(batch), s, -1e9), weigh)
+
+    return layer
+
+
 SKIPPED = {
     "causal": h.causal_attention,
     "both ways": hidden_by(keys),
@@ -131,8 +169,19 @@ SKIPPED = {
     "keys first": keys_first,
     "one head": one_head,
     "jax's": of_jax,
+    "divides last": divides_last(),
+    "divides last, with dropout": divides_last(
+        keep=lambda x: x * jax.random.bernoulli(KEY, 0.7, x.shape)
+    ),
+    "softmax with where": with_where,
+    "softmax with where and its custom rule": with_where_and_custom_rule,
+    "zeroed after the softmax": zeroed_by(lambda w, b: earlier(b)),
 }
 ON_THE_GRID = {
+    "divides by another head's sum": divides_last(lambda x: x.sum(-1).transpose(0, 3, 2, 1)),
+    "divides by a sum with no gradient": divides_last(
+        lambda x: lax.stop_gradient(x.sum(-1)).transpose(0, 3, 1, 2)
+    ),
     "sink": weighed_by(with_sink),
     "through logs": weighed_by(lambda s: jnp.exp(jax.nn.log_softmax(s))),
     "no softmax": lambda w, b, x: attention(w, x, lambda s: jnp.tanh(s) * causal(b), lambda s: s),
@@ -152,6 +201,22 @@ def test_attention_is_exact_under_any_padding(name):
     loss = h.around((SKIPPED | ON_THE_GRID)[name])
     h.assert_same(loss, map(h.batch_of, h.MASKS))
     assert h.left_padded(loss) == (set() if name in SKIPPED else {"dot_general"})
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize(
+    "factors",
+    [
+        lambda w, b: keys(b),
+        lambda w, b: earlier(b) + (w["a"][0, 0] - lax.stop_gradient(w["a"][0, 0])),
+    ],
+    ids=["not all zero", "a zero that has a gradient"],
+)
+def test_a_query_that_sees_nothing_must_be_zeroed(factors):
+    batch = h.batch_of()
+    step = h.packed_step(h.around(zeroed_by(factors)))
+    with pytest.raises(h.ERRORS, match="depends on its padding"):
+        jax.block_until_ready(step(h.weights_of(), batch, h.layout_of(batch)))
 
 
 @pytest.mark.parametrize("low", [-1e9, -jnp.inf])

@@ -120,6 +120,8 @@ MADE_INSIDE = {
     "log of ages": added(lambda w, b: w["a"][0, 0] * jnp.log1p(ages(b))),
     "decayed by age": decayed,
     "gates": added(gates),
+    "divides last": test_attention.divides_last(),
+    "softmax with where": test_attention.with_where,
     "in a scan under remat": in_a_scan,
 }
 GIVEN_WHOLE = {
@@ -277,6 +279,7 @@ def rollouts():
         h.causal_attention,
         hidden_by(lambda b: h.causal(b) & (distances(b) < 70)),
         added(lambda w, b: relative(w, b) + jnp.where(distances(b) < 0, -1e9, 0)),
+        test_attention.with_where,
     ],
 )
 def test_shared_prompts_of_several_blocks(layer):
