@@ -49,7 +49,7 @@ def tunix_config(package: Any, size: Size, **options: Any) -> Any:
     )
 
 
-def _of_tunix(module: nnx.Module, apply: Callable[..., jax.Array] | None = None) -> Model:
+def of_tunix(module: nnx.Module, apply: Callable[..., jax.Array] | None = None) -> Model:
     from tunix.sft.utils import build_positions_from_mask, make_causal_attn_mask
 
     structure, params = nnx.split(module)
@@ -69,7 +69,7 @@ def tunix_llama(size: Size, scanned: bool = False) -> Model:
     with nnx.use_eager_sharding(False):
         module = llama.Llama3(config, rngs=nnx.Rngs(0))
     if not scanned:
-        return _of_tunix(module)
+        return of_tunix(module)
     module.layers = jax.tree.map(lambda *x: jnp.stack(x), *module.layers)
 
     def apply(model: Any, ids: jax.Array, *inputs: Any) -> jax.Array:
@@ -77,7 +77,7 @@ def tunix_llama(size: Size, scanned: bool = False) -> Model:
         hidden = jax.lax.scan(step, model.embedder.encode(ids), model.layers)[0]
         return model.lm_head(model.final_norm(hidden))
 
-    return _of_tunix(module, apply)
+    return of_tunix(module, apply)
 
 
 def tunix_qwen_with_experts(size: Size) -> Model:
@@ -86,7 +86,7 @@ def tunix_qwen_with_experts(size: Size) -> Model:
     options = {"rope_theta": 10_000, "norm_eps": 1e-5, "num_experts": 4, "num_experts_per_tok": 2}
     config = tunix_config(qwen, size, vocab_size=size.vocabulary, **options)
     with nnx.use_eager_sharding(False):
-        return _of_tunix(qwen.Qwen3(config, rngs=nnx.Rngs(0)))
+        return of_tunix(qwen.Qwen3(config, rngs=nnx.Rngs(0)))
 
 
 def tunix_gemma(size: Size) -> Model:
@@ -95,17 +95,24 @@ def tunix_gemma(size: Size) -> Model:
     options = {"sliding_window_size": 4, "param_dtype": jnp.float32}
     config = tunix_config(gemma, size, num_embed=size.vocabulary, **options)
     with nnx.use_eager_sharding(False):
-        return _of_tunix(gemma.Gemma3(config, rngs=nnx.Rngs(0)))
+        return of_tunix(gemma.Gemma3(config, rngs=nnx.Rngs(0)))
 
 
-def of_keras(backbone: Any, inputs: Callable[..., dict], output: Callable = lambda x: x) -> Model:
+def of_keras(
+    backbone: Any,
+    inputs: Callable[..., dict],
+    output: Callable = lambda x: x,
+    abstract: bool = False,
+) -> Model:
     import keras
 
     def logits(params: Any, ids: jax.Array, mask: jax.Array) -> jax.Array:
         with keras.StatelessScope(list(zip(backbone.trainable_variables, params, strict=True))):
             return backbone.token_embedding(output(backbone(inputs(ids, mask))), reverse=True)
 
-    return Model([x.value for x in backbone.trainable_variables], logits, backbone)
+    variables = backbone.trainable_variables
+    params = [jax.ShapeDtypeStruct(x.shape, x.dtype) if abstract else x.value for x in variables]
+    return Model(params, logits, backbone)
 
 
 def text_inputs(ids: jax.Array, mask: jax.Array) -> dict:
