@@ -35,14 +35,14 @@ def pallas_triton() -> ModuleType:
     return importlib.import_module("jax.experimental.pallas.triton")
 
 
-def has_cudnn() -> bool:
+def cudnn_version() -> int | None:
+    """91002 for 9.10.2, or `None` if JAX has not found cuDNN."""
     from jax._src.cudnn import fused_attention_stablehlo as cudnn
 
     try:
-        cudnn.check_cudnn_version()
+        return cudnn.check_cudnn_version()
     except RuntimeError:
-        return False
-    return True
+        return None
 
 
 def cudnn_attention(

@@ -1,19 +1,24 @@
 """cuDNN's flash attention for NVIDIA GPUs, on the segments sorted by length.
 
 cuDNN takes padded rows with their lengths, and skips the padding. So a loop lays the longest
-segments that are left into the rows of one grid, which is about as large as the buffer, until none
-is left. Memory is then the same for any number of segments. In cross-attention, a segment's queries
-and its keys get rows of one width, each with its own length.
+segments that are left into the rows of one grid, until none is left. Memory is then the same for
+any number of segments. In cross-attention, a segment's queries and its keys get rows of one width,
+each with its own length.
 
 cuDNN's own packed layout would save those copies. But it needs Hopper and a static bound on the
 number of segments, and XLA gives its backward pass a float32 copy of the whole of q for each one.
 On JAX 0.10.2 it is also wrong with grouped heads.
 
-A grid's rows are 128, 512, 2,048 and so on slots wide, and cuDNN compiles each width. A window
-counts slots, so with one, a batch whose segments have gaps runs on "xla", as decided at run time.
+A grid's rows are 128, 256, 512 and so on slots wide, and cuDNN compiles each width. Copying a grid
+costs the same however few segments are left for it, and each grid waits for the host. Between those
+two costs, a grid has a quarter of the buffer's slots, unless one row needs more.
+
+A window counts slots, so with one, a batch whose segments have gaps runs on "xla", as decided at
+run time.
 """
 
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -33,8 +38,12 @@ from jaxpack._jax.attention.tiled import TILED
 EXTRAS = ("key_segment_ids",)
 NARROWEST = 128
 """The narrowest row of a grid, which is one of cuDNN's tiles."""
+SMALLEST_GRID = 2**12
+"""The fewest slots in a grid, unless the buffer has fewer. Less work would leave cores idle."""
 LARGEST_GRID = 2**16
 """The most slots in a grid, unless one row needs more. It bounds cuDNN's workspace."""
+FAULTY_RELEASES = {91000: "9.10.0", 91001: "9.10.1"}
+"""cuDNN's own front end refuses attention on these, but only once XLA compiles the program."""
 
 
 def why_unsupported(q: Array, v: Array) -> str | None:
@@ -42,8 +51,10 @@ def why_unsupported(q: Array, v: Array) -> str | None:
         return f"takes bfloat16 or float16, got {q.dtype}"
     if old := fused.old_gpu():
         return old
-    if not compat.has_cudnn():
+    if (version := compat.cudnn_version()) is None:
         return "needs cuDNN, which JAX has not found"
+    if version in FAULTY_RELEASES:
+        return f"does not run on cuDNN {FAULTY_RELEASES[version]}: upgrade to 9.10.2 or later"
     # JAX lets 256 through on later cards too, where cuDNN then has no backward pass.
     is_hopper = {x.compute_capability for x in fused.local_devices("cuda")} == {"9.0"}
     if (dim := max(q.shape[-1], v.shape[-1])) > (256 if is_hopper else 128):
@@ -52,10 +63,8 @@ def why_unsupported(q: Array, v: Array) -> str | None:
 
 
 def row_widths(tokens: int) -> list[int]:
-    """Each divides the last, which holds `tokens`. They are few, since cuDNN compiles each."""
-    widest = max(NARROWEST, 1 << (tokens - 1).bit_length())
-    widths = (NARROWEST * 4**n for n in range(widest.bit_length()))
-    return [*(width for width in widths if width < widest), widest]
+    """Each is twice the one before, and the last holds `tokens`."""
+    return [NARROWEST << n for n in range(((tokens - 1) // NARROWEST).bit_length() + 1)]
 
 
 class _Side(NamedTuple):
@@ -108,47 +117,42 @@ class _Segments:
         is_adjacent = self.slots == jnp.roll(self.slots, 1) + 1
         self.have_gaps = ~(is_adjacent | is_first | (ids == 0)).all()
         self.widths = row_widths(max(x.shape[1] for x in buffers))
-        widest = self.widths[-1]
-        self.grid_size = min(rows * widest, max(widest, LARGEST_GRID))
+        whole = rows * self.widths[-1]
+        self.grid_size = min(whole, max(whole // 4, SMALLEST_GRID), LARGEST_GRID)
 
-    def slots_of_grid(self, side: _Side, first: Array, width: Array) -> Array:
-        """The slot that each place of a grid holds, from segment `first` on. Padding has none."""
-        places = jnp.arange(self.grid_size, dtype=jnp.int32)
-        segments = first + places // width
-        columns = places % width
-        slots = _take(self.slots, _take(side.starts, segments) + columns)
-        return jnp.where(columns < _take(side.lengths, segments), slots, len(self.slots) + places)
+    def slots_of_grid(self, side: _Side, segments: Array, width: int) -> Array:
+        """The slot that each place holds, in a grid with a row for each of `segments`."""
+        places = jnp.arange(len(segments) * width, dtype=jnp.int32).reshape(-1, width)
+        columns = places[:1]
+        slots = _take(self.slots, _take(side.starts, segments)[:, None] + columns)
+        is_token = columns < _take(side.lengths, segments)[:, None]
+        return jnp.where(is_token, slots, len(self.slots) + places)
 
     def map(self, function: Callable[..., Arrays], arrays: Sided, results: Sided) -> Arrays:
         """Write `function(lengths, *grids)` over `results`. There are lengths for each side."""
-        widths = jnp.array(self.widths, jnp.int32)
 
-        def at_width(width: int, first: Array, *grids: Array) -> Arrays:
-            rows = first + jnp.arange(self.grid_size // width, dtype=jnp.int32)
-            # A spare row attends to one token of zeros, so that no softmax is empty.
-            lengths = tuple(jnp.maximum(_take(side.lengths, rows), 1) for side in self.sides)
-            found = function(lengths, *(x.reshape(-1, width, *x.shape[1:]) for x in grids))
-            return tuple(x.reshape(-1, *x.shape[2:]) for x in found)
-
-        branches = [functools.partial(at_width, width) for width in self.widths]
-
-        def step(state: tuple[Array, Arrays]) -> tuple[Array, Arrays]:
+        def step(width: int, state: tuple[Array, Arrays]) -> tuple[Array, Arrays]:
             first, written = state
-            too_narrow = (widths < self.lengths[first]).sum(dtype=jnp.int32)
-            slots = [self.slots_of_grid(side, first, widths[too_narrow]) for side in self.sides]
-            grids = (_take(x, slots[side]) for side, x in arrays)
-            found = lax.switch(too_narrow, branches, first, *grids)
+            segments = first + jnp.arange(max(1, self.grid_size // width), dtype=jnp.int32)
+            slots = [self.slots_of_grid(side, segments, width) for side in self.sides]
+            # A spare row attends to one token of zeros, so that no softmax is empty.
+            lengths = tuple(jnp.maximum(_take(side.lengths, segments), 1) for side in self.sides)
+            found = function(lengths, *(_take(x, slots[side]) for side, x in arrays))
             # This drops the padding, which cuDNN may leave unwritten.
             written = tuple(
                 x.at[slots[side]].set(new, mode="drop", unique_indices=True)
                 for (side, _), x, new in zip(results, written, found, strict=True)
             )
-            return first + self.grid_size // widths[too_narrow], written
+            return first + len(segments), written
 
-        def is_left(state: tuple[Array, Arrays]) -> Array:
-            return _take(self.lengths, state[0]) > 0
+        def is_longer(length: int, state: tuple[Array, Arrays]) -> Array:
+            return _take(self.lengths, state[0]) > length
 
-        return lax.while_loop(is_left, step, (jnp.int32(0), tuple(x for _, x in results)))[1]
+        state = jnp.int32(0), tuple(x for _, x in results)
+        for narrower, width in reversed(list(itertools.pairwise([0, *self.widths]))):
+            needs_width = functools.partial(is_longer, narrower)
+            state = lax.while_loop(needs_width, functools.partial(step, width), state)
+        return state[1]
 
 
 def _take(x: Array, indices: Array) -> Array:

@@ -34,7 +34,7 @@ from jaxpack._jax.attention.ranges import reads_of
 EXTRAS = (*fused.ANY_MASK, "soft_cap")
 LARGEST_TILE = 512
 MAX_DIM = 256
-MAX_TOKENS = 256 * LARGEST_TILE
+MAX_TILES = 256
 """The widest table has `tiles ** 2` entries, and must fit in scalar memory."""
 
 _TILE_NAMES = ("q", "kv", "q_dq", "kv_dq", "q_dkv", "kv_dkv")
@@ -45,12 +45,21 @@ def why_unsupported(q: Array, v: Array) -> str | None:
         return f"takes bfloat16 or float32, got {q.dtype}"
     if (dim := max(q.shape[-1], v.shape[-1])) > MAX_DIM:
         return f"takes a head dim up to {MAX_DIM}, got {dim}"
-    if (tokens := max(q.shape[1], v.shape[1])) > MAX_TOKENS:
-        return f"takes up to {MAX_TOKENS} tokens in a row, got {tokens}"
+    if (tokens := max(q.shape[1], v.shape[1])) > (limit := MAX_TILES * largest_tile(q, v)):
+        return f"takes up to {limit} tokens in a row, got {tokens}"
     for device in fused.local_devices("tpu"):
         if device.device_kind in ("TPU v2", "TPU v3"):
             return f"needs TPU v4 or later, got {device.device_kind}"
     return None
+
+
+def largest_tile(q: Array, v: Array) -> int:
+    """Whole tiles of float32 heads past 128 would nearly fill the 16 MiB that a kernel may use.
+
+    No `vmem_limit_bytes` can raise that on a TPU v4, which has no more.
+    """
+    head_bytes = max(q.shape[-1], v.shape[-1]) * q.dtype.itemsize
+    return LARGEST_TILE if head_bytes <= 512 else max(LARGEST_TILE // 2, LANES)
 
 
 def table_widths(tiles: int) -> list[int]:
@@ -64,7 +73,7 @@ class _Row:
     def __init__(self, options: KernelOptions, inputs: Inputs) -> None:
         q, k, v, mask, *_ = inputs
         self.options = options
-        self.tile = min(LARGEST_TILE, round_up(max(len(q), len(k)), LANES))
+        self.tile = min(largest_tile(q, v), round_up(max(len(q), len(k)), LANES))
         self.mask = fused.in_tiles(mask, self.tile)
         self.qkv = tuple(map(self.heads_first, (self.scaled(q), k, v)))
         self.ids = splash.SegmentIds(self.mask.ids, self.mask.ids_of_keys)

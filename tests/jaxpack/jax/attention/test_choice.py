@@ -18,7 +18,7 @@ from jax.sharding import AbstractDevice, AbstractMesh, AxisType, NamedSharding, 
 import jaxpack
 from jaxpack._core.runtime import compat
 from jaxpack._core.shared_layout import Branches
-from jaxpack._jax.attention import choice, fused, pallas
+from jaxpack._jax.attention import choice, fused, mosaic, pallas
 from tests.jaxpack.jax.attention import cudnn_stand_in
 from tests.jaxpack.jax.attention.interpreter import (
     HAS_TRITON,
@@ -127,6 +127,15 @@ def test_a_jax_without_cudnn_or_triton_falls_back_and_refuses_them_by_name():
                 lowered(attend(name), "cuda", arguments)
 
 
+@pytest.mark.parametrize(("version", "name"), [(91000, "9.10.0"), (91001, "9.10.1"), (91002, None)])
+def test_the_cudnn_releases_whose_attention_is_faulty_are_refused(version, name):
+    refusal = pytest.raises(ValueError, match=f"does not run on cuDNN {name}: upgrade")
+    with mock.patch.object(cudnn_stand_in.real, "check_cudnn_version", return_value=version):
+        arguments = shapes(tokens=(version - 90_900,))
+        with refusal if name else contextlib.nullcontext():
+            assert kernels_in(lowered(attend("cudnn"), "cuda", arguments)) == ["cudnn"]
+
+
 @each_default
 def test_xla_by_name_is_never_replaced(name, platform):
     assert kernels_in(lowered(attend("xla"), platform, shapes())) == []
@@ -138,6 +147,7 @@ def test_xla_by_name_is_never_replaced(name, platform):
         ("splash", {"dtype": jnp.float16}, "bfloat16 or float32, got float16"),
         ("splash", {"dim": 264}, "head dim up to 256, got 264"),
         ("splash", {"tokens": (2**17 + 1,)}, "up to 131072 tokens in a row, got 131073"),
+        ("splash", {"tokens": (2**16 + 1,), "dim": 136, "dtype": jnp.float32}, "up to 65536 tok"),
         ("cudnn", {"dim": 264}, "256 on Hopper, got 264"),
         ("pallas", {"dtype": jnp.float64}, "float16 or float32, got float64"),
         ("pallas", {"dim": 264}, "head dim up to 256 in bfloat16, got 264"),
@@ -200,6 +210,29 @@ def test_the_default_is_the_first_kernel_with_the_option_or_falls_back(platform,
     with contextlib.nullcontext() if expected else warning:
         text = lowered(with_extra(extra), platform, shapes(tokens=(79,)))
     assert set(kernels_in(text)) == set(expected)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "dim"), [(jnp.bfloat16, 256), (jnp.float32, 128), (jnp.float32, 256)]
+)
+def test_the_blocks_of_a_tpu_kernel_leave_half_of_the_fast_memory_for_its_scores(
+    dtype, dim, monkeypatch
+):
+    """A TPU v4 has 16 MiB. The next block is fetched while one is in use, so each counts twice."""
+    held = []
+    real = mosaic.pl.pallas_call
+
+    def counted(kernel, *, grid_spec, **options):
+        def measure(listed, counts, *refs):
+            sizes = [x.size * x.dtype.itemsize for x in jax.tree.leaves(refs)]
+            held.append(2 * sum(sizes) - sum(sizes[-len(grid_spec.scratch_shapes) :]))
+            return kernel(listed, counts, *refs)
+
+        return real(measure, grid_spec=grid_spec, **options)
+
+    monkeypatch.setattr(mosaic.pl, "pallas_call", counted)
+    lowered(with_extra("branches", "splash"), "tpu", shapes((2048,), dim, dtype))
+    assert len(held) == 3 and max(held) <= 8 * 2**20
 
 
 def test_the_limit_on_a_rows_tokens_holds_for_the_keys_too():

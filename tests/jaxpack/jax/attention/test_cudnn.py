@@ -108,18 +108,32 @@ def test_nan_in_filler_or_in_a_segment_reaches_no_other_segment():
         np.testing.assert_allclose(got[SHORT != 1], wanted[SHORT != 1], atol=1e-3, equal_nan=False)
 
 
-def test_a_few_grids_hold_any_batch():
-    """Apart from one grid of each width, the tokens fill over a quarter of each."""
-    lengths = np.random.default_rng(0).lognormal(6, 1, 40).astype(int).clip(33, 4096)
-    ids = runs(np.arange(1, 41), lengths)[None, :16384]
+def chats(seed, capacity):
+    """As many as fit, with a median of 400 tokens."""
+    lengths = np.random.default_rng(seed).lognormal(6, 1, 200).astype(int).clip(8, capacity // 2)
+    lengths = lengths[lengths.cumsum() <= capacity]
+    ids = np.repeat(np.arange(1, len(lengths) + 1, dtype=np.int32), lengths)
+    return np.pad(ids, (0, capacity - len(ids)))
+
+
+def test_the_grids_for_chats_hold_under_twice_the_buffers_slots_and_are_few():
+    capacity = 2**14
+    sizes = []
 
     def count(lengths, grid):
-        return (jnp.zeros_like(grid) + lengths[0][0],)
+        jax.debug.callback(lambda _: sizes.append(grid.size), lengths[0])
+        return (grid,)
 
-    zeros = [(0, jnp.zeros(ids.size, jnp.int32))]
-    (longest_of_grid,) = jax.jit(lambda x: cudnn._Segments(Mask(x)).map(count, zeros, zeros))(ids)
-    assert (longest_of_grid >= np.bincount(ids[0])[ids[0]]).all()
-    assert len(np.unique(longest_of_grid)) <= 4 + len(cudnn.row_widths(ids.size))
+    @jax.jit
+    def copied(ids):
+        return cudnn._Segments(Mask(ids[None])).map(count, [(0, ids)], [(0, 0 * ids)])[0]
+
+    batches = [chats(seed, capacity) for seed in range(20)]
+    for ids in batches:
+        np.testing.assert_array_equal(copied(ids), ids)
+    jax.effects_barrier()
+    assert 1 < sum(sizes) / len(batches) / capacity < 1.8
+    assert len(sizes) / len(batches) < 7
 
 
 def test_no_array_outgrows_the_buffer_and_the_backward_pass_runs_no_forward_call():
@@ -132,7 +146,7 @@ def test_no_array_outgrows_the_buffer_and_the_backward_pass_runs_no_forward_call
     sizes = [math.prod(map(int, x.split("x"))) for x in re.findall(r"tensor<([\dx]*\d)x", text)]
     assert max(sizes) == q.size
     for call in ("fmhaSoftmax", "fmhaSoftmaxBackward"):
-        assert len(re.findall(rf"@__cudnn\${call}\(", text)) == len(cudnn.row_widths(2**15)) == 5
+        assert len(re.findall(rf"@__cudnn\${call}\(", text)) == len(cudnn.row_widths(2**15)) == 9
 
 
 def test_an_export_gets_it_only_by_name_and_with_its_checks_waived():
