@@ -44,27 +44,35 @@ def _kernel_for(name: Implementation | None) -> kernel.Kernel:
     return chosen_when_lowered(_fastest if name is None else functools.partial(_by_name, name))
 
 
-def _fastest(target: Target, options: KernelOptions, inputs: Inputs) -> kernel.Kernel:
+def first_fused(
+    target: Target, options: KernelOptions, inputs: Inputs
+) -> tuple[kernel.Kernel | None, list[str]]:
+    """The first fused kernel that can run a call, if any, and why those before it cannot."""
     # jax.export refuses cuDNN and Triton code unless its caller waives a check.
     if target.platform == "cuda" and target.is_exported:
-        return TILED
-    reasons = []
+        return None, []
+    reasons: list[str] = []
     for name, platform in PLATFORMS.items():
         if platform != target.platform:
             continue
         if not (reason := _why_unsupported(name, target, options, inputs)):
             if (error := target.lowering_error(_module(name).KERNEL)) is None:
-                return _module(name).KERNEL
+                return _module(name).KERNEL, reasons
             first_line = str(error).partition("\n")[0]
             reason = f"failed to lower ({type(error).__name__}: {first_line})"
         reasons.append(f'"{name}" {reason}')
-    if reasons:
+    return None, reasons
+
+
+def _fastest(target: Target, options: KernelOptions, inputs: Inputs) -> kernel.Kernel:
+    found, reasons = first_fused(target, options, inputs)
+    if reasons and found is None:
         why = ", and ".join(reasons)
         warn_once(
             f'segment_attention falls back to the slower "xla", because {why}. '
             'Pass implementation="xla" to silence this.'
         )
-    return TILED
+    return found or TILED
 
 
 def _by_name(
