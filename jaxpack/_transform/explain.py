@@ -10,6 +10,7 @@ import jax
 
 from jaxpack._core.shared_layout import check_any_layout
 from jaxpack._transform.analysis import Analysis, analyse
+from jaxpack._transform.analysis.attention import in_tiles
 from jaxpack._transform.analysis.labels import MIXED, UNSURE, Flat, Tokens
 from jaxpack._transform.flops import count_flops, of_equation
 from jaxpack._transform.program import graph_of, reason_for
@@ -84,6 +85,7 @@ def explain(
         traced = trace(fn, args, kwargs, marked, (layout.batch, layout.seq_len))
         graph, sizes = graph_of(traced, layout)
         analysis = analyse(graph, sizes._replace(axes=()), len(traced.marked), traced.returned)
+        analysis = analysis._replace(attention=in_tiles(analysis.attention))
         totals: dict[tuple[str, str, str], float] = collections.defaultdict(float)
         for op, times, reason in _on_grid(analysis, graph.body, 1, None):
             totals[line_of(op), name_of(op.equation), reason] += times * of_equation(op.equation)

@@ -36,13 +36,14 @@ class Elementwise(Aligned):
         underflows: it is 0 where its input is hugely negative.
         is_activation: models also use it on features, where no mask is to be expected.
         is_reciprocal: it is 0 only at infinity.
+        caps: it is the `tanh` of a soft cap, which some attention kernels apply.
         saturates: one input that is true makes it true.
     """
 
     across = Across.NONE
     scaled: Sequence[int] = ()
     ordinary: Sequence[int] = ()
-    is_additive = underflows = is_activation = is_reciprocal = saturates = False
+    is_additive = underflows = is_activation = is_reciprocal = caps = saturates = False
 
     def fitted(self, values: Sequence[Any]) -> tuple[list[Any], dict[int, int]]:
         shape = jnp.broadcast_shapes(*map(jnp.shape, values))
@@ -187,7 +188,8 @@ define("exp", Exponential)
 define("integer_pow", Power)
 define("ge gt le lt", Monotone)
 define("logistic", Monotone, underflows=True, is_activation=True)
-define("clamp reduce_precision tanh", Monotone, zeros=Zeros.ALL)
+define("clamp reduce_precision", Monotone, zeros=Zeros.ALL)
+define("tanh", Monotone, zeros=Zeros.ALL, caps=True)
 define("max min", Monotone, zeros=Zeros.ALL, growth=Growth.KEEPS)
 define("neg", Monotone, **_LINEAR, growth=Growth.KEEPS)
 define("add add_any", Monotone, **_LINEAR, growth=Growth.KEEPS, is_additive=True)

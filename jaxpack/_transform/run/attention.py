@@ -21,14 +21,8 @@ from jaxpack._transform.run import masks, sharing
 from jaxpack._transform.run.faults import PADDING, differs_between_rows, reads_padding
 from jaxpack._transform.run.frame import Frame, Interpret, on_cells, once_per_frame
 from jaxpack._transform.run.grid import Grid, at_cells
-from jaxpack._transform.run.scoring import (
-    COLUMN,
-    ROW,
-    TAINTED_SCORE,
-    KeySlots,
-    QuerySlots,
-    attend_in_tiles,
-)
+from jaxpack._transform.run.scoring import COLUMN, ROW, TAINTED_SCORE, attend_in_tiles
+from jaxpack._transform.run.slots import KeySlots, QuerySlots, Spans
 from jaxpack._transform.run.survey import survey
 from jaxpack._transform.run.taint import attributed, in_full
 from jaxpack._transform.trace.graph import Node, Op
@@ -45,6 +39,7 @@ class Visibility(NamedTuple):
 
     queries: QuerySlots
     keys: KeySlots
+    spans: Spans | None
     key_slots: Any
     columns: Array | None
     sees_padding: Array
@@ -119,6 +114,7 @@ def _visibility(scheme: Scheme, grid: Grid, leaves: list[Any], changes: list[Any
     is_asking = grid.is_token(scheme.queries) & (sight.last >= 0)
     first, last = (at_cells(grid.slots(scheme.keys), rows, x) for x in (sight.first, sight.last))
     bounds = [jnp.where(is_asking, first, len(rows)), jnp.where(is_asking, last + 1, 0)]
+    bounds += [jnp.arange(len(rows), dtype=jnp.int32)] if scheme.plain else []
     stop_ids = jnp.where(grid.is_token(scheme.keys), places.last_ids + 1, 0)
     keys = KeySlots(places.ids, stop_ids, places.positions, *grid.cells(scheme.keys))
     key_slots = None
@@ -129,8 +125,9 @@ def _visibility(scheme: Scheme, grid: Grid, leaves: list[Any], changes: list[Any
         key_slots = by_device.ravel()
         keys = KeySlots(*(x.at[key_slots].get(mode="fill", fill_value=0) for x in keys))
     return Visibility(
-        QuerySlots(places.ids, places.positions, sight.top, *bounds),
+        QuerySlots(places.ids, places.positions, sight.top, *bounds[:2]),
         keys,
+        None if sight.is_plain is None else Spans(bounds[2], sight.is_plain),
         key_slots,
         jnp.argsort(~grid.real(scheme.keys), stable=True) if grid.sizes.is_shared else None,
         sight.sees_padding,
@@ -201,7 +198,7 @@ def _attend(
         functools.partial(attend_in_tiles, scheme),
         (q, k[:, :, 0], v[:, :, 0]),
         by_slot > EXACT,
-        (seen.queries, seen.keys),
+        (seen.queries, seen.keys, seen.spans),
         extras[:2],
         whole=(extras.common, seen.columns),
     )

@@ -12,8 +12,10 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from jaxpack._transform.analysis.attention import Formula, Reading, Scheme, Step
+from jaxpack._transform.analysis.attention import Scheme
+from jaxpack._transform.analysis.formulas import Formula, Reading, Step
 from jaxpack._transform.analysis.patterns import Pair
+from jaxpack._transform.rules.elementwise import Elementwise, Selection
 
 Apply = Callable[[Step, list[Any]], Any]
 
@@ -113,6 +115,28 @@ def late_factors(scheme: Scheme, pieces: Sequence[Array]) -> Array:
     after = scheme.after
     found = follow(after, filled(after, 1), terms_of(after, pieces))
     return to_table(found, after.path[-1].pair)[0, 0]
+
+
+def is_untouched(scheme: Scheme, pieces: Sequence[Array]) -> Array:
+    """For one query, the keys whose scores no mask, bias or factor changes, in any head."""
+    assert scheme.plain
+    unread = iter(pieces)
+    early, late = (
+        list(zip(formula.path, terms_of(formula, unread), strict=True))
+        for formula in (scheme.before, scheme.after)
+    )
+    found = jnp.ones(1, bool)
+    for step, terms in [*(early[i] for i in scheme.plain.masking), *late]:
+        if isinstance(step.op, Elementwise) and len(terms) > 1:
+            place = step.operands.index(None)
+            if isinstance(step.op, Selection):
+                term, neutral = terms[0], place - 1
+            else:
+                term, neutral = terms[1 - place], int(not step.op.is_additive)
+            test = jnp.asarray(term == np.array(neutral, jnp.result_type(term)))
+            test = to_table(test, step.pair) if test.ndim else test[None]
+            found &= test.reshape(-1, test.shape[-1]).all(0)
+    return found
 
 
 def mask_score_bounds(scheme: Scheme, bounds: Sequence[tuple[Array, Array]]) -> list[Array]:

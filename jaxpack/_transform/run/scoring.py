@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -17,9 +17,10 @@ from jaxpack._jax.attention.ranges import TileSchedule, by_tile
 from jaxpack._transform.analysis.attention import Scheme
 from jaxpack._transform.rules.elementwise import Elementwise
 from jaxpack._transform.rules.rule import broadcast, without
-from jaxpack._transform.run import masks
+from jaxpack._transform.run import fusing, masks
 from jaxpack._transform.run.faults import HIDING
 from jaxpack._transform.run.grid import at_cells
+from jaxpack._transform.run.slots import Slotted
 
 TAINTED_SCORE = 2.0**127
 """A tainted key that no mask hides gets this score, so it shows in its query's highest."""
@@ -27,50 +28,20 @@ ROW, COLUMN = -1, -2
 """Where each query's cell is among the extras. The leaves have the numbers from 0 up."""
 
 
-class QuerySlots(NamedTuple):
-    """`first` and `stop` bound the keys that a query sees. `top` is its masks' highest score."""
-
-    ids: Array
-    positions: Array
-    top: Array
-    first: Array
-    stop: Array
-
-
-class KeySlots(NamedTuple):
-    """A key is in every segment from its id up to its stop."""
-
-    ids: Array
-    stop_ids: Array
-    positions: Array
-    rows: Array
-    columns: Array
-
-
 def attend_in_tiles(scheme: Scheme, *given: Any) -> Arrays:
     """On one device: the output, and each query's highest score in each head."""
     (q, k, v), is_tainted, slots, by_slot, common, columns = tree_varying_together(given)
+    queries, keys, spans = slots
     # A key of zeros gets the masks' own score, which tells whether they hide it.
     k = jnp.where(is_tainted[:, None, None], jnp.zeros_like(k), k)
     limits = jnp.where(is_tainted, jnp.float32(-HIDING), jnp.inf)
     extras = Extras(by_slot[0], by_slot[1], common)
-    found = _flash(scheme, (q, k, v), extras, (columns, *slots, limits))
+    found = _flash(scheme, (q, k, v), extras, Slotted(queries, keys, spans, columns, limits))
     return found.out, lax.stop_gradient(found.top)
 
 
-def _loop(
-    scheme: Scheme,
-    columns: Array | None,
-    queries: QuerySlots,
-    keys: KeySlots,
-    limits: Array | None = None,
-) -> TileLoop:
-    """
-    Args:
-        columns: the column of each position in each row, if rows share tokens.
-        limits: infinite, but for a tainted key. That counts as seen if its score, less the highest
-            that the masks give, is above its limit.
-    """
+def _loop(scheme: Scheme, slots: Slotted) -> TileLoop:
+    queries, keys, _, columns, limits = slots
     of_queries, of_keys = jax.tree.map(loop.reader, (queries, (keys, limits)))
     before, after = scheme.before, scheme.after
 
@@ -141,24 +112,39 @@ def _as_weights(scheme: Scheme, x: Array) -> Array:
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _flash(scheme: Scheme, qkv: Arrays, extras: Extras, slots: Any) -> loop.Attended:
-    wide = jnp.promote_types(qkv[2].dtype, jnp.float32)
-    return loop.forward(_loop(scheme, *slots), qkv, extras, wide)
+def _flash(scheme: Scheme, qkv: Arrays, extras: Extras, slots: Slotted) -> loop.Attended:
+    def in_tiles() -> loop.Attended:
+        wide = jnp.promote_types(qkv[2].dtype, jnp.float32)
+        return loop.forward(_loop(scheme, slots), qkv, extras, wide)
+
+    if scheme.plain is None:
+        return in_tiles()
+    return fusing.forward(scheme, in_tiles, qkv, extras.common, slots)
 
 
 def _saving(scheme: Scheme, *given: Any) -> tuple[loop.Attended, Any]:
     varied = Extras(*({i: x.value for i, x in each.items() if x.perturbed} for each in given[1]))
     inputs = jax.custom_derivatives.custom_vjp_primal_tree_values(given)
-    found = _flash.fun(scheme, *inputs)
+    # A kernel gives no gradient to a bias.
+    found = _flash.fun(scheme._replace(plain=None) if any(varied) else scheme, *inputs)
     return found, (inputs, varied, found)
 
 
 def _backward(scheme: Scheme, saved: Any, cotangents: Any) -> tuple[Any, ...]:
-    (qkv, extras, slots), varied, (out, *logs) = saved
+    (qkv, extras, slots), varied, attended = saved
     if isinstance(cotangents.out, jax.custom_derivatives.SymbolicZero):
         return None, None, None
     d_out = cotangents.out.astype(qkv[2].dtype)
-    d_qkv, found = loop.backward(_loop(scheme, *slots[:-1]), qkv, extras, out, logs, d_out, varied)
+
+    def in_tiles() -> tuple[Arrays, Extras]:
+        tiles = _loop(scheme, slots._replace(limits=None))
+        return loop.backward(tiles, qkv, extras, attended.out, attended[1:], d_out, varied)
+
+    if scheme.plain is None or any(varied):
+        d_qkv, found = in_tiles()
+    else:
+        given = qkv, extras.common, slots, attended, d_out
+        d_qkv, found = fusing.backward(scheme, lambda: in_tiles()[0], *given), varied
     pairs: Any = zip(extras, found, strict=True)
     return d_qkv, Extras(*(dict.fromkeys(every) | some for every, some in pairs)), None
 

@@ -18,14 +18,17 @@ from jaxtyping import Array
 from jaxpack._core.primitives import true_indices
 from jaxpack._jax.arrays import tree_varying_together
 from jaxpack._jax.attention.loop import with_tile_size
+from jaxpack._jax.attention.lowering import Target
 from jaxpack._transform.analysis.attention import Scheme
 from jaxpack._transform.rules.rule import hull, limits
 from jaxpack._transform.run import masks
+from jaxpack._transform.run.accelerators import on_accelerators
 from jaxpack._transform.run.faults import HIDING, is_constant
 from jaxpack._transform.run.grid import Grid, at_cells, split_cells
 
 QUERIES_PER_KEY = 4
 """How many queries go together, for each key of a block."""
+PAIRS_AT_ONCE = 2**23
 
 
 class Sight(NamedTuple):
@@ -36,6 +39,8 @@ class Sight(NamedTuple):
         top: for each head, the highest score that the masks give.
         margin: for a soft mask, the largest score beside which it still hides.
         fingerprint: a hash of its masks and biases, on which rows that share it must agree.
+        is_plain: nothing touches the scores of its real keys from the first to the last. Only a
+            platform with fused kernels finds out.
     """
 
     first: Array
@@ -44,6 +49,7 @@ class Sight(NamedTuple):
     top: Array
     margin: Array | None
     fingerprint: Array
+    is_plain: Array | None = None
 
 
 def survey(
@@ -97,7 +103,25 @@ def _sights(scheme: Scheme, is_shared: bool, *given: Any) -> Sight:
         found = lax.map(jax.vmap(lambda cell: keys.sight(cell, is_fixed)), tiles)
         return jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:])[: len(cells)], found)
 
-    return with_tile_size(in_blocks, scheme.keys.width)
+    found = with_tile_size(in_blocks, scheme.keys.width)
+    if scheme.plain is None:
+        return found
+    given = (cells, found.first, found.last), is_key, [x for x, _ in tables.values()]
+    return found._replace(is_plain=on_accelerators(_are_plain, scheme, found.sees_padding, *given))
+
+
+def _are_plain(_: Target, scheme: Scheme, queries: Any, is_key: Array, tables: Any) -> Array:
+    """Every key is evaluated, since an accelerator would wait for the host to skip a block."""
+    keys = jnp.arange(scheme.keys.width, dtype=jnp.int32)
+
+    def is_plain(query: tuple[Array, Array, Array]) -> Array:
+        cell, first, last = query
+        row, column = split_cells(cell, scheme.queries.width)
+        counts = at_cells(is_key[:, None], row, 0) & (first <= keys) & (keys <= last)
+        pieces = [at_cells(x, row, column) for x in tables]
+        return (masks.is_untouched(scheme, pieces) | ~counts).all()
+
+    return lax.map(is_plain, queries, batch_size=max(PAIRS_AT_ONCE // len(keys), 1))
 
 
 class _KeyBlocks:
@@ -205,7 +229,7 @@ class _KeyBlocks:
 
         # A query whose masks hide every key sees them all, unless its weights are then zeroed.
         is_in_doubt = sees_padding if self.weights is None else sees_padding | (last > query)
-        is_in_doubt &= is_fixed
+        is_in_doubt = (is_in_doubt | (top.max() < -HIDING)) & is_fixed
         is_muted = over_blocks(~is_in_doubt, stays_zero, is_in_doubt)
         blind = Sight(width, -1, False, top, None if margin is None else np.inf, 0)  # type: ignore[arg-type]
         return jax.tree.map(functools.partial(jnp.where, is_muted), blind, sight)
