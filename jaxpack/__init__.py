@@ -38,6 +38,7 @@ from jaxpack._jax.unpadding import pad_input, unpad_input
 from jaxpack._jax.zigzag import zigzag_join, zigzag_split
 from jaxpack._transform.api import packed
 from jaxpack._transform.explain import explain
+from jaxpack._transform.trace.promises import attention_kernel, per_token
 
 __version__ = "0.1.0"
 
@@ -48,6 +49,8 @@ __all__ = [  # noqa: RUF022
     # Any padded function, without its padding.
     "packed",
     "explain",
+    "attention_kernel",
+    "per_token",
     # Plan once, move anything.
     "Buckets",
     "Layout",

@@ -6,9 +6,9 @@ from typing import Any, TypeVar, cast
 
 from jaxpack._core.shared_layout import check_any_layout
 from jaxpack._jax.unpacked import unpacked
-from jaxpack._transform.program import run_packed
+from jaxpack._transform.program import graph_of, run_packed
 from jaxpack._transform.run.grid import AnyLayout
-from jaxpack._transform.trace.arguments import read_argnums, trace
+from jaxpack._transform.trace.arguments import read_argnums
 
 FunctionT = TypeVar("FunctionT", bound=Callable[..., Any])
 
@@ -30,7 +30,8 @@ def packed(fn: FunctionT, layout: AnyLayout, *, argnums: int | Sequence[int]) ->
         layout: the result of `plan` or `plan_shared` for this batch. It may be traced.
         argnums: the positional arguments that hold the batch. In those, each array whose shape
             begins with `(batch, seq_len)` lies on the grid, and any other that begins with
-            `(batch,)` has one entry for each row.
+            `(batch,)` has one entry for each row. The grid may also arise inside `fn`, where it
+            first joins, cuts or strides those arrays to that shape.
 
     Returns:
         A function that takes and returns what `fn` does. Every entry of every result equals `fn`'s,
@@ -49,7 +50,7 @@ def packed(fn: FunctionT, layout: AnyLayout, *, argnums: int | Sequence[int]) ->
     def call(*args: Any, **kwargs: Any) -> Any:
         if unpacked.value:
             return fn(*args, **kwargs)
-        traced = trace(fn, args, kwargs, marked, (layout.batch, layout.seq_len))
-        return traced.finish(run_packed(traced, layout))
+        traced, graph, sizes = graph_of(fn, args, kwargs, marked, layout)
+        return traced.finish(run_packed(traced, graph, sizes, layout))
 
     return cast(FunctionT, call)

@@ -3,27 +3,27 @@
 import collections
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-import jax
+import jax.numpy as jnp
 
-from jaxpack._core.shared_layout import check_any_layout
-from jaxpack._transform.analysis import Analysis, analyse
+from jaxpack._core.shared_layout import SharedLayout, check_any_layout
+from jaxpack._transform.analysis import analyse
 from jaxpack._transform.analysis.attention import in_tiles
-from jaxpack._transform.analysis.labels import MIXED, UNSURE, Flat, Tokens
-from jaxpack._transform.flops import count_flops, of_equation
-from jaxpack._transform.program import graph_of, reason_for
+from jaxpack._transform.costs import Cost, Where, costs_of, reason_for
+from jaxpack._transform.flops import count_flops
+from jaxpack._transform.program import graph_of
 from jaxpack._transform.rules import name_of
-from jaxpack._transform.rules.calls import Call
-from jaxpack._transform.rules.products import Contraction
-from jaxpack._transform.rules.rule import Across, Rule
+from jaxpack._transform.rules.kernels import Sealed
 from jaxpack._transform.run.faults import line_of
-from jaxpack._transform.run.frame import summed_views
 from jaxpack._transform.run.grid import AnyLayout
 from jaxpack._transform.run.results import run
-from jaxpack._transform.trace.arguments import read_argnums, trace
-from jaxpack._transform.trace.graph import Body, Op
+from jaxpack._transform.trace.arguments import read_argnums
+from jaxpack._transform.trace.graph import Body, Node, Op
+
+WORTH_LISTING = 0.15
+"""Arithmetic on the grid, and work on other things than tokens, are listed from this share up."""
 
 
 class Unpacked(NamedTuple):
@@ -39,17 +39,47 @@ class Unpacked(NamedTuple):
         return f"{self.line}: {self.operation}{work}: {self.reason}"
 
 
+class Gap(NamedTuple):
+    """What the packed program computes beyond `flops_allowed`.
+
+    Attributes:
+        unpacked: the share of padding in the operations that are listed as unpacked.
+        filler: the slots of the packed buffer that hold no token.
+        other: tiles of attention that are partly hidden, probes of kernels, light work on the grid
+            and the checks. It is below 0 where attention skips more than the padding.
+    """
+
+    unpacked: float
+    filler: float
+    other: float
+
+
 @dataclasses.dataclass(frozen=True, repr=False)
 class Explanation:
     flops_padded: float
     flops_packed: float
     unpacked: list[Unpacked]
+    flops_allowed: float
+    gap: Gap
+    promises: list[str]
 
     def __repr__(self) -> str:
-        ratio = self.flops_padded / max(self.flops_packed, 1)
+        saved, allowed = (
+            self.flops_padded / max(x, 1) for x in (self.flops_packed, self.flops_allowed)
+        )
         counts = f"Operations: {self.flops_padded:.3g} padded, {self.flops_packed:.3g} packed"
-        title = "Still padded:" if self.unpacked else "No costly operation runs padded."
-        return "\n".join([f"{counts} ({ratio:.2f}x).", title, *(f"  {x}" for x in self.unpacked)])
+        lines = [
+            f"{counts} ({saved:.2f}x).",
+            "Still padded:" if self.unpacked else "No costly operation runs padded.",
+            *(f"  {x}" for x in self.unpacked),
+            f"The tokens allow {self.flops_allowed:.3g} ({allowed:.2f}x).",
+            "Beyond that, padding takes {:.3g}, filler {:.3g}, and other work {:.3g}.".format(
+                *self.gap
+            ),
+        ]
+        if self.promises:
+            lines += ["Taken on trust:", *(f"  {x}" for x in self.promises)]
+        return "\n".join(lines)
 
 
 def explain(
@@ -74,6 +104,8 @@ def explain(
         A function of `fn`'s arguments, for use outside `jit`. It updates no module. Its result
         prints well, and has `flops_padded`, `flops_packed` and `unpacked`. The last lists the
         `line`, `operation`, `reason` and `flops` of the costly work that is left, largest first.
+        `flops_allowed` is the real tokens' share of the padded count, and `gap` splits what lies
+        between that and `flops_packed`. `promises` names each declared block that is relied on.
 
     Raises:
         ValueError: when it is called, if the marked arguments reach nothing that can be packed.
@@ -82,65 +114,57 @@ def explain(
     marked = read_argnums(argnums)
 
     def call(*args: Any, **kwargs: Any) -> Explanation:
-        traced = trace(fn, args, kwargs, marked, (layout.batch, layout.seq_len))
-        graph, sizes = graph_of(traced, layout)
-        analysis = analyse(graph, sizes._replace(axes=()), len(traced.marked), traced.returned)
-        analysis = analysis._replace(attention=in_tiles(analysis.attention))
-        totals: dict[tuple[str, str, str], float] = collections.defaultdict(float)
-        for op, times, reason in _on_grid(analysis, graph.body, 1, None):
-            totals[line_of(op), name_of(op.equation), reason] += times * of_equation(op.equation)
-        unpacked = [Unpacked(*key, flops) for key, flops in totals.items()]
-        return Explanation(
-            count_flops(
-                lambda *x: jax.core.eval_jaxpr(traced.jaxpr, *x), traced.constants, *traced.marked
-            ),
-            count_flops(functools.partial(run, analysis), layout, traced.constants + traced.marked),
-            sorted(unpacked, key=lambda each: -each.flops),
-        )
+        traced, graph, sizes = graph_of(fn, args, kwargs, marked, layout)
+        analysis = analyse(graph, sizes._replace(axes=()), traced.batch, traced.returned)
+        analysis = analysis._replace(attention=in_tiles(analysis.attention), is_counted=True)
+        arrays = traced.constants + traced.marked
+        padded = count_flops(functools.partial(_as_written, graph.body), arrays)
+        packed = count_flops(functools.partial(run, analysis), layout, arrays)
+        costs = costs_of(analysis)
+        unpacked = _listed(costs, packed)
+        cells = max(layout.batch * layout.seq_len, 1)
+        tokens = _tokens_of(layout)
+        of_padding = sum(x.flops for x in unpacked) * (1 - tokens / cells)
+        spare = (min(layout.capacity, cells) - tokens) / cells
+        of_filler = sum(x.flops for x in costs if x.where is Where.PACKED) * spare
+        allowed = padded * tokens / cells
+        gap = Gap(of_padding, of_filler, packed - allowed - of_padding - of_filler)
+        blocks = (op for op in analysis.placement.blocks if isinstance(op, Sealed) and op.promise)
+        promises = list(dict.fromkeys(f"{line_of(op)}: {op.promise}" for op in blocks))
+        return Explanation(padded, packed, unpacked, allowed, gap, promises)
 
     return call
 
 
-def _on_grid(
-    analysis: Analysis, body: Body, times: int, outer_reader: Op | str | None
-) -> Iterator[tuple[Op, int, str]]:
+def _tokens_of(layout: AnyLayout) -> int:
+    """A token that rows share counts once."""
+    if isinstance(layout, SharedLayout):
+        return int((layout.branches.ids != 0).sum())
+    return int(layout.seqlens.sum())
+
+
+def _as_written(body: Body, arrays: list[Any]) -> list[Any]:
+    """The padded program. Like the packed one, it does not compute the same thing twice."""
+    values = dict(zip(body.params, arrays, strict=True))
+
+    def read(node: Node) -> Any:
+        is_empty = node not in values and node.constant is None
+        return jnp.zeros(node.shape, node.dtype) if is_empty else values.get(node, node.constant)
+
     for op in body.ops:
-        reader = analysis.placement.padded_for.get(op, outer_reader)
-        if isinstance(op, Call) and analysis.axes.loops_over_tokens(op):
-            yield op, times, "it is a loop over the tokens, or over groups of rows"
-        elif isinstance(op, Call):
-            for inner in op.bodies if op.selector else op.bodies[:1]:
-                yield from _on_grid(analysis, inner, times * op.rounds(op.params), reader)
-        elif _has_tokens(analysis, op) and (reason := _reason(analysis, op, reader)):
-            yield op, times, reason
+        with op.equation.ctx.manager:
+            values.update(zip(op.outputs, Op.bind(op, *map(read, op.inputs)), strict=True))
+    return list(map(read, body.results))
 
 
-def _has_tokens(analysis: Analysis, op: Op) -> bool:
-    labels = {label for x in op.inputs for label in analysis.axes.labels[x]}
-    is_sure = MIXED in labels or any(isinstance(x, Tokens | Flat) for x in labels)
-    # An image tower's axes are tracked too, once its output joins the text.
-    is_likely = any(analysis.placement[x].is_inexact for x in op.inputs)
-    is_likely |= not (isinstance(op, Rule) or analysis.origins.learned.isdisjoint(op.inputs))
-    return is_sure or (UNSURE in labels and is_likely)
-
-
-def _reason(analysis: Analysis, op: Op, reader: Op | str | None) -> str | None:
-    if not isinstance(op, Rule) or op.across is Across.UNKNOWN:
-        is_costly = any(x.is_float or x in analysis.origins.learned for x in op.inputs)
-        is_exact = not any(analysis.placement[x].is_inexact for x in op.inputs)
-        return "it has no rule for the tokens" if is_costly and is_exact else None
-    out = op.outputs[0]
-    if not op.is_product or analysis.placement[out].is_packed or op in analysis.in_attention:
-        return None
-    if reader:
-        return reason_for(reader)
-    if not isinstance(op, Contraction):
-        return "it reads neighbouring tokens"
-    if summed_views(analysis, op):
-        return None
-    view = analysis.axes.views.get(out)
-    if view and analysis.sizes.slots(view.tokens.extent) >= analysis.sizes.batch * view.width:
-        return "the packed buffer is no smaller than its grid"
-    if any(label in (MIXED, UNSURE) for x in op.inputs for label in analysis.axes.labels[x]):
-        return "its rows or tokens have been regrouped in a way that is not followed"
-    return "it combines tokens, and is not self-attention with a plain softmax"
+def _listed(costs: list[Cost], packed: float) -> list[Unpacked]:
+    kinds = {Where.GRID, Where.KERNEL}
+    for kind in (Where.ASIDE, Where.BETWEEN):
+        if sum(x.flops for x in costs if x.where is kind) >= WORTH_LISTING * packed:
+            kinds.add(kind)
+    totals: dict[tuple[str, str, str], float] = collections.defaultdict(float)
+    for op, flops, where, reason in costs:
+        if where in kinds and (flops or where is not Where.BETWEEN):
+            name = "attention_kernel" if where is Where.KERNEL else name_of(op.equation)
+            totals[line_of(op), name, reason_for(reason)] += flops
+    return sorted((Unpacked(*key, flops) for key, flops in totals.items()), key=lambda x: -x.flops)

@@ -10,7 +10,7 @@ from jax.extend.core import JaxprEqn, Literal, jaxprs_in_params
 from jaxpack._core.runtime import compat
 from jaxpack._transform.rules import holds, listed_for
 from jaxpack._transform.rules.calls import Branch, Call, Counted, While
-from jaxpack._transform.rules.rule import Rule
+from jaxpack._transform.rules.collectives import OnShards
 from jaxpack._transform.run import meshes
 
 
@@ -31,10 +31,10 @@ def count_flops(fn: Callable[..., Any], *args: Any) -> float:
 def of_equation(equation: JaxprEqn) -> float:
     """A loop whose rounds are not known counts once."""
     rule = listed_for(equation)
-    if issubclass(rule, Rule):
-        return rule.flops(equation)
+    if (known := rule.flops(equation)) is not None:
+        return known
     inner = sum(of_equation(x) for jaxpr in jaxprs_in_params(equation.params) for x in jaxpr.eqns)
-    return inner * (rule.rounds(equation.params) if issubclass(rule, Call) else 1)
+    return inner * rule.rounds(equation.params)
 
 
 def _count(closed: Any, *inputs: Any) -> Counted:
@@ -55,7 +55,8 @@ def _run(jaxpr: Any, given: list[Any]) -> Counted:
         rule = listed_for(equation)
         operands = list(map(read, equation.invars))
         with equation.ctx.manager:
-            if issubclass(rule, Call) and holds(equation, (While, Branch)):
+            is_decided = not issubclass(rule, OnShards) and holds(equation, (While, Branch))
+            if issubclass(rule, Call) and is_decided:
                 outputs, more = rule.counted(equation.params, operands, _count)
                 counts.append(more if mesh.empty else meshes.moved_to(mesh, more))
             else:

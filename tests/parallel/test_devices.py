@@ -24,6 +24,7 @@ from tests.processes import assert_suite_passes
         ["micro_batches"],
         pytest.param(["devices"], marks=pytest.mark.heavy),
         pytest.param(["packed", "fusing", "faults"], marks=pytest.mark.slow),
+        pytest.param(["shard_map"], marks=pytest.mark.slow),
         pytest.param(["log_probs", "long_rows", "columns"], marks=pytest.mark.slow),
     ],
     ids=" ".join,

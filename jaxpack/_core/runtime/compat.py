@@ -6,7 +6,7 @@ import importlib
 import inspect
 import itertools
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from types import ModuleType
 from typing import Any
 
@@ -203,7 +203,39 @@ def without_dead_code(closed: Any) -> tuple[Any, list[Any]]:
     return jaxpr, list(itertools.compress(closed.consts, kept))
 
 
+def source_of(closed: Any) -> tuple[str, str]:
+    """The name of the Python function that was traced, and its file, with forward slashes."""
+    name, _, place = closed.jaxpr.debug_info.func_src_info.partition(" at ")
+    return name, place.rpartition(":")[0].replace("\\", "/")
+
+
+def is_tokamax_attention(closed: Any) -> bool:
+    """Whether this is the body of tokamax's attention, on floats. All its operations have one name.
+
+    Each describes itself in JSON, which newer releases give to XLA, and older ones to the profiler.
+    """
+    if not source_of(closed)[1].endswith("/tokamax/_src/ops/op.py"):
+        return False
+    bodies = [each.params["call"] for each in closed.jaxpr.eqns if "call" in each.params]
+    for equation in (each for body in bodies for each in body.jaxpr.eqns):
+        text = f"{equation.ctx.xla_metadata}{equation.source_info.name_stack}"
+        if kind := text.partition('"__type":"')[2]:
+            return kind.startswith("tokamax._src.ops.attention.") and "QArray" not in kind
+    return False
+
+
 def is_jax_softmax(closed: Any) -> bool:
     """Whether this is the traced body of `jax.nn.softmax`, which newer JAX gives a custom rule."""
-    name, _, place = closed.jaxpr.debug_info.func_src_info.partition(" at ")
-    return name == "_softmax" and place.startswith(jax.__path__[0])
+    name, file = source_of(closed)
+    return name == "_softmax" and "/jax/_src/" in file
+
+
+@contextlib.contextmanager
+def with_plain_calls() -> Iterator[None]:
+    """Turn off the flags under which JAX hides the programs of `checkpoint` and custom rules."""
+    config = sys.modules["jax._src.config"]
+    with contextlib.ExitStack() as stack:
+        for name in ("remat3", "custom_vjp3", "custom_jvp3"):
+            if (flag := getattr(config, name, None)) is not None and flag.value:
+                stack.enter_context(flag(False))
+        yield

@@ -3,8 +3,9 @@
 import dataclasses
 from collections.abc import Mapping
 
-from jaxpack._transform.analysis.labels import ROWS, Label, View
+from jaxpack._transform.analysis.labels import ROWS, Flat, Label, View, tokens_in
 from jaxpack._transform.rules.calls import Call
+from jaxpack._transform.rules.collectives import Collective
 from jaxpack._transform.rules.elementwise import Elementwise
 from jaxpack._transform.rules.rule import Order, Rule
 from jaxpack._transform.rules.shapes import overlapping
@@ -16,6 +17,7 @@ class AxisTable:
     batch: int
     labels: Mapping[Node, tuple[Label, ...]]
     views: Mapping[Node, View]
+    varying: Mapping[str, frozenset[Node]]
 
     def tracked(self, node: Node) -> tuple[int, ...]:
         """The axes that may run along rows or tokens."""
@@ -23,6 +25,19 @@ class AxisTable:
 
     def has_features(self, node: Node) -> bool:
         return any(n > 1 and not x for n, x in zip(node.shape, self.labels[node], strict=True))
+
+    def is_like_grid(self, node: Node) -> bool:
+        """Whether its tracked axes may be the rows and one axis of tokens, and no more."""
+        labels = [x for x in self.labels[node] if x]
+        if len(labels) != 1:
+            return len(labels) == 2 and labels != [ROWS, ROWS]
+        tokens = tokens_in(labels[0])
+        rows = tokens.extent.rows(self.batch) if tokens else self.batch
+        return rows == 1 or isinstance(labels[0], Flat)
+
+    def is_uniform(self, node: Node, view: View) -> bool:
+        """Whether the devices that trade tokens to pack this view all hold the same array."""
+        return not any(node in self.varying[name] for name in view.tokens.extent.mesh_axes)
 
     def is_mixed(self, op: Rule, place: int) -> bool:
         """Whether the operation reads across rows or tokens of this input."""
@@ -44,10 +59,22 @@ class AxisTable:
         An input that is the same for all tokens has `None`.
         """
         op = node.maker
-        sizes = [self.batch * view.width] if view.is_flat else [view.width, self.batch]
-        pairs = zip(view.axes[::-1], sizes, strict=False)
-        if not isinstance(op, Rule) or any(node.shape[axis] != size for axis, size in pairs):
+        if not (isinstance(op, Rule) and self.fits(node, view)):
             return None
+        is_split = not set(op.mesh_axes).isdisjoint(view.tokens.extent.mesh_axes)
+        if isinstance(op, Collective) and (is_split or not op.is_traced_with_mesh):
+            return None
+        if (views := self._views_through(op, node, view)) is None:
+            return None
+        common = (x for x, own in zip(op.inputs, views, strict=True) if own is None)
+        return views if all(self.is_uniform(x, view) for x in common) else None
+
+    def fits(self, node: Node, view: View) -> bool:
+        rows = view.tokens.extent.rows(self.batch)
+        sizes = [rows * view.width] if view.is_flat else [view.width, rows]
+        return all(node.shape[axis] == n for axis, n in zip(view.axes[::-1], sizes, strict=False))
+
+    def _views_through(self, op: Rule, node: Node, view: View) -> list[View | None] | None:
         columns = op.along[view.column]
         rows = columns if view.row is None else op.along[view.row]
         if op.order is Order.REGROUPED and view.row is not None and None in (rows, columns):
@@ -72,17 +99,18 @@ class AxisTable:
 
     def _regrouped_view(self, old: Node, new: Node, view: View) -> list[View | None] | None:
         if view.is_flat:
-            pair = self.split_of(new, view.column, old)
-            return [view._replace(row=pair[0], column=pair[1])] if pair else None
+            pair = split_of(new, view.column, old)
+            inner = pair and view._replace(row=pair[0], column=pair[1])
+            return [inner] if inner and self.fits(old, inner) else None
         for axis in overlapping(new, view.column, old):
-            if self.split_of(old, axis, new) == (view.row, view.column):
+            if split_of(old, axis, new) == (view.row, view.column):
                 return [view._replace(row=axis, column=axis)]
         return None
 
-    def split_of(self, flat: Node, axis: int, other: Node) -> tuple[int, int] | None:
-        """The row and column axes of `other`, a reshape of `flat`, that make up `axis`."""
-        axes = overlapping(flat, axis, other)
-        is_split = len(axes) == 2 and other.shape[axes[0]] == self.batch
-        if is_split and self.batch * other.shape[axes[1]] == flat.shape[axis]:
-            return axes[0], axes[1]
-        return None
+
+def split_of(flat: Node, axis: int, other: Node) -> tuple[int, int] | None:
+    """The two axes of `other`, a reshape of `flat`, that make up `axis`."""
+    axes = overlapping(flat, axis, other)
+    if len(axes) == 2 and other.shape[axes[0]] * other.shape[axes[1]] == flat.shape[axis]:
+        return axes[0], axes[1]
+    return None

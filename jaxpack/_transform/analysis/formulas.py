@@ -115,7 +115,8 @@ class Expansion:
     def _expand(self, node: Node, reading: Reading) -> int:
         op = node.maker if self._depth < DEEPEST_FORMULA else None
         pair = reading.pair
-        if isinstance(op, Rule) and None not in pair[1:] and not self._is_dropout(op, node):
+        is_followed = isinstance(op, Rule) and not (op.mesh_axes or self._is_dropout(op, node))
+        if isinstance(op, Rule) and is_followed and None not in pair[1:]:
             lost = {axis for axis, sources in enumerate(op.along) if sources is None}
             if lost.isdisjoint(pair):
                 operands = [

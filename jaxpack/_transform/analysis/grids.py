@@ -1,11 +1,12 @@
 """The third pass: which results still have the layout's rows and tokens, in the same places."""
 
-from collections.abc import Sequence
+from collections.abc import Set
 from typing import NamedTuple
 
 from jaxpack._transform.analysis.axes import AxisTable
 from jaxpack._transform.analysis.labels import MIXED, ROWS, Flat, Geometry, Tokens
 from jaxpack._transform.rules.calls import Call
+from jaxpack._transform.rules.kernels import Sealed
 from jaxpack._transform.rules.rule import Across, Order, Rule, is_product
 from jaxpack._transform.trace.graph import Body, Node, Op
 
@@ -18,7 +19,7 @@ class ResultKinds(NamedTuple):
 
 
 def find_grids(
-    body: Body, returned: int, given: Sequence[Node], sizes: Geometry, axes: AxisTable
+    body: Body, returned: int, given: Set[Node], sizes: Geometry, axes: AxisTable
 ) -> ResultKinds:
     """A result counts only if it has stayed in place, or if every product has.
 
@@ -46,8 +47,8 @@ def _is_like_grid(node: Node, sizes: Geometry, axes: AxisTable) -> bool:
 
 def _has_cells(node: Node, axes: AxisTable) -> bool:
     labels = axes.labels[node]
-    has_rows = ROWS in labels or axes.batch == 1
-    return any(isinstance(x, Flat) or (has_rows and isinstance(x, Tokens)) for x in labels)
+    rows = [x.extent.rows(axes.batch) for x in labels if isinstance(x, Tokens)]
+    return any(isinstance(x, Flat) for x in labels) or 1 in rows or bool(rows and ROWS in labels)
 
 
 def _follow(body: Body, in_place: set[Node], axes: AxisTable) -> None:
@@ -64,6 +65,8 @@ def _follow(body: Body, in_place: set[Node], axes: AxisTable) -> None:
 
 def _keeps_places(op: Op, in_place: set[Node], axes: AxisTable) -> bool:
     places = [i for i, x in enumerate(op.inputs) if x in in_place]
+    if isinstance(op, Sealed):
+        return op.tokens[0] in in_place and all(map(op.shared_axes, op.outputs[:1]))
     if not isinstance(op, Rule) or not places:
         return False
     if op.across not in (Across.MOVES, Across.UNKNOWN) or op.order in (Order.CUT, Order.REGROUPED):

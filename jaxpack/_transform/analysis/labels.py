@@ -6,18 +6,36 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from jaxpack._core.sizes import round_up
+from jaxpack._transform.rules.calls import Shares
 
 
 class Extent(NamedTuple):
     """Columns `start` to `stop` of the grid, between `lead` and `trail` others that are all real.
 
     A program makes the others when it puts an image or a first token before its text.
+
+    Attributes:
+        copies: the program has joined this many grids along their rows.
+        shares: inside a `shard_map`, the mesh axes over which the rows and the slots are split.
     """
 
     start: int
     stop: int
     lead: int = 0
     trail: int = 0
+    copies: int = 1
+    shares: Shares = ()
+
+    @property
+    def devices(self) -> int:
+        return math.prod(size for _, size in self.shares)
+
+    @property
+    def mesh_axes(self) -> tuple[str, ...]:
+        return tuple(name for name, _ in self.shares)
+
+    def rows(self, batch: int) -> int:
+        return batch * self.copies // self.devices
 
     @property
     def added(self) -> int:
@@ -45,7 +63,12 @@ class Tokens(NamedTuple):
         first = self.offset - extent.lead
         start, stop = (min(max(x, 0) + extent.start, extent.stop) for x in (first, first + size))
         lead = before + min(max(-first, 0), size)
-        return Tokens(Extent(start, stop, lead, before + size + after - lead - (stop - start)))
+        trail = before + size + after - lead - (stop - start)
+        return Tokens(extent._replace(start=start, stop=stop, lead=lead, trail=trail))
+
+    def but(self, **changes: Any) -> "Tokens":
+        """The same tokens, in an extent with these changes."""
+        return Tokens(self.extent._replace(**changes), self.offset)
 
 
 class Flat(NamedTuple):
@@ -71,6 +94,11 @@ Label = Tokens | Flat | Kind | None
 
 def is_known(label: Label) -> bool:
     return label is ROWS or isinstance(label, Tokens | Flat)
+
+
+def tokens_in(label: Label) -> Tokens | None:
+    tokens = label.tokens if isinstance(label, Flat) else label
+    return tokens if isinstance(tokens, Tokens) else None
 
 
 class View(NamedTuple):
@@ -99,7 +127,11 @@ class View(NamedTuple):
 
 
 class Geometry(NamedTuple):
-    """What is static in a layout, and the axes of the mesh over which its rows are split."""
+    """What is static in a layout, and the axes of the mesh over which its rows are split.
+
+    Attributes:
+        multiple: what the slots are a multiple of, so that each `shard_map` can split them.
+    """
 
     batch: int
     seq_len: int
@@ -107,6 +139,7 @@ class Geometry(NamedTuple):
     is_shared: bool
     mesh: Any = None
     axes: tuple[str, ...] = ()
+    multiple: int = 1
 
     @property
     def devices(self) -> int:
@@ -114,4 +147,8 @@ class Geometry(NamedTuple):
 
     def slots(self, extent: Extent) -> int:
         cells = self.batch * (extent.stop - extent.start)
-        return round_up(max(min(self.capacity, cells) + self.batch * extent.added, 1), self.devices)
+        count = (min(self.capacity, cells) + self.batch * extent.added) * extent.copies
+        return round_up(max(count, 1), math.lcm(self.devices, self.multiple)) // extent.devices
+
+    def cells(self, view: View) -> int:
+        return view.tokens.extent.rows(self.batch) * view.width

@@ -10,6 +10,7 @@ from jaxpack._transform.analysis.patterns import Match
 from jaxpack._transform.rules.elementwise import Elementwise
 from jaxpack._transform.rules.rule import Growth, Rule
 from jaxpack._transform.trace.graph import Node, Op
+from jaxpack._transform.trace.promises import Version
 
 
 class Placed(NamedTuple):
@@ -22,6 +23,9 @@ class Placed(NamedTuple):
         may_be_zero: some entries may be known to be 0 when the program runs.
         is_tested: its values tell which those are.
         is_nonzero: it is a reciprocal, as in a norm, so computing it on padding would find none.
+        is_like_mask: it is exact, with one value for each token, so it may mask the padding.
+        is_open: it is inexact, and no mask has hidden what was not computed.
+        is_filled: it is inexact, and no mask has made it zero on padding.
     """
 
     is_inexact: bool = False
@@ -31,6 +35,9 @@ class Placed(NamedTuple):
     may_be_zero: bool = False
     is_tested: bool = False
     is_nonzero: bool = False
+    is_like_mask: bool = False
+    is_open: bool = False
+    is_filled: bool = False
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,6 +47,8 @@ class Placement:
         padded_for: why an operation must be exact on padding too: a later one, or a result.
         matches: the attention that each product ends.
         rewritten: the calls that have something inexact in them, so their bodies are interpreted.
+        blocks: the kernels through which taints are followed, and the blocks that run packed, with
+            the version of them that does.
         masked_sums: the arrays whose padding holds an added mask, so it is computed too.
     """
 
@@ -48,6 +57,7 @@ class Placement:
     padded_for: Mapping[Op, Op | str]
     matches: Mapping[Op, Match]
     rewritten: Set[Op]
+    blocks: Mapping[Op, Version | None]
     masked_sums: Set[Node] = frozenset()
 
     def __getitem__(self, node: Node) -> Placed:

@@ -1,29 +1,33 @@
 """The fourth pass: choosing what runs packed, from the program alone.
 
 A product in which each token is on its own is packed, and so is what follows it token by token.
-Its values on padding are then not known, so whatever comes before an operation that has no rule
-stays on the grid.
+Its values on padding are then not known. So whatever comes before an operation that has no rule
+stays on the grid, unless the program has masked what that operation reads.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from types import MappingProxyType
 
 import jax
 import numpy as np
 
-from jaxpack._core.runtime import compat
 from jaxpack._jax.attention.loop import WIDEST_DENSE
 from jaxpack._transform.analysis.axes import AxisTable
+from jaxpack._transform.analysis.covering import covered
+from jaxpack._transform.analysis.crossing import crosses_packed
 from jaxpack._transform.analysis.grids import ResultKinds
+from jaxpack._transform.analysis.kernels import can_probe, fitting
 from jaxpack._transform.analysis.labels import UNSURE, Geometry, Tokens, View
 from jaxpack._transform.analysis.origins import Origins
 from jaxpack._transform.analysis.patterns import Match, Matcher
 from jaxpack._transform.analysis.placed import Placed, Placement
 from jaxpack._transform.rules.calls import Call
 from jaxpack._transform.rules.elementwise import Elementwise, Selection
+from jaxpack._transform.rules.kernels import FusedAttention, PerToken, Sealed
 from jaxpack._transform.rules.reductions import Reduction
 from jaxpack._transform.rules.rule import Across, Growth, Rule, Zeros, is_product
 from jaxpack._transform.trace.graph import Body, Graph, Node, Op
+from jaxpack._transform.trace.promises import Version
 
 KEEPS_PADDING = (
     "a result that is not on the grid holds its padding, so multiply it by its mask, or pad it to "
@@ -63,6 +67,7 @@ def place(
         MappingProxyType(placer.padded_for),
         MappingProxyType(placer.matches),
         frozenset(placer.rewritten),
+        MappingProxyType(placer.blocks),
         frozenset(filter(table.terms, terms)),
     )
 
@@ -76,24 +81,59 @@ class _Placer:
         self.padded_for: dict[Op, Op | str] = {}
         self.matches: dict[Op, Match] = {}
         self.rewritten: set[Op] = set()
-        self.table = Placement(axes, self.nodes, self.padded_for, self.matches, self.rewritten)
+        self.blocks: dict[Op, Version | None] = {}
+        tables = self.nodes, self.padded_for, self.matches, self.rewritten, self.blocks
+        self.table = Placement(axes, *tables)
+        self.read = {x for op in graph.ops for x in op.inputs} | {*graph.body.results}
+        self.read |= {x for op in graph.ops for body in op.all_bodies for x in body.results}
         self.matcher = Matcher(
             axes, sizes.is_shared, self._carriers, lambda x: self.nodes[x].is_zero
         )
         products = filter(is_product, graph.body.walk() if sizes.is_shared else ())
-        forward = (op for op in products if op.outputs[0] in axes.views and not _is_backward(op))
+        forward = (op for op in products if op.outputs[0] in axes.views and not op.is_backward)
         self.feeds_product = _ancestors(x for op in forward for x in op.inputs)
 
     def visit(self, body: Body, may_pack: bool) -> None:
         for op in body.ops:
             is_allowed = may_pack and op not in self.padded_for
-            is_allowed = is_allowed and not (self.sizes.is_shared and _is_backward(op))
+            # Rows that share a token have cotangents of their own for it.
+            is_allowed = is_allowed and not (self.sizes.is_shared and op.is_backward)
             if isinstance(op, Call):
                 self._visit_call(op, is_allowed)
             elif isinstance(op, Rule):
-                self.nodes.update({x: self._placed(op, x, is_allowed) for x in op.outputs})
-            else:
-                self.nodes.update({x: self._given(x) for x in op.outputs})
+                for x in op.outputs:
+                    self.nodes[x] = self._placed(op, x, is_allowed)
+                    self.nodes[x] = covered(self.table, op, x)
+            elif not (isinstance(op, Sealed) and self._visit_block(op, is_allowed)):
+                self._visit_unknown(op)
+
+    def _visit_unknown(self, op: Op) -> None:
+        """One with effects stops the program at a fault. Any other passes the fault on."""
+        inputs = {x for x in op.inputs if self.nodes[x].is_inexact} - {*self._read_whole(op)}
+        passing = Placed(is_inexact=True, is_filled=True) if inputs and not op.has_effects else None
+        self.nodes.update({x: passing or self._given(x) for x in op.outputs})
+
+    def _visit_block(self, op: Sealed, may_pack: bool) -> bool:
+        self.blocks.pop(op, None)
+        view = self.axes.views.get(op.tokens[0]) if op.tokens else None
+        packs = may_pack and view is not None and self._gains(op.tokens[0], view)
+        unknown = Placed(is_inexact=True, is_open=True, is_filled=True)
+        packed = unknown._replace(is_packed=True, starts_packing=True)
+        if isinstance(op, PerToken) and packs and (version := fitting(op, self.table, self.sizes)):
+            self.blocks[op] = version
+            self.nodes.update(
+                {x: packed if op.shared_in(version, x) else unknown for x in op.outputs}
+            )
+        elif isinstance(op, FusedAttention) and self.read.isdisjoint(op.outputs[1:]):
+            is_shared = self.sizes.is_shared
+            if can_probe(op, self.table, is_shared) and (packs or not is_shared):
+                self.blocks[op] = None
+                self.nodes.update(dict.fromkeys(op.outputs[1:], Placed()))
+                # A query that sees no key gets zeros.
+                self.nodes[op.outputs[0]] = (packed if is_shared else unknown)._replace(
+                    may_be_zero=True
+                )
+        return op in self.blocks
 
     def _given(self, node: Node) -> Placed:
         """An exact array, of which only its values tell where it is zero."""
@@ -103,13 +143,20 @@ class _Placer:
         )
         is_noise = node in self.origins.random and self.axes.has_features(node)
         is_tested = bool(self.axes.tracked(node)) and is_number and not is_noise
-        return Placed(may_be_zero=is_tested, is_tested=is_tested)
+        is_like_mask = (
+            is_tested and self.axes.is_like_grid(node) and not self.axes.has_features(node)
+        )
+        sizes = (node.shape[axis] for axis in self.axes.tracked(node))
+        is_like_mask &= node not in self.origins.random and 1 not in sizes
+        return Placed(may_be_zero=is_tested, is_tested=is_tested, is_like_mask=is_like_mask)
 
     def _placed(self, op: Rule, out: Node, may_pack: bool) -> Placed:
         self.matches.pop(op, None)
         view = self.axes.views.get(out) if may_pack else None
         gains = view is not None and self._gains(out, view)
-        if gains and (match := self.matcher.match(op)):
+        # The loop over tiles cannot trade keys between the devices of a `shard_map`.
+        may_attend = view and gains and not view.tokens.extent.shares and len(op.outputs) == 1
+        if may_attend and (match := self.matcher.match(op)):
             self.matches[op] = match
             return Placed(is_inexact=True, is_packed=True, starts_packing=True)
         views = self.axes.input_views(out, view) if view else None
@@ -123,10 +170,10 @@ class _Placer:
         return Placed(True, inherits or starts, starts, may_be_zero=may_be_zero)
 
     def _gains(self, out: Node, view: View) -> bool:
-        # With no padding, a CPU still gains from one axis of tokens and from skipping hidden pairs.
+        # With no padding, one axis of tokens is still faster, and so is skipping hidden pairs.
         is_long = view.width > WIDEST_DENSE and view.tokens.extent.width - view.width <= 1
-        is_suited = is_long and out.dtype == np.float32 and jax.default_backend() == "cpu"
-        return self.sizes.slots(view.tokens.extent) < self.sizes.batch * view.width or is_suited
+        is_suited = is_long and out.dtype == np.float32 and not view.tokens.extent.shares
+        return self.sizes.slots(view.tokens.extent) < self.sizes.cells(view) or is_suited
 
     def _carriers(self, op: Op) -> list[int]:
         """The inexact inputs, or else those from a product of tokens with tokens, as no mask is."""
@@ -155,7 +202,7 @@ class _Placer:
 
     def _may_be_zero(self, op: Rule) -> bool:
         data = op.inputs[op.data]
-        picks = op.across is Across.MOVES and not self.axes.is_local(op)
+        picks = op.across is Across.MOVES and not (self.axes.is_local(op) or op.interleaves)
         if isinstance(op, Selection) and self.table.is_mask(op.inputs[0]):
             picks = True
         elif isinstance(op, Selection) and self.nodes[op.inputs[0]].may_be_zero:
@@ -196,12 +243,18 @@ class _Placer:
         found = Placed(*map(any, zip(*(self.nodes[x] for x in sources), strict=True)))
         is_packed = may_pack and found.is_packed and node in self.axes.views
         placed = Placed(True, is_packed, may_be_zero=found.may_be_zero)
+        is_filled = found.is_filled or not found.may_be_zero
+        placed = placed._replace(
+            is_open=found.is_open or (is_packed and is_filled), is_filled=is_filled
+        )
         return placed if found.is_inexact else self._given(node)
 
     def _visit_call(self, op: Call, may_pack: bool) -> None:
         nodes = self.nodes
         may_pack &= not (self.sizes.is_shared and op.has_own_gradient)
-        nodes.update({x.inner: self._like(x.inner, [x.outer], may_pack) for x in op.entries})
+        for link in op.entries:
+            packs = may_pack and crosses_packed(link, self.axes)
+            nodes[link.inner] = self._like(link.inner, [link.outer], packs)
         is_changed = True
         while is_changed:
             for body in op.bodies:
@@ -216,18 +269,20 @@ class _Placer:
         self.rewritten.discard(op)
         if any(nodes[x].is_inexact for x in (*op.inputs, *inner)):
             self.rewritten.add(op)
+        on_grid = {link.outer for link in op.exits if not crosses_packed(link, self.axes)}
         for i, out in enumerate(op.outputs):
             sources = [op.entries[i].inner] if i < op.carried else [x.results[i] for x in op.bodies]
-            placed = nodes[out] = self._like(out, sources, may_pack)
+            placed = nodes[out] = self._like(out, sources, may_pack and out not in on_grid)
             if op.has_own_gradient and placed.is_inexact and placed.may_be_zero:
                 # Its rule may pass on the gradient of an entry that is zero, so that must arrive.
-                nodes[out] = Placed(is_inexact=True)
+                nodes[out] = Placed(is_inexact=True, is_open=placed.is_open, is_filled=True)
             if op.selector and nodes[op.selector].is_inexact:
                 nodes[out] = placed._replace(is_inexact=True, is_tested=False)
         if op in self.rewritten and op.derivative:
-            for partner, param, _ in op.extra:
+            for partner, param, *_ in op.extra:
                 may_be_zero = nodes[partner].may_be_zero or op.has_own_gradient
-                nodes[param] = Placed(True, nodes[partner].is_packed, may_be_zero=may_be_zero)
+                placed = Placed(True, nodes[partner].is_packed, may_be_zero=may_be_zero)
+                nodes[param] = placed._replace(is_open=nodes[partner].is_open, is_filled=True)
             self.visit(op.derivative, may_pack)
 
     def interpreted(self, body: Body) -> Iterator[Op]:
@@ -241,18 +296,29 @@ class _Placer:
         if isinstance(op, Call):
             is_lost = self.sizes.is_shared and op.has_own_gradient and op in self.rewritten
             return top.results if is_lost and not _is_linear(op) else []
+        if isinstance(op, Rule) and any(self.axes.labels[x][a] for x, a in op.opaque_axes()):
+            return op.inputs
+        return [] if op in self.blocks else self._read_whole(op)
+
+    def _read_whole(self, op: Op) -> Sequence[Node]:
+        """The inputs of which it may read any entry, unless the program has masked them all."""
+        found: Sequence[Node] = []
         if not isinstance(op, Rule):
-            return filter(self.axes.tracked, op.inputs)
-        if op.across is Across.UNKNOWN:
+            found = list(filter(self.axes.tracked, op.inputs))
+        elif op.across is Across.UNKNOWN:
             is_mixed = any(self.axes.is_mixed(op, i) for i in range(len(op.inputs)))
-            return op.inputs if is_mixed else []
-        if op.across is Across.MOVES and not self.axes.is_local(op):
-            return op.controls
-        return op.inputs if any(self.axes.labels[x][a] for x, a in op.opaque_axes()) else []
+            found = op.inputs if is_mixed else []
+        elif op.across in (Across.MOVES, Across.SPREADS) and not self.axes.is_local(op):
+            found = op.controls
+        return found if any(self.nodes[x].is_open for x in found) else []
 
     def holds_padding(self, node: Node) -> bool:
         placed = self.nodes[node]
-        seems_grid = len(self.axes.tracked(node)) > 1 and self.axes.labels[node][1] is UNSURE
+        labels = [x for x in self.axes.labels[node] if x]
+        has_tokens = self.axes.is_like_grid(node) or len(labels) > 2
+        if placed.is_open and has_tokens and node.op and not node.op.is_backward:
+            return True
+        seems_grid = len(labels) > 1 and self.axes.labels[node][1] is UNSURE and placed.is_open
         return (placed.is_packed or seems_grid) and placed.is_inexact and not placed.may_be_zero
 
     def keep_padded(self, node: Node, reason: Op | str) -> None:
@@ -269,11 +335,6 @@ def _constant(node: Node) -> Placed:
     is_number = not (value is None or isinstance(value, jax.Array) or node.shape)
     is_zero = is_number and node.dtype != jax.dtypes.float0 and bool(np.asarray(value) == 0)
     return Placed(is_zero=is_zero, may_be_zero=is_zero)
-
-
-def _is_backward(op: Op) -> bool:
-    """Rows that share a token have cotangents of their own for it."""
-    return any(map(compat.is_of_backward_pass, (op.equation, *op.callers)))
 
 
 def _is_linear(op: Call) -> bool:

@@ -8,6 +8,7 @@ import numpy as np
 from jaxpack._transform.rules.elementwise import Cast, Exponential, Quotient, Selection
 from jaxpack._transform.rules.reductions import Reduction
 from jaxpack._transform.rules.rule import Order, Rule, sized
+from jaxpack._transform.rules.shapes import is_same_along
 from jaxpack._transform.trace.graph import Node
 
 Axes = tuple[int | None, ...]
@@ -30,7 +31,7 @@ def exponent_of(weights: Node, terms: Node, key: int) -> Node | None:
     x = weights.maker.inputs[0]
     if isinstance(x.maker, Rule) and x.maker.subtracts:
         scores, shift = x.maker.inputs
-        if scores.shape == x.shape and _is_same_along(shift, key):
+        if scores.shape == x.shape and is_same_along(shift, key):
             x = scores
     return x if terms is weights or _drops_only_zeros(terms, weights, x) else None
 
@@ -64,20 +65,9 @@ def _uncast(node: Node) -> Node:
     return node
 
 
-def _is_same_along(node: Node, axis: int) -> bool:
-    while node.ndim and node.shape[axis] > 1:
-        op = node.maker
-        if not (isinstance(op, Rule) and op.only_arranges) or (sources := op.along[axis]) is None:
-            return False
-        if sources[0] is None:
-            return True
-        node, axis = op.inputs[0], sources[0]
-    return True
-
-
 def _summed(total: Node, like: Node, key: int) -> Node | None:
     """The array of which `total` is the sum over `key`, with every other axis in its place."""
-    if total.ndim != like.ndim or not _is_same_along(total, key):
+    if total.ndim != like.ndim or not is_same_along(total, key):
         return None
     own = [axis for axis in range(like.ndim) if axis != key and like.shape[axis] > 1]
     places: list[Any] = own

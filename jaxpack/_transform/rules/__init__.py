@@ -2,11 +2,30 @@
 
 from jax.extend.core import JaxprEqn, jaxprs_in_params
 
-from jaxpack._transform.rules import calls, elementwise, indexing, products, reductions, shapes
+from jaxpack._transform.rules import (
+    calls,
+    collectives,
+    elementwise,
+    indexing,
+    kernels,
+    products,
+    reductions,
+    shapes,
+)
 from jaxpack._transform.rules.rule import RULES
 from jaxpack._transform.trace.graph import Op
 
-__all__ = ["RULES", "calls", "elementwise", "indexing", "products", "reductions", "shapes"]
+__all__ = [
+    "RULES",
+    "calls",
+    "collectives",
+    "elementwise",
+    "indexing",
+    "kernels",
+    "products",
+    "reductions",
+    "shapes",
+]
 
 
 def name_of(equation: JaxprEqn) -> str:
@@ -15,7 +34,9 @@ def name_of(equation: JaxprEqn) -> str:
 
 
 def listed_for(equation: JaxprEqn) -> type[Op]:
-    return RULES.get(name_of(equation), Op)
+    rule = RULES.get(name_of(equation), Op)
+    is_fused = issubclass(rule, calls.CustomVjp) and kernels.FusedAttention.recognises(equation)
+    return kernels.FusedAttention if is_fused else rule
 
 
 def rule_for(equation: JaxprEqn) -> type[Op]:

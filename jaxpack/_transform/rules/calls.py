@@ -13,10 +13,12 @@ from jax.extend.core import JaxprEqn
 from jaxpack._core.runtime import compat
 from jaxpack._transform.rules.rule import define
 from jaxpack._transform.trace.builder import Builder
-from jaxpack._transform.trace.graph import Node, Op
+from jaxpack._transform.trace.graph import Body, Node, Op, hashable
 
 DEEPEST_DERIVATIVE = 2
 """A custom rule may call its own function, so the rules of rules are followed only this far."""
+WITHOUT_RULES = DEEPEST_DERIVATIVE + 1
+"""As a depth of derivatives, it leaves only what a program computes, with no custom rule at all."""
 
 Counted = tuple[list[Any], Any]
 """A program's outputs, and how many operations it took."""
@@ -26,12 +28,20 @@ Runnable = Callable[[list[Any]], list[Any]]
 """A body, from a value for each of its parameters to one for each of its results."""
 
 
+Shares = tuple[tuple[str, int], ...]
+"""The names and sizes of the mesh axes over which one axis of an array is split."""
+
+
 class Link(NamedTuple):
-    """One array on either side of a call. A loop runs over the first axis of a `sliced` one."""
+    """One array on either side of a call.
+
+    A loop runs over the first axis of a `sliced` one. `shard_map` `splits` each axis.
+    """
 
     outer: Node
     inner: Node
     sliced: int = 0
+    splits: tuple[Shares, ...] | None = None
 
 
 class Call(Op):
@@ -58,17 +68,13 @@ class Call(Op):
         raise NotImplementedError
 
     @classmethod
-    def rounds(cls, params: dict[str, Any]) -> int:
-        return 1
-
-    @classmethod
     def counted(cls, params: dict[str, Any], inputs: list[Any], count: Count) -> Counted:
         return count(params[cls.program], *inputs)
 
     @property
     def settings(self) -> Hashable:
-        others = (item for item in self.params.items() if item[0] != self.program)
-        return self.equation.primitive, tuple(others)
+        others = {name: x for name, x in self.params.items() if name != self.program}
+        return self.equation.primitive, hashable(others)
 
     @property
     def exits(self) -> list[Link]:
@@ -92,7 +98,7 @@ class Call(Op):
 
 class Jit(Call):
     @classmethod
-    def replacement(cls, equation: JaxprEqn, derivatives: int) -> Any:
+    def replacement(cls, equation: JaxprEqn, inputs: Sequence[Node], derivatives: int) -> Any:
         return equation.params[cls.program]
 
 
@@ -106,6 +112,34 @@ class Remat(Call):
         prevent_cse = self.params["prevent_cse"] is not False
         again = jax.checkpoint(bodies[0], prevent_cse=prevent_cse, policy=self.params["policy"])
         return again(given)
+
+
+class Barrier(Call):
+    """It gives its inputs again, once all of them are ready."""
+
+    def open(self, builder: Builder) -> bool:
+        self.entries = [Link(x, builder.add(Node(x.aval, self))) for x in self.inputs]
+        params = [link.inner for link in self.entries]
+        self.bodies = [Body(params, [], params)]
+        return True
+
+    def run(self, bodies: Sequence[Runnable], given: list[Any], selector: Any) -> list[Any]:
+        values, taints = zip(*bodies[0](given), strict=True)
+        return list(zip(lax.optimization_barrier(values), taints, strict=True))
+
+
+class CustomVmap(Call):
+    program = "call"
+
+    @classmethod
+    def replacement(cls, equation: JaxprEqn, inputs: Sequence[Node], derivatives: int) -> Any:
+        return equation.params[cls.program] if derivatives == WITHOUT_RULES else None
+
+    def open(self, builder: Builder) -> bool:
+        self.entries = [Link(x, builder.add(Node(x.aval, self))) for x in self.inputs]
+        params = [link.inner for link in self.entries]
+        self.bodies = [builder.body_of(self, self.params[self.program], params, params)]
+        return True
 
 
 class Branch(Call):
@@ -205,7 +239,7 @@ class Custom(Call):
     program = "call_jaxpr"
 
     @classmethod
-    def replacement(cls, equation: JaxprEqn, derivatives: int) -> Any:
+    def replacement(cls, equation: JaxprEqn, inputs: Sequence[Node], derivatives: int) -> Any:
         return equation.params[cls.program] if derivatives >= DEEPEST_DERIVATIVE else None
 
     def differentiate(self, call: Callable[..., Any], primals: list[Any], extra: list[Any]) -> Any:
@@ -266,11 +300,11 @@ class Custom(Call):
 
 class CustomJvp(Custom):
     @classmethod
-    def replacement(cls, equation: JaxprEqn, derivatives: int) -> Any:
+    def replacement(cls, equation: JaxprEqn, inputs: Sequence[Node], derivatives: int) -> Any:
         body = equation.params[cls.program]
         has_floats = any(x.ndim and x.dtype != bool for x in body.in_avals[1:])
         is_plain = not has_floats and compat.is_jax_softmax(body)
-        return body if is_plain else super().replacement(equation, derivatives)
+        return body if is_plain else super().replacement(equation, inputs, derivatives)
 
     def differentiate(self, call: Callable[..., Any], primals: list[Any], extra: list[Any]) -> Any:
         _, tangents, outputs = jax.jvp(call, primals, extra, has_aux=True)
@@ -287,6 +321,8 @@ class CustomVjp(Custom):
 
 define("jit", Jit)
 define("remat2", Remat)
+define("optimization_barrier", Barrier)
+define("custom_vmap_call", CustomVmap)
 define("cond", Branch)
 define("scan", Scan)
 define("while", While)

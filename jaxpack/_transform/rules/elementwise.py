@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.extend.core import JaxprEqn
 from jaxtyping import Array
 
 from jaxpack._transform.rules.rule import (
@@ -21,7 +22,7 @@ from jaxpack._transform.rules.rule import (
     hull,
     limits,
 )
-from jaxpack._transform.trace.graph import explicit_mesh
+from jaxpack._transform.trace.graph import Node, explicit_mesh
 
 Point = Sequence[Array]
 """A value for each input."""
@@ -70,7 +71,7 @@ class Monotone(Elementwise):
     """It only rises or only falls with each input, so its bounds lie at the inputs' own."""
 
     ordinary: Sequence[int] = range(3)
-    may_wrap = False
+    may_wrap = is_less = False
 
     def extremes(self, lows: Point, highs: Point) -> list[Point]:
         """Points among which are those of the lowest and the highest output, if any are known."""
@@ -161,6 +162,29 @@ class Reshard(Unchanged):
         return [lax.with_sharding_constraint(inputs[0], spec) if any(spec) else inputs[0]]
 
 
+class Transfer(Unchanged):
+    """It moves an array to other devices, or to another kind of memory."""
+
+    @classmethod
+    def replacement(cls, equation: JaxprEqn, inputs: Sequence[Node], derivatives: int) -> Any:
+        def one_by_one(*arrays: Array) -> list[Array]:
+            own = [
+                {k: x[i : i + 1] for k, x in equation.params.items()} for i in range(len(arrays))
+            ]
+            return [equation.primitive.bind(x, **own[i])[0] for i, x in enumerate(arrays)]
+
+        return jax.make_jaxpr(one_by_one)(*(x.aval for x in inputs)) if len(inputs) > 1 else None
+
+    def fitted(self, values: Sequence[Any]) -> tuple[list[Any], dict[int, int]]:
+        return [broadcast(values[0], self.inputs[0].shape)], {}
+
+    def bind(self, *inputs: Any, **changes: Any) -> list[Any]:
+        (target,) = self.params["devices"]
+        if not (isinstance(target, jax.NamedSharding) and target.mesh.explicit_axes):
+            return super().bind(*inputs)
+        return [lax.with_sharding_constraint(inputs[0], target.spec)]
+
+
 def varying_over(x: Array, axes: Sequence[str]) -> Array:
     missing = {*axes} - jax.typeof(x).manual_axis_type.varying
     return lax.pcast(x, tuple(missing), to="varying") if missing else x
@@ -186,7 +210,8 @@ define("shift_right_arithmetic shift_right_logical", Elementwise, zeros=Zeros.AL
 define("rsqrt", Elementwise, is_reciprocal=True)
 define("exp", Exponential)
 define("integer_pow", Power)
-define("ge gt le lt", Monotone)
+define("ge gt le", Monotone)
+define("lt", Monotone, is_less=True)
 define("logistic", Monotone, underflows=True, is_activation=True)
 define("clamp reduce_precision", Monotone, zeros=Zeros.ALL)
 define("tanh", Monotone, zeros=Zeros.ALL, caps=True)
@@ -205,6 +230,7 @@ define("select_n", Selection, zeros=Zeros.ALL, is_linear=True, fills=True)
 define("convert_element_type", Cast)
 define("stop_gradient", Unchanged, stops_gradient=True)
 define("copy name", Unchanged, is_annotation=True)
+define("device_put", Transfer, is_annotation=True)
 define("pvary", Varying, is_annotation=True)
 define("reshard", Reshard, is_annotation=True)
 define("sharding_constraint", Reshard, is_annotation=True, target="sharding", is_hint=True)

@@ -3,22 +3,26 @@
 from collections.abc import Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.extend.core import JaxprEqn
 from jaxtyping import Array
 
+from jaxpack._transform.rules.elementwise import Monotone, Selection
 from jaxpack._transform.rules.rule import (
     EXACT,
     ZERO,
     Aligned,
     Order,
+    Rule,
     Sizes,
     Sources,
     define,
     sized,
     without,
 )
-from jaxpack._transform.rules.shapes import Move
+from jaxpack._transform.rules.shapes import Concatenation, Iota, Move
 from jaxpack._transform.trace.graph import Node
 
 
@@ -40,9 +44,73 @@ class DynamicUpdate(Aligned, Move):
         return self.inputs[0].shape[axis] != self.inputs[1].shape[axis]
 
 
-class Gather(Move):
+class Indexed(Move):
+    """
+    Attributes:
+        fields: the names of its dimension numbers: the table's axes that are picked from, those
+            that the indices name, those that are batched, and the indices' axes for those.
+    """
+
+    fields: Sequence[str] = ()
+
+    @classmethod
+    def replacement(cls, equation: JaxprEqn, inputs: Sequence[Node], derivatives: int) -> Any:
+        """`x[arange(n), picks]` reads each row alone, so it is the same with a batched axis."""
+        table, indices = inputs[:2]
+        numbers = equation.params["dimension_numbers"]
+        picked, named, *batched = (getattr(numbers, name) for name in cls.fields)
+        pairs = dict(zip(*batched, strict=True))
+        pieces = indices.maker.inputs if isinstance(indices.maker, Concatenation) else []
+        if len(pieces) != len(named) or any(x.shape[-1] != 1 for x in pieces):
+            return None
+        for own, axis in zip(named, map(_counted_axis, pieces), strict=True):
+            is_free = own in picked and axis is not None and axis not in pairs.values()
+            if is_free and 1 < table.shape[own] == indices.shape[axis]:  # type: ignore[index]
+                pairs[own] = axis
+        kept = [i for i, own in enumerate(named) if own not in pairs]
+        if len(kept) in (0, len(named)):
+            return None
+        left = (tuple(own for own in each if own not in pairs) for each in (picked, named))
+        found = *left, *zip(*sorted(pairs.items()), strict=True)
+        numbers = numbers._replace(**dict(zip(cls.fields, found, strict=True)))
+        params = equation.params | _UNORDERED | {"dimension_numbers": numbers}
+
+        def simpler(table: Array, indices: Array, *updates: Array) -> Array:
+            indices = jnp.concatenate([indices[..., i : i + 1] for i in kept], -1)
+            return equation.primitive.bind(table, indices, *updates, **params)
+
+        return jax.make_jaxpr(simpler)(*(x.aval for x in inputs))
+
+
+def _counted_axis(node: Node) -> int | None:
+    """The axis along which an array holds 0, 1, 2 and so on, if it is known to."""
+    op = node.maker
+    if isinstance(op, Iota):
+        is_wide = node.dtype.itemsize >= 4 and not node.is_float
+        return op.params["dimension"] if is_wide else None
+    if isinstance(op, Selection) and _is_test_for_negative(op.inputs[0], op.inputs[1]):
+        return _counted_axis(op.inputs[1])
+    if isinstance(op, Rule) and op.only_arranges and node.dtype == op.inputs[0].dtype:
+        return op.followed[0].get(_counted_axis(op.inputs[0]))  # type: ignore[arg-type]
+    return None
+
+
+def _is_test_for_negative(test: Node, x: Node) -> bool:
+    op = test.maker
+    if not (isinstance(op, Monotone) and op.is_less and op.inputs[0] is x):
+        return False
+    return not op.inputs[1].ndim and op.inputs[1].constant == 0
+
+
+class Gather(Indexed):
     data = slice(1)
     order = Order.PICKED
+    fields = (
+        "collapsed_slice_dims",
+        "start_index_map",
+        "operand_batching_dims",
+        "start_indices_batching_dims",
+    )
 
     @property
     def batched(self) -> dict[int, int]:
@@ -89,9 +157,15 @@ class Gather(Move):
 _UNORDERED = {"indices_are_sorted": False, "unique_indices": False}
 
 
-class Scatter(Move):
+class Scatter(Indexed):
     data = slice(0, None, 2)
     order = Order.KEPT
+    fields = (
+        "inserted_window_dims",
+        "scatter_dims_to_operand_dims",
+        "operand_batching_dims",
+        "scatter_indices_batching_dims",
+    )
 
     def follow(self, axis: int) -> Sources:
         numbers = self.params["dimension_numbers"]

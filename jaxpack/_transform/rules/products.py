@@ -126,5 +126,43 @@ class Convolution(Rule):
         return 2 * math.prod(out) * math.prod(kernel) / max(filters, 1)
 
 
+class RaggedProduct(Rule):
+    """Each row of a matrix, times the weights of the group that it lies in."""
+
+    across = Across.SPREADS
+    order = Order.KEPT
+    data = slice(2)
+    is_product = True
+
+    @classmethod
+    def applies(cls, equation: JaxprEqn) -> bool:
+        numbers = equation.params["ragged_dot_dimension_numbers"]
+        (left, _), paired = numbers.dot_dimension_numbers
+        ranks = list(map(len, shapes_of(equation.invars)))
+        is_plain = (tuple(left), tuple(numbers.lhs_ragged_dimensions)) == ((1,), (0,))
+        return is_plain and ranks == [2, 3, 1] and not paired[0] and super().applies(equation)
+
+    def follow(self, axis: int) -> Sources:
+        return None
+
+    def kept_axis(self, axis: int) -> int | None:
+        return None if axis else 0
+
+    def mixed_into(self, axis: int) -> list[tuple[Node, int]]:
+        return [] if axis else [(self.inputs[0], 0)]
+
+    def spread(self, taints: Sequence[Array]) -> list[Array]:
+        return [jnp.maximum(taints[0].max(1, keepdims=True), taints[1].max())]
+
+    @classmethod
+    def flops(cls, equation: JaxprEqn) -> float:
+        numbers = equation.params["ragged_dot_dimension_numbers"]
+        (_, summed), (_, paired) = numbers.dot_dimension_numbers
+        left, right, _ = shapes_of(equation.invars)
+        free = without(len(right), (*summed, *paired, *numbers.rhs_group_dimensions))
+        return 2 * math.prod(left) * math.prod(right[axis] for axis in free)
+
+
+define("ragged_dot_general", RaggedProduct)
 define("dot_general", Contraction)
 define("conv_general_dilated", Convolution)

@@ -86,7 +86,9 @@ class Rule(Op):
         is_annotation: it changes nothing at all, but tells the compiler something.
         stops_gradient: nothing is differentiated through it.
         fills: an entry of the output comes from just one of the data.
+        interleaves: it makes room between the entries of its first input.
         subtracts: it takes its second input from its first.
+        mesh_axes: it reads the same entries on the other devices along these.
     """
 
     zeros = Zeros.NEVER
@@ -95,7 +97,8 @@ class Rule(Op):
     growth = Growth.NONE
     data = slice(None)
     is_product = is_linear = only_arranges = is_annotation = False
-    stops_gradient = fills = subtracts = False
+    stops_gradient = fills = interleaves = subtracts = False
+    mesh_axes: tuple[Any, ...] = ()
 
     def follow(self, axis: int) -> Sources:
         raise NotImplementedError
@@ -213,7 +216,7 @@ class OnOneAxis(Aligned):
     axis_name = "axis"
 
     def mixes(self, axis: int) -> bool:
-        return axis == self.params[self.axis_name]
+        return axis == self.params[self.axis_name] % self.outputs[0].ndim
 
 
 def is_product(op: Op) -> bool:

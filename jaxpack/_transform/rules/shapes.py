@@ -82,7 +82,7 @@ class Reshape(Arrangement):
     order = Order.REGROUPED
 
     @classmethod
-    def replacement(cls, equation: JaxprEqn, derivatives: int) -> Any:
+    def replacement(cls, equation: JaxprEqn, inputs: Sequence[Node], derivatives: int) -> Any:
         order, shape = (equation.params[name] for name in ("dimensions", "new_sizes"))
         if order is None:
             return None
@@ -171,6 +171,10 @@ class Slice(Cutting):
 class Pad(Cutting):
     fills = True
 
+    def __init__(self, *given: Any) -> None:
+        super().__init__(*given)
+        self.interleaves = any(between for _, _, between in self.params["padding_config"])
+
     def mixes(self, axis: int) -> bool:
         return any(self.params["padding_config"][axis])
 
@@ -199,6 +203,18 @@ class Concatenation(Cutting, OnOneAxis):
 
     def landing(self, place: int, out: Node, axis: int) -> int | None:
         return sum(x.shape[axis] for x in self.inputs[:place])
+
+
+def is_same_along(node: Node, axis: int) -> bool:
+    """Whether an array is known to be a broadcast along this axis."""
+    while node.ndim and node.shape[axis] > 1:
+        op = node.maker
+        if not (isinstance(op, Rule) and op.only_arranges) or (sources := op.along[axis]) is None:
+            return False
+        if sources[0] is None:
+            return True
+        node, axis = op.inputs[0], sources[0]
+    return True
 
 
 def overlapping(node: Node, axis: int, other: Node) -> list[int]:

@@ -18,13 +18,13 @@ from jaxpack._transform.analysis.labels import View
 from jaxpack._transform.analysis.patterns import Match, Operand
 from jaxpack._transform.rules.rule import EXACT
 from jaxpack._transform.run import masks, sharing
-from jaxpack._transform.run.faults import PADDING, differs_between_rows, reads_padding
+from jaxpack._transform.run.faults import PADDING, attributed, differs_between_rows, reads_padding
 from jaxpack._transform.run.frame import Frame, Interpret, on_cells, once_per_frame
 from jaxpack._transform.run.grid import Grid, at_cells
 from jaxpack._transform.run.scoring import COLUMN, ROW, TAINTED_SCORE, attend_in_tiles
 from jaxpack._transform.run.slots import KeySlots, QuerySlots, Spans
 from jaxpack._transform.run.survey import survey
-from jaxpack._transform.run.taint import attributed, in_full
+from jaxpack._transform.run.taint import in_full
 from jaxpack._transform.trace.graph import Node, Op
 
 
@@ -57,7 +57,7 @@ def attend(frame: Frame, op: Op, interpret: Interpret) -> tuple[Array, Array]:
     taints = []
     for node, own, *_ in match.operands:
         taint = sharing.taint_in_view(frame, node, own, own.axes, match.first, interpret)
-        shape = frame.grid.sizes.batch, own.width
+        shape = frame.grid.real(own).shape
         taints.append(in_full(taint, shape[-len(own.axes) :]).reshape(shape))
     codes = np.array([reads_padding(match.first), differs_between_rows(match.first)], np.int32)
     packed, taint = _attend(scheme, frame.grid, seen, extras, arrays, taints, codes)

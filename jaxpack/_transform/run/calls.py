@@ -15,7 +15,7 @@ from jaxpack._transform.rules.rule import EXACT
 from jaxpack._transform.run.faults import Taint
 from jaxpack._transform.run.frame import Frame, Interpret, refit
 from jaxpack._transform.run.sharing import taint_in_view
-from jaxpack._transform.run.taint import in_full, once_packed, read_by, taint_of
+from jaxpack._transform.run.taint import in_full, once_packed, read_by, taint_of, worst_over
 from jaxpack._transform.trace.graph import Body, Node
 
 Crossing = tuple[Array, Taint]
@@ -56,7 +56,8 @@ class Boundary:
             taint = refit(taint_of(frame, node), frame.axes.tracked(node), wanted)
         taint = in_full(taint, [node.shape[axis] for axis in wanted])
         # Under `shard_map`, a loop's carry must vary over the same axes in every round.
-        return varying_over(taint, jax.sharding.get_abstract_mesh().manual_axes)
+        axes = set(jax.sharding.get_abstract_mesh().manual_axes).difference(frame.grid.alike)
+        return varying_over(worst_over(taint, frame.grid.alike), tuple(axes))
 
     def cross(self, frame: Frame, nodes: Sequence[Node], likes: Sequence[Node]) -> list[Crossing]:
         return [

@@ -5,15 +5,16 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jaxtyping import Array
 
 from jaxpack._transform.analysis import Analysis
 from jaxpack._transform.rules.calls import Custom
 from jaxpack._transform.rules.rule import EXACT, ZERO
 from jaxpack._transform.run.calls import Boundary, receive, value_like
-from jaxpack._transform.run.faults import Taint, fault_in, reads_padding
+from jaxpack._transform.run.faults import Taint, attributed, fault_in, reads_padding
 from jaxpack._transform.run.frame import Frame, Interpret, refit
-from jaxpack._transform.run.taint import attributed, everywhere, taint_of, worst
+from jaxpack._transform.run.taint import everywhere, taint_of, worst
 from jaxpack._transform.trace.graph import Body, Node
 
 
@@ -34,7 +35,9 @@ class CustomBoundary(Boundary):
     def call(self, frame: Frame) -> None:
         op = self.op
         given = self.entering(frame)
-        crossed = self.through(frame, op.bodies[0], given)
+        # Unless it is probing, only the taints of this pass are used.
+        is_idle = op.has_own_gradient and not frame.is_probing
+        crossed = self.through(frame, op.bodies[0], lax.stop_gradient(given) if is_idle else given)
         if frame.is_probing and op.has_own_gradient:
             receive(frame, op.outputs, crossed)
             return
@@ -43,13 +46,13 @@ class CustomBoundary(Boundary):
         if op.has_own_gradient:
             found = [None if taint is None else jnp.maximum(taint, EXACT) for taint in found]
             of_extra = [
-                _of_cotangent(frame, x, out, found[out.index or 0]) for out, x, _ in op.extra
+                _of_cotangent(frame, x, out, found[out.index or 0]) for out, x, *_ in op.extra
             ]
             function = jax.custom_vjp(self._primal)
             function.defvjp(self._forward, self._backward)
         else:
             inner = receive(frame.nested(), op.bodies[0].params, given)
-            of_extra = [self.taint_like(inner, partner, x) for partner, x, _ in op.extra]
+            of_extra = [self.taint_like(inner, partner, x) for partner, x, *_ in op.extra]
             function = jax.custom_jvp(self._primal)
             function.defjvp(self._jvp)
         outputs = function([x for x, _ in given], (frame.grid, [x for _, x in given], of_extra))

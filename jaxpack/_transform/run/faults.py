@@ -98,6 +98,13 @@ def message_for(ops: Sequence[Op], code: int, *_: object) -> str:
     )
 
 
+def attributed(taint: Taint, code: Taint) -> Taint:
+    """With `code` in place of padding that no real token had read."""
+    if isinstance(taint, int):
+        return taint
+    return jnp.where((taint == PADDING) | (taint == KEPT), code, taint)
+
+
 def fault_in(taint: Taint) -> Taint:
     return taint if isinstance(taint, int) else taint.max(initial=EXACT)
 

@@ -16,7 +16,14 @@ from jaxpack._transform.rules.products import Contraction
 from jaxpack._transform.rules.reductions import Reduction
 from jaxpack._transform.rules.rule import ZERO, Rule, broadcast, is_product, without
 from jaxpack._transform.run import meshes
-from jaxpack._transform.run.faults import Taint, fault_in, guarded, message_for
+from jaxpack._transform.run.faults import (
+    Taint,
+    attributed,
+    fault_in,
+    guarded,
+    message_for,
+    reads_padding,
+)
 from jaxpack._transform.run.grid import Grid, stand_in
 from jaxpack._transform.trace.graph import Body, Node, Op
 
@@ -44,6 +51,9 @@ class Frame:
         taints: those found so far. Every packed node has one before anything reads it.
         unions: the worst of the taints with these ids. `members` has the ids for each union's.
         results: a table for each function that is computed `once_per_frame`.
+        answers: what each kernel's mask has turned out to be.
+        ahead: what was computed before a loop over chunks, and which cells of it are real.
+        spared: the arrays that lead to those. No taint may read their values.
         is_probing: it computes a sensitivity, in forward mode.
     """
 
@@ -59,6 +69,9 @@ class Frame:
         self.unions: dict[frozenset[int], list[Taint]] = {}
         self.members: dict[int, frozenset[int]] = {}
         self.results: dict[Callable[..., Any], dict[Hashable, Any]] = {}
+        self.answers: dict[int, Any] = {}
+        self.ahead: dict[Node, tuple[Array, Array]] = {}
+        self.spared: frozenset[Node] = frozenset()
 
     def nested(self) -> "Frame":
         """A body's frame. It sees what this one has made, but adds nothing to it."""
@@ -67,6 +80,8 @@ class Frame:
         inner.taints = dict(self.taints)
         inner.unions = dict(self.unions)
         inner.members = dict(self.members)
+        inner.answers = dict(self.answers)
+        inner.ahead = dict(self.ahead)
         inner.results = {function: dict(table) for function, table in self.results.items()}
         return inner
 
@@ -89,6 +104,8 @@ class Frame:
         if node.op is None and not node.is_argument:
             return meshes.constant(node)
         placed = self.placement[node]
+        if node in self.ahead:
+            return self._with_padding(node, *self.ahead[node])
         if not placed.is_packed:
             return self.given[node] if node in self.given else self.outputs(node.op)[node.index]
         if node in self.placement.masked_sums:
@@ -97,9 +114,12 @@ class Frame:
 
     def _unpacked(self, packed: Array, node: Node) -> Array:
         view = self.axes.views[node]
+        is_real = self.real(view, self.axes.tracked(node))
+        return self._with_padding(node, self.grid.unpack(packed, view), is_real)
+
+    def _with_padding(self, node: Node, value: Array, is_real: Array) -> Array:
+        """From an array whose padding repeats a real token."""
         tracked = self.axes.tracked(node)
-        is_real = self.real(view, tracked)
-        value = self.grid.unpack(packed, view)
         if node not in self.analysis.origins.tangents:
             value = stand_in(value, refit(is_real, tracked, range(node.ndim)))
         if not self.placement[node].may_be_zero:
@@ -110,13 +130,12 @@ class Frame:
     @once_per_frame
     def outputs(self, op: Op) -> list[Array]:
         if not isinstance(op, Rule):
-            # Its inexact inputs have no tokens, as a loss that is printed or summed over devices.
-            inputs = [
-                self.checked(self.whole(x), self.taints[x])
-                if self.placement[x].is_inexact
-                else self.whole(x)
-                for x in op.inputs
-            ]
+            inputs = list(map(self.whole, op.inputs))
+            for i, x in enumerate(op.inputs if op.has_effects else ()):
+                if self.placement[x].is_inexact:
+                    inputs[i] = self.checked(
+                        inputs[i], attributed(self.taints[x], reads_padding(op))
+                    )
             return meshes.bind_unknown(op, inputs)
         if isinstance(op, Contraction) and (views := summed_views(self.analysis, op)):
             pairs = zip(op.inputs, views, strict=True)
@@ -146,6 +165,8 @@ class Frame:
         view = self.packed_view(table)
         if view is None or self.placement[table].may_be_zero or self.grid.sizes.axes:
             return None
+        if view.tokens.extent.shares:
+            return None
         if sorted(op.batched) != sorted(view.axes) or self.axes.is_mixed(op, 0):
             return None
         of_indices = view.moved(op.batched)
@@ -172,7 +193,8 @@ class Frame:
             return self.given[node]
         if (views := self.views_for(node, view)) is not None:
             return self._packed_outputs(node.op, view, tuple(views))[node.index]
-        x = self.grid.broadcast(self.grid.pack(self.lazy(node), view), node.shape, view)
+        x = self.grid.pack(self.lazy(node), view, self.axes.is_uniform(node, view))
+        x = self.grid.broadcast(x, node.shape, view)
         is_read = self.placement[node].is_inexact and node not in self.analysis.origins.tangents
         if is_read and view.width < view.tokens.extent.width:
             return stand_in(x, self.grid.along_slots(self.grid.is_inside(view), view, x.ndim))
@@ -203,7 +225,7 @@ def summed_views(analysis: Analysis, op: Contraction) -> list[View] | None:
     """
     for side, x in enumerate(() if analysis.sizes.is_shared else op.inputs):
         view = analysis.placement.packed_view(x)
-        if view and {*view.axes} <= {*op.contracted[side]}:
+        if view and not view.tokens.extent.shares and {*view.axes} <= {*op.contracted[side]}:
             other = view.moved(dict(zip(op.contracted[side], op.contracted[1 - side], strict=True)))
             return [other, view] if side else [view, other]
     return None

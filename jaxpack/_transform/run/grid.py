@@ -1,6 +1,7 @@
 """Moving a traced array between the padded grid and a packed buffer that devices share evenly."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
@@ -15,7 +16,10 @@ from jaxpack._core.layout import Layout
 from jaxpack._core.primitives import lookup, written
 from jaxpack._core.shared_layout import SharedLayout
 from jaxpack._transform.analysis.labels import Extent, Geometry, View
+from jaxpack._transform.rules.elementwise import varying_over
 from jaxpack._transform.rules.rule import broadcast, sized
+from jaxpack._transform.run.rings import take_from_ring
+from jaxpack._transform.trace.graph import Node
 
 AnyLayout = Layout[jax.Array] | SharedLayout[jax.Array]
 
@@ -44,7 +48,7 @@ def real_cells(layout: AnyLayout) -> Bool[Array, "batch seq_len"]:
 
 def _places(layout: AnyLayout, extent: Extent, count: int) -> Places:
     """From the layout's slots, since a search of the grid would take time for its padding."""
-    shape = layout.batch, extent.width
+    shape = extent.rows(layout.batch), extent.width
     size = math.prod(shape)
     if isinstance(layout, SharedLayout):
         tree = layout.branches
@@ -57,9 +61,10 @@ def _places(layout: AnyLayout, extent: Extent, count: int) -> Places:
         rows, columns = split_cells(layout.indices, layout.seq_len)
         is_inside = (rows < layout.batch) & (extent.start <= columns) & (columns < extent.stop)
         own = rows * extent.width + columns - extent.start + extent.lead
+        starts = range(0, size, layout.batch * extent.width)
         ends = np.r_[: extent.lead, extent.width - extent.trail : extent.width]
-        added = np.add.outer(np.arange(layout.batch) * extent.width, ends).ravel()
-        cells = jnp.concatenate([jnp.where(is_inside, own, size), added.astype(np.int32)])
+        added = np.add.outer(np.arange(shape[0]) * extent.width, ends).ravel().astype(np.int32)
+        cells = jnp.concatenate([*(jnp.where(is_inside, own + x, size) for x in starts), added])
         cells = jnp.pad(jnp.sort(cells), (0, count), constant_values=size)[:count]
         ids = last_ids = jnp.where(cells < size, split_cells(cells, extent.width)[0] + 1, 0)
         positions = jnp.zeros_like(ids)
@@ -73,12 +78,20 @@ def _places(layout: AnyLayout, extent: Extent, count: int) -> Places:
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Grid:
+    """Inside a `shard_map`, a plan holds one device's rows and slots, with the numbers of all.
+
+    Attributes:
+        alike: the axes of that `shard_map` along which the devices hold the same rows.
+    """
+
     plans: dict[Extent, Places]
     sizes: Geometry = dataclasses.field(metadata={"static": True})
+    alike: tuple[str, ...] = dataclasses.field(default=(), metadata={"static": True})
 
     @classmethod
     def of(cls, layout: AnyLayout, sizes: Geometry, extents: Iterable[Extent]) -> "Grid":
-        return cls({x: _places(layout, x, sizes.slots(x)) for x in extents}, sizes)
+        whole = sorted({x._replace(shares=()) for x in extents})
+        return cls({x: _places(layout, x, sizes.slots(x)) for x in whole}, sizes)
 
     def places(self, view: View) -> Places:
         return self.plans[view.tokens.extent]
@@ -100,6 +113,33 @@ class Grid:
     def is_token(self, view: View) -> Bool[Array, " slots"]:
         return (self.places(view).ids != 0) & self.is_inside(view)
 
+    def is_copy(self, view: View) -> Bool[Array, "batch width"]:
+        """The real cells whose slot is computed from another row."""
+        extent = view.tokens.extent
+        slots = self.slots(view)
+        rows = jnp.arange(len(slots), dtype=jnp.int32)[:, None]
+        if extent.shares:
+            rows += lax.axis_index(extent.mesh_axes) * len(slots)
+        return self.real(view) & (self._by_slot(self.places(view).rows, view) != rows)
+
+    def depths(self, view: View) -> Int[Array, "batch width"]:
+        """How many branches of the tree of prefixes lie before each cell's own."""
+        ids = lax.cummax(
+            jnp.where(self.real(view), self._by_slot(self.places(view).ids, view), 0), 1
+        )
+        before = shifted(ids, -1, view.width, np.int32(0))
+        return ((ids > before) & (before > 0)).cumsum(1, dtype=jnp.int32)
+
+    def _by_slot(self, values: Array, view: View) -> Array:
+        slots = self.slots(view)
+        if view.tokens.extent.shares:
+            return self._take(values, slots.ravel(), view).reshape(slots.shape)
+        return values[slots]
+
+    def by_cell(self, test: Array, view: View) -> Bool[Array, "batch width"]:
+        """Whether a test holds for any of a cell's entries."""
+        return self.to_front(test, view).reshape(*self.slots(view).shape, -1).any(-1)
+
     def packed_sizes(self, view: View) -> dict[int, int]:
         slots = self.sizes.slots(view.tokens.extent)
         if view.is_flat or view.row is None:
@@ -119,16 +159,24 @@ class Grid:
         counts = self.along_slots(self.is_token(view), view, x.ndim)
         return jnp.where(counts, x, jnp.zeros((), x.dtype))
 
-    def pack(self, x: Array, view: View) -> Array:
-        """`x` may have size 1 along rows or columns. With both, it comes back as it is."""
+    def pack(self, x: Array, view: View, is_uniform: bool = False) -> Array:
+        """`x` may have size 1 along rows or columns. With both, it comes back as it is.
+
+        Inside a `shard_map`, only an array that `is_uniform` has the same for other devices' rows.
+        """
+        rows, columns = self.cells(view)
+        if view.tokens.extent.shares and not is_uniform:
+            sizes = [self.sizes.cells(view)] if len(view.axes) == 1 else self.slots(view).shape
+            x = broadcast(x, sized(x.shape, dict(zip(view.axes, sizes, strict=True))))
+            found = self._take(self.to_front(x, view), rows * view.width + columns, view)
+            return self._from_front(found, view, True)
         if all(x.shape[axis] == 1 for axis in view.axes):
             return x
         table = self.to_front(x, view)
-        rows, columns = self.cells(view)
         width = view.width if x.shape[view.column] > 1 else 1
         if len(table) > width:
             cells = rows * width + columns if width > 1 else rows
-            return self._from_front(self.take(table, cells), view, True)
+            return self._from_front(self._take(table, cells, view), view, True)
         return self._from_front(lookup(table, columns), view, True)
 
     def unpack(self, x: Array, view: View) -> Array:
@@ -137,7 +185,7 @@ class Grid:
         table = self.to_front(
             x.astype(jnp.float32) if is_narrow and self.sizes.is_shared else x, view
         )
-        found = self.take(table, self.slots(view).ravel())
+        found = self._take(table, self.slots(view).ravel(), view)
         return self._from_front(found, view, False).astype(x.dtype)
 
     def to_front(self, x: Array, view: View) -> Array:
@@ -147,8 +195,25 @@ class Grid:
 
     def _from_front(self, x: Array, view: View, is_packed: bool) -> Array:
         if len(view.axes) == 2:
-            x = x.reshape(self.sizes.devices if is_packed else self.sizes.batch, -1, *x.shape[1:])
+            rows = self.sizes.devices if is_packed else view.tokens.extent.rows(self.sizes.batch)
+            x = x.reshape(rows, -1, *x.shape[1:])
         return jnp.moveaxis(x, range(len(view.axes)), view.axes)
+
+    def regrouped(self, x: Array, view: View, rows: int) -> Array:
+        """A packed array with its slots in this many rows."""
+        if len(view.axes) == 1:
+            return x
+        x = self.to_front(x, view)
+        return jnp.moveaxis(x.reshape(rows, -1, *x.shape[1:]), (0, 1), view.axes)
+
+    def placed_like(self, x: Array, node: Node, view: View | None) -> Array:
+        """A new array, split between the devices as the rows of `node` are."""
+        x = varying_over(x, tuple(node.aval.manual_axis_type.varying))
+        if not (self.sizes.axes and view and view.row is not None):
+            return x
+        spec = [jax.P.UNCONSTRAINED] * view.row + [self.sizes.axes]
+        spec += [jax.P.UNCONSTRAINED] * (x.ndim - len(spec))
+        return lax.with_sharding_constraint(x, jax.NamedSharding(self.sizes.mesh, jax.P(*spec)))
 
     def broadcast(self, x: Array, shape: tuple[int, ...], view: View) -> Array:
         return broadcast(x, sized(shape, self.packed_sizes(view)))
@@ -170,25 +235,15 @@ class Grid:
         devices, axes = self.sizes.devices, self.sizes.axes
         if not axes:
             return lookup(table, indices)
-        first = 0 if reach is None or 2 * reach >= devices else -reach
-        hops = jnp.arange(first, -first + 1 if first else devices, dtype=jnp.int32)
-
-        def passed(share: Array, by: int) -> Array:
-            return lax.ppermute(share, axes, [(i, (i + by) % devices) for i in range(devices)])
-
-        def local(share: Array, indices: Array, device: Array) -> Array:
-            def hop(carry: tuple[Array, Array], number: Array) -> tuple[tuple[Array, Array], None]:
-                share, found = carry
-                inside = indices - (device - number) % devices * len(share)
-                is_here = jnp.expand_dims(
-                    (inside >= 0) & (inside < len(share)), range(1, share.ndim)
-                )
-                return (passed(share, 1), jnp.where(is_here, lookup(share, inside), found)), None
-
-            found = jnp.zeros_like(share, shape=(len(indices), *share.shape[1:]))
-            return lax.scan(hop, (passed(share, first) if first else share, found), hops)[0][1]
-
+        local = functools.partial(take_from_ring, axes, devices, reach)
         return self.on_devices(local, table, indices, jnp.arange(devices, dtype=jnp.int32))
+
+    def _take(self, table: Array, indices: Array, view: View) -> Array:
+        extent = view.tokens.extent
+        if not extent.shares:
+            return self.take(table, indices)
+        device = lax.axis_index(extent.mesh_axes)[None]
+        return take_from_ring(extent.mesh_axes, extent.devices, None, table, indices, device)
 
 
 def shifted(x: Array, start: int, width: int, fill: Any) -> Array:
@@ -214,8 +269,17 @@ def noise(shape: tuple[int, ...], seed: int = 0) -> Array:
     They are made of integers, so that no two kernels that compute them round them differently.
     """
     start, *steps = (np.uint32((i + 2) ** 0.45 % 1 * 2**32) for i in (seed, *range(len(shape))))
-    terms = (lax.broadcasted_iota(jnp.uint32, shape, i) * step for i, step in enumerate(steps))
-    return jnp.float32(sum(terms, jnp.full(shape, start)) >> 8) / 2**24
+    lines = jnp.ix_(
+        *(jnp.arange(n, dtype=jnp.uint32) * x for n, x in zip(shape, steps, strict=True))
+    )
+    return jnp.float32(sum(lines, jnp.uint32(start)) >> 8) / 2**24
+
+
+def scrambled(x: Array) -> Array:
+    """Each bit of the result depends on every bit of `x`. This is MurmurHash3's last step."""
+    x = (x ^ x >> 16) * np.uint32(0x85EBCA6B)
+    x = (x ^ x >> 13) * np.uint32(0xC2B2AE35)
+    return x ^ x >> 16
 
 
 def stand_in(x: Array, is_kept: Array) -> Array:

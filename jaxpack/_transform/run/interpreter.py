@@ -1,11 +1,18 @@
 """Running a body's operations in order."""
 
-from jaxpack._transform.rules.calls import Call, Custom
+from jaxpack._transform.rules.calls import Call, Custom, CustomVmap
+from jaxpack._transform.rules.collectives import OnShards
+from jaxpack._transform.rules.kernels import FusedAttention, PerToken
 from jaxpack._transform.rules.rule import is_product
 from jaxpack._transform.run.attention import attend
+from jaxpack._transform.run.batching import BatchingBoundary
+from jaxpack._transform.run.blocks import run_per_token
 from jaxpack._transform.run.calls import Boundary
+from jaxpack._transform.run.chunks import ChunkBoundary
 from jaxpack._transform.run.derivatives import CustomBoundary
 from jaxpack._transform.run.frame import Frame
+from jaxpack._transform.run.kernels import ask_before, run_kernel
+from jaxpack._transform.run.shards import ShardBoundary
 from jaxpack._transform.run.sharing import disagreements
 from jaxpack._transform.run.taint import derive, once_packed, taint_of, worst
 from jaxpack._transform.trace.graph import Body, Node, Op
@@ -23,7 +30,11 @@ def interpret(frame: Frame, body: Body) -> None:
             _call(frame, op)
         elif op in frame.analysis.attention:
             frame.give(op.outputs[0], *attend(frame, op, interpret))
-        elif op.equation.effects:
+        elif isinstance(op, FusedAttention) and op in frame.placement.blocks:
+            run_kernel(frame, op, interpret)
+        elif isinstance(op, PerToken) and op in frame.placement.blocks:
+            run_per_token(frame, op, interpret)
+        elif op.has_effects:
             frame.outputs(op)
         else:
             is_skipped = op in frame.analysis.in_attention
@@ -34,6 +45,9 @@ def interpret(frame: Frame, body: Body) -> None:
                     frame.give(out, frame.own(out), taint_of(frame, out))
                 else:
                     depths[out] = depth
+        for out in filter(frame.ahead.__contains__, op.outputs):
+            may_be_zero = frame.placement[out].may_be_zero
+            frame.taints[out] = once_packed(taint_of(frame, out), frame.ahead[out][1], may_be_zero)
 
 
 def _find_taint(frame: Frame, op: Op, out: Node, is_skipped: bool) -> None:
@@ -56,5 +70,9 @@ def _call(frame: Frame, op: Call) -> None:
             taint_of(frame, x)
     if isinstance(op, Custom):
         CustomBoundary(op, interpret, frame.analysis).call(frame)
+    elif isinstance(op, CustomVmap):
+        BatchingBoundary(op, interpret).call(frame)
     else:
-        Boundary(op, interpret).call(frame)
+        ask_before(frame, op, interpret)
+        boundary = ChunkBoundary if op in frame.analysis.chunks else Boundary
+        (ShardBoundary if isinstance(op, OnShards) else boundary)(op, interpret).call(frame)

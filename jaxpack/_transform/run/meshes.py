@@ -28,8 +28,13 @@ def split_of_rows(arrays: Sequence[Any], batch: int) -> tuple[Any, tuple[str, ..
     for axis in () if found else mesh.auto_axes:
         if not batch % math.prod(mesh.shape[each] for each in (*found, axis)):
             found += (axis,)
-    automatic = mesh.update_axis_types(dict.fromkeys(mesh.explicit_axes, AxisType.Auto))
-    return automatic, tuple(axis for axis in found if mesh.shape[axis] > 1)
+    return automatic(mesh), tuple(axis for axis in found if mesh.shape[axis] > 1)
+
+
+def automatic(mesh: Any) -> Any:
+    if not mesh.explicit_axes:
+        return mesh
+    return mesh.abstract_mesh.update_axis_types(dict.fromkeys(mesh.explicit_axes, AxisType.Auto))
 
 
 def moved_to(mesh: Any, x: Any, spec: PartitionSpec | None = None) -> Any:
@@ -48,17 +53,18 @@ def constant(node: Node) -> Any:
     return node.constant
 
 
-def bind_unknown(op: Op, inputs: Sequence[Any]) -> list[Array]:
-    """Apply an operation that has no rule to arrays of the current mesh."""
+def bind_unknown(op: Op, inputs: Sequence[Any], instead: Any = None) -> list[Array]:
+    """Apply an operation that has no rule, or a version of it, to arrays of the current mesh."""
+    bind = instead or op.bind
     mesh = jax.sharding.get_abstract_mesh()
     with op.equation.ctx.manager:
         own = jax.sharding.get_abstract_mesh()
         typed = own if own.explicit_axes else explicit_mesh([*op.inputs, *op.outputs])
         if not typed or not mesh.auto_axes:
-            return op.bind(*inputs)
+            return bind(*inputs)
         # It may hold a traced program, whose types name the explicit axes.
         pairs = zip(inputs, op.inputs, strict=True)
-        found = op.bind(*(moved_to(typed, x, spec_of(node)) for x, node in pairs))
+        found = bind(*(moved_to(typed, x, spec_of(node)) for x, node in pairs))
     return [moved_to(mesh, x) for x in found]
 
 

@@ -15,7 +15,7 @@ from jaxpack._transform.run import faults, meshes
 from jaxpack._transform.run.frame import Frame, refit
 from jaxpack._transform.run.grid import AnyLayout, Grid, real_cells
 from jaxpack._transform.run.interpreter import interpret
-from jaxpack._transform.run.taint import attributed, everywhere, in_full, is_masked, taint_of
+from jaxpack._transform.run.taint import everywhere, in_full, is_masked, taint_of
 from jaxpack._transform.trace.graph import Node, explicit_mesh
 
 ABSORBED = 16.0
@@ -55,7 +55,7 @@ def _run(
             taint = taint_of(frame, node)
             if i in analysis.results.on_grid:
                 values[i], taint = _with_padding(frame, node, values[i], real_cells(layout))
-            taint = attributed(taint, faults.reads_padding(node.op))
+            taint = faults.attributed(taint, faults.reads_padding(node.op))
             fault = jnp.maximum(fault, faults.fault_in(taint))
     tokens = layout.capacity if sizes.is_shared else layout.seqlens.sum()
     return values, [fault, layout.overflow, jnp.int32(tokens)]

@@ -11,6 +11,7 @@ from jaxtyping import Array
 from jaxpack._transform.analysis.labels import View
 from jaxpack._transform.rules import holds
 from jaxpack._transform.rules.calls import CustomVjp
+from jaxpack._transform.rules.kernels import FusedAttention
 from jaxpack._transform.rules.rule import ZERO
 from jaxpack._transform.run.faults import Taint, differs_between_rows, is_constant
 from jaxpack._transform.run.frame import Frame, Interpret, on_cells, once_per_frame, refit
@@ -65,14 +66,13 @@ def _differs(frame: Frame, node: Node, view: View, interpret: Interpret) -> Arra
     """`(batch, width)`, or `None` for an array that is the same for all tokens."""
     grid = frame.grid
     value = frame.lazy(node)
-    if not any(node.shape[axis] > 1 and value.shape[axis] > 1 for axis in view.axes):
+    is_same = not any(node.shape[axis] > 1 and value.shape[axis] > 1 for axis in view.axes)
+    if is_same and frame.axes.is_uniform(node, view):
         return None
     found = differences(grid, lax.stop_gradient(value), view)
     if (change := sensitivity(frame, node, interpret)) is not None:
         found |= differences(grid, change, view)
-    by_cell = grid.to_front(found, view).reshape(grid.sizes.batch, view.width, -1).any(-1)
-    is_copy = grid.places(view).rows[grid.slots(view)] != jnp.arange(len(by_cell))[:, None]
-    return by_cell & grid.real(view) & is_copy
+    return grid.by_cell(found, view) & grid.is_copy(view)
 
 
 def sensitivity(frame: Frame, node: Node, interpret: Interpret) -> Array | None:
@@ -111,7 +111,8 @@ def sensitivity(frame: Frame, node: Node, interpret: Interpret) -> Array | None:
 
 def _lacks_forward_mode(frame: Frame, op: Op) -> bool:
     is_entered = op in frame.placement.rewritten or isinstance(op, CustomVjp)
-    return op in frame.analysis.attention or (not is_entered and holds(op.equation, CustomVjp))
+    is_opaque = not is_entered and holds(op.equation, (CustomVjp, FusedAttention))
+    return op in frame.analysis.attention or is_opaque
 
 
 def _made_from(frame: Frame, node: Node) -> tuple[Body, list[Node]]:
@@ -123,7 +124,7 @@ def _made_from(frame: Frame, node: Node) -> tuple[Body, list[Node]]:
         x = pending.pop()
         op = x.maker
         is_on_grid = not frame.packed_view(x) or x in frame.placement.masked_sums
-        if op and x.is_float and is_on_grid and not op.equation.effects:
+        if op and x.is_float and is_on_grid and not op.has_effects:
             pending += [] if op in ops else op.inputs
             ops.add(op)
         elif x.op or x.is_argument:

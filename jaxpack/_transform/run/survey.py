@@ -24,7 +24,7 @@ from jaxpack._transform.rules.rule import hull, limits
 from jaxpack._transform.run import masks
 from jaxpack._transform.run.accelerators import on_accelerators
 from jaxpack._transform.run.faults import HIDING, is_constant
-from jaxpack._transform.run.grid import Grid, at_cells, split_cells
+from jaxpack._transform.run.grid import Grid, at_cells, scrambled, split_cells
 
 QUERIES_PER_KEY = 4
 """How many queries go together, for each key of a block."""
@@ -130,7 +130,7 @@ class _KeyBlocks:
     ) -> None:
         self.scheme = scheme
         self.is_key = is_key[:, None]
-        self.weights = _scrambled(self.is_key.cumsum(-1, jnp.uint32)) | 1 if is_shared else None
+        self.weights = scrambled(self.is_key.cumsum(-1, jnp.uint32)) | 1 if is_shared else None
         self.tables = tables
         self.width = scheme.keys.width
         self.size = min(size, self.width)
@@ -266,13 +266,6 @@ def _hashes(scheme: Scheme, weights: Array, pieces: list[tuple[Array, Any]]) -> 
     for number, x in enumerate(found):
         salts = np.random.default_rng(number).integers(2**32, size=(len(x), 1), dtype=np.uint32)
         bits = lax.bitcast_convert_type(jnp.float32(x), jnp.uint32)
-        hashes = salts if x.dtype == bool else _scrambled(bits ^ salts)
+        hashes = salts if x.dtype == bool else scrambled(bits ^ salts)
         total += jnp.where(x.astype(bool), hashes, 0).sum(0, dtype=jnp.uint32)
     return weights * total
-
-
-def _scrambled(x: Array) -> Array:
-    """Each bit of the result depends on every bit of `x`. This is MurmurHash3's last step."""
-    x = (x ^ x >> 16) * np.uint32(0x85EBCA6B)
-    x = (x ^ x >> 13) * np.uint32(0xC2B2AE35)
-    return x ^ x >> 16

@@ -5,7 +5,7 @@ worst over the other axes.
 """
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import jax.numpy as jnp
@@ -18,7 +18,16 @@ from jaxpack._transform.rules.elementwise import Elementwise, Selection
 from jaxpack._transform.rules.products import Contraction
 from jaxpack._transform.rules.reductions import Reduction
 from jaxpack._transform.rules.rule import EXACT, ZERO, Across, Order, Rule, Zeros, broadcast
-from jaxpack._transform.run.faults import HIDING, KEPT, PADDING, Taint, is_constant, reads_padding
+from jaxpack._transform.run.faults import (
+    HIDING,
+    KEPT,
+    PADDING,
+    Taint,
+    attributed,
+    fault_in,
+    is_constant,
+    reads_padding,
+)
 from jaxpack._transform.run.frame import Frame, once_per_frame, refit
 from jaxpack._transform.trace.graph import Node, Op
 
@@ -41,6 +50,12 @@ def derive(frame: Frame, node: Node) -> Taint:
         return jnp.where(is_zero, jnp.int32(ZERO), EXACT)
     if isinstance(node.maker, Rule) and (placed.is_inexact or placed.may_be_zero):
         return _Derivation(frame, node.maker, node).taint()
+    if node.maker and placed.is_inexact:
+        # With no rule, any entry of the output may have read any of the inputs.
+        inexact = (x for x in node.maker.inputs if frame.placement[x].is_inexact)
+        fault = worst(*(fault_in(taint_of(frame, x)) for x in inexact))
+        shape = [1] * len(frame.axes.tracked(node))
+        return in_full(attributed(fault, reads_padding(node.maker)), shape)
     return EXACT
 
 
@@ -54,11 +69,10 @@ def worst(*taints: Taint) -> Taint:
     return functools.reduce(jnp.maximum, arrays if arrays and floor == ZERO else [*arrays, floor])
 
 
-def attributed(taint: Taint, code: Taint) -> Taint:
-    """With `code` in place of padding that no real token had read."""
-    if isinstance(taint, int):
-        return taint
-    return jnp.where((taint == PADDING) | (taint == KEPT), code, taint)
+def worst_over(taint: Taint, axes: Iterable[str]) -> Taint:
+    """The worst of the devices along these mesh axes."""
+    names = tuple(sorted(axes, key=str))
+    return taint if isinstance(taint, int) or not names else lax.pmax(taint, names)
 
 
 def read_by(frame: Frame, op: Op, node: Node, taint: Taint) -> Taint:
@@ -82,6 +96,8 @@ def everywhere(frame: Frame, test: Array, node: Node) -> Array:
 
 def is_masked(frame: Frame, node: Node, gap: Array) -> Array:
     """Where `gap` is hugely negative, and would be whatever the padding held."""
+    if node in frame.spared:
+        return jnp.zeros([1] * len(frame.axes.tracked(node)), bool)
     return everywhere(frame, gap < -HIDING, node) & (_hugeness(frame, node, True) == ZERO)
 
 
@@ -140,7 +156,20 @@ class _Derivation:
             taint = self._masked(self._local())
         else:
             taint = self._kept_at_zero(self.moved(functools.partial(taint_of, self.frame)))
+            taint = worst(taint, *self._of_controls())
+        taint = worst_over(taint, op.mesh_axes)
         return read_by(self.frame, op, self.node, taint) if self._reads_others() else taint
+
+    def _of_controls(self) -> list[Taint]:
+        """An index that is not exact may have picked anything."""
+        places = (i for i, x in enumerate(self.inputs) if x.is_inexact)
+        taints = (self.aligned(i) for i in places if i not in self.op.data_places)
+        code = reads_padding(self.op)
+        return [
+            jnp.where(x > EXACT, attributed(x, code), ZERO)
+            for x in taints
+            if not isinstance(x, int)
+        ]
 
     def _reads_others(self) -> bool:
         inexact = [i for i, x in enumerate(self.inputs) if x.is_inexact]
@@ -207,7 +236,8 @@ class _Derivation:
             return jnp.where(self.aligned(op.inputs.index(mask), is_true), EXACT, taint)
         places = [0, 1] if isinstance(op, Elementwise) and op.zeros is Zeros.ANY else []
         if isinstance(op, Selection) and op.inputs[0].dtype == bool:
-            if self.inputs[0].is_inexact and not self.out.is_packed:
+            is_at_hand = not (self.out.is_packed or self.node in self.frame.spared)
+            if self.inputs[0].is_inexact and is_at_hand:
                 taint = self._picked(taint)
             places = [] if self.frame.analysis.origins.learned.issuperset(op.inputs[1:]) else [0]
         for place in places:

@@ -7,7 +7,7 @@ import jax
 import numpy as np
 from jax.extend.core import JaxprEqn, Literal, jaxprs_in_params
 
-from jaxpack._transform.trace.graph import Body, Graph, Node, Op
+from jaxpack._transform.trace.graph import Body, Graph, Identity, Node, Op, hashable
 
 Ops = dict[Hashable, Op]
 """A body's operations in order, by what each computes."""
@@ -28,6 +28,15 @@ class Builder:
         ops: Ops = {}
         body = self._body(params, ops, self._run(jaxpr, params, ops, ()))
         return Graph(body, self._ops, list(self._numbers), tuple(self._key))
+
+    def apart(self, closed: Any, derivatives: int = 0) -> Graph:
+        """The graph of a program that an operation holds, but that is not interpreted."""
+        builder = Builder(self._rule_for)
+        builder._derivatives = derivatives
+        params = [builder.add(Node(aval, is_argument=True)) for aval in closed.in_avals]
+        ops: Ops = {}
+        body = builder._body(params, ops, builder._inline(closed, params, ops, ()))
+        return Graph(body, builder._ops, list(builder._numbers), tuple(builder._key))
 
     def add(self, node: Node) -> Node:
         self._numbers[node] = len(self._numbers)
@@ -56,7 +65,7 @@ class Builder:
     def _constant(self, value: Any, aval: Any) -> Node:
         # A NumPy array may be changed between two calls.
         is_fixed = isinstance(value, jax.Array)
-        key = aval, _Identity(value) if is_fixed else np.asarray(value).tobytes()
+        key = aval, Identity(value) if is_fixed else np.asarray(value).tobytes()
         if key not in self._constants:
             self._constants[key] = self.add(Node(aval, constant=value))
             self._key.append(key)
@@ -84,10 +93,10 @@ class Builder:
         if not equation.effects and all(0 in getattr(x, "shape", ()) for x in avals):
             return [self.add(Node(aval)) for aval in avals]
         rule = self._rule_for(equation)
-        if (inner := rule.replacement(equation, self._derivatives)) is not None:
+        if (inner := rule.replacement(equation, inputs, self._derivatives)) is not None:
             return self._inline(inner, inputs, ops, (equation, *callers))
         # Each layer makes the same masks and rotations again.
-        key: Hashable = equation.primitive, tuple(equation.params.items()), *inputs
+        key: Hashable = equation.primitive, hashable(equation.params), *inputs
         if equation.effects or list(jaxprs_in_params(equation.params)):
             key = object()
         if key not in ops:
@@ -102,14 +111,3 @@ class Builder:
         for node in op.outputs:
             self.add(node)
         return op
-
-
-class _Identity:
-    def __init__(self, value: object) -> None:
-        self.value = value
-
-    def __hash__(self) -> int:
-        return id(self.value)
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Identity) and self.value is other.value

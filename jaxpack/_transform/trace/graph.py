@@ -2,11 +2,13 @@
 
 import dataclasses
 import functools
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax.extend.core import JaxprEqn
+
+from jaxpack._core.runtime import compat
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -58,7 +60,7 @@ class Body:
         needed = set(results)
         ops = []
         for op in reversed(self.ops):
-            if op.equation.effects or not needed.isdisjoint(op.outputs):
+            if op.has_effects or not needed.isdisjoint(op.outputs):
                 ops.append(op)
                 needed.update(op.inputs)
         return Body(self.params, ops[::-1], results)
@@ -106,9 +108,28 @@ class Op:
         return True
 
     @classmethod
-    def replacement(cls, equation: JaxprEqn, derivatives: int) -> Any:
+    def replacement(cls, equation: JaxprEqn, inputs: Sequence[Node], derivatives: int) -> Any:
         """A jaxpr to inline in its place, if any. It lies inside this many custom derivatives."""
         return None
+
+    @classmethod
+    def flops(cls, equation: JaxprEqn) -> float | None:
+        """`None` if they are those of the programs inside it, times its `rounds`."""
+        return None
+
+    @classmethod
+    def rounds(cls, params: dict[str, Any]) -> int:
+        return 1
+
+    @property
+    def is_backward(self) -> bool:
+        """Whether it belongs to the backward pass of a gradient that the function takes itself."""
+        return any(map(compat.is_of_backward_pass, (self.equation, *self.callers)))
+
+    @property
+    def has_effects(self) -> bool:
+        """Whether it does more than give its outputs. To name a mesh axis is no such thing."""
+        return any(type(x).__name__ != "NamedAxisEffect" for x in self.equation.effects)
 
     def open(self, builder: Any) -> bool:
         """Have `builder` make the bodies. False if they turn out not to be traceable."""
@@ -117,7 +138,7 @@ class Op:
     @property
     def settings(self) -> Hashable:
         """What decides its outputs, besides its inputs and its bodies."""
-        return self.equation.primitive, tuple(self.params.items())
+        return self.equation.primitive, hashable(self.params)
 
     @property
     def all_bodies(self) -> Sequence[Body]:
@@ -139,6 +160,30 @@ class Graph(NamedTuple):
     ops: Sequence[Op]
     nodes: Sequence[Node]
     key: Hashable
+
+
+class Identity:
+    def __init__(self, value: object) -> None:
+        self.value = value
+
+    def __hash__(self) -> int:
+        return id(self.value)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Identity) and self.value is other.value
+
+
+def hashable(params: Mapping[str, Any]) -> Hashable:
+    """A kernel's parameters may hold lists. Such a parameter equals only itself."""
+
+    def frozen(value: object) -> Hashable:
+        try:
+            hash(value)
+        except TypeError:
+            return Identity(value)
+        return value
+
+    return tuple((name, frozen(value)) for name, value in params.items())
 
 
 def explicit_mesh(nodes: Sequence[Node]) -> Any:

@@ -193,7 +193,7 @@ MOVED = {
 }
 
 
-@pytest.mark.filterwarnings("ignore:jaxpack.packed packs nothing")
+@pytest.mark.filterwarnings("ignore:jaxpack.packed packs")
 @pytest.mark.parametrize("name", MOVED)
 def test_a_result_whose_tokens_have_moved_loses_none_to_the_mask(name):
     def moved(w, batch):

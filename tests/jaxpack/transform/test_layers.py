@@ -138,7 +138,7 @@ ANY_PADDING = {
     "fft": (lambda w, b, x: jnp.fft.fft(x, axis=1).real, {"fft", "dot_general"}),
     "sorted tokens": (lambda w, b, x: jnp.sort(x, 1), {"sort", "dot_general"}),
     "while": (lambda w, b, x: x + counted_up(lax.stop_gradient(x)), {"while", "dot_general"}),
-    "pallas": (in_pallas, {"pallas_call", "dot_general"}),
+    "pallas": (in_pallas, {"pallas_call"}),
     "sorted experts": (sorted_experts, {"sort", "ragged_dot_general", "dot_general"}),
 }
 # These have no mask, and only look back.

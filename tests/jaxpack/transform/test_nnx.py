@@ -1,5 +1,7 @@
 """NNX modules as arguments, whose state a call changes."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -102,3 +104,22 @@ def test_a_module_that_holds_numpy_weights():
     batch = h.batch_of()
     packed = jaxpack.packed(Model(), h.layout_of(batch), argnums=0)
     h.assert_close(packed(batch), h.language_model(h.weights_of(), batch))
+
+
+def test_a_module_may_change_its_variables_in_a_per_token_block():
+    class Experts(nnx.Module):
+        def __init__(self, kernel):
+            self.kernel = nnx.Param(kernel)
+
+        @functools.partial(jaxpack.per_token, argnums=1)
+        def __call__(self, x):
+            self.sow(nnx.Intermediate, "load", x.mean())
+            return jnp.sort(x @ self.kernel[...])
+
+    def layer(w, batch, x):
+        found = (module := Experts(w["q"]))(x)
+        assert len(module.load) == 1
+        return found
+
+    h.assert_same(h.around(layer), [h.batch_of()])
+    assert not h.left_padded(h.around(layer))

@@ -10,7 +10,7 @@ import jaxpack
 from tests.jaxpack.transform import harness as h
 from tests.jaxpack.transform.harness import LENGTH, ROWS, on_tokens
 
-pytestmark = pytest.mark.filterwarnings("ignore:jaxpack.packed packs nothing")
+pytestmark = pytest.mark.filterwarnings("ignore:jaxpack.packed packs")
 
 W = h.weights_of()
 BATCH = h.batch_of() | {"perm": np.array([2, 3, 1, 0])}

@@ -15,7 +15,9 @@ from jax.sharding import AxisType
 
 import jaxpack
 from jaxpack._transform.rules import RULES, holds, name_of, rule_for
+from jaxpack._transform.rules.collectives import Collective, OnShards
 from jaxpack._transform.rules.elementwise import Elementwise
+from jaxpack._transform.rules.kernels import Sealed
 from jaxpack._transform.rules.rule import Rule, Zeros, define
 from jaxpack._transform.trace.builder import Builder
 from tests.jaxpack.transform import harness as h
@@ -102,6 +104,12 @@ EXAMPLES = {
     "reduce_window_min": windowed(np.inf, lax.min),
     "sort": jnp.sort,
     "top_k": lambda x: lax.top_k(x, 2)[0],
+    "approx_top_k": lambda x: lax.approx_max_k(x, 2)[0],
+    "device_put": jax.device_put,
+    "optimization_barrier": lax.optimization_barrier,
+    "ragged_dot_general": lambda x: lax.ragged_dot(
+        x.reshape(-1, h.WIDTH), jnp.ones((2, h.WIDTH, 3)).cumsum(0), jnp.array([15, 25])
+    ),
     "fft": lambda x: jnp.fft.fft(x).real,
     "dot_general": lambda x: jnp.einsum("btd,bte->btde", x, x) @ jnp.tri(h.WIDTH),
     "conv_general_dilated": lambda x: test_layers.convolved(
@@ -201,8 +209,13 @@ def check_bounds(op, inputs):
         assert np.iscomplexobj(found) or not np.any((found < low) | (found > high))
 
 
-@pytest.mark.filterwarnings("ignore:jaxpack.packed packs nothing")
-@pytest.mark.parametrize("name", sorted(RULES.keys() - {"pvary", "reshard"}))
+# These need a mesh, a kernel or a declaration, and have tests of their own.
+SPECIAL = {name for name, rule in RULES.items() if issubclass(rule, (Collective, OnShards, Sealed))}
+SPECIAL |= {"pvary", "reshard", "custom_vmap_call", "pallas_call"}
+
+
+@pytest.mark.filterwarnings("ignore:jaxpack.packed packs")
+@pytest.mark.parametrize("name", sorted(RULES.keys() - SPECIAL))
 def test_a_rule_tells_the_truth_and_gives_the_padded_numbers(name):
     if (example := example_of(name)) is None:
         pytest.skip(f"this JAX has no {name}")
