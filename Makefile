@@ -39,7 +39,7 @@ test-newest-jax: $(VENV)-newest-jax/.test
 
 # `packed` on models from tunix, keras-hub and other packages.
 test-models: $(VENV)-models/.models
-	$(<D)/bin/python $(PYTEST) tests/jaxpack/transform/test_models.py $(ARGS)
+	$(<D)/bin/python $(PYTEST) tests/jaxpack/transform/test_*models.py $(ARGS)
 
 # Compiles the CUDA kernels and `packed` for H100s. It needs x86-64 Linux, but no GPU.
 test-gpu-compile: $(VENV)-gpu-compile/.gpu-compile
