@@ -4,7 +4,6 @@ import enum
 from collections.abc import Iterator, Set
 from typing import NamedTuple
 
-from jaxpack._core.runtime import compat
 from jaxpack._transform.analysis import Analysis
 from jaxpack._transform.analysis.labels import MIXED, UNSURE, Flat, Tokens
 from jaxpack._transform.flops import of_equation
@@ -12,7 +11,7 @@ from jaxpack._transform.rules.calls import Call
 from jaxpack._transform.rules.kernels import FusedAttention, PerToken
 from jaxpack._transform.rules.products import Contraction, RaggedProduct
 from jaxpack._transform.rules.rule import Across, Rule
-from jaxpack._transform.run import faults, results
+from jaxpack._transform.run import faults
 from jaxpack._transform.run.frame import summed_views
 from jaxpack._transform.trace.graph import Body, Op
 
@@ -82,7 +81,7 @@ def _where(analysis: Analysis, op: Op, reader: Op | str | None) -> tuple[Where, 
     if not _has_tokens(analysis, op):
         is_costly = op.is_product if isinstance(op, Rule) else of_equation(op.equation) > 0
         aside = Where.ASIDE, "it does not work on the tokens of this layout"
-        return aside if is_costly and not _is_packed_already(op) else None
+        return aside if is_costly and not op.is_of_packed else None
     if isinstance(op, PerToken):
         return Where.GRID, reader or f"it {_NOT_SHRUNK}"
     if not isinstance(op, Rule) or op.across is Across.UNKNOWN:
@@ -106,12 +105,6 @@ def _has_tokens(analysis: Analysis, op: Op) -> bool:
     is_plain = isinstance(op, Rule) and not isinstance(op, RaggedProduct)
     is_likely |= not (is_plain or analysis.origins.learned.isdisjoint(op.inputs))
     return is_sure or (UNSURE in labels and is_likely)
-
-
-def _is_packed_already(op: Op) -> bool:
-    """Whether it belongs to a `packed` inside this one, for another layout."""
-    programs = (x.params["jaxpr"] for x in op.callers if hasattr(x.params.get("jaxpr"), "consts"))
-    return ("run", results.__file__.replace("\\", "/")) in map(compat.source_of, programs)
 
 
 def _why_not_packed(analysis: Analysis, op: Rule) -> str:

@@ -55,13 +55,14 @@ def _run(jaxpr: Any, given: list[Any]) -> Counted:
         rule = listed_for(equation)
         operands = list(map(read, equation.invars))
         with equation.ctx.manager:
+            # If the next layer read a counting loop's outputs, XLA would run deep models.
+            found = primitive.bind(*operands, **primitive.get_bind_params(equation.params))
+            outputs = found if primitive.multiple_results else [found]
             is_decided = not issubclass(rule, OnShards) and holds(equation, (While, Branch))
             if issubclass(rule, Call) and is_decided:
-                outputs, more = rule.counted(equation.params, operands, _count)
+                more = rule.counted(equation.params, operands, _count)[1]
                 counts.append(more if mesh.empty else meshes.moved_to(mesh, more))
             else:
-                found = primitive.bind(*operands, **primitive.get_bind_params(equation.params))
-                outputs = found if primitive.multiple_results else [found]
                 fixed += of_equation(equation)
         values.update(zip(equation.outvars, outputs, strict=True))
     return list(map(read, jaxpr.outvars)), sum(counts, jnp.float32(fixed))

@@ -39,15 +39,13 @@ class Analysis(NamedTuple):
 def analyse(graph: Graph, sizes: Geometry, marked: Sequence[int], returned: int) -> Analysis:
     """The `marked` parameters hold the batch, and the first `returned` results go back."""
     batch = [graph.body.params[i] for i in marked]
-    grids, is_certain = find_first_grids(graph, batch, sizes)
+    grids, in_place = find_first_grids(graph, batch, sizes)
     _check_is_reached(graph.body, grids)
     origins = find_origins(graph)
     from_arguments, axes = follow_axes(graph, batch, grids, sizes, origins)
     shares = {view.tokens.extent.devices for view in axes.views.values()}
     sizes = sizes._replace(multiple=math.lcm(*shares))
-    results = find_grids(graph.body, returned, grids, sizes, from_arguments)
-    if not is_certain:
-        results = ResultKinds(frozenset(), results.on_grid | results.moved)
+    results = find_grids(graph.body, returned, in_place, sizes, from_arguments)
     placement = place(graph, sizes, origins, axes, results)
     attention = describe_attention(placement, origins)
     inside = frozenset(op for match in placement.matches.values() for op in match.inside)

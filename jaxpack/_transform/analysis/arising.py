@@ -3,9 +3,10 @@
 from collections.abc import Iterator, Sequence
 
 from jaxpack._transform.analysis.labels import Geometry
+from jaxpack._transform.analysis.origins import descendants
 from jaxpack._transform.rules.calls import Call
 from jaxpack._transform.rules.kernels import Sealed
-from jaxpack._transform.rules.rule import Order, Rule
+from jaxpack._transform.rules.rule import Across, Order, Rule
 from jaxpack._transform.rules.shapes import overlapping
 from jaxpack._transform.trace.graph import Graph, Node, Op
 
@@ -14,15 +15,15 @@ Axis = tuple[Node, int]
 
 def find_first_grids(
     graph: Graph, marked: Sequence[Node], sizes: Geometry
-) -> tuple[frozenset[Node], bool]:
-    """Those arrays, and whether it is certain that all of them hold the layout's tokens.
+) -> tuple[frozenset[Node], frozenset[Node]]:
+    """Those arrays, and the ones among them that are sure to hold their tokens in its places.
 
     An image tower may have as many patches as the text has tokens. So beside marked arrays that
     are on the grid, one that arises counts only if the program lines its tokens up with theirs.
     """
     grid = sizes.batch, sizes.seq_len
     given = [x for x in marked if x.shape[:2] == grid]
-    arisen = list(_arisen(graph, [x for x in marked if x not in given], grid))
+    arisen = dict(_arisen(graph, [x for x in marked if x not in given], grid))
     if not (given or arisen):
         raise ValueError(
             f"argnums marks no array whose shape begins with the layout's (batch, seq_len), "
@@ -32,29 +33,49 @@ def find_first_grids(
     lines = _Lines(graph.ops if arisen else [])
     known = {lines.of((x, 1)) for x in given or arisen}
     found = frozenset([*given, *(x for x in arisen if lines.of((x, 1)) in known)])
-    return found, bool(given) or len(known) == 1
+    in_order = (x for x in found if arisen.get(x, True))
+    return found, frozenset(in_order if given or len(known) == 1 else ())
 
 
-def _arisen(graph: Graph, sources: Sequence[Node], grid: tuple[int, int]) -> Iterator[Node]:
-    """An array whose second axis comes from the data's own axes, and not from a weight's."""
+def _arisen(
+    graph: Graph, sources: Sequence[Node], grid: tuple[int, int]
+) -> Iterator[tuple[Node, bool]]:
+    """Each array whose second axis comes from the data, and whether nothing has reordered that."""
     own: set[Axis] = {(x, axis) for x in sources for axis in range(x.ndim)}
 
-    def visit(ops: Sequence[Op]) -> Iterator[Node]:
+    moved: set[Axis] = set()
+    data = descendants(graph.body, sources)
+
+    def visit(ops: Sequence[Op]) -> Iterator[tuple[Node, bool]]:
         for op in ops:
             if isinstance(op, Call):
-                own.update(inner for outer, inner in _linked(op) if outer in own)
+                for each in (own, moved):
+                    each.update(inner for outer, inner in _linked(op) if outer in each)
                 for body in op.bodies:
                     yield from visit(body.ops)
-                own.update(outer for outer, inner in _linked(op) if inner in own)
+                for each in (own, moved):
+                    each.update(outer for outer, inner in _linked(op) if inner in each)
                 continue
             for out in op.outputs:
                 axes = [axis for axis in range(out.ndim) if not own.isdisjoint(_sources(op, axis))]
+                for axis in range(out.ndim):
+                    is_moved = _reorders(op, axis) and any(x in data for x in op.inputs[:1])
+                    if is_moved or not moved.isdisjoint(_sources(op, axis)):
+                        moved.add((out, axis))
                 if out.shape[:2] == grid and 1 in axes:
-                    yield out
+                    yield out, moved.isdisjoint([(out, 0), (out, 1)])
                 else:
                     own.update((out, axis) for axis in axes)
 
     return visit(graph.body.ops if own else [])
+
+
+def _reorders(op: Op, axis: int) -> bool:
+    if not isinstance(op, Rule):
+        return True
+    if (sources := op.along[axis]) is not None:
+        return op.order is Order.PICKED and sources[0] is None
+    return op.order not in (Order.CUT, Order.REGROUPED) and op.across is not Across.SPREADS
 
 
 def _sources(op: Op, axis: int) -> list[Axis]:

@@ -48,13 +48,13 @@ class Chunked(NamedTuple):
 def find_chunks(graph: Graph, table: Placement, sizes: Geometry) -> Mapping[Op, Chunked]:
     # Under shared prefixes, nothing bounds the real cells of the grid.
     loops = [] if sizes.is_shared else [op for op in graph.ops if isinstance(op, Scan)]
-    over_tokens = (op for op in loops if op in table.rewritten and table.axes.loops_over_tokens(op))
-    found = {op: _chunked(op, table, sizes) for op in over_tokens}
+    found = {op: _chunked(op, table, sizes) for op in loops if op in table.rewritten}
     return MappingProxyType({op: each for op, each in found.items() if each})
 
 
 def _chunked(op: Scan, table: Placement, sizes: Geometry) -> Chunked | None:
-    first = next((x for x in op.entries if x.sliced and table[x.outer].is_open), None)
+    over_cells = (x for x in op.entries if x.sliced and table.axes.labels[x.outer][0])
+    first = next((x for x in over_cells if table[x.outer].is_open), None)
     if first is None:
         return None
     node = first.outer

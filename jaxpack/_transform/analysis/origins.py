@@ -89,3 +89,21 @@ def descendants(
 
     visit(body)
     return frozenset(found)
+
+
+def ancestors(nodes: Iterable[Node]) -> set[Node]:
+    found: set[Node] = set()
+    pending = list(nodes)
+    while pending:
+        node = pending.pop()
+        is_new = node not in found
+        found.add(node)
+        if is_new and (op := node.op):
+            if not isinstance(op, Call):
+                pending += op.inputs
+            elif node.index is not None:
+                pending += [body.results[node.index] for body in op.bodies]
+            else:
+                pending += [link.outer for link in op.entries if link.inner is node]
+                pending += [result for param, result in op.carries if param is node]
+    return found

@@ -26,6 +26,7 @@ class Placed(NamedTuple):
         is_like_mask: it is exact, with one value for each token, so it may mask the padding.
         is_open: it is inexact, and no mask has hidden what was not computed.
         is_filled: it is inexact, and no mask has made it zero on padding.
+        masks: what has hidden its padding. `None` is the pick of one token from each row.
     """
 
     is_inexact: bool = False
@@ -38,6 +39,7 @@ class Placed(NamedTuple):
     is_like_mask: bool = False
     is_open: bool = False
     is_filled: bool = False
+    masks: frozenset[Node | None] = frozenset()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -71,9 +73,11 @@ class Placement:
         return node.dtype == bool and self[node].is_tested
 
     def covering_mask(self, op: Rule) -> Node | None:
-        """An input that may be true on padding, and so decide the output there."""
-        inputs = op.inputs if isinstance(op, Elementwise) and op.saturates else ()
-        return next((x for x in inputs if self.is_mask(x) and not self.axes.has_features(x)), None)
+        """An input that may decide the output on padding, as `~mask` or a label of -100 does."""
+        if not (isinstance(op, Elementwise) and op.saturates) or op.inputs[0].is_float:
+            return None
+        tested = (x for x in op.inputs if self[x].is_tested)
+        return next((x for x in tested if not self.axes.has_features(x)), None)
 
     def terms(self, node: Node) -> list[Node]:
         """The inputs that make `node` huge where they are. A softmax over features has none."""

@@ -13,16 +13,17 @@ import numpy as np
 
 from jaxpack._jax.attention.loop import WIDEST_DENSE
 from jaxpack._transform.analysis.axes import AxisTable
-from jaxpack._transform.analysis.covering import covered
+from jaxpack._transform.analysis.covering import covered, may_trust_masks
 from jaxpack._transform.analysis.crossing import crosses_packed
 from jaxpack._transform.analysis.grids import ResultKinds
 from jaxpack._transform.analysis.kernels import can_probe, fitting
-from jaxpack._transform.analysis.labels import UNSURE, Geometry, Tokens, View
-from jaxpack._transform.analysis.origins import Origins
+from jaxpack._transform.analysis.labels import UNSURE, Geometry, Tokens, View, tokens_in
+from jaxpack._transform.analysis.origins import Origins, ancestors
 from jaxpack._transform.analysis.patterns import Match, Matcher
 from jaxpack._transform.analysis.placed import Placed, Placement
 from jaxpack._transform.rules.calls import Call
 from jaxpack._transform.rules.elementwise import Elementwise, Selection
+from jaxpack._transform.rules.indexing import Assignment, DynamicUpdate
 from jaxpack._transform.rules.kernels import FusedAttention, PerToken, Sealed
 from jaxpack._transform.rules.reductions import Reduction
 from jaxpack._transform.rules.rule import Across, Growth, Rule, Zeros, is_product
@@ -74,6 +75,7 @@ def place(
 
 class _Placer:
     def __init__(self, graph: Graph, sizes: Geometry, origins: Origins, axes: AxisTable) -> None:
+        self.graph = graph
         self.sizes = sizes
         self.origins = origins
         self.axes = axes
@@ -91,7 +93,7 @@ class _Placer:
         )
         products = filter(is_product, graph.body.walk() if sizes.is_shared else ())
         forward = (op for op in products if op.outputs[0] in axes.views and not op.is_backward)
-        self.feeds_product = _ancestors(x for op in forward for x in op.inputs)
+        self.feeds_product = ancestors(x for op in forward for x in op.inputs)
 
     def visit(self, body: Body, may_pack: bool) -> None:
         for op in body.ops:
@@ -161,6 +163,8 @@ class _Placer:
             return Placed(is_inexact=True, is_packed=True, starts_packing=True)
         views = self.axes.input_views(out, view) if view else None
         inherits = views is not None and self._inherits(op, out, views)
+        # A product on a narrow slice of the grid would work on all the slots.
+        inherits &= gains or not op.is_product
         starts = views is not None and not inherits and op.is_product and gains
         if not (inherits or starts or any(self.nodes[x].is_inexact for x in op.inputs)):
             return self._exact(op, out)
@@ -240,9 +244,10 @@ class _Placer:
         return bool(is_extreme) or self._underflows(op, op.outputs[0])
 
     def _like(self, node: Node, sources: list[Node], may_pack: bool) -> Placed:
-        found = Placed(*map(any, zip(*(self.nodes[x] for x in sources), strict=True)))
+        found = Placed(*map(any, zip(*(self.nodes[x][:-1] for x in sources), strict=True)))  # type: ignore[arg-type]
         is_packed = may_pack and found.is_packed and node in self.axes.views
         placed = Placed(True, is_packed, may_be_zero=found.may_be_zero)
+        placed = placed._replace(masks=frozenset().union(*(self.nodes[x].masks for x in sources)))
         is_filled = found.is_filled or not found.may_be_zero
         placed = placed._replace(
             is_open=found.is_open or (is_packed and is_filled), is_filled=is_filled
@@ -310,12 +315,16 @@ class _Placer:
             found = op.inputs if is_mixed else []
         elif op.across in (Across.MOVES, Across.SPREADS) and not self.axes.is_local(op):
             found = op.controls
-        return found if any(self.nodes[x].is_open for x in found) else []
+        is_open = any(self.nodes[x].is_open for x in found)
+        return found if is_open or not may_trust_masks(self.graph, self.table, op, found) else []
 
     def holds_padding(self, node: Node) -> bool:
         placed = self.nodes[node]
         labels = [x for x in self.axes.labels[node] if x]
-        has_tokens = self.axes.is_like_grid(node) or len(labels) > 2
+        pairs = zip(node.shape, self.axes.labels[node], strict=True)
+        has_tokens = any(size > 1 and tokens_in(label) for size, label in pairs)
+        has_tokens |= self.axes.is_like_grid(node) or len(labels) > 2
+        has_tokens |= isinstance(node.maker, Assignment | DynamicUpdate)
         if placed.is_open and has_tokens and node.op and not node.op.is_backward:
             return True
         seems_grid = len(labels) > 1 and self.axes.labels[node][1] is UNSURE and placed.is_open
@@ -349,20 +358,3 @@ def _is_linear(op: Call) -> bool:
             if not (each.is_linear or (each.zeros is Zeros.ANY and len(reading) == 1)):
                 return False
     return True
-
-
-def _ancestors(nodes: Iterable[Node]) -> set[Node]:
-    found: set[Node] = set()
-    pending = list(nodes)
-    while pending:
-        node = pending.pop()
-        if node not in found and (op := node.op):
-            found.add(node)
-            if not isinstance(op, Call):
-                pending += op.inputs
-            elif node.index is not None:
-                pending += [body.results[node.index] for body in op.bodies]
-            else:
-                pending += [link.outer for link in op.entries if link.inner is node]
-                pending += [result for param, result in op.carries if param is node]
-    return found

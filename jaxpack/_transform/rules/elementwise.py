@@ -38,7 +38,7 @@ class Elementwise(Aligned):
         is_activation: models also use it on features, where no mask is to be expected.
         is_reciprocal: it is 0 only at infinity.
         caps: it is the `tanh` of a soft cap, which some attention kernels apply.
-        saturates: one input that is true makes it true.
+        saturates: one input may decide it, if the other is known to lie within bounds.
     """
 
     across = Across.NONE
@@ -210,18 +210,18 @@ define("shift_right_arithmetic shift_right_logical", Elementwise, zeros=Zeros.AL
 define("rsqrt", Elementwise, is_reciprocal=True)
 define("exp", Exponential)
 define("integer_pow", Power)
-define("ge gt le", Monotone)
-define("lt", Monotone, is_less=True)
+define("ge gt le", Monotone, saturates=True)
+define("lt", Monotone, is_less=True, saturates=True)
 define("logistic", Monotone, underflows=True, is_activation=True)
 define("clamp reduce_precision", Monotone, zeros=Zeros.ALL)
 define("tanh", Monotone, zeros=Zeros.ALL, caps=True)
-define("max min", Monotone, zeros=Zeros.ALL, growth=Growth.KEEPS)
+define("max min", Monotone, zeros=Zeros.ALL, growth=Growth.KEEPS, saturates=True)
 define("neg", Monotone, **_LINEAR, growth=Growth.KEEPS)
 define("add add_any", Monotone, **_LINEAR, growth=Growth.KEEPS, is_additive=True)
 define("sub", Monotone, **_LINEAR, growth=Growth.KEEPS, is_additive=True, subtracts=True)
 define("mul", Monotone, zeros=Zeros.ANY, growth=Growth.SCALES, scaled=(0, 1), may_wrap=True)
 define("div", Quotient, **_LINEAR, growth=Growth.SCALES)
-define("eq ne", Equality)
+define("eq ne", Equality, saturates=True)
 define("abs", Magnitude, zeros=Zeros.ALL, ordinary=(), may_wrap=True)
 define("not", Logical)
 define("and", Logical, zeros=Zeros.ANY)

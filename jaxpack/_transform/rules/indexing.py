@@ -73,7 +73,7 @@ class Indexed(Move):
         left = (tuple(own for own in each if own not in pairs) for each in (picked, named))
         found = *left, *zip(*sorted(pairs.items()), strict=True)
         numbers = numbers._replace(**dict(zip(cls.fields, found, strict=True)))
-        params = equation.params | _UNORDERED | {"dimension_numbers": numbers}
+        params = equation.params | {"dimension_numbers": numbers, "indices_are_sorted": False}
 
         def simpler(table: Array, indices: Array, *updates: Array) -> Array:
             indices = jnp.concatenate([indices[..., i : i + 1] for i in kept], -1)

@@ -17,7 +17,17 @@ from jaxpack._transform.analysis.labels import is_known
 from jaxpack._transform.rules.elementwise import Elementwise, Selection
 from jaxpack._transform.rules.products import Contraction
 from jaxpack._transform.rules.reductions import Reduction
-from jaxpack._transform.rules.rule import EXACT, ZERO, Across, Order, Rule, Zeros, broadcast
+from jaxpack._transform.rules.rule import (
+    EXACT,
+    ZERO,
+    Across,
+    Order,
+    Range,
+    Rule,
+    Zeros,
+    broadcast,
+    limits,
+)
 from jaxpack._transform.run.faults import (
     HIDING,
     KEPT,
@@ -232,8 +242,10 @@ class _Derivation:
         if isinstance(taint, int) or not self.out.is_inexact:
             return taint
         if mask := self.frame.placement.covering_mask(op):
-            is_true = everywhere(self.frame, self.frame.lazy(mask), mask)
-            return jnp.where(self.aligned(op.inputs.index(mask), is_true), EXACT, taint)
+            value = self.frame.lazy(mask)
+            ranges = [(value, value) if x is mask else _range_of(x) for x in op.inputs]
+            low, high = op.bounds(*zip(*ranges, strict=True))
+            return jnp.where(self._holds(low == high), jnp.minimum(taint, EXACT), taint)
         places = [0, 1] if isinstance(op, Elementwise) and op.zeros is Zeros.ANY else []
         if isinstance(op, Selection) and op.inputs[0].dtype == bool:
             is_at_hand = not (self.out.is_packed or self.node in self.frame.spared)
@@ -311,6 +323,19 @@ class _Derivation:
         ]
         moved = self.op.spread(inputs)[self.node.index or 0]
         return refit(moved, range(self.node.ndim), self.tracked)
+
+
+def _range_of(node: Node) -> Range:
+    """Bounds on integers or booleans, whatever the program reads."""
+    source = node
+    while isinstance(op := source.maker, Rule) and op.only_arranges and not op.inputs[0].is_float:
+        if not np.can_cast(op.inputs[0].dtype, source.dtype):
+            break
+        source = op.inputs[0]
+    low, high = limits(source.dtype)
+    if isinstance(op, Reduction) and not op.is_associative:
+        low, high = 0, min(op.inputs[0].shape[op.axes[0]] - 1, high)
+    return jnp.full([1] * node.ndim, low, node.dtype), jnp.full([1] * node.ndim, high, node.dtype)
 
 
 def _zero_or(is_zero: Any, taint: Taint, ndim: int) -> Taint:

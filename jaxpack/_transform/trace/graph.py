@@ -127,6 +127,13 @@ class Op:
         return any(map(compat.is_of_backward_pass, (self.equation, *self.callers)))
 
     @property
+    def is_of_packed(self) -> bool:
+        """Whether it belongs to a `packed` inside this one, for another layout."""
+        programs = (x.params.get("jaxpr") for x in self.callers)
+        sources = (compat.source_of(x) for x in programs if hasattr(x, "consts"))
+        return any(file.endswith("/jaxpack/_transform/run/results.py") for _, file in sources)
+
+    @property
     def has_effects(self) -> bool:
         """Whether it does more than give its outputs. To name a mesh axis is no such thing."""
         return any(type(x).__name__ != "NamedAxisEffect" for x in self.equation.effects)

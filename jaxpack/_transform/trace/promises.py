@@ -150,9 +150,19 @@ def _smallest_version(block: "_Tracing", buffer: BufferSizes) -> Version | None:
     """A kernel or a `shard_map` refuses sizes that it cannot split, so rounder ones are tried."""
     own = [x.shape for x in block.tokens]
     options = zip(*(_packed_shapes(shape, buffer) for shape in own), strict=False)
-    for shapes in dict.fromkeys(options):
+    tried = dict.fromkeys(options)
+    for shapes in tried:
         with contextlib.suppress(Exception):
             return block.version(shapes)
+    try:
+        if tried:
+            block.version(own)
+    except Exception as error:
+        raise ValueError(
+            "per_token calls its function several times, but a second call is not like the first. "
+            "Make the layers and take the weights outside that function, or declare a module's "
+            "whole method."
+        ) from error
     return None
 
 

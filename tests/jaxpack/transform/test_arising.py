@@ -87,6 +87,15 @@ def test_as_many_patches_as_tokens_are_never_returned_as_padding(is_text_joined)
     h.assert_close(jaxpack.packed(towers, h.layout_of(BATCH), argnums=1)(*given), towers(*given))
 
 
+@pytest.mark.filterwarnings("ignore:jaxpack.packed packs")
+def test_rows_that_are_sorted_before_the_grid_arises_lose_no_token():
+    def hidden(w, batch):
+        return h.embedded(w, {"ids": batch["ids"][jnp.array([3, 0, 2, 1])][:, :-1]})
+
+    given = h.weights_of(), {"ids": ARISING["ids that are one longer"][1]["ids"]}
+    h.assert_close(jaxpack.packed(hidden, h.layout_of(BATCH), argnums=1)(*given), hidden(*given))
+
+
 def test_joined_rows_with_more_tokens_than_the_layout_are_refused():
     loss = ARISING["two grids of one layout"][0]
     with pytest.raises(h.ERRORS, match="depends on its padding"):
@@ -122,6 +131,7 @@ def chunked(step, split=along_tokens):
 CHUNKED = {
     "along the tokens": chunked(of_chunk),
     "flat": chunked(of_chunk, lambda x: x.reshape(8, 5, *x.shape[2:])),
+    "row by row": chunked(of_chunk, lambda x: x),
     "under remat": chunked(jax.checkpoint(of_chunk)),
     "with an activation": chunked(lambda w, x, *rest: of_chunk(w, jax.nn.relu(x @ w["q"]), *rest)),
 }
@@ -132,6 +142,16 @@ def test_a_loss_in_chunks_is_packed(name):
     h.assert_same(CHUNKED[name], map(h.batch_of, h.MASKS))
     report = h.report_of(CHUNKED[name], width=128)
     assert not report.unpacked and report.flops_padded > 1.5 * report.flops_packed
+
+
+def test_chunks_that_python_cuts_cost_no_more_than_padded():
+    def loss(w, batch):
+        arrays = h.embedded(w, batch), batch["ids"], batch["mask"]
+        return sum(of_chunk(w, *cut(arrays, EVERY, slice(i, i + 2))) for i in range(0, 10, 2))
+
+    h.assert_same(loss, [h.batch_of("holes")])
+    (left,) = h.report_of(loss).unpacked[:1]
+    assert left.reason == "the packed buffer is no smaller than its grid"
 
 
 def test_a_chunk_whose_tokens_meet_gets_the_padded_numbers():

@@ -16,6 +16,11 @@ def scattered_gates(w, batch, x, pick=lax.top_k):
     return x * (jnp.zeros(x.shape).at[cells].set(gates) @ w["k"])
 
 
+def scaled_gates(w, batch, x):
+    cells = jnp.arange(h.ROWS)[:, None], jnp.arange(h.LENGTH)[None], (x @ w["q"]).argmax(-1)
+    return x.at[cells].multiply(x[..., 0], unique_indices=True)
+
+
 def gathered_gates(w, batch, x):
     cells = jnp.arange(h.ROWS)[:, None], jnp.arange(h.LENGTH)[None], (x @ w["q"]).argmax(-1)
     return x * (x @ w["k"])[cells][..., None]
@@ -55,6 +60,7 @@ def scanned(w, batch, x):
 LAYERS = {
     "scattered gates": scattered_gates,
     "approximate gates": lambda w, b, x: scattered_gates(w, b, x, lax.approx_max_k),
+    "scaled gates": scaled_gates,
     "gathered gates": gathered_gates,
     "gates of other rows": gates_of_other_rows,
     "sorted": lambda w, b, x: experts(w, x),
@@ -118,6 +124,15 @@ def test_a_statistic_of_a_block_depends_on_the_padding():
     h.assert_close(packed(*given, False), loss(*given, False))
     with pytest.raises(h.ERRORS, match=rf"per_token at {__file__}.* reads it"):
         packed(*given, True)
+
+
+def test_a_block_that_takes_new_weights_in_each_call_is_refused():
+    def layer(w, batch, x):
+        weights = iter([w[name] for name in "qkvoab"])
+        return jaxpack.per_token(lambda x: x @ next(weights))(x)
+
+    with pytest.raises(ValueError, match="a second call is not like the first"):
+        h.report_of(h.around(layer))
 
 
 STAY_PADDED = {

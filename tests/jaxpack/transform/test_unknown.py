@@ -80,6 +80,8 @@ UNMASKED = {
     "a mask of positions": lambda w, b, x: x * (jnp.arange(h.LENGTH) < 8)[None, :, None],
     "a weight for each row": lambda w, b, x: x * b["ids"][:, :1, None],
     "a choice of two": lambda w, b, x: jnp.where(h.on_tokens(b) != 0, x, -x),
+    "a token's type": lambda w, b, x: jnp.where(b["ids"][..., None] == 3, 0, x),
+    "a time step": lambda w, b, x: x * (1 + b["ids"][..., None] / 8),
     "a residual": lambda w, b, x: x * h.on_tokens(b) + x,
     "a layer after the mask": lambda w, b, x: (x * h.on_tokens(b) + 1) @ w["q"],
 }
@@ -92,6 +94,15 @@ def test_what_is_not_masked_stays_padded(name):
         return jnp.fft.fft(UNMASKED[name](w, batch, x), axis=1).real
 
     h.assert_same(h.around(layer), [h.batch_of()], tolerance=1e-4)
+
+
+@pytest.mark.filterwarnings("ignore:jaxpack.packed packs")
+def test_the_first_token_of_an_empty_row_may_be_dropped_after_it():
+    def loss(w, batch):
+        solved = jnp.linalg.solve(jnp.eye(h.WIDTH) + w["k"] / 4, hidden(w, batch)[:, 0].T)
+        return (solved.sum(0) * batch["mask"][:, 0]).sum()
+
+    h.assert_same(loss, [h.batch_of("empty")], tolerance=1e-4)
 
 
 @pytest.mark.parametrize("name", ["top_k of means", "solve", "print", "median"])
@@ -125,6 +136,15 @@ def cached(w, batch):
     return lax.dynamic_update_slice(cache, hidden(w, batch), (0, 0, 0))
 
 
+def paged(w, batch):
+    tokens = hidden(w, batch).reshape(-1, h.WIDTH)
+    return jnp.zeros((64, h.WIDTH)).at[jnp.arange(40)[::-1]].set(tokens)
+
+
+def one_row(w, batch):
+    return hidden(w, batch)[1]
+
+
 def every_layer(w, batch):
     return lax.scan(lambda x, kernel: (jnp.tanh(x @ kernel),) * 2, hidden(w, batch), w["kernel"])[1]
 
@@ -135,12 +155,40 @@ def log_probs(w, batch):
 
 
 @pytest.mark.filterwarnings("ignore:jaxpack.packed packs")
-@pytest.mark.parametrize("function", [cached, every_layer, log_probs])
+@pytest.mark.parametrize("function", [cached, paged, every_layer, log_probs, one_row])
 @pytest.mark.parametrize("is_shared", [False, True])
 def test_a_result_that_holds_padding_off_the_grid_is_computed_whole(function, is_shared):
     w, batch = h.weights_of(), h.batch_of()
     layout = jaxpack.plan_shared(batch["ids"], batch["mask"]) if is_shared else h.layout_of(batch)
     h.assert_close(jaxpack.packed(function, layout, argnums=1)(w, batch), function(w, batch))
+
+
+METRICS = {
+    "labels of -100": lambda picks, b: (picks == jnp.where(b["mask"] != 0, b["ids"], -100)).sum(),
+    "or": lambda picks, b: ((picks == b["ids"]) | (b["mask"] == 0)).all(1),
+    "implication": lambda picks, b: ((picks == b["ids"]) >= (b["mask"] != 0)).all(1),
+    "maximum": lambda picks, b: jnp.maximum(jnp.int32(picks > 3), 1 - b["mask"]).sum(1),
+}
+
+
+@pytest.mark.parametrize("name", METRICS)
+def test_a_metric_that_is_decided_on_padding_is_not_refused(name):
+    def metric(w, batch):
+        return METRICS[name]((hidden(w, batch) @ w["head"]).argmax(-1), batch)
+
+    w, batch = h.weights_of(), h.batch_of()
+    h.assert_close(
+        jaxpack.packed(metric, h.layout_of(batch), argnums=1)(w, batch), metric(w, batch)
+    )
+    assert not h.left_padded(metric)
+
+
+def test_a_label_that_a_prediction_could_equal_masks_nothing():
+    def metric(w, batch):
+        return ((hidden(w, batch) @ w["head"]).argmax(-1) == batch["ids"] * batch["mask"]).sum()
+
+    with pytest.raises(h.ERRORS, match="depends on its padding"):
+        jaxpack.packed(metric, h.layout_of(h.batch_of()), argnums=1)(h.weights_of(), h.batch_of())
 
 
 @pytest.mark.skipif(not hasattr(jax.config, "jax_custom_jvp3"), reason="this JAX lacks the flags")
