@@ -67,6 +67,9 @@ def attention_kernel(fn: FunctionT, *, token_axis: int = 1) -> FunctionT:
             with it. Its masks and biases must not depend on those three. It has no dropout.
         token_axis: the axis of the tokens in all four arrays. Their features are the last axis.
 
+    Returns:
+        A function that takes and returns what `fn` does.
+
     Raises:
         ValueError: when it is called under `packed`, if the arrays do not have such shapes.
     """
@@ -113,6 +116,12 @@ def per_token(fn: FunctionT, *, argnums: int | Sequence[int] = 0) -> FunctionT:
             other result, such as a router's statistics, counts as depending on the padding.
         argnums: the positional arguments that hold tokens. Each of their arrays begins with
             `(batch, seq_len)`, or with `(batch * seq_len,)`.
+
+    Returns:
+        A function that takes and returns what `fn` does.
+
+    Raises:
+        ValueError: when it is called under `packed`, if `fn` differs from one call to the next.
     """
     numbers = read_argnums(argnums)
 
