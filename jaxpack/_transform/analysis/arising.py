@@ -22,8 +22,9 @@ def find_first_grids(
     are on the grid, one that arises counts only if the program lines its tokens up with theirs.
     """
     grid = sizes.batch, sizes.seq_len
-    given = [x for x in marked if x.shape[:2] == grid]
-    arisen = dict(_arisen(graph, [x for x in marked if x not in given], grid))
+    arisen = dict(_arisen(graph, [x for x in marked if x.shape[:2] != grid], grid))
+    read = {x for op in graph.body.ops for x in op.inputs}
+    given = [x for x in marked if x.shape[:2] == grid and (x in read or not arisen)]
     if not (given or arisen):
         raise ValueError(
             f"argnums marks no array whose shape begins with the layout's (batch, seq_len), "

@@ -78,6 +78,7 @@ def describe_kernels(graph: Graph, table: Placement, origins: Origins) -> Mappin
         views = ((x.aval, table.axes.views.get(x)) for x in (*op.tokens, op.outputs[0]))
         key = op.settings, host and host.mesh_settings, *views, *map(recipe.name, op.others)
         may_fade = any(x.is_float or x in origins.random for x in op.others if 0 not in x.shape)
+        may_fade |= op.promise is not None
         number = numbers.setdefault(key, len(numbers))
         found[op] = KernelMask(
             number, frozenset(recipe.sources), host, (*recipe.entries,), may_fade

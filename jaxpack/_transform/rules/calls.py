@@ -98,7 +98,7 @@ class Call(Op):
 
 class Jit(Call):
     @classmethod
-    def replacement(cls, equation: JaxprEqn, inputs: Sequence[Node], derivatives: int) -> Any:
+    def replacement(cls, equation: JaxprEqn, derivatives: int) -> Any:
         return equation.params[cls.program]
 
 
@@ -132,7 +132,7 @@ class CustomVmap(Call):
     program = "call"
 
     @classmethod
-    def replacement(cls, equation: JaxprEqn, inputs: Sequence[Node], derivatives: int) -> Any:
+    def replacement(cls, equation: JaxprEqn, derivatives: int) -> Any:
         return equation.params[cls.program] if derivatives == WITHOUT_RULES else None
 
     def open(self, builder: Builder) -> bool:
@@ -239,7 +239,7 @@ class Custom(Call):
     program = "call_jaxpr"
 
     @classmethod
-    def replacement(cls, equation: JaxprEqn, inputs: Sequence[Node], derivatives: int) -> Any:
+    def replacement(cls, equation: JaxprEqn, derivatives: int) -> Any:
         return equation.params[cls.program] if derivatives >= DEEPEST_DERIVATIVE else None
 
     def differentiate(self, call: Callable[..., Any], primals: list[Any], extra: list[Any]) -> Any:
@@ -300,11 +300,11 @@ class Custom(Call):
 
 class CustomJvp(Custom):
     @classmethod
-    def replacement(cls, equation: JaxprEqn, inputs: Sequence[Node], derivatives: int) -> Any:
+    def replacement(cls, equation: JaxprEqn, derivatives: int) -> Any:
         body = equation.params[cls.program]
         has_floats = any(x.ndim and x.dtype != bool for x in body.in_avals[1:])
         is_plain = not has_floats and compat.is_jax_softmax(body)
-        return body if is_plain else super().replacement(equation, inputs, derivatives)
+        return body if is_plain else super().replacement(equation, derivatives)
 
     def differentiate(self, call: Callable[..., Any], primals: list[Any], extra: list[Any]) -> Any:
         _, tangents, outputs = jax.jvp(call, primals, extra, has_aux=True)

@@ -22,7 +22,7 @@ from jaxpack._transform.rules.rule import (
     hull,
     limits,
 )
-from jaxpack._transform.trace.graph import Node, explicit_mesh
+from jaxpack._transform.trace.graph import explicit_mesh
 
 Point = Sequence[Array]
 """A value for each input."""
@@ -166,14 +166,15 @@ class Transfer(Unchanged):
     """It moves an array to other devices, or to another kind of memory."""
 
     @classmethod
-    def replacement(cls, equation: JaxprEqn, inputs: Sequence[Node], derivatives: int) -> Any:
+    def replacement(cls, equation: JaxprEqn, derivatives: int) -> Any:
         def one_by_one(*arrays: Array) -> list[Array]:
             own = [
                 {k: x[i : i + 1] for k, x in equation.params.items()} for i in range(len(arrays))
             ]
             return [equation.primitive.bind(x, **own[i])[0] for i, x in enumerate(arrays)]
 
-        return jax.make_jaxpr(one_by_one)(*(x.aval for x in inputs)) if len(inputs) > 1 else None
+        types = [var.aval for var in equation.invars]
+        return jax.make_jaxpr(one_by_one)(*types) if len(types) > 1 else None
 
     def fitted(self, values: Sequence[Any]) -> tuple[list[Any], dict[int, int]]:
         return [broadcast(values[0], self.inputs[0].shape)], {}

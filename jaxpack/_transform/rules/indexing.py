@@ -54,7 +54,9 @@ class Indexed(Move):
     fields: Sequence[str] = ()
 
     @classmethod
-    def replacement(cls, equation: JaxprEqn, inputs: Sequence[Node], derivatives: int) -> Any:
+    def simplified(
+        cls, equation: JaxprEqn, inputs: Sequence[Node]
+    ) -> tuple[Any, list[Node]] | None:
         """`x[arange(n), picks]` reads each row alone, so it is the same with a batched axis."""
         table, indices = inputs[:2]
         numbers = equation.params["dimension_numbers"]
@@ -75,11 +77,12 @@ class Indexed(Move):
         numbers = numbers._replace(**dict(zip(cls.fields, found, strict=True)))
         params = equation.params | {"dimension_numbers": numbers, "indices_are_sorted": False}
 
-        def simpler(table: Array, indices: Array, *updates: Array) -> Array:
-            indices = jnp.concatenate([indices[..., i : i + 1] for i in kept], -1)
-            return equation.primitive.bind(table, indices, *updates, **params)
+        def simpler(table: Array, *rest: Array) -> Array:
+            indices = jnp.concatenate(rest[: len(kept)], -1)
+            return equation.primitive.bind(table, indices, *rest[len(kept) :], **params)
 
-        return jax.make_jaxpr(simpler)(*(x.aval for x in inputs))
+        given = [table, *(pieces[i] for i in kept), *inputs[2:]]
+        return jax.make_jaxpr(simpler)(*(x.aval for x in given)), given
 
 
 def _counted_axis(node: Node) -> int | None:

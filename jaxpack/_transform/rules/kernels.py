@@ -9,7 +9,7 @@ from jax.extend.core import JaxprEqn
 from jaxpack._core.runtime import compat
 from jaxpack._transform.rules.calls import WITHOUT_RULES
 from jaxpack._transform.rules.rule import define, shapes_of
-from jaxpack._transform.rules.shapes import Transpose
+from jaxpack._transform.rules.shapes import RandomBits, Transpose
 from jaxpack._transform.trace.builder import Builder
 from jaxpack._transform.trace.graph import Graph, Node, Op
 from jaxpack._transform.trace.promises import Version, buffers
@@ -135,7 +135,7 @@ class DeclaredAttention(FusedAttention):
         return None
 
     def _is_plain(self, graph: Graph) -> bool:
-        return True
+        return not any(isinstance(op, RandomBits) for op in graph.ops)
 
 
 class PerToken(Sealed):

@@ -82,7 +82,7 @@ class Reshape(Arrangement):
     order = Order.REGROUPED
 
     @classmethod
-    def replacement(cls, equation: JaxprEqn, inputs: Sequence[Node], derivatives: int) -> Any:
+    def replacement(cls, equation: JaxprEqn, derivatives: int) -> Any:
         order, shape = (equation.params[name] for name in ("dimensions", "new_sizes"))
         if order is None:
             return None

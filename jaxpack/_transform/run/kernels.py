@@ -122,6 +122,8 @@ class _Probe:
         self.frame = frame
         self.op = op
         self.others = {x: lax.stop_gradient(frame.whole(x)) for x in op.others}
+        # A declared kernel may divide its queries and keys by their norms.
+        self.blank = 2.0**-6 if op.promise else 0.0
         self.is_even = _features(op.tokens[2]) % 2 == 0
 
     def _call(self, *qkv: Array | float) -> Array:
@@ -137,14 +139,15 @@ class _Probe:
         queries, _, values = self.op.tokens
         is_marked = is_marked[..., None]
         marks = is_marked | ~self.is_even
-        found = self._call(0, 0, marks)
+        found = self._call(self.blank, self.blank, marks)
         is_reached, is_seeing = ((x != 0).any(-1) for x in _halves(found, values))
         if self.frame.analysis.kernels[self.op].may_fade:
             root = math.sqrt(HEAD_START / queries.shape[-1])
-            other = self._call(root, is_marked * root, marks)
-            # A key that dropout removes is still in the softmax's sum.
-            is_changed = ~(jnp.abs(other - found) <= jnp.abs(found) / 64)
-            is_reached |= is_changed.any(-1)
+            other = self._call(root, jnp.where(is_marked, root, -self.blank), marks)
+            is_reached |= (_halves(other, values)[0] != 0).any(-1)
+            if not self.op.promise:
+                # A key that dropout removes is still in the softmax's sum.
+                is_reached |= ~(jnp.abs(other - found) <= jnp.abs(found) / 64).all(-1)
         is_blind = ~is_seeing & ~is_reached if values.shape[-1] > 1 else jnp.zeros_like(is_seeing)
         return Reach(is_reached, is_blind)
 
@@ -168,7 +171,9 @@ class _Probe:
             on_cells(x, keys, range(values.ndim)) for x in (grid.depths(keys), grid.slots(keys))
         )
         signs = scrambled(jnp.uint32(slots * values.shape[-1] + features)) % 2 * 2.0 - 1
-        found = self._call(0, 0, jnp.where(self.is_even, depths > features // 2, signs))
+        found = self._call(
+            self.blank, self.blank, jnp.where(self.is_even, depths > features // 2, signs)
+        )
         deeper, mixed = _halves(found, values)
         own = on_cells(grid.depths(queries), queries, range(out.ndim))
         levels = _halves(

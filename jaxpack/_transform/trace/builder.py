@@ -93,8 +93,10 @@ class Builder:
         if not equation.effects and all(0 in getattr(x, "shape", ()) for x in avals):
             return [self.add(Node(aval)) for aval in avals]
         rule = self._rule_for(equation)
-        if (inner := rule.replacement(equation, inputs, self._derivatives)) is not None:
+        if (inner := rule.replacement(equation, self._derivatives)) is not None:
             return self._inline(inner, inputs, ops, (equation, *callers))
+        if simpler := rule.simplified(equation, inputs):
+            return self._inline(*simpler, ops, (equation, *callers))
         # Each layer makes the same masks and rotations again.
         key: Hashable = equation.primitive, hashable(equation.params), *inputs
         if equation.effects or list(jaxprs_in_params(equation.params)):

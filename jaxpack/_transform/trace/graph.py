@@ -108,8 +108,15 @@ class Op:
         return True
 
     @classmethod
-    def replacement(cls, equation: JaxprEqn, inputs: Sequence[Node], derivatives: int) -> Any:
+    def replacement(cls, equation: JaxprEqn, derivatives: int) -> Any:
         """A jaxpr to inline in its place, if any. It lies inside this many custom derivatives."""
+        return None
+
+    @classmethod
+    def simplified(
+        cls, equation: JaxprEqn, inputs: Sequence[Node]
+    ) -> tuple[Any, list[Node]] | None:
+        """A jaxpr to inline in its place, and its inputs, if the makers of these allow one."""
         return None
 
     @classmethod

@@ -70,7 +70,10 @@ def test_a_result_on_a_grid_that_arises_inside_has_zeros_on_padding():
         return h.embedded(w, joined(pieces, 1))
 
     given = h.weights_of(), ARISING["prompts and completions"][1]
-    found = jaxpack.packed(hidden, h.layout_of(BATCH), argnums=1)(*given)
+    with_a_mask_that_is_not_read = jaxpack.packed(
+        lambda w, pieces, mask: hidden(w, pieces), h.layout_of(BATCH), argnums=(1, 2)
+    )
+    found = with_a_mask_that_is_not_read(*given, BATCH["mask"])
     h.assert_close(found, hidden(*given) * h.on_tokens(BATCH))
 
 
@@ -131,6 +134,12 @@ def chunked(step, split=along_tokens):
 CHUNKED = {
     "along the tokens": chunked(of_chunk),
     "flat": chunked(of_chunk, lambda x: x.reshape(8, 5, *x.shape[2:])),
+    "flat, with labels that index": chunked(
+        lambda w, x, ids, mask: (
+            jax.nn.log_softmax(x @ w["head"])[jnp.arange(5), ids] * mask
+        ).sum(),
+        lambda x: x.reshape(8, 5, *x.shape[2:]),
+    ),
     "row by row": chunked(of_chunk, lambda x: x),
     "under remat": chunked(jax.checkpoint(of_chunk)),
     "with an activation": chunked(lambda w, x, *rest: of_chunk(w, jax.nn.relu(x @ w["q"]), *rest)),

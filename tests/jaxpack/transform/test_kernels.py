@@ -44,6 +44,13 @@ def row_by_row(q, k, v, mask):
     return jax.vmap(jaxpack.attention_kernel(attend, token_axis=0))(q, k, v, mask)
 
 
+def normalising(q, k, v, mask):
+    def attend(q, k, v):
+        return plain(*(x / jnp.linalg.norm(x, axis=-1, keepdims=True) for x in (q, k)), v, mask)
+
+    return jaxpack.attention_kernel(attend)(q, k, v)
+
+
 def scanned(layer):
     def layers(w, batch, x):
         return lax.scan(jax.checkpoint(lambda x, _: (layer(w, batch, x), None)), x, length=2)[0]
@@ -57,6 +64,7 @@ LAYERS = {
     "ours, with sinks": layer_of(lambda *x: ours(*x, sinks=jnp.ones(2), causal=False)),
     "declared": layer_of(declared),
     "declared, heads first": layer_of(heads_first),
+    "declared, with norms": layer_of(normalising),
     "declared, under vmap": layer_of(row_by_row),
     "declared, under scan and remat": scanned(layer_of(declared)),
 }
@@ -149,6 +157,9 @@ def test_layers_with_one_mask_share_one_probe():
 
 FADED = np.float32(np.arange(h.LENGTH) < 2)[None, None, None] * 120 - 120
 SEE_PADDING = {
+    "a bias that it makes itself": lambda q, k, v, mask: jaxpack.attention_kernel(
+        lambda *qkv: plain(*qkv, None, jnp.arange(h.LENGTH)[None, None, None] * -120.0, False)
+    )(30 * q, 30 * k, v),
     "no mask": lambda q, k, v, mask: declared(q, k, v, None, causal=False),
     "a bias that large scores outweigh": lambda q, k, v, mask: declared(
         30 * q, 30 * k, v, None, jnp.asarray(FADED) * (1 - mask[:, None, None]), causal=False
