@@ -19,6 +19,7 @@ from jaxpack._transform.trace.graph import Body, Op
 class Where(enum.Enum):
     PACKED = "it runs on the packed buffer"
     KERNEL = "an attention kernel, which runs on the grid and may skip some of it"
+    PROBE = "the calls that ask such a kernel whom it sees"
     GRID = "a product, a loop or an operation with no rule, on the grid"
     BETWEEN = "arithmetic on the grid"
     ASIDE = "a product that does not work on the layout's tokens"
@@ -34,7 +35,21 @@ class Cost(NamedTuple):
 
 
 def costs_of(analysis: Analysis) -> list[Cost]:
-    return list(_costs(analysis, analysis.graph.body, 1, None, frozenset()))
+    costs = list(_costs(analysis, analysis.graph.body, 1, None, frozenset()))
+    masks = analysis.kernels
+    by_mask = {masks[x.op].number: x for x in reversed(costs) if x.op in masks}
+    return costs + [_of_probes(analysis, x) for x in by_mask.values()]
+
+
+def _of_probes(analysis: Analysis, kernel: Cost) -> Cost:
+    mask = analysis.kernels[kernel.op]
+    once = of_equation(kernel.op.equation) * (
+        mask.host.rounds(mask.host.params) if mask.host else 1
+    )
+    outside = {*analysis.graph.body.ops, None}
+    flops = once if all(x.op in outside for x in mask.sources) else kernel.flops
+    calls = 1 + mask.may_fade + analysis.sizes.is_shared
+    return Cost(kernel.op, calls * flops, Where.PROBE, "packed calls it to learn its mask")
 
 
 def reason_for(reader: Op | str) -> str:
@@ -129,7 +144,7 @@ def _why_not_packed(analysis: Analysis, op: Rule) -> str:
 def shortfall(analysis: Analysis) -> tuple[float, Cost] | None:
     """If less than half of the work is packed, that share, and the largest piece of the rest."""
     sizes = analysis.sizes
-    costs = [x for x in costs_of(analysis) if x.where is not Where.KERNEL]
+    costs = [x for x in costs_of(analysis) if x.where not in (Where.KERNEL, Where.PROBE)]
     total = sum(x.flops for x in costs)
     packed = sum(x.flops for x in costs if x.where is Where.PACKED)
     if sizes.capacity >= sizes.batch * sizes.seq_len or 2 * packed >= total:

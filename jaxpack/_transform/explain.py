@@ -15,7 +15,7 @@ from jaxpack._transform.costs import Cost, Where, costs_of, reason_for
 from jaxpack._transform.flops import count_flops
 from jaxpack._transform.program import graph_of
 from jaxpack._transform.rules import name_of
-from jaxpack._transform.rules.kernels import Sealed
+from jaxpack._transform.rules.kernels import FusedAttention, Sealed
 from jaxpack._transform.run.faults import line_of
 from jaxpack._transform.run.grid import AnyLayout
 from jaxpack._transform.run.results import run
@@ -43,10 +43,11 @@ class Gap(NamedTuple):
     """What the packed program computes beyond `flops_allowed`.
 
     Attributes:
-        unpacked: the share of padding in the operations that are listed as unpacked.
+        unpacked: the share of padding in the operations that are listed as unpacked, and all
+            of the probes of kernels.
         filler: the slots of the packed buffer that hold no token.
-        other: tiles of attention that are partly hidden, probes of kernels, light work on the grid
-            and the checks. It is below 0 where attention skips more than the padding.
+        other: tiles of attention that are partly hidden, light work on the grid, and the checks.
+            It is below 0 where attention skips more than the padding.
     """
 
     unpacked: float
@@ -124,7 +125,8 @@ def explain(
         unpacked = _listed(costs, packed)
         cells = max(layout.batch * layout.seq_len, 1)
         tokens = _tokens_of(layout)
-        of_padding = sum(x.flops for x in unpacked) * (1 - tokens / cells)
+        of_probes = sum(x.flops for x in costs if x.where is Where.PROBE)
+        of_padding = (sum(x.flops for x in unpacked) - of_probes) * (1 - tokens / cells) + of_probes
         spare = (min(layout.capacity, cells) - tokens) / cells
         of_filler = sum(x.flops for x in costs if x.where is Where.PACKED) * spare
         allowed = padded * tokens / cells
@@ -158,13 +160,13 @@ def _as_written(body: Body, arrays: list[Any]) -> list[Any]:
 
 
 def _listed(costs: list[Cost], packed: float) -> list[Unpacked]:
-    kinds = {Where.GRID, Where.KERNEL}
+    kinds = {Where.GRID, Where.KERNEL, Where.PROBE}
     for kind in (Where.ASIDE, Where.BETWEEN):
         if sum(x.flops for x in costs if x.where is kind) >= WORTH_LISTING * packed:
             kinds.add(kind)
     totals: dict[tuple[str, str, str], float] = collections.defaultdict(float)
     for op, flops, where, reason in costs:
         if where in kinds and (flops or where is not Where.BETWEEN):
-            name = "attention_kernel" if where is Where.KERNEL else name_of(op.equation)
+            name = "attention_kernel" if isinstance(op, FusedAttention) else name_of(op.equation)
             totals[line_of(op), name, reason_for(reason)] += flops
     return sorted((Unpacked(*key, flops) for key, flops in totals.items()), key=lambda x: -x.flops)

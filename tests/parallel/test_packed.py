@@ -12,7 +12,7 @@ from jax.sharding import AxisType, NamedSharding
 
 import jaxpack
 from tests.jaxpack.transform import harness as h
-from tests.jaxpack.transform import test_calls, test_layers
+from tests.jaxpack.transform import test_calls, test_kernels, test_layers
 from tests.parallel import meshes
 from tests.parallel.meshes import axis_types, mesh_of, within
 
@@ -43,6 +43,7 @@ LAYERS = {
     "both ways": both_ways,
     "scan under remat": test_calls.scanned(jax.checkpoint),
     "sums": lambda w, b, x: x.cumsum(1) @ w["q"],
+    "kernel": test_kernels.layer_of(test_kernels.declared),
     "no rule": lambda w, b, x: x + test_layers.counted_up(jax.lax.stop_gradient(x)),
 }
 

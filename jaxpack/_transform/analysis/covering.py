@@ -4,16 +4,12 @@ That decides if an operation with no rule may read the array while the layers be
 The taints still tell, at run time, whether the mask really hides all the padding.
 """
 
-from collections.abc import Sequence
-
-from jaxpack._transform.analysis.labels import ROWS, UNSURE
-from jaxpack._transform.analysis.origins import ancestors, descendants
+from jaxpack._transform.analysis.labels import ROWS
 from jaxpack._transform.analysis.placed import Placed, Placement
-from jaxpack._transform.rules.calls import Call
 from jaxpack._transform.rules.elementwise import Elementwise, Selection
 from jaxpack._transform.rules.reductions import Reduction
-from jaxpack._transform.rules.rule import Across, Order, Rule, Zeros
-from jaxpack._transform.trace.graph import Graph, Node, Op
+from jaxpack._transform.rules.rule import Across, Rule, Zeros
+from jaxpack._transform.trace.graph import Node
 
 
 def covered(table: Placement, op: Rule, out: Node) -> Placed:
@@ -33,51 +29,6 @@ def covered(table: Placement, op: Rule, out: Node) -> Placed:
     if placed.is_packed or (reads_open and not _hides_padding(table, op, out)):
         return placed._replace(is_open=True, is_filled=True)
     return placed._replace(is_filled=True, masks=masks)
-
-
-def may_trust_masks(graph: Graph, table: Placement, reader: Op, inputs: Sequence[Node]) -> bool:
-    """Whether the masks on an operation's inputs are likely to be those of the padding.
-
-    A program may select by a token's type, or weigh it by a time step, and mask the padding only
-    later. So if what follows is masked too, the later masks must be made from the earlier ones.
-    """
-    masks = frozenset().union(*(table[x].masks for x in inputs))
-    if not masks or reader.is_of_packed:
-        return True
-    axes = table.axes
-    after = descendants(graph.body, reader.outputs)
-    rules = (op for op in graph.ops if isinstance(op, Rule) and not after.isdisjoint(op.inputs))
-    hiding = (op for op in rules if op.zeros is Zeros.ANY or isinstance(op, Selection))
-    others = [x for op in hiding for x in op.inputs if x not in after and not table[x].is_inexact]
-    others = [x for x in others if any(each.is_argument for each in ancestors([x]))]
-    if None in masks and any(axes.tracked(x) and not _has_features(table, x) for x in others):
-        return False
-    later = [x for x in others if table[x].is_like_mask]
-    if not later:
-        return not any(x in after and _has_tokens(table, x) for x in graph.body.results)
-    return ancestors(later).issuperset(_root(table, x) for x in masks if x)
-
-
-def _has_features(table: Placement, node: Node) -> bool:
-    return table.axes.has_features(_root(table, node))
-
-
-def _has_tokens(table: Placement, node: Node) -> bool:
-    """`top_k` and the like leave axes that only may be tokens."""
-    return any(x not in (None, ROWS, UNSURE) for x in table.axes.labels[node])
-
-
-def _root(table: Placement, mask: Node) -> Node:
-    """The array that a mask is a cast, an arrangement or a test for zero of."""
-    op = mask.op
-    if isinstance(op, Call) and mask.index is None:
-        return next((_root(table, link.outer) for link in op.entries if link.inner is mask), mask)
-    if not isinstance(op, Rule):
-        return mask
-    is_test = mask.dtype == bool and len(op.inputs) == 2 and table[op.inputs[1]].is_zero
-    return (
-        _root(table, op.inputs[0]) if op.only_arranges or op.order is Order.CUT or is_test else mask
-    )
 
 
 def _is_zero_on_padding(placed: Placed) -> bool:

@@ -5,7 +5,7 @@ Its values on padding are then not known. So whatever comes before an operation 
 stays on the grid, unless the program has masked what that operation reads.
 """
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator
 from types import MappingProxyType
 
 import jax
@@ -13,17 +13,17 @@ import numpy as np
 
 from jaxpack._jax.attention.loop import WIDEST_DENSE
 from jaxpack._transform.analysis.axes import AxisTable
-from jaxpack._transform.analysis.covering import covered, may_trust_masks
+from jaxpack._transform.analysis.covering import covered
 from jaxpack._transform.analysis.crossing import crosses_packed
 from jaxpack._transform.analysis.grids import ResultKinds
 from jaxpack._transform.analysis.kernels import can_probe, fitting
-from jaxpack._transform.analysis.labels import UNSURE, Geometry, Tokens, View, tokens_in
+from jaxpack._transform.analysis.labels import Geometry, Tokens, View
 from jaxpack._transform.analysis.origins import Origins, ancestors
 from jaxpack._transform.analysis.patterns import Match, Matcher
 from jaxpack._transform.analysis.placed import Placed, Placement
+from jaxpack._transform.analysis.readers import holds_padding, needed_whole, read_whole
 from jaxpack._transform.rules.calls import Call
 from jaxpack._transform.rules.elementwise import Elementwise, Selection
-from jaxpack._transform.rules.indexing import Assignment, DynamicUpdate
 from jaxpack._transform.rules.kernels import FusedAttention, PerToken, Sealed
 from jaxpack._transform.rules.reductions import Reduction
 from jaxpack._transform.rules.rule import Across, Growth, Rule, Zeros, is_product
@@ -45,20 +45,24 @@ def place(
     """Results that are not on the grid must equal the padded program's in every entry."""
     body = graph.body
     placer = _Placer(graph, sizes, origins, axes)
+    table = placer.table
     whole = [x for i, x in enumerate(body.results) if i not in results.on_grid]
     while True:
         placer.visit(body, may_pack=True)
         reads: list[tuple[Node, Op | str]] = [
-            *((x, KEEPS_PADDING) for x in whole if placer.holds_padding(x)),
+            *((x, KEEPS_PADDING) for x in whole if holds_padding(table, x)),
             *((body.results[i], MAY_BE_MOVED) for i in sorted(results.moved)),
-            *((x, op) for op in placer.interpreted(body) for x in placer.needed_whole(op, body)),
+            *(
+                (x, op)
+                for op in placer.interpreted(body)
+                for x in needed_whole(graph, table, sizes, op)
+            ),
         ]
         before = len(placer.padded_for)
         for read in reads:
             placer.keep_padded(*read)
         if len(placer.padded_for) == before:
             break
-    table = placer.table
     masked = [op.inputs[0] for op in placer.interpreted(body) if placer.reads_added_mask(op)]
     masked += filter(table.has_added_mask, (body.results[i] for i in results.on_grid))
     terms = (x for each in masked for x, is_masked in table.masked_terms(each).items() if is_masked)
@@ -111,7 +115,9 @@ class _Placer:
 
     def _visit_unknown(self, op: Op) -> None:
         """One with effects stops the program at a fault. Any other passes the fault on."""
-        inputs = {x for x in op.inputs if self.nodes[x].is_inexact} - {*self._read_whole(op)}
+        inputs = {x for x in op.inputs if self.nodes[x].is_inexact} - {
+            *read_whole(self.graph, self.table, op)
+        }
         passing = Placed(is_inexact=True, is_filled=True) if inputs and not op.has_effects else None
         self.nodes.update({x: passing or self._given(x) for x in op.outputs})
 
@@ -296,40 +302,6 @@ class _Placer:
             for inner in op.all_bodies if op in self.rewritten else ():
                 yield from self.interpreted(inner)
 
-    def needed_whole(self, op: Op, top: Body) -> Iterable[Node]:
-        """The arrays that must be exact on padding too, for a taint to be followed through `op`."""
-        if isinstance(op, Call):
-            is_lost = self.sizes.is_shared and op.has_own_gradient and op in self.rewritten
-            return top.results if is_lost and not _is_linear(op) else []
-        if isinstance(op, Rule) and any(self.axes.labels[x][a] for x, a in op.opaque_axes()):
-            return op.inputs
-        return [] if op in self.blocks else self._read_whole(op)
-
-    def _read_whole(self, op: Op) -> Sequence[Node]:
-        """The inputs of which it may read any entry, unless the program has masked them all."""
-        found: Sequence[Node] = []
-        if not isinstance(op, Rule):
-            found = list(filter(self.axes.tracked, op.inputs))
-        elif op.across is Across.UNKNOWN:
-            is_mixed = any(self.axes.is_mixed(op, i) for i in range(len(op.inputs)))
-            found = op.inputs if is_mixed else []
-        elif op.across in (Across.MOVES, Across.SPREADS) and not self.axes.is_local(op):
-            found = op.controls
-        is_open = any(self.nodes[x].is_open for x in found)
-        return found if is_open or not may_trust_masks(self.graph, self.table, op, found) else []
-
-    def holds_padding(self, node: Node) -> bool:
-        placed = self.nodes[node]
-        labels = [x for x in self.axes.labels[node] if x]
-        pairs = zip(node.shape, self.axes.labels[node], strict=True)
-        has_tokens = any(size > 1 and tokens_in(label) for size, label in pairs)
-        has_tokens |= self.axes.is_like_grid(node) or len(labels) > 2
-        has_tokens |= isinstance(node.maker, Assignment | DynamicUpdate)
-        if placed.is_open and has_tokens and node.op and not node.op.is_backward:
-            return True
-        seems_grid = len(labels) > 1 and self.axes.labels[node][1] is UNSURE and placed.is_open
-        return (placed.is_packed or seems_grid) and placed.is_inexact and not placed.may_be_zero
-
     def keep_padded(self, node: Node, reason: Op | str) -> None:
         pending = [node]
         while pending:
@@ -344,17 +316,3 @@ def _constant(node: Node) -> Placed:
     is_number = not (value is None or isinstance(value, jax.Array) or node.shape)
     is_zero = is_number and node.dtype != jax.dtypes.float0 and bool(np.asarray(value) == 0)
     return Placed(is_zero=is_zero, may_be_zero=is_zero)
-
-
-def _is_linear(op: Call) -> bool:
-    """Whether a backward rule gives the same for the sum of several rows' cotangents."""
-    assert op.derivative
-    varying = {link.inner for link in op.extra}
-    for each in op.derivative.ops:
-        if reading := [x for x in each.inputs if x in varying]:
-            varying.update(each.outputs)
-            if not isinstance(each, Rule) or not varying.isdisjoint(each.controls):
-                return False
-            if not (each.is_linear or (each.zeros is Zeros.ANY and len(reading) == 1)):
-                return False
-    return True

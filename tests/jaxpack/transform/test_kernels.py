@@ -126,8 +126,10 @@ def test_explain_counts_a_kernel_that_cannot_run_here(kernel):
     loss, w, batch = wide_model(kernel, 8)
     with cudnn_stand_in.found(), jax.numpy_rank_promotion("allow"):
         report = jaxpack.explain(loss, jaxpack.plan(batch["mask"]), argnums=1)(w, batch)
-    (left,) = report.unpacked
-    assert (left.operation, left.flops) == ("attention_kernel", 4 * 8 * 128**3)
+    assert {x.operation for x in report.unpacked} == {"attention_kernel"}
+    calls = sorted(x.flops / (4 * 8 * 128**3) for x in report.unpacked)
+    assert calls == [1, 2 if kernel is cudnn else 1]
+    assert abs(report.gap.other) < 0.1 * sum(report.gap)
     assert not report.promises
 
 
