@@ -40,6 +40,10 @@ class Scheme(NamedTuple):
     plain: Plain | None
 
     @property
+    def is_cross(self) -> bool:
+        return self.queries.tokens.extent != self.keys.tokens.extent
+
+    @property
     def has_floats(self) -> bool:
         return self.before.has_floats or self.after.has_floats
 

@@ -1,7 +1,8 @@
 """Finding attention in a graph: a product, a softmax over its keys, and a product with the values.
 
 Between them may lie any work on single scores, as scaling, caps, biases, masks and dropout. The
-softmax's division may come after the second product.
+softmax's division may come after the second product. Keys that are not on the queries' grid get an
+extent of their own, in which all are real.
 """
 
 import math
@@ -139,10 +140,16 @@ class Matcher:
         assert query and row
         (key,) = op.contracted[side]
         label = self._axes.labels[weights][key]
-        if query[side] is None or query[other] is not None or not isinstance(label, Tokens):
+        if query[side] is None or query[other] is not None:
             return None
-        if label.extent != view.tokens.extent or (view.row is not None and None in row):
+        if view.row is not None and None in row:
             return None
+        extent = view.tokens.extent
+        if not (isinstance(label, Tokens) and label.extent == extent):
+            # With no axis of rows, a softmax between two dense layers would look the same.
+            if self._is_shared or view.row is None:
+                return None
+            label = Tokens(extent._replace(start=0, stop=0, lead=weights.shape[key], trail=0))
         pair = Pair(row[side], query[side], key)
         keys = View(row[other], op.contracted[other][0], label, weights.shape[key])
         after = self._back(weights, pair, is_linear=True)

@@ -17,7 +17,7 @@ from jaxpack._transform.analysis.attention import Scheme
 from jaxpack._transform.analysis.labels import View
 from jaxpack._transform.analysis.patterns import Match, Operand
 from jaxpack._transform.rules.rule import EXACT
-from jaxpack._transform.run import masks, sharing
+from jaxpack._transform.run import foreign, masks, sharing
 from jaxpack._transform.run.faults import PADDING, attributed, differs_between_rows, reads_padding
 from jaxpack._transform.run.frame import Frame, Interpret, on_cells, once_per_frame
 from jaxpack._transform.run.grid import Grid, at_cells
@@ -35,6 +35,7 @@ class Visibility(NamedTuple):
         key_slots: on a mesh, for each device in order, its own slots and the rest of their rows.
         columns: if rows share tokens, the column of each position in each row.
         is_unshared: the queries that do not get the same in all the rows that share them.
+        is_seen: in cross-attention, the keys of each row that any query sees.
     """
 
     queries: QuerySlots
@@ -45,6 +46,7 @@ class Visibility(NamedTuple):
     sees_padding: Array
     margin: Array | None
     is_unshared: Array | None
+    is_seen: Array | None
 
 
 def attend(frame: Frame, op: Op, interpret: Interpret) -> tuple[Array, Array]:
@@ -53,7 +55,8 @@ def attend(frame: Frame, op: Op, interpret: Interpret) -> tuple[Array, Array]:
     (out,) = op.outputs
     view = frame.axes.views[out]
     seen, extras = _prepared(frame, scheme, leaves, interpret)
-    arrays = [_arranged(frame, x) for x in match.operands]
+    arrays = [_arranged(frame, match.operands[0], None)]
+    arrays += [_arranged(frame, x, seen.is_seen) for x in match.operands[1:]]
     taints = []
     for node, own, *_ in match.operands:
         taint = sharing.taint_in_view(frame, node, own, own.axes, match.first, interpret)
@@ -80,10 +83,11 @@ def _finished(grid: Grid, match: Match, view: View, x: Array) -> Array:
     return x
 
 
-def _arranged(frame: Frame, operand: Operand) -> Array:
+def _arranged(frame: Frame, operand: Operand, is_seen: Array | None) -> Array:
     """`(slots, heads, groups, features)`."""
     node, view, *parts = operand
-    x = frame.at(node, view).transpose(*view.axes, *(axis for part in parts for axis in part))
+    x = frame.at(node, view) if is_seen is None else foreign.only_seen(frame, node, view, is_seen)
+    x = x.transpose(*view.axes, *(axis for part in parts for axis in part))
     return x.reshape(-1, *(math.prod(node.shape[axis] for axis in part) for part in parts))
 
 
@@ -109,23 +113,27 @@ def _surveyed(
 @functools.partial(jax.jit, static_argnums=0)
 def _visibility(scheme: Scheme, grid: Grid, leaves: list[Any], changes: list[Any]) -> Visibility:
     sight, is_unshared = survey(scheme, grid, leaves, changes)
-    places = grid.places(scheme.keys)
-    rows = places.rows
+    own, places = grid.places(scheme.queries), grid.places(scheme.keys)
+    rows = own.rows
     is_asking = grid.is_token(scheme.queries) & (sight.last >= 0)
     first, last = (at_cells(grid.slots(scheme.keys), rows, x) for x in (sight.first, sight.last))
-    bounds = [jnp.where(is_asking, first, len(rows)), jnp.where(is_asking, last + 1, 0)]
+    bounds = [jnp.where(is_asking, first, len(places.ids)), jnp.where(is_asking, last + 1, 0)]
     bounds += [jnp.arange(len(rows), dtype=jnp.int32)] if scheme.plain else []
     stop_ids = jnp.where(grid.is_token(scheme.keys), places.last_ids + 1, 0)
     keys = KeySlots(places.ids, stop_ids, places.positions, *grid.cells(scheme.keys))
     key_slots = None
     if grid.sizes.axes:
-        by_device = _key_slots(grid, scheme.keys)
+        by_device = _key_slots(grid, scheme)
         find = functools.partial(jax.vmap(jnp.searchsorted), by_device)
         bounds = [find(x.reshape(len(by_device), -1)).ravel().astype(jnp.int32) for x in bounds]
         key_slots = by_device.ravel()
         keys = KeySlots(*(x.at[key_slots].get(mode="fill", fill_value=0) for x in keys))
+    is_seen = None
+    if scheme.is_cross:
+        asking = lookup(is_asking, grid.slots(scheme.queries)) & grid.real(scheme.queries)
+        is_seen = foreign.seen_keys(scheme, leaves, asking)
     return Visibility(
-        QuerySlots(places.ids, places.positions, sight.top, *bounds[:2]),
+        QuerySlots(own.ids, own.positions, sight.top, *bounds[:2]),
         keys,
         None if sight.is_plain is None else Spans(bounds[2], sight.is_plain),
         key_slots,
@@ -133,13 +141,17 @@ def _visibility(scheme: Scheme, grid: Grid, leaves: list[Any], changes: list[Any
         sight.sees_padding,
         sight.margin,
         is_unshared,
+        is_seen,
     )
 
 
-def _key_slots(grid: Grid, view: View) -> Array:
+def _key_slots(grid: Grid, scheme: Scheme) -> Array:
     """`(devices, keys)`."""
-    places = grid.places(view)
+    places = grid.places(scheme.keys)
     count = len(places.ids)
+    if scheme.is_cross:
+        # A device's queries may come from any number of rows.
+        return jnp.broadcast_to(jnp.arange(count, dtype=jnp.int32), (grid.sizes.devices, count))
     own = jnp.arange(count, dtype=jnp.int32).reshape(grid.sizes.devices, -1)
     cells = jnp.where(places.slots >= 0, places.slots, count)
     before, after = (cells[places.rows[own[:, end]]] for end in (0, -1))
@@ -184,14 +196,16 @@ def _attend(
     """Jitted, so that layers which are alike are traced once."""
     q, k, v = arrays
     sizes = grid.sizes
-    of_keys = jnp.where(grid.real(scheme.keys), jnp.maximum(*taints[1:]), EXACT)
+    is_key = grid.real(scheme.keys) if seen.is_seen is None else seen.is_seen
+    of_keys = jnp.where(is_key, jnp.maximum(*taints[1:]), EXACT)
     if sizes.is_shared:
         by_slot = jnp.zeros_like(of_keys, shape=len(q)).at[grid.slots(scheme.keys)].max(of_keys)
     else:
         by_slot = at_cells(of_keys, *grid.cells(scheme.keys))
     if sizes.axes:
         # A row's tokens are neighbours, but a shared prefix may be on any device.
-        reach = None if sizes.is_shared else -(-scheme.keys.width * sizes.devices // len(q))
+        is_near = not (sizes.is_shared or scheme.is_cross)
+        reach = -(-scheme.keys.width * sizes.devices // len(q)) if is_near else None
         k, v = (grid.take(x, seen.key_slots, reach) for x in (k, v))
         by_slot = lookup(by_slot, seen.key_slots)
     out, top = grid.on_devices(

@@ -101,13 +101,13 @@ def _routes(target: Target, scheme: Scheme, arrays: Arrays, slots: Slotted) -> l
         return list(filter(runs, [_tree(slots)]))
     causal, full = _segments(slots)
     windows = _windows(slots)
-    is_self = scheme.queries.tokens.extent == scheme.keys.tokens.extent
     # On a mesh, the other two would do the work or take the memory of all the keys' queries.
-    if is_self and len(slots.keys.ids) > len(slots.queries.ids) and runs(windows):
+    is_split = not scheme.is_cross and len(slots.keys.ids) > len(slots.queries.ids)
+    if is_split and runs(windows):
         return [windows]
     if all(reading.pair.query is None for reading in scheme.before.readings):
         return list(filter(runs, [full]))
-    return list(filter(runs, [causal, windows, full] if is_self else [full, windows]))[:2]
+    return list(filter(runs, [full, windows] if scheme.is_cross else [causal, windows, full]))[:2]
 
 
 def _segments(slots: Slotted) -> tuple[_Route, _Route]:

@@ -43,7 +43,8 @@ def _run(
 ) -> tuple[list[Array], list[Array]]:
     sizes = analysis.sizes
     body = analysis.graph.body
-    views = analysis.axes.views.values() if sizes.batch * sizes.seq_len else ()
+    views = [*analysis.axes.views.values()] if sizes.batch * sizes.seq_len else []
+    views += [x.scheme.keys for x in analysis.attention.values()]
     frame = Frame(analysis, Grid.of(layout, sizes, sorted({x.tokens.extent for x in views})))
     for node, array in zip(body.params, arrays, strict=True):
         frame.give(node, array)
