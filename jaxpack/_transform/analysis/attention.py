@@ -13,6 +13,7 @@ from jaxpack._transform.analysis.origins import Origins
 from jaxpack._transform.analysis.patterns import Match, Stage
 from jaxpack._transform.analysis.placed import Placement
 from jaxpack._transform.analysis.plain import Plain, find_plain
+from jaxpack._transform.analysis.softmax import literal
 from jaxpack._transform.rules.elementwise import Elementwise, Selection
 from jaxpack._transform.rules.rule import Rule
 from jaxpack._transform.trace.graph import Node, Op
@@ -25,6 +26,7 @@ class Scheme(NamedTuple):
         weights: the axes of the weights, as the values' heads, their groups, queries and keys.
         has_soft_mask: large scores could outweigh one of its masks.
         has_late_mask: it may zero all of a query's weights after the softmax.
+        literals: the numbers of the leaves that the program spells out.
         plain: what a fused kernel would have to do, if one could stand in for the formulas.
     """
 
@@ -37,6 +39,7 @@ class Scheme(NamedTuple):
     precisions: tuple[Any, Any]
     has_soft_mask: bool
     has_late_mask: bool
+    literals: frozenset[int]
     plain: Plain | None
 
     @property
@@ -61,6 +64,7 @@ def describe_attention(placement: Placement, origins: Origins) -> Mapping[Op, At
         before, after = (Expansion(path, origins) for path in (match.before, match.after))
         queries, keys = (x.view._replace(row=0, column=1) for x in match.operands[:2])
         values = match.operands[2]
+        leaves = *before.leaves, *after.leaves
         scheme = Scheme(
             before.formula,
             after.formula,
@@ -71,9 +75,10 @@ def describe_attention(placement: Placement, origins: Origins) -> Mapping[Op, At
             (match.first.precision, match.last.precision),
             any(map(_is_soft, match.before.stages)),
             after.has_mask,
+            frozenset(i for i, x in enumerate(leaves) if literal(x) is not None),
             find_plain(match, before, after),
         )
-        found[op] = Attention(match, scheme, (*before.leaves, *after.leaves))
+        found[op] = Attention(match, scheme, leaves)
     return MappingProxyType(found)
 
 

@@ -123,7 +123,11 @@ def _flash(scheme: Scheme, qkv: Arrays, extras: Extras, slots: Slotted) -> loop.
 
 
 def _saving(scheme: Scheme, *given: Any) -> tuple[loop.Attended, Any]:
-    varied = Extras(*({i: x.value for i, x in each.items() if x.perturbed} for each in given[1]))
+    def among(arrays: dict[int, Any]) -> dict[int, Array]:
+        # An outer `packed` asks for the gradient of every float, even of a mask's fill.
+        return {i: x.value for i, x in arrays.items() if x.perturbed and i not in scheme.literals}
+
+    varied = Extras(*map(among, given[1]))
     inputs = jax.custom_derivatives.custom_vjp_primal_tree_values(given)
     # A kernel gives no gradient to a bias.
     found = _flash.fun(scheme._replace(plain=None) if any(varied) else scheme, *inputs)
