@@ -121,8 +121,13 @@ def test_a_mask_and_a_bias_that_are_given_whole(kind):
     with within(mesh):
         w, batch, layout = on_mesh(mesh, jaxpack.plan(MASK))
         batch["pairs"] = jax.device_put(pairs, NamedSharding(mesh, P("rows")))
-        got = step_of(loss)(w, batch, layout)
+        compiled = step_of(loss).lower(w, batch, layout).compile()
+        got = compiled(w, batch, layout)
     h.assert_close(*jax.device_get((got, expected)))
+    moved = re.findall(
+        r"= \(?(pred|u8)\[[\d,]*,(\d+)\][^=]* collective-permute", compiled.as_text()
+    )
+    assert set(moved) == {("u8", str(LENGTH // 8))}
 
 
 @axis_types

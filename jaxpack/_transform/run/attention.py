@@ -169,7 +169,7 @@ def _extras(scheme: Scheme, grid: Grid, keys: KeySlots, leaves: list[Any]) -> Ex
     for i, x in enumerate(masks.tables_of(scheme, leaves)):
         by_row, by_query, by_key = (x.shape[axis] > 1 for axis in (0, 1, -1))
         if by_row and by_query and by_key:
-            extras.of_queries[i] = grid.to_front(grid.pack(x, scheme.queries), scheme.queries)
+            extras.of_queries[i] = _by_query(grid, x, scheme.queries)
         elif not by_key and (by_row or by_query):
             extras.of_queries[i] = at_cells(x, rows, columns)
         elif by_key and not by_query and not grid.sizes.is_shared:
@@ -181,6 +181,14 @@ def _extras(scheme: Scheme, grid: Grid, keys: KeySlots, leaves: list[Any]) -> Ex
         else:
             extras.common[i] = x
     return extras
+
+
+def _by_query(grid: Grid, table: Array, view: View) -> Array:
+    """Between devices, a mask or dropout's choices travel as bits."""
+    if not (grid.sizes.axes and table.dtype == bool):
+        return grid.to_front(grid.pack(table, view), view)
+    bits = _by_query(grid, jnp.packbits(table, -1), view)
+    return jnp.unpackbits(bits, -1, table.shape[-1]).astype(bool)
 
 
 @functools.partial(jax.jit, static_argnums=0)
