@@ -6,6 +6,7 @@ from typing import Any, TypeVar, cast
 
 from jaxpack._core.shared_layout import check_any_layout
 from jaxpack._jax.unpacked import unpacked
+from jaxpack._transform.nesting import WRAPPINGS, Wrapping, belongs_outside
 from jaxpack._transform.program import graph_of, run_packed
 from jaxpack._transform.run.grid import AnyLayout
 from jaxpack._transform.trace.arguments import read_argnums
@@ -44,13 +45,22 @@ def packed(fn: FunctionT, layout: AnyLayout, *, argnums: int | Sequence[int]) ->
             come at run time, and in an exported program they make the results NaN.
     """
     check_any_layout(layout)
-    marked = read_argnums(argnums)
+    wrapping = Wrapping(fn, layout, read_argnums(argnums))
 
     @functools.wraps(fn, updated=())
     def call(*args: Any, **kwargs: Any) -> Any:
         if unpacked.value:
             return fn(*args, **kwargs)
-        traced, graph, sizes = graph_of(fn, args, kwargs, marked, layout)
-        return traced.finish(run_packed(traced, graph, sizes, layout))
+        if inner := belongs_outside(wrapping, args, kwargs):
+            inside = functools.partial(_call, wrapping._replace(fn=inner.fn))
+            return _call(inner._replace(fn=inside), *args, **kwargs)
+        return _call(wrapping, *args, **kwargs)
 
+    WRAPPINGS[call] = wrapping
     return cast(FunctionT, call)
+
+
+def _call(wrapping: Wrapping, /, *args: Any, **kwargs: Any) -> Any:
+    fn, layout, argnums = wrapping
+    traced, graph, sizes = graph_of(fn, args, kwargs, argnums, layout)
+    return traced.finish(run_packed(traced, graph, sizes, layout))

@@ -7,6 +7,7 @@ from jax.sharding import AxisType
 
 import jaxpack
 from tests.jaxpack.transform import harness as h
+from tests.jaxpack.transform.test_cross_attention import attend
 from tests.jaxpack.transform.test_fusing import as_cudnn, on_any_kernel, only
 from tests.parallel import meshes, test_packed
 from tests.parallel.test_packed import LENGTH, MASK
@@ -19,13 +20,19 @@ def window(w, batch, x):
     return h.attention(w, x, lambda s: jnp.where(h.causal(batch) & is_near, s, -1e9))
 
 
+def to_every_third(w, batch, x):
+    is_real = batch["mask"][:, None, None, ::3] != 0
+    return attend(w, x, x[:, ::3], lambda s: jnp.where(is_real, s, -1e9))
+
+
 @pytest.mark.parametrize(
     ("layer", "kind", "sizes"),
     [
         (h.causal_attention, AxisType.Explicit, {"rows": 4, "heads": 2}),
         (window, AxisType.Auto, {"rows": 8, "heads": 1}),
+        (to_every_third, AxisType.Auto, {"rows": 4}),
     ],
-    ids=["causal, with split heads", "a window, with an axis of one device"],
+    ids=["causal, with split heads", "a window, with an axis of one device", "cross"],
 )
 def test_rows_that_span_devices(layer, kind, sizes):
     loss = test_packed.model(layer)
