@@ -55,8 +55,10 @@ def attend(frame: Frame, op: Op, interpret: Interpret) -> tuple[Array, Array]:
     (out,) = op.outputs
     view = frame.axes.views[out]
     seen, extras = _prepared(frame, scheme, leaves, interpret)
-    arrays = [_arranged(frame, match.operands[0], None)]
-    arrays += [_arranged(frame, x, seen.is_seen) for x in match.operands[1:]]
+    arrays = [
+        _arranged(frame, x, seen.is_seen if i else None, match.first)
+        for i, x in enumerate(match.operands)
+    ]
     taints = []
     for node, own, *_ in match.operands:
         taint = sharing.taint_in_view(frame, node, own, own.axes, match.first, interpret)
@@ -83,10 +85,13 @@ def _finished(grid: Grid, match: Match, view: View, x: Array) -> Array:
     return x
 
 
-def _arranged(frame: Frame, operand: Operand, is_seen: Array | None) -> Array:
+def _arranged(frame: Frame, operand: Operand, is_seen: Array | None, reader: Op) -> Array:
     """`(slots, heads, groups, features)`."""
     node, view, *parts = operand
-    x = frame.at(node, view) if is_seen is None else foreign.only_seen(frame, node, view, is_seen)
+    if is_seen is None:
+        x = frame.at(node, view)
+    else:
+        x = foreign.only_seen(frame, node, view, is_seen, reader)
     x = x.transpose(*view.axes, *(axis for part in parts for axis in part))
     return x.reshape(-1, *(math.prod(node.shape[axis] for axis in part) for part in parts))
 

@@ -8,6 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.extend import source_info_util
 from jaxtyping import Array, Bool
 
 from jaxpack._transform.analysis.attention import Scheme
@@ -16,7 +17,7 @@ from jaxpack._transform.run import masks
 from jaxpack._transform.run.faults import HIDING
 from jaxpack._transform.run.frame import Frame, on_cells
 from jaxpack._transform.run.grid import at_cells
-from jaxpack._transform.trace.graph import Node
+from jaxpack._transform.trace.graph import Node, Op
 
 QUERIES_AT_ONCE = 64
 
@@ -45,7 +46,10 @@ def seen_keys(
     return lax.scan(step, jnp.zeros_like(is_asking, shape=(batch, scheme.keys.width)), tiles)[0]
 
 
-def only_seen(frame: Frame, node: Node, view: View, is_seen: Bool[Array, "batch keys"]) -> Array:
-    """Keys or values, packed in their view."""
-    is_kept = on_cells(is_seen, view, range(node.ndim))
-    return frame.grid.pack(jnp.where(is_kept, frame.whole(node), 0), view)
+def only_seen(
+    frame: Frame, node: Node, view: View, is_seen: Bool[Array, "batch keys"], reader: Op
+) -> Array:
+    """Keys or values, packed in their view. An outer `packed` blames the `reader` for a fault."""
+    x = frame.whole(node)
+    with source_info_util.user_context(reader.equation.source_info.traceback):
+        return frame.grid.pack(jnp.where(on_cells(is_seen, view, range(x.ndim)), x, 0), view)

@@ -98,6 +98,19 @@ def test_keys_that_come_from_the_padding_must_be_hidden():
 
 
 @pytest.mark.slow
+def test_a_source_that_is_not_masked_is_an_error_that_names_the_line():
+    def loss(w, sources, targets):
+        x = attend(w, h.embedded(w, targets), h.embedded(w, sources), lambda s: s)
+        return h.masked_mean(w, targets, x)
+
+    sources, targets = sources_of(), h.batch_of()
+    inner = jaxpack.packed(loss, h.layout_of(targets), argnums=2)
+    both = jaxpack.packed(inner, source_layout(sources), argnums=1)
+    with pytest.raises(h.ERRORS, match=r"padding.*test_cross_attention.py:\d+ \(attend\)"):
+        both(h.weights_of(), sources, targets)
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("order", [1, -1], ids=["targets inside", "sources inside"])
 def test_two_layouts_pack_both_towers(order):
     def step(w, sources, targets):
