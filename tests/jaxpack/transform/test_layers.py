@@ -133,7 +133,7 @@ ANY_PADDING = {
     ),
     "recurrence": (recurrence, {"scan"}),
     "recurrence backwards": (lambda w, b, x: recurrence(w, b, x, reverse=True), {"scan"}),
-    "cross-attention": (cross_attention, {"dot_general"}),
+    "cross-attention": (cross_attention, set()),
     "linear attention": (linear_attention, {"dot_general"}),
     "fft": (lambda w, b, x: jnp.fft.fft(x, axis=1).real, {"fft", "dot_general"}),
     "sorted tokens": (lambda w, b, x: jnp.sort(x, 1), {"sort", "dot_general"}),
