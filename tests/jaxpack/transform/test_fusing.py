@@ -20,7 +20,6 @@ from jaxpack._jax.attention.tiled import TILED
 from jaxpack._transform import program
 from jaxpack._transform.analysis import analyse
 from jaxpack._transform.run import fusing, scoring
-from jaxpack._transform.trace.arguments import trace
 from tests.jaxpack.jax.attention import cudnn_stand_in, interpreter
 from tests.jaxpack.transform import harness as h
 from tests.jaxpack.transform import test_attention, test_masks, test_sharing
@@ -70,9 +69,9 @@ def as_cudnn(mask):
 
 def plain_of(layer):
     batch = h.batch_of()
-    traced = trace(h.around(layer), (h.weights_of(), batch), {}, (1,), batch["mask"].shape)
-    graph, sizes = program.graph_of(traced, h.layout_of(batch))
-    (found,) = analyse(graph, sizes, len(traced.marked), traced.returned).attention.values()
+    given = h.weights_of(), batch
+    traced, graph, sizes = program.graph_of(h.around(layer), given, {}, (1,), h.layout_of(batch))
+    (found,) = analyse(graph, sizes, traced.batch, traced.returned).attention.values()
     return found.scheme.plain
 
 
