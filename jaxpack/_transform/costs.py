@@ -63,8 +63,8 @@ def reason_for(reader: Op | str) -> str:
 
 
 _NOT_SHRUNK = (
-    "cannot run at the packed size: it draws random numbers, fails at that size, reads rows or "
-    "tokens outside its argnums, or gets arrays that do not begin with the rows and tokens"
+    "cannot run at the packed size: it draws random numbers, fails at that size, reads rows, "
+    "tokens or devices outside its argnums, or gets arrays that do not begin with rows and tokens"
 )
 
 
@@ -74,7 +74,7 @@ def _costs(
     for op in body.ops:
         reader = analysis.placement.padded_for.get(op, outer_reader)
         chunked = analysis.chunks.get(op)
-        if isinstance(op, Call) and (chunked or not analysis.axes.loops_over_tokens(op)):
+        if analysis.axes.is_entered(op) and (chunked or not analysis.axes.loops_over_tokens(op)):
             early = {*chunked.ops} if chunked else ahead
             for inner in op.bodies if op.selector else op.bodies[:1]:
                 yield from _costs(analysis, inner, times * op.rounds(op.params), reader, early)
@@ -91,6 +91,8 @@ def _where(analysis: Analysis, op: Op, reader: Op | str | None) -> tuple[Where, 
         return Where.PACKED, ""
     if isinstance(op, Contraction) and summed_views(analysis, op):
         return Where.PACKED, ""
+    if isinstance(op, Call) and op.selector:
+        return Where.GRID, "the devices of its shard_map may take different branches"
     if isinstance(op, Call):
         return Where.GRID, "it is a loop over the tokens, or over groups of rows"
     if not _has_tokens(analysis, op):

@@ -32,7 +32,7 @@ def split(body, *of_weights, rows=2, check_vma=True):
 
 
 def dense(x, mask, up, down):
-    return jnp.tanh(x @ up) @ down
+    return jax.nn.relu(x @ up) @ down
 
 
 def tensor_parallel(x, mask, up, down):
@@ -118,12 +118,25 @@ def from_other_rows(x, mask, up, down):
     return lax.psum(x @ up * mask[..., None], "rows") @ down
 
 
+def by_branch(x, mask, up, down):
+    x = x @ up
+    # Inside a branch, this cast's gradient would wait for devices that take the other.
+    down = lax.pcast(down, "rows", to="varying")
+    return lax.cond(mask.sum() > 6, lambda: jnp.tanh(x @ down), lambda: x * 2)
+
+
+def declared_by_device(x, mask, up, down):
+    return jaxpack.per_token(lambda x: x @ up * lax.axis_index("rows"))(x)
+
+
 def with_attention(x, mask, up, down):
     return h.causal_attention({"q": up, "k": down, "v": up, "o": down}, {"mask": mask}, x)
 
 
 @pytest.mark.filterwarnings("ignore:jaxpack.packed packs")
-@pytest.mark.parametrize("body", [by_device, by_own_rows, from_other_rows, with_attention])
+@pytest.mark.parametrize(
+    "body", [by_device, by_own_rows, from_other_rows, by_branch, declared_by_device, with_attention]
+)
 @pytest.mark.parametrize("rows", [2, 4])
 def test_a_token_never_gets_the_values_of_another_device(body, rows):
     h.assert_same(h.around(split(body, rows=rows)), [h.batch_of(), h.batch_of("holes")])
@@ -149,6 +162,8 @@ def test_a_mesh_with_explicit_axes(name):
 
     def loss(w, batch):
         x = jnp.tanh(jax.nn.one_hot(batch["ids"], h.WIDTH) @ w["a"])
+        last = jnp.arange(h.ROWS), batch["mask"].sum(1) - 1
+        x += x.at[last].get(out_sharding=P("rows"))[:, None]
         if name == "per_token around":
             options = {"in_specs": (P(), P("rows")), "out_specs": P("rows"), "check_vma": False}
             block = jax.shard_map(test_experts.sorted_experts, **options)

@@ -23,6 +23,19 @@ def without_varying_axes_check() -> contextlib.AbstractContextManager[None]:
     return sys.modules["jax._src.config"]._check_vma(False)
 
 
+@contextlib.contextmanager
+def as_in_shard_map(sizes: dict[str, int], check_vma: bool) -> Iterator[None]:
+    """Bind these mesh axes, to trace a piece of a `shard_map`'s body again."""
+    core, config = sys.modules["jax._src.core"], sys.modules["jax._src.config"]
+    with core.extend_axis_env_nd(list(sizes.items())), config._check_vma(check_vma):
+        yield
+
+
+def named_axes(equation: Any) -> set[Any]:
+    """The mesh axes that an operation, or any inside it, names. JAX lists them as effects."""
+    return {x.name for x in equation.effects if type(x).__name__ == "NamedAxisEffect"}
+
+
 def splash_backward(**arguments: Any) -> tuple[Any, ...]:
     """dq, dk and dv. The public route, `jax.vjp`, would run the forward kernel a second time."""
     from jax.experimental.pallas.ops.tpu.splash_attention import splash_attention_kernel

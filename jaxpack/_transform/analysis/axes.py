@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Mapping
+from typing import TypeGuard
 
 from jaxpack._transform.analysis.labels import ROWS, Flat, Label, View, tokens_in
 from jaxpack._transform.rules.calls import Call
@@ -9,7 +10,7 @@ from jaxpack._transform.rules.collectives import Collective
 from jaxpack._transform.rules.elementwise import Elementwise
 from jaxpack._transform.rules.rule import Order, Rule
 from jaxpack._transform.rules.shapes import overlapping
-from jaxpack._transform.trace.graph import Node
+from jaxpack._transform.trace.graph import Node, Op
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,6 +39,10 @@ class AxisTable:
     def is_uniform(self, node: Node, view: View) -> bool:
         """Whether the devices that trade tokens to pack this view all hold the same array."""
         return not any(node in self.varying[name] for name in view.tokens.extent.mesh_axes)
+
+    def is_entered(self, op: Op) -> TypeGuard[Call]:
+        """Whether it is a call that all devices make alike. Only there can they trade tokens."""
+        return isinstance(op, Call) and not any(op.selector in x for x in self.varying.values())
 
     def is_mixed(self, op: Rule, place: int) -> bool:
         """Whether the operation reads across rows or tokens of this input."""

@@ -4,7 +4,7 @@ from collections.abc import Set
 from typing import NamedTuple
 
 from jaxpack._transform.analysis.axes import AxisTable
-from jaxpack._transform.analysis.labels import MIXED, ROWS, Flat, Geometry, Tokens
+from jaxpack._transform.analysis.labels import MIXED, ROWS, Flat, Geometry, Tokens, tokens_in
 from jaxpack._transform.rules.calls import Call
 from jaxpack._transform.rules.kernels import Sealed
 from jaxpack._transform.rules.rule import Across, Order, Rule, is_product
@@ -68,6 +68,8 @@ def _keeps_places(op: Op, in_place: set[Node], axes: AxisTable) -> bool:
     if isinstance(op, Sealed):
         return op.tokens[0] in in_place and all(map(op.shared_axes, op.outputs[:1]))
     if not isinstance(op, Rule) or not places:
+        return False
+    if any(x and x.extent.copies > 1 for x in map(tokens_in, axes.labels[op.outputs[0]])):
         return False
     if op.across not in (Across.MOVES, Across.UNKNOWN) or op.order in (Order.CUT, Order.REGROUPED):
         return True

@@ -5,6 +5,7 @@ from collections.abc import Hashable, Mapping
 from types import MappingProxyType
 from typing import NamedTuple
 
+from jaxpack._core.runtime import compat
 from jaxpack._transform.analysis.labels import Geometry
 from jaxpack._transform.analysis.origins import Origins
 from jaxpack._transform.analysis.placed import Placement
@@ -25,6 +26,9 @@ def fitting(op: PerToken, table: Placement, sizes: Geometry) -> Version | None:
     view = axes.views[op.tokens[0]]
     # An array for each row or token that is not in `argnums` would not be packed along.
     if any(axes.tracked(x) or not axes.is_uniform(x, view) for x in op.others):
+        return None
+    # A token may be computed on another device than its row's.
+    if not compat.named_axes(op.equation).isdisjoint(view.tokens.extent.mesh_axes):
         return None
     if not all(x.ndim > max(view.axes) and axes.fits(x, view) for x in op.tokens):
         return None

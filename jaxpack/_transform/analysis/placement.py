@@ -104,7 +104,7 @@ class _Placer:
             is_allowed = may_pack and op not in self.padded_for
             # Rows that share a token have cotangents of their own for it.
             is_allowed = is_allowed and not (self.sizes.is_shared and op.is_backward)
-            if isinstance(op, Call):
+            if self.axes.is_entered(op):
                 self._visit_call(op, is_allowed)
             elif isinstance(op, Rule):
                 for x in op.outputs:

@@ -31,7 +31,7 @@ def holds_padding(table: Placement, result: Node) -> bool:
 
 def needed_whole(graph: Graph, table: Placement, sizes: Geometry, op: Op) -> Sequence[Node]:
     """The arrays that must be exact on padding too, for a taint to be followed through `op`."""
-    if isinstance(op, Call):
+    if table.axes.is_entered(op):
         is_lost = sizes.is_shared and op.has_own_gradient and op in table.rewritten
         return graph.body.results if is_lost and not _is_linear(op) else []
     if isinstance(op, Rule) and any(table.axes.labels[x][a] for x, a in op.opaque_axes()):

@@ -7,6 +7,7 @@ from typing import Any
 import jax
 from jax.extend.core import JaxprEqn
 
+from jaxpack._core.runtime import compat
 from jaxpack._transform.rules.calls import Call, Link
 from jaxpack._transform.rules.rule import Across, Aligned, Zeros, define
 from jaxpack._transform.trace.builder import Builder
@@ -48,7 +49,9 @@ class OnShards(Call):
         params = [builder.add(Node(var.aval, self)) for var in body.invars]
         triples = zip(self.inputs, params, self.params["in_specs"], strict=True)
         self.entries = [self._link(*each) for each in triples]
-        self.bodies = [builder.body_of(self, body, params, params)]
+        sizes = {name: self.params["mesh"].shape[name] for name in self.mesh_axes}
+        with compat.as_in_shard_map(sizes, self.params["check_vma"]):
+            self.bodies = [builder.body_of(self, body, params, params)]
         return True
 
     @property

@@ -174,7 +174,8 @@ class Transfer(Unchanged):
             return [equation.primitive.bind(x, **own[i])[0] for i, x in enumerate(arrays)]
 
         types = [var.aval for var in equation.invars]
-        return jax.make_jaxpr(one_by_one)(*types) if len(types) > 1 else None
+        with equation.ctx.manager:
+            return jax.make_jaxpr(one_by_one)(*types) if len(types) > 1 else None
 
     def fitted(self, values: Sequence[Any]) -> tuple[list[Any], dict[int, int]]:
         return [broadcast(values[0], self.inputs[0].shape)], {}

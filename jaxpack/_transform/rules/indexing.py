@@ -82,7 +82,8 @@ class Indexed(Move):
             return equation.primitive.bind(table, indices, *rest[len(kept) :], **params)
 
         given = [table, *(pieces[i] for i in kept), *inputs[2:]]
-        return jax.make_jaxpr(simpler)(*(x.aval for x in given)), given
+        with equation.ctx.manager:
+            return jax.make_jaxpr(simpler)(*(x.aval for x in given)), given
 
 
 def _counted_axis(node: Node) -> int | None:

@@ -67,7 +67,7 @@ class Sealed(Op):
     def bind(self, *inputs: Any, **changes: Any) -> list[Any]:
         # A `packed` around this one needs the promise too.
         if self.promise and not buffers.value:
-            return Version(self.params["jaxpr"], self.params["places"])(*inputs)
+            return Version(self.params["jaxpr"], self.params["places"]).run(*inputs)
         return super().bind(*inputs)
 
 

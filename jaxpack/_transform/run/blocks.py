@@ -23,7 +23,7 @@ def run_per_token(frame: Frame, op: PerToken, interpret: Interpret) -> None:
     view = frame.axes.views[op.tokens[0]]
     sizes = [version.closed.in_avals[0].shape[axis] for axis in view.axes]
     inputs = [_resized(grid, frame.at(x, view), view, sizes) for x in op.tokens]
-    found = meshes.bind_unknown(op, inputs + list(map(frame.whole, op.others)), version)
+    found = meshes.bind_unknown(op, inputs + list(map(frame.whole, op.others)), version.run)
     taints = [taint_in_view(frame, x, view, view.axes, op, interpret) for x in op.tokens]
     of_others = (fault_in(taint_of(frame, x)) for x in op.others if frame.placement[x].is_inexact)
     taint = once_packed(worst(EXACT, *taints, *of_others), frame.real(view, view.axes), False)

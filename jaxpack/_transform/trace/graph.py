@@ -143,7 +143,7 @@ class Op:
     @property
     def has_effects(self) -> bool:
         """Whether it does more than give its outputs. To name a mesh axis is no such thing."""
-        return any(type(x).__name__ != "NamedAxisEffect" for x in self.equation.effects)
+        return len(self.equation.effects) > len(compat.named_axes(self.equation))
 
     def open(self, builder: Any) -> bool:
         """Have `builder` make the bodies. False if they turn out not to be traceable."""

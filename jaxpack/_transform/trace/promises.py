@@ -44,7 +44,7 @@ class Version(NamedTuple):
     closed: Any
     places: tuple[int, ...]
 
-    def __call__(self, *operands: Any) -> list[Any]:
+    def run(self, *operands: Any) -> list[Any]:
         return jax.core.eval_jaxpr(self.closed.jaxpr, self.closed.consts, *self.taken(operands))
 
     def taken(self, operands: Sequence[Any]) -> list[Any]:
@@ -150,9 +150,13 @@ def per_token(fn: FunctionT, *, argnums: int | Sequence[int] = 0) -> FunctionT:
 
 
 def _draws(jaxpr: Any) -> bool:
-    types = (getattr(var.aval, "dtype", bool) for each in jaxpr.eqns for var in each.invars)
-    inner = (x for each in jaxpr.eqns for x in jaxprs_in_params(each.params))
-    return any(jnp.issubdtype(x, jax.dtypes.prng_key) for x in types) or any(map(_draws, inner))
+    """Whether it uses a random key. To hand one to a call that ignores it does not count."""
+    for equation in jaxpr.eqns:
+        inner = list(jaxprs_in_params(equation.params))
+        types = () if inner else (getattr(var.aval, "dtype", bool) for var in equation.invars)
+        if any(jnp.issubdtype(x, jax.dtypes.prng_key) for x in types) or any(map(_draws, inner)):
+            return True
+    return False
 
 
 def _smallest_version(block: "_Tracing", buffer: BufferSizes) -> Version | None:
@@ -253,7 +257,7 @@ def _bind(primitive: Primitive, operands: Any, count: int, versions: list[Versio
 
 
 def _plainly(*operands: Any, jaxpr: Any, places: tuple[int, ...], **_: Any) -> list[Any]:
-    return Version(jaxpr, places)(*operands)
+    return Version(jaxpr, places).run(*operands)
 
 
 def _jvp(primals: Any, tangents: Any, **params: Any) -> tuple[list[Any], list[Any]]:
@@ -285,7 +289,7 @@ def _batch(
         types = version.taken(list(map(jax.typeof, operands)))
         for i, inner in enumerate(version.closed.in_avals[:count]):
             types[i] = types[i].update(shape=(size, *inner.shape))
-        closed = jax.make_jaxpr(jax.vmap(own.__call__, tuple(version.taken(mapped))))(*types)
+        closed = jax.make_jaxpr(jax.vmap(own.run, tuple(version.taken(mapped))))(*types)
         return version._replace(closed=closed)
 
     versions = list(map(batched, (Version(jaxpr, places), *more["smaller"])))

@@ -99,6 +99,15 @@ def test_rows_that_are_sorted_before_the_grid_arises_lose_no_token():
     h.assert_close(jaxpack.packed(hidden, h.layout_of(BATCH), argnums=1)(*given), hidden(*given))
 
 
+@pytest.mark.filterwarnings("ignore:jaxpack.packed packs")
+def test_rows_that_are_picked_from_joined_ones_lose_no_token():
+    def hidden(w, pieces):
+        return h.embedded(w, joined(pieces, 0)).reshape(h.ROWS, 2, h.LENGTH, -1)[:, 0]
+
+    given = h.weights_of(), [BATCH, BATCH]
+    h.assert_close(jaxpack.packed(hidden, h.layout_of(BATCH), argnums=1)(*given), hidden(*given))
+
+
 def test_joined_rows_with_more_tokens_than_the_layout_are_refused():
     loss = ARISING["two grids of one layout"][0]
     with pytest.raises(h.ERRORS, match="depends on its padding"):
