@@ -71,7 +71,7 @@ def test_no_array_holds_the_pairs_of_a_row_and_the_layers_get_a_share_of_the_buf
     assert max(tokens) == CAPACITY // cards
 
 
-@pytest.mark.parametrize(("cards", "share"), [(1, 0.5), (4, 0.8)])
+@pytest.mark.parametrize(("cards", "share"), [(1, 0.5), (4, 0.7)])
 def test_it_needs_less_memory_than_the_padded_step_with_cudnn(cards, share):
     """One card's rows may hold all the tokens, so attention's arrays do not shrink with four."""
     padded = padded_step(cudnn_attention, cards)

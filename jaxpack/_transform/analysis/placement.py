@@ -170,7 +170,8 @@ class _Placer:
         views = self.axes.input_views(out, view) if view else None
         inherits = views is not None and self._inherits(op, out, views)
         # A product on a narrow slice of the grid would work on all the slots.
-        inherits &= gains or not op.is_product
+        if view and op.is_product and not gains:
+            inherits &= self.sizes.slots(view.tokens.extent) <= self.sizes.cells(view)
         starts = views is not None and not inherits and op.is_product and gains
         if not (inherits or starts or any(self.nodes[x].is_inexact for x in op.inputs)):
             return self._exact(op, out)

@@ -187,7 +187,9 @@ class _KeyBlocks:
             # The last block may overlap the one before it.
             keys = jnp.minimum(start, width - size) + jnp.arange(size, dtype=jnp.int32)
             scores = scores_at(start)
-            is_visible = ~_for_all_heads(scores - top < -HIDING)
+            # With `softmax(where=)`, one head may see no key at all while the others see some.
+            is_void = scheme.has_late_mask & (scores == -jnp.inf)
+            is_visible = ~_for_all_heads((scores - top < -HIDING) | is_void)
             is_real = read(self.is_key, start, size)
             is_seen = is_visible & is_real & (keys >= start)
             if self.weights is not None:

@@ -154,7 +154,11 @@ def test_a_function_and_its_gradient_export(name, platform):
     gradient = program.vjp()
     assert gradient.platforms == (platform,)
     assert gradient.out_avals[0].shape == X.shape
-    expected = {"splash"} if platform == "tpu" and name.endswith("attention") else set()
+    expected = (
+        {"splash"}
+        if platform == "tpu" and (name == "packed" or name.endswith("attention"))
+        else set()
+    )
     for each in (program, gradient):
         assert set(kernels_in(each.mlir_module())) == expected
 

@@ -130,6 +130,12 @@ def with_where(w, batch, x):
     return attention(w, x, lambda s: s, lambda s: jax.nn.softmax(s, where=earlier(batch)))
 
 
+def with_where_by_head(w, batch, x):
+    """The first token sees nothing in one head, and itself in the other."""
+    seen = keys(batch) & (distances(batch) >= jnp.arange(2)[None, :, None, None])
+    return attention(w, x, lambda s: s, lambda s: jax.nn.softmax(s, where=seen))
+
+
 def with_where_and_custom_rule(w, batch, x):
     with jax.softmax_custom_jvp(True):
         return with_where(w, batch, x)
@@ -174,6 +180,7 @@ SKIPPED = {
         keep=lambda x: x * jax.random.bernoulli(KEY, 0.7, x.shape)
     ),
     "softmax with where": with_where,
+    "where, by head": with_where_by_head,
     "softmax with where and its custom rule": with_where_and_custom_rule,
     "zeroed after the softmax": zeroed_by(lambda w, b: earlier(b)),
 }
