@@ -58,6 +58,15 @@ _TABLES = {
         ("SmolLM2-135M in Flax, a step of `make example` on 8 chats, with AdamW",
          "the same model on hand-packed rows", "finetune.unchanged", "*"),
     ],
+    "Operations that `packed` saves on an accelerator's path, 16 x 1,024, 25% real": [
+        ("tunix's Qwen3-30B-A3B, with its experts on megablox", _OWN,
+         "unchanged.operations", "*Qwen 3 with megablox, *"),
+        ("the same with splash attention", _OWN, "unchanged.operations", "*megablox and splash*"),
+        ("tunix's Gemma 4 26B-A4B, with its experts on `ragged_dot`", _OWN,
+         "unchanged.operations", "tunix's Gemma 4*"),
+        ("keras-hub's Llama, of the size of Llama 3.2 1B, with cuDNN", _OWN,
+         "unchanged.operations", "keras-hub's*"),
+    ],
     "Training steps": [
         (f"{_STEP}, 30% real", _PADDED, "training.by_fill", "* 30% real: packed*"),
         ("the same with no padding", _PADDED, "training.by_fill", "*100% real: packed*"),
@@ -135,13 +144,9 @@ _TABLES = {
     "Moving tokens": [
         ("`preprocess_packed_seqs` under `jit`, 64 x 1,024", _LOOP,
          "packing.by_size", "*64 x 1024: jit: *loop"),
-        ("the same for 256 x 2,048", _LOOP, "packing.by_size", "*256 x 2048: jit: *loop"),
-        ("the same, unchecked", "`jnp.nonzero` and indexing, under `jit`",
-         "packing.by_size", "*256 x 2048: jit*nonzero*"),
         ("`preprocess_packed_seqs` in torch, 256 x 2,048", _LOOP,
          "packing.by_size", "*256 x 2048: bridge*per-row loop"),
         ("the same", _VECTORISED, "packing.by_size", "*256 x 2048: bridge*vectorised torch"),
-        ("the same for 8 x 512", _LOOP, "packing.by_size", "*, 8 x 512: bridge*per-row loop"),
         ("the same for 8 x 128", _VECTORISED,
          "packing.by_size", "*, 8 x 128: bridge*vectorised torch"),
         ("`pad_input` in torch, 8 x 128 x 768", "ModernBERT's method: zeros and indexing",
@@ -151,7 +156,6 @@ _TABLES = {
         (f"merging images into {_HIDDEN}, under `jit`", _BOOLEAN,
          "moves.large", "merge*: jit: speed*"),
         ("the same in torch", "a copy of the images' rows", "moves.large", "merge*: bridge: time*"),
-        ("the same for 8 x 128 x 768", _BOOLEAN, "moves.other_sizes", "merge*"),
     ],
     "Preparing data": [
         ("`bin_pack`, a million lengths", "seqpacker on all cores",

@@ -1,4 +1,4 @@
-"""`jaxpack.packed` on models that know nothing of packing, forward and backward"""
+"""`jaxpack.packed` on models that know nothing of packing"""
 
 import functools
 import time
@@ -12,7 +12,7 @@ import optax
 from flax import nnx
 
 import jaxpack
-from benchmarks import zoo
+from benchmarks import accelerated, zoo
 from benchmarks.batches import padded_batch, tokens_saved
 from benchmarks.harness import Figure, limited, race
 from jaxpack._cli.demo.baseline import along_one_axis, labelled_loss
@@ -251,4 +251,13 @@ def grpo(device: str) -> Iterator[Figure]:
         yield timed.speedup(PACKED, rival, tokens_saved=saved, at_least=0.8 * saved)
 
 
-PARTS = (llama, scanned, gpt2, compiling, grpo)
+def operations(device: str) -> Iterator[Figure]:
+    """Counted at the models' published sizes, on the path that they take on an accelerator."""
+    for name, fewer, saved in accelerated.counted(accelerated.MODELS):
+        has_experts = any(word in name for word in ("Qwen", "Gemma", "Mixtral"))
+        fields = {"tokens_saved": saved, "at_least": 0.85 * saved if has_experts else None}
+        measure = f"{PACKED}: operations saved against {STOCK}"
+        yield Figure(name, measure, fewer, fill=accelerated.FILL, **fields)
+
+
+PARTS = (llama, scanned, gpt2, compiling, grpo, operations)
