@@ -91,6 +91,7 @@ def test_as_many_patches_as_tokens_are_never_returned_as_padding(is_text_joined)
 
 
 @pytest.mark.filterwarnings("ignore:jaxpack.packed packs")
+@pytest.mark.heavy
 def test_rows_that_are_sorted_before_the_grid_arises_lose_no_token():
     def hidden(w, batch):
         return h.embedded(w, {"ids": batch["ids"][jnp.array([3, 0, 2, 1])][:, :-1]})
@@ -100,6 +101,7 @@ def test_rows_that_are_sorted_before_the_grid_arises_lose_no_token():
 
 
 @pytest.mark.filterwarnings("ignore:jaxpack.packed packs")
+@pytest.mark.heavy
 def test_rows_that_are_picked_from_joined_ones_lose_no_token():
     def hidden(w, pieces):
         return h.embedded(w, joined(pieces, 0)).reshape(h.ROWS, 2, h.LENGTH, -1)[:, 0]
@@ -108,6 +110,7 @@ def test_rows_that_are_picked_from_joined_ones_lose_no_token():
     h.assert_close(jaxpack.packed(hidden, h.layout_of(BATCH), argnums=1)(*given), hidden(*given))
 
 
+@pytest.mark.heavy
 def test_joined_rows_with_more_tokens_than_the_layout_are_refused():
     loss = ARISING["two grids of one layout"][0]
     with pytest.raises(h.ERRORS, match="depends on its padding"):
@@ -162,6 +165,7 @@ def test_a_loss_in_chunks_is_packed(name):
     assert not report.unpacked and report.flops_padded > 1.5 * report.flops_packed
 
 
+@pytest.mark.heavy
 def test_chunks_that_python_cuts_cost_no_more_than_padded():
     def loss(w, batch):
         arrays = h.embedded(w, batch), batch["ids"], batch["mask"]
@@ -172,6 +176,7 @@ def test_chunks_that_python_cuts_cost_no_more_than_padded():
     assert left.reason == "the packed buffer is no smaller than its grid"
 
 
+@pytest.mark.heavy
 def test_a_chunk_whose_tokens_meet_gets_the_padded_numbers():
     def step(w, x, ids, mask):
         return of_chunk(w, (x * mask[..., None]).cumsum(1), ids, mask)
@@ -179,6 +184,7 @@ def test_a_chunk_whose_tokens_meet_gets_the_padded_numbers():
     h.assert_same(chunked(step), [h.batch_of("holes")])
 
 
+@pytest.mark.heavy
 def test_a_loss_in_chunks_without_its_mask_is_refused():
     loss = chunked(lambda w, x, ids, mask: of_chunk(w, x, ids, 1))
     with pytest.raises(h.ERRORS, match="depends on its padding"):

@@ -114,6 +114,7 @@ def test_a_block_shrinks_with_the_buffer_and_is_listed():
     assert "per_token" not in str(jax.make_jaxpr(block)(*given))
 
 
+@pytest.mark.heavy
 def test_a_statistic_of_a_block_depends_on_the_padding():
     def loss(w, batch, weight):
         x, load = jaxpack.per_token(lambda x: (x @ w["q"], x.mean((0, 1))))(h.embedded(w, batch))
@@ -152,6 +153,7 @@ STAY_PADDED = {
 
 @pytest.mark.filterwarnings("ignore:jaxpack.packed packs")
 @pytest.mark.parametrize("name", STAY_PADDED)
+@pytest.mark.heavy
 def test_a_block_that_would_change_at_another_size_stays_padded(name):
     h.assert_same(h.around(STAY_PADDED[name]), [h.batch_of()])
     assert "per_token" in h.left_padded(h.around(STAY_PADDED[name]))

@@ -177,6 +177,7 @@ def test_a_kernel_that_sees_padding_is_refused(name):
         packed(h.weights_of(), batch)
 
 
+@pytest.mark.heavy
 def test_a_token_that_only_the_layout_holds_may_see_padding():
     def two(w, batch, x):
         return layer_of(ours)(w, batch, layer_of(ours)(w, batch, x))
@@ -190,6 +191,7 @@ def test_a_token_that_only_the_layout_holds_may_see_padding():
     h.assert_same(h.around(in_own_segment), [h.batch_of()], plan=plan)
 
 
+@pytest.mark.heavy
 def test_the_zeros_that_a_kernel_gives_on_padding_need_no_mask():
     def loss(w, batch):
         return jnp.cos(ours(*h.heads_of(w, h.embedded(w, batch)), batch["mask"])).sum()
@@ -210,6 +212,7 @@ def by_row(q, k, v, mask):
 
 
 @pytest.mark.parametrize("kernel", [lambda q, k, v, m: ours(q, k, 0 * v, m, causal=False), by_row])
+@pytest.mark.heavy
 def test_rows_that_see_a_shared_prompt_differently_are_refused_though_their_values_agree(kernel):
     batch = test_sharing.batch_of()
     loss = test_sharing.policy_loss(layer_of(kernel))

@@ -106,6 +106,7 @@ def test_a_module_that_holds_numpy_weights():
     h.assert_close(packed(batch), h.language_model(h.weights_of(), batch))
 
 
+@pytest.mark.heavy
 def test_a_module_may_change_its_variables_in_a_per_token_block():
     class Experts(nnx.Module):
         def __init__(self, kernel):

@@ -89,6 +89,7 @@ UNMASKED = {
 
 @pytest.mark.filterwarnings("ignore:jaxpack.packed packs")
 @pytest.mark.parametrize("name", UNMASKED)
+@pytest.mark.heavy
 def test_what_is_not_masked_stays_padded(name):
     def layer(w, batch, x):
         return jnp.fft.fft(UNMASKED[name](w, batch, x), axis=1).real
@@ -97,6 +98,7 @@ def test_what_is_not_masked_stays_padded(name):
 
 
 @pytest.mark.filterwarnings("ignore:jaxpack.packed packs")
+@pytest.mark.heavy
 def test_the_first_token_of_an_empty_row_may_be_dropped_after_it():
     def loss(w, batch):
         solved = jnp.linalg.solve(jnp.eye(h.WIDTH) + w["k"] / 4, hidden(w, batch)[:, 0].T)
@@ -114,6 +116,7 @@ def test_a_mask_that_keeps_padding_is_refused(name):
         jax.effects_barrier()
 
 
+@pytest.mark.heavy
 def test_a_custom_rule_for_vmap_still_holds():
     @jax.custom_batching.custom_vmap
     def layer(x, kernel):
@@ -172,6 +175,7 @@ METRICS = {
 
 
 @pytest.mark.parametrize("name", METRICS)
+@pytest.mark.heavy
 def test_a_metric_that_is_decided_on_padding_is_not_refused(name):
     def metric(w, batch):
         return METRICS[name]((hidden(w, batch) @ w["head"]).argmax(-1), batch)
@@ -183,6 +187,7 @@ def test_a_metric_that_is_decided_on_padding_is_not_refused(name):
     assert not h.left_padded(metric)
 
 
+@pytest.mark.heavy
 def test_a_label_that_a_prediction_could_equal_masks_nothing():
     def metric(w, batch):
         return ((hidden(w, batch) @ w["head"]).argmax(-1) == batch["ids"] * batch["mask"]).sum()
