@@ -162,7 +162,7 @@ def test_a_mesh_with_explicit_axes(name):
 
     def loss(w, batch):
         x = jnp.tanh(jax.nn.one_hot(batch["ids"], h.WIDTH) @ w["a"])
-        last = jnp.arange(h.ROWS), batch["mask"].sum(1) - 1
+        last = jnp.arange(h.ROWS, out_sharding=P("rows")), batch["mask"].sum(1) - 1
         x += x.at[last].get(out_sharding=P("rows"))[:, None]
         if name == "per_token around":
             options = {"in_specs": (P(), P("rows")), "out_specs": P("rows"), "check_vma": False}
