@@ -24,8 +24,8 @@ example: $(VENV)/.example
 test: $(VENV)/.dev
 	$(BIN)/python $(PYTEST) $(QUICK) $(ARGS)
 
-test-all: test
-	$(BIN)/python $(PYTEST) -m "heavy or slow or weights" $(ARGS)
+test-all: $(VENV)/.dev
+	$(BIN)/python $(PYTEST) $(ARGS)
 
 # The JAX and Flax that `pip install .` brings. It spares the download of torch.
 test-without-torch: $(VENV)-without-torch/.test

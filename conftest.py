@@ -31,7 +31,8 @@ jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 jax.config.update("jax_disable_most_optimizations", True)
 os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"
 if jax.__version_info__ < (0, 11):
-    os.environ.setdefault("XLA_FLAGS", "--xla_cpu_use_fusion_emitters=false")
+    FLAGS = "--xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1"
+    os.environ.setdefault("XLA_FLAGS", FLAGS)
 # With these libraries loaded, a full collection takes about half a second.
 gc.set_threshold(100_000)
 
@@ -60,6 +61,11 @@ def _names_for_examples(doctest_namespace):
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     sampling.leave_the_rest_to_the_slow_tests(items)
+
+
+def pytest_collection_finish():
+    # What the imports made stays to the end, so no collection needs to visit it.
+    gc.freeze()
 
 
 def _skipped_if_it_lacks_a_package(report):
