@@ -66,10 +66,10 @@ def embedding_layer(x, ids):
     return layer(ids, x[0], **UNCHECKED)
 
 
-def without_padding(x, ids):
+def without_padding(x, ids, attend=jax.nn.dot_product_attention):
     def model(x):
         heads = (x @ jnp.eye(4))[:, :, None]
-        return jax.nn.dot_product_attention(heads, heads, heads, is_causal=True)
+        return attend(heads, heads, heads, is_causal=True)
 
     return jaxpack.packed(model, jaxpack.plan(ids > 0, capacity=12, **UNCHECKED), argnums=0)(x)
 
@@ -86,6 +86,12 @@ ON_INTEGERS = {
 }
 ON_FLOATS = {
     "packed": without_padding,
+    "attention_kernel": lambda x, ids: without_padding(
+        x, ids, jaxpack.attention_kernel(jax.nn.dot_product_attention)
+    ),
+    "per_token": lambda x, ids: without_padding(
+        x, ids, lambda heads, *_, **__: jaxpack.per_token(jnp.sort)(heads)
+    ),
     "pack": lambda x, ids: jaxpack.pack(x, layout(ids)),
     "unpack": lambda x, ids: jaxpack.unpack(x.reshape(16, 4), layout(ids)),
     "segment_attention": lambda x, ids: jaxpack.segment_attention(*[x[:, :, None]] * 3, ids),
@@ -154,11 +160,8 @@ def test_a_function_and_its_gradient_export(name, platform):
     gradient = program.vjp()
     assert gradient.platforms == (platform,)
     assert gradient.out_avals[0].shape == X.shape
-    expected = (
-        {"splash"}
-        if platform == "tpu" and (name == "packed" or name.endswith("attention"))
-        else set()
-    )
+    attends = name == "packed" or name.endswith("attention")
+    expected = {"splash"} if platform == "tpu" and attends else set()
     for each in (program, gradient):
         assert set(kernels_in(each.mlir_module())) == expected
 
