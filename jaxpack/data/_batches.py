@@ -25,7 +25,7 @@ from jaxpack.data._lengths import ranges
 from jaxpack.data._options import Capacities, Options, Overlong
 from jaxpack.data._order.loaders import FromTheStart, OnAnyRanks, by_step_rows, refuse_bare_index
 from jaxpack.data._order.schedule import Schedule
-from jaxpack.data._order.units import Counts, count_steps, cut_units
+from jaxpack.data._order.units import Counts, count_steps, cut_units, cutting_widths
 from jaxpack.data._read.examples import Examples, Source, sizes_of
 from jaxpack.data._read.tables import (
     by_position,
@@ -34,7 +34,7 @@ from jaxpack.data._read.tables import (
     refuse_shuffled_index,
 )
 from jaxpack.data._selection import Fields
-from jaxpack.data._state import State, new_state, options_for, settings_of
+from jaxpack.data._state import CUT, State, new_state, options_for, settings_of
 
 _log = logging.getLogger("jaxpack.data")
 _FEW_SEGMENTS = 64
@@ -47,6 +47,10 @@ class PackedBatches(Sequence[Batch]):
     `(capacity, ...)`. `example_ids` and every per-example field are `(max_segments, ...)`, where
     entry `i` belongs to segment `i + 1` and an unused one has the id -1. Every example appears once
     in an epoch. To resume, on any number of ranks, use `state_at` and `resume`.
+
+    With `pad_to`, the same examples come as a padded batch, for a model that knows nothing of
+    packing. Each has a row of its own, so per-token fields are `(max_segments, pad_to, ...)`, and
+    `attention_mask` takes the place of `segment_ids` and `positions`. Unused rows are all padding.
 
     A field has one dtype in all batches, which holds all its values. Integers that would change in
     it are an error, and so is a `None` among numbers, unless the field is in `per_example`. With
@@ -64,15 +68,23 @@ class PackedBatches(Sequence[Batch]):
     array([1, 2, 3, 4, 5, 6, 0, 0])
     >>> batches[0]["segment_ids"]
     array([1, 1, 1, 2, 2, 3, 0, 0], dtype=int32)
+    >>> PackedBatches([[1, 2, 3], [4, 5], [6]], buckets=8, pad_to=4, shuffle=False)[0]["input_ids"]
+    array([[1, 2, 3, 0],
+           [4, 5, 0, 0],
+           [6, 0, 0, 0]])
 
     Attributes:
-        max_segments: the static size of the per-example fields.
+        max_segments: the static size of the per-example fields, and the rows of a padded grid.
 
     Args:
         examples: Anything with `len()` and indexing, whose items are token sequences or dicts of
             fields. A scalar field is per example, and any other per token.
         buckets: The allowed capacities. Rows are packed to the largest, and each step takes the
             smallest that holds its rows on every rank.
+        pad_to: The width of a padded grid, whose real tokens fit the buckets. With `targets`, it
+            may be a dict with a width for `tokens` and for each target. A target's grid comes with
+            `<field>_attention_mask`. Images still lie end to end. The order does not change, unless
+            `overlong` cuts or drops examples that are longer than this.
         rows: Adds a leading axis of this size, such as `jax.local_device_count()`.
         rank: Which of the `num_ranks` processes this is.
         num_ranks: Each gets its own rows, as many steps, and the same bucket at each step.
@@ -84,8 +96,10 @@ class PackedBatches(Sequence[Batch]):
         groups: A key for each example, in a list or a dict by position, or the field that holds it.
             Examples with the same key become adjacent segments of one row, in their own order.
         align: Each segment starts at a multiple of this.
-        max_segments: The most segments in a row. By default, as many as the plan can need.
-        overlong: What to do with an example that fits no bucket. `counts` reports the outcome.
+        max_segments: The most segments in a row. By default, as many as the plan can need, and
+            with `pad_to` only as many as these epochs do need.
+        overlong: What to do with an example that fits no bucket, or is longer than `pad_to`.
+            `counts` reports the outcome.
         tokens: The field whose length is the example's.
         per_example: Array fields that belong to the example as a whole.
         images: For each field of shape `(count, ...)`, the most entries in a row, or buckets for
@@ -109,7 +123,7 @@ class PackedBatches(Sequence[Batch]):
             version to read out of turn, or to resume from an index or a loader's position.
 
     Raises:
-        ValueError: if an example fits no bucket and `overlong` is `"error"`, the examples'
+        ValueError: if an example is too long and `overlong` is `"error"`, the examples'
             fields do not match, or a step is read out of turn with no `order_version`.
         TypeError: if an example holds text or anything else that is not numbers.
     """
@@ -123,6 +137,7 @@ class PackedBatches(Sequence[Batch]):
         examples: Examples,
         *,
         buckets: Buckets | Iterable[int] | int,
+        pad_to: int | Mapping[str, int] | None = None,
         rows: int | None = None,
         rank: int = 0,
         num_ranks: int = 1,
@@ -171,6 +186,7 @@ class PackedBatches(Sequence[Batch]):
             shuffle,
             order_version,
             class_columns(examples),
+            pad_to,
         )
         refuse_other_index(examples, "groups", groups)
         for column in lengths.values() if isinstance(lengths, Mapping) else [lengths]:
@@ -184,14 +200,29 @@ class PackedBatches(Sequence[Batch]):
         self._cuts = Counts()
         self._units = cut_units(self._sizes, numbers, options, self._cuts, source.read)
         self._schedule = Schedule(self._units, options)
-        self.max_segments = self._schedule.max_segments
+        self._cutting = cutting_widths(self._sizes, options)
+        self._epochs = range(epoch, epoch + num_epochs)
+        self.max_segments = self._needed_segments()
         if not options.max_segments:
             self._warn_of_empty_examples()
-        self._epochs = range(epoch, epoch + num_epochs)
         epoch_steps = self._schedule.epoch_steps
         self._steps = range(epoch * epoch_steps, (epoch + num_epochs) * epoch_steps)
         self._is_slice = False
         self._guard = FromTheStart() if shuffle and not options.names_order else None
+
+    def _needed_segments(self) -> int:
+        options = self._options
+        needed = self._schedule.max_segments
+        if options.widths and not options.max_segments:
+            if not (found := self._schedule.segments_in(self._epochs)):
+                _log.warning(
+                    "There are too many epochs to plan ahead, so each grid gets the %d rows that "
+                    "any epoch can need. For a smaller grid, pass max_segments.",
+                    needed,
+                )
+            needed = found or needed
+        options.check_grid(needed)
+        return needed
 
     def _warn_of_empty_examples(self) -> None:
         segments = np.diff(self._units.offsets) * (self._units.slots > 0)
@@ -283,13 +314,14 @@ class PackedBatches(Sequence[Batch]):
         rest._guard = None
         rest._schedule, start = schedule.resumed(epoch, read)
         rest._steps = range(start, self._epochs.stop * schedule.epoch_steps)
-        rest.max_segments = rest._schedule.max_segments
+        rest.max_segments = rest._needed_segments()
         vars(rest).pop("counts", None)
         return rest
 
     def _settings(self) -> State:
         examples = {"examples": self._sizes.shape[1], "digest of lengths and groups": self._digest}
-        return examples | settings_of(self._options)
+        cut = {CUT: dict(self._cutting)} if self._cutting else {}
+        return examples | settings_of(self._options) | cut
 
     def __len__(self) -> int:
         return len(self._steps)
@@ -331,12 +363,13 @@ class PackedBatches(Sequence[Batch]):
         order = f"order_version={o.order_version}" if o.shuffle else "shuffle=False"
         seed = f"seed={o.seed}, " if o.shuffle else ""
         begun = f", begun={self._schedule.begun}" if self._schedule.begun else ""
+        cut = f", pad_to={self._cutting}" if self._cutting else ""
         description = (
             f"PackedBatches({order}, examples={self._sizes.shape[1]}, "
             f"digest={self._digest!r}, buckets={list(o.buckets.sizes)}, rows={o.rows}, "
             f"rank={o.rank}, num_ranks={o.num_ranks}, {seed}align={o.align}, "
             f"max_segments={o.max_segments}, images={o.images | several}, overlong={o.overlong!r}, "
-            f"steps={self._steps}{begun})"
+            f"steps={self._steps}{begun}{cut})"
         )
         if o.shuffle and o.order_version > 2:
             description = by_step_rows(description)
@@ -370,7 +403,7 @@ class PackedBatches(Sequence[Batch]):
         for example, record, sizes in zip(ids, records, planned, strict=True):
             if (found := sizes_of(record, example, options)) != sizes:
                 raise ValueError(
-                    f"example {example} has lengths {found} in {[options.tokens, *options.images]}"
+                    f"example {example} has lengths {found} in {options.measured}"
                     f", but was planned with {sizes}. Correct lengths=, or build this again."
                 )
         starts = units.starts[segments].tolist()
@@ -379,7 +412,7 @@ class PackedBatches(Sequence[Batch]):
 
     def _template(self, field: str) -> Segment:
         """The first example that has any of `field`, or else the first of all."""
-        sizes = self._sizes[[self._options.tokens, *self._options.images].index(field)]
+        sizes = self._sizes[self._options.measured.index(field)]
         example = int((sizes > 0).argmax())
         total = int(self._sizes[0, example])
         return Segment(example, self._source.read([example])[0], 0, total, total)

@@ -10,6 +10,7 @@ from jaxpack._core.fills import Fill
 from jaxpack._core.sizes import (
     INT32_MAX,
     MAX_COUNT,
+    MAX_SLOTS,
     check_size,
     static_count,
     static_int,
@@ -46,6 +47,9 @@ class Options:
     order_version: Any = None
     class_fields: tuple[str, ...] = ()
     """The fields that the dataset itself declares to be class labels."""
+    pad_to: int | Mapping[str, int] | None = None
+    widths: dict[str, int] = dataclasses.field(default_factory=dict, init=False)
+    """With `pad_to`, the width of the tokens' grid, and then that of each target's."""
     names_order: bool = dataclasses.field(default=False, init=False)
     """Whether the caller, or a stored state, gave `order_version`."""
     spread: tuple[str, ...] = dataclasses.field(default=(), init=False)
@@ -73,6 +77,7 @@ class Options:
         self._check_fields()
         self._choose_fields()
         self._check_order()
+        self._check_widths()
 
     def _check_fields(self) -> None:
         self.per_example = _names(self.per_example)
@@ -115,6 +120,27 @@ class Options:
         self.names_order = self.order_version is not None
         self.order_version = _known_order(self.order_version) if self.names_order else DEFAULT_ORDER
 
+    def _check_widths(self) -> None:
+        if self.pad_to is None:
+            return
+        names = [self.tokens, *sorted(self.targets)]
+        if not isinstance(self.pad_to, Mapping):
+            self.widths = dict.fromkeys(names, static_int("pad_to", self.pad_to, minimum=1))
+        elif set(self.pad_to) == set(names):
+            self.widths = {
+                x: static_int(f"pad_to[{x!r}]", self.pad_to[x], minimum=1) for x in names
+            }
+        else:
+            raise ValueError(
+                f"pad_to names {list(self.pad_to)}, but the tokens and targets are {names}. "
+                "Give a width for each of those, or one int for all."
+            )
+        self.check_grid(self.max_segments or 1)
+
+    def check_grid(self, max_segments: int) -> None:
+        slots = (self.rows or 1) * max_segments * max(self.widths.values(), default=0)
+        check_size("rows * max_segments * pad_to", slots, MAX_SLOTS)
+
     def in_order(self, version: int) -> "Options":
         options = copy.copy(self)
         options.order_version = _known_order(version)
@@ -137,6 +163,16 @@ class Options:
     def capacity(self) -> int:
         """The aligned slots of the largest bucket."""
         return self.buckets.sizes[-1] // self.align * self.align
+
+    @property
+    def longest(self) -> int:
+        """The most tokens in one segment."""
+        return min(self.capacity, self.widths.get(self.tokens, self.capacity))
+
+    @property
+    def measured(self) -> list[str]:
+        """The fields whose sizes decide the plan."""
+        return [self.tokens, *self.images]
 
     @property
     def all_buckets(self) -> list[Buckets]:

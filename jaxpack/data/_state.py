@@ -7,6 +7,8 @@ from jaxpack.data._options import Options
 
 State = dict[str, Any]
 _VERSION = 1
+# A setting only where `pad_to` changes the order. Other states hold with or without `pad_to`.
+CUT = "examples cut or dropped at pad_to"
 
 
 def settings_of(options: Options) -> State:
@@ -48,7 +50,7 @@ def options_for(
     stored = {**state["settings"], "order_version": state["order_version"]}
     if options.names_order and options.shuffle:
         settings = {**settings, "order_version": options.order_version}
-    for name, value in settings.items():
+    for name, value in ({CUT: None} | settings).items():
         if stored.get(name) != value:
             raise ValueError(
                 f"the state was saved with {name}={stored.get(name)!r}, but here it is {value!r}. "

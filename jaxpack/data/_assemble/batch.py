@@ -16,7 +16,8 @@ from jaxpack.data._assemble.fields import (
     spread,
     write,
 )
-from jaxpack.data._assemble.images import image_fields, image_keys
+from jaxpack.data._assemble.grid import on_grid
+from jaxpack.data._assemble.images import image_fields, image_keys, target_grid
 from jaxpack.data._options import Options
 from jaxpack.data._read.dtypes import Dtypes, as_numbers
 from jaxpack.data._read.examples import refuse_mixed, refuse_padded
@@ -39,7 +40,14 @@ def assemble(
     capacity, *image_capacities = capacities
     check_size("the size of a batch", len(rows) * max(*capacities, max_segments), MAX_SLOTS)
     segments = [segment for row in rows for segment in row]
-    batch, spans = _layout(rows, capacity, max_segments, options)
+    if options.widths:
+        lengths = [[segment.length for segment in row] for row in rows]
+        real, spans = on_grid(lengths, max_segments, options.widths[options.tokens])
+        batch: Batch = {}
+    else:
+        batch, spans = _layout(rows, capacity, options)
+        real = batch["segment_ids"]
+    batch |= _origins(rows, max_segments, options)
     # An empty list has neither a dtype nor trailing axes, so only segments with tokens count.
     with_tokens = [segment for segment in segments if segment.length]
     model = with_tokens[0] if with_tokens else template(options.tokens)
@@ -48,8 +56,7 @@ def assemble(
     for name in names:
         if name in options.spread:
             arrays = [spread(name, s) for s in with_tokens or [model]]
-            shape = (len(rows), capacity)
-            batch[name] = write(name, arrays, with_tokens, spans, shape, options, dtypes)
+            batch[name] = write(name, arrays, with_tokens, spans, real.shape, options, dtypes)
         elif name in options.per_example or all(
             is_scalar(s.record[name]) for s in segments or [model]
         ):
@@ -62,34 +69,47 @@ def assemble(
         else:
             arrays = [per_token(name, segment) for segment in segments]
             arrays = [array for array in arrays if len(array)] or [per_token(name, model)]
-            shape = len(rows), capacity
-            batch[name] = write(name, arrays, with_tokens, spans, shape, options, dtypes)
+            batch[name] = write(name, arrays, with_tokens, spans, real.shape, options, dtypes)
     for name, size in zip(options.images, image_capacities, strict=True):
-        batch |= image_fields(name, rows, size, options, template, dtypes)
-    if MASK in names:
-        _refuse_padding(batch)
+        if name in options.widths:
+            batch |= target_grid(name, rows, max_segments, options, template, dtypes)
+        else:
+            batch |= image_fields(name, rows, size, options, template, dtypes)
+    if MASK in names and batch[MASK].shape == real.shape:
+        _refuse_padding(batch[MASK], with_tokens, spans)
+    elif MASK in batch and options.widths:
+        raise ValueError(
+            f"pad_to writes {MASK!r}, but the examples have one that is not a number for each "
+            "token. Rename or remove it, or list the other fields in fields=."
+        )
+    if options.widths:
+        batch[MASK] = real
     return batch if options.rows else {name: array[0, ...] for name, array in batch.items()}
 
 
-def _layout(
-    rows: list[list[Segment]], capacity: int, max_segments: int, options: Options
-) -> tuple[Batch, Places]:
+def _layout(rows: list[list[Segment]], capacity: int, options: Options) -> tuple[Batch, Places]:
     segment_ids, positions = (np.zeros((len(rows), capacity), np.int32) for _ in range(2))
-    example_ids = np.full((len(rows), max_segments), -1, np.int64)
-    batch: Batch = {"segment_ids": segment_ids, "positions": positions, "example_ids": example_ids}
     spans: list[tuple[int, slice]] = []
     for at, row in enumerate(rows):
         lengths = [segment.length for segment in row]
         slots = Slots(np.array(lengths, np.int32), capacity, options.align)
         segment_ids[at] = slots.segment_ids
         positions[at] = slots.positions
-        example_ids[at, : len(row)] = [segment.example for segment in row]
         starts = slots.starts[:-1].tolist()
         spans += [(at, slice(x, x + n)) for x, n in zip(starts, lengths, strict=True) if n]
-    if options.overlong == "split":
-        batch["example_offsets"] = np.zeros(example_ids.shape, np.int32)
-        batch["example_offsets"][example_ids >= 0] = [s.start for row in rows for s in row]
-    return batch, spans
+    return {"segment_ids": segment_ids, "positions": positions}, spans
+
+
+def _origins(rows: list[list[Segment]], max_segments: int, options: Options) -> Batch:
+    """The example that each segment is from, and where in it a piece starts."""
+    example_ids = np.full((len(rows), max_segments), -1, np.int64)
+    for at, row in enumerate(rows):
+        example_ids[at, : len(row)] = [segment.example for segment in row]
+    if options.overlong != "split":
+        return {"example_ids": example_ids}
+    offsets = np.zeros(example_ids.shape, np.int32)
+    offsets[example_ids >= 0] = [segment.start for row in rows for segment in row]
+    return {"example_ids": example_ids, "example_offsets": offsets}
 
 
 def _field_names(
@@ -124,9 +144,7 @@ def _refuse_numbers_among_objects(name: str, segments: list[Segment]) -> None:
         refuse_mixed(name, objects[0].example, objects[0].record[name])
 
 
-def _refuse_padding(batch: Batch) -> None:
-    mask = batch[MASK]
-    segment_ids = batch["segment_ids"]
-    if mask.shape == segment_ids.shape and (padding := (mask == 0) & (segment_ids > 0)).any():
-        row, slot = np.argwhere(padding)[0]
-        refuse_padded(batch["example_ids"][row, segment_ids[row, slot] - 1])
+def _refuse_padding(mask: np.ndarray, segments: list[Segment], spans: Places) -> None:
+    for segment, span in zip(segments, spans, strict=True):
+        if not mask[span].all():
+            refuse_padded(segment.example)

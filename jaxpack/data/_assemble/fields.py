@@ -10,8 +10,8 @@ from jaxpack.data._options import Options
 from jaxpack.data._read.dtypes import Dtypes, as_numbers, is_unchanged_in
 from jaxpack.data._read.examples import Record
 
-# Where each value goes: its row, and an index or a slice within that row.
-Places = Sequence[tuple[int, int | slice]]
+# Where each value goes: its row, and an index or a slice within that row. A grid has both.
+Places = Sequence[tuple[int | slice, ...]]
 
 
 class Segment(NamedTuple):
@@ -78,7 +78,7 @@ def write(
     arrays: list[np.ndarray],
     segments: list[Segment],
     places: Places,
-    shape: tuple[int, int],
+    shape: tuple[int, ...],
     options: Options,
     dtypes: Dtypes,
 ) -> np.ndarray:

@@ -5,7 +5,9 @@ from typing import Any
 
 import numpy as np
 
+from jaxpack._core.columns.entries import MASK
 from jaxpack.data._assemble.fields import Segment, numbers, write
+from jaxpack.data._assemble.grid import on_grid
 from jaxpack.data._lengths import ranges
 from jaxpack.data._options import Options
 from jaxpack.data._read.dtypes import Dtypes, as_numbers
@@ -14,6 +16,8 @@ from jaxpack.data._read.examples import has_ragged_images
 
 def image_keys(name: str, options: Options) -> list[str]:
     """What a batch holds for this field, besides its values."""
+    if name in options.widths:
+        return [f"{name}_{MASK}"]
     keys = [f"num_{name}", f"{name}_segment_ids", f"{name}_positions", f"{name}_image_ids"]
     return keys[: 4 if name in options.ragged else 3 if name in options.targets else 2]
 
@@ -58,6 +62,23 @@ def image_fields(
     packed = write(name, arrays, holders, places, shape, options, dtypes)
     described = zip(image_keys(name, options), (used, owners, positions, image_ids), strict=False)
     return {name: packed, **dict(described)}
+
+
+def target_grid(
+    name: str,
+    rows: list[list[Segment]],
+    max_segments: int,
+    options: Options,
+    template: Callable[[str], Segment],
+    dtypes: Dtypes,
+) -> dict[str, np.ndarray]:
+    """A target with `pad_to`: each example's lies in the row that its tokens have."""
+    lengths = [[len(segment.record[name]) for segment in row] for row in rows]
+    mask, places = on_grid(lengths, max_segments, options.widths[name])
+    holders = [segment for row in rows for segment in row if len(segment.record[name])]
+    arrays = [_target(name, segment)[0] for segment in holders or [template(name)]]
+    (key,) = image_keys(name, options)
+    return {name: write(name, arrays, holders, places, mask.shape, options, dtypes), key: mask}
 
 
 def describe_entries(name: str, template: Segment, options: Options) -> dict[str, Any] | None:

@@ -16,6 +16,11 @@ from jaxpack.data._order.units import Units
 Stretches = list[list[int]]
 # One thread plans an epoch while the others wait. By process id, since a fork may copy a held lock.
 _PLANNING: dict[int, threading.Lock] = {}
+# To size a grid, this many epochs are planned ahead, or more if they hold this many units together.
+_EPOCHS_AHEAD = 4
+_UNITS_AHEAD = 2**21
+# An epoch of fewer units takes about as long to plan as one of this many.
+_FEWEST_UNITS = 2**14
 
 
 class Schedule:
@@ -34,6 +39,7 @@ class Schedule:
         self._epochs: dict[int, Epoch] = {}
         self.begun: tuple[int, Stretches] | None = None
         self._rest: Epoch | None = None
+        self._fullest: dict[int, int] = {}
 
     def __getstate__(self) -> dict[str, Any]:
         return {**self.__dict__, "_epochs": {}}
@@ -50,6 +56,28 @@ class Schedule:
             near = {e: known for e, known in self._epochs.items() if abs(e - epoch) == 1}
             self._epochs = {**near, epoch: found}
             return found
+
+    def segments_in(self, epochs: range) -> int | None:
+        """The most segments that a row has in these epochs. None if they are too many to plan.
+
+        Mixing leaves far fewer in a row than `max_segments`, which holds for every epoch.
+        """
+        if not self.options.shuffle:
+            return self.max_segments
+        units = max(len(self.units.slots), _FEWEST_UNITS)
+        if epochs.stop - epochs.start > max(_EPOCHS_AHEAD, _UNITS_AHEAD // units):
+            return None
+        most = self._most_in(self._rest) if self._rest else 1
+        # The first epoch comes last, so that it is still at hand for the first batch.
+        for epoch in reversed(epochs):
+            if most < self.max_segments:
+                if epoch not in self._fullest:
+                    self._fullest[epoch] = self._most_in(self.epoch(epoch))
+                most = max(most, self._fullest[epoch])
+        return most
+
+    def _most_in(self, epoch: Epoch) -> int:
+        return int(epoch.rows.sums(np.diff(self.units.offsets)).max(initial=1))
 
     def locate(self, step: int) -> tuple[Epoch, int]:
         """The epoch that holds a step, and the step's index in it."""

@@ -116,6 +116,8 @@ def cut_units(
     units = _units(examples, np.zeros(total, np.int64), sizes[0, examples], offsets, sizes, options)
     limits = np.array(options.limits, np.int64)[:, None]
     too_big = (units.slots > options.capacity) | (units.needs > limits).any(0)
+    if (too_wide := _too_wide(sizes, options)).any():
+        too_big |= np.diff(int64_offsets(too_wide[examples])[offsets]) > 0
     counts.examples += total
     if not too_big.any():
         return units
@@ -125,6 +127,7 @@ def cut_units(
     overlong = options.overlong
     if overlong != "drop":
         for unit in np.flatnonzero(too_big).tolist():
+            _refuse_wide_targets(units, unit, sizes, options, first)
             _refuse_uncuttable(units, unit, options, first)
     if overlong == "drop":
         examples = examples[~affected]
@@ -140,10 +143,10 @@ def cut_units(
         if is_new and "labels" not in (*options.per_example, *options.spread, *options.targets):
             _warn_of_lost_labels(examples[is_cut].tolist(), lengths[is_cut].tolist(), read, first)
     else:
-        pieces = np.where(affected, -(-lengths // options.capacity), 1)
+        pieces = np.where(affected, -(-lengths // options.longest), 1)
         examples = np.repeat(examples, pieces)
-        starts = ranges(starts, pieces) * options.capacity
-        lengths = np.minimum(sizes[0, examples] - starts, options.capacity)
+        starts = ranges(starts, pieces) * options.longest
+        lengths = np.minimum(sizes[0, examples] - starts, options.longest)
         offsets = np.union1d(int64_offsets(pieces)[offsets], np.flatnonzero(starts))
         counts.split += int(affected.sum())
     counts.tokens_lost += int(units.lengths.sum() - lengths.sum())
@@ -157,6 +160,26 @@ def cut_units(
             counts.tokens_lost,
         )
     return _units(examples, starts, lengths, offsets, sizes, options)
+
+
+def _too_wide(sizes: np.ndarray, options: Options) -> np.ndarray:
+    """Whether each example has a sequence that is longer than its `pad_to`."""
+    too_wide = np.zeros(sizes.shape[1], bool)
+    for name, width in options.widths.items():
+        too_wide |= sizes[options.measured.index(name)] > width
+    return too_wide
+
+
+def cutting_widths(sizes: np.ndarray, options: Options) -> dict[str, int]:
+    """The widths that cut or drop what the buckets alone would keep, and so change the order."""
+    cutting = {}
+    for name, width in options.widths.items():
+        capacity = options.images.get(name, options.capacity)
+        lengths = sizes[options.measured.index(name)]
+        kept = lengths[lengths <= capacity] if options.overlong == "drop" else lengths
+        if width < min(capacity, kept.max(initial=0)):
+            cutting[name] = width
+    return cutting
 
 
 def _warn_of_lost_labels(
@@ -174,7 +197,7 @@ def _warn_of_lost_labels(
     if unlabelled:
         _log.warning(
             "Truncation removed every label of %d examples, such as example %d, so they teach "
-            "nothing. Add a larger bucket, shorten their prompts, or pass overlong='drop'.",
+            "nothing. Allow longer examples, shorten their prompts, or pass overlong='drop'.",
             len(unlabelled),
             unlabelled[0],
         )
@@ -200,10 +223,22 @@ def _truncate(lengths: np.ndarray, options: Options) -> None:
     def slots(longest: int) -> int:
         return round_up(np.minimum(lengths, longest), options.align).sum()
 
-    longest = options.capacity
+    longest = options.longest
     if len(lengths) > 1:
         longest = bisect.bisect_right(range(longest + 1), options.capacity, key=slots) - 1
     np.minimum(lengths, longest, out=lengths)
+
+
+def _refuse_wide_targets(
+    units: Units, unit: int, sizes: np.ndarray, options: Options, first: int
+) -> None:
+    for name in sorted(options.targets & options.widths.keys()):
+        for example in units.examples[units.offsets[unit] : units.offsets[unit + 1]].tolist():
+            if (length := sizes[options.measured.index(name), example]) > options.widths[name]:
+                raise ValueError(
+                    f"example {first + example} has {length} tokens in {name!r}, but its pad_to is "
+                    f"{options.widths[name]}. Raise that, or pass overlong='drop'."
+                )
 
 
 def _refuse_uncuttable(units: Units, unit: int, options: Options, first: int) -> None:
@@ -229,6 +264,12 @@ def _refuse_uncuttable(units: Units, unit: int, options: Options, first: int) ->
         fix = "or pass overlong='truncate', 'split' or 'drop'"
     else:
         return
+    if units.slots[unit] <= options.capacity:
+        lengths = units.lengths[members]
+        raise ValueError(
+            f"example {ids[lengths.argmax()]} has {lengths.max()} tokens, but pad_to is "
+            f"{options.widths[options.tokens]}. Raise pad_to, {fix}."
+        )
     needed = describe_slots(units.lengths[members].sum(), units.slots[unit], options.align)
     raise ValueError(
         f"{who} needs {needed}, but the largest bucket is {options.buckets.sizes[-1]}. "

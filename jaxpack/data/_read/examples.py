@@ -76,7 +76,7 @@ class Source:
         """`sizes_of` every example, as `(1 + image fields, examples)`."""
         examples = self.examples
         options = self.options
-        names = [options.tokens, *options.images]
+        names = options.measured
         if lengths is None and all(tables.is_arrow_column(examples, name) for name in names):
             chosen = (*options.spread, *(options.kept or ()))
             if len(examples) and not all(tables.is_arrow_column(examples, x) for x in chosen):
@@ -306,7 +306,7 @@ def sizes_of(record: Record, example: int, options: Options) -> list[int]:
     try:
         return [count(tokens), *map(entries, options.images)]
     except TypeError:
-        came = {name: type(record.get(name)).__name__ for name in (options.tokens, *options.images)}
+        came = {name: type(record.get(name)).__name__ for name in options.measured}
         raise TypeError(
             f"example {example} must hold lists or arrays, got {came}. "
             "Tokenize text first, and put a single image in a list."

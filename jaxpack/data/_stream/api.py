@@ -31,6 +31,7 @@ def pack_stream(
     *,
     buckets: Buckets | Iterable[int] | int,
     max_segments: int,
+    pad_to: int | Mapping[str, int] | None = None,
     buffer_size: int = 4096,
     rows: int | None = None,
     rank: int = 0,
@@ -67,6 +68,9 @@ def pack_stream(
             the same stream.
         buckets: The allowed capacities.
         max_segments: The most segments in a row, and the size of the per-example fields.
+        pad_to: Gives the same examples as a padded grid, `(max_segments, pad_to)`, with an
+            `attention_mask` in place of `segment_ids` and `positions`. With `targets`, it may be a
+            dict with a width for `tokens` and for each target.
         buffer_size: At most this many examples wait to be packed, plus the rest of a group and one
             more. It should hold several steps, and a warning says so if it cannot fill one.
         rows: Adds a leading axis of this size.
@@ -76,8 +80,8 @@ def pack_stream(
         groups: A field. A run of examples with the same value in it shares a row. A value that
             comes back later is an error, unless it repeats a whole group of several examples.
         align: Each segment starts at a multiple of this.
-        overlong: What to do with an example that fits no bucket: `"error"`, `"truncate"`, `"split"`
-            or `"drop"`.
+        overlong: What to do with an example that fits no bucket, or is longer than `pad_to`:
+            `"error"`, `"truncate"`, `"split"` or `"drop"`.
         tokens: The field whose length is the example's.
         per_example: Array fields that belong to the example as a whole.
         images: For each field of shape `(count, ...)`, the most entries in a row, or buckets.
@@ -102,7 +106,7 @@ def pack_stream(
         Ctrl-C in `next`, it raises until a state is set, and its state is that of the last batch.
 
     Raises:
-        ValueError: if an example fits no bucket and `overlong` is `"error"`, the examples'
+        ValueError: if an example is too long and `overlong` is `"error"`, the examples'
             fields do not match, or the members of a group lie apart.
         TypeError: if an example holds text or anything else that is not numbers.
     """
@@ -129,6 +133,7 @@ def pack_stream(
         shuffle,
         order_version,
         class_columns(examples),
+        pad_to,
     )
     buffer_size = static_int("buffer_size", buffer_size, minimum=options.step_rows)
     if isinstance(examples, Mapping | str):
@@ -244,8 +249,9 @@ class PackedStream(Iterator[Batch]):
             )
             if self._start(options).restore(saved, START):
                 return
+        cuts = " Any pad_to must cut or drop the same examples." * (options.overlong != "error")
         raise ValueError(
             f"examples {saved['first_example']} to {saved['examples_read'] - 1} of the stream are "
             "not those that the state was saved with. Give the same source, with the same seed "
-            "and epoch, and leave it to this stream to set the source's state."
+            f"and epoch, and leave it to this stream to set the source's state.{cuts}"
         )

@@ -184,7 +184,7 @@ class Buffer:
             sizes, np.array(groups), options, counts, lambda ids: [records[x] for x in ids], first
         )
         totals = sizes[0].tolist()
-        for name, column in zip((options.tokens, *options.images), sizes, strict=True):
+        for name, column in zip(options.measured, sizes, strict=True):
             at = int(column.argmax())
             if column[at] or name not in self._templates:
                 self._templates[name] = Segment(first + at, records[at], 0, totals[at], totals[at])

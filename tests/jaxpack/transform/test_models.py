@@ -224,3 +224,46 @@ def test_a_model_gets_its_own_loss_and_gradients(name):
     batch = h.batch_of()
     report = jaxpack.explain(model.loss, h.layout_of(batch), argnums=1)(params, batch)
     assert {each.operation for each in report.unpacked} == on_grid, report
+
+
+SEQUENCES = [np.random.default_rng(n).integers(1, h.VOCABULARY, n) for n in (10, 3, 3, 3, 10, 3)]
+
+
+def full_batches():
+    return jaxpack.data.PackedBatches(SEQUENCES, buckets=16, pad_to=h.LENGTH, max_segments=4)
+
+
+def summed_loss_alone(model):
+    loss = jax.jit(lambda ids: -model.log_probs(model.params, {"ids": ids, "mask": ids > 0}).sum())
+    return sum(loss(ids[None]) for ids in SEQUENCES)
+
+
+def test_keras_trains_on_full_batches_as_on_each_example_alone():
+    backbone = MODELS["keras-hub GPT-2"][0]()
+    keras = pytest.importorskip("keras")
+    model = keras_models().GPT2CausalLM(backbone.module, preprocessor=None)
+    loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True, reduction="sum")
+    model.compile(keras.optimizers.SGD(0.0), loss, weighted_metrics=None)
+    expected = summed_loss_alone(backbone)
+    batches = full_batches()
+
+    def for_keras(batch):
+        ids, mask = batch["input_ids"], batch["attention_mask"]
+        return zoo.text_inputs(ids[:, :-1], mask[:, :-1]), ids[:, 1:], mask[:, 1:]
+
+    steps = pytest.importorskip("grain").MapDataset.source(batches).map(for_keras)
+    (mean,) = model.fit(steps, shuffle=False, verbose=0).history["loss"]
+    np.testing.assert_allclose(mean * len(batches), expected, rtol=1e-4)
+
+
+def test_tunix_scores_full_batches_as_each_example_alone():
+    model = MODELS["tunix Llama 3"][0]()
+
+    @jax.jit
+    def summed(batch, layout):
+        mean = jaxpack.packed(model.loss, layout, argnums=1)(model.params, batch)
+        return jnp.stack([mean, model.loss(model.params, batch)]) * batch["mask"][:, 1:].sum()
+
+    grids = [{"ids": x["input_ids"], "mask": x["attention_mask"]} for x in full_batches()]
+    got = sum(summed(x, jaxpack.plan(x["mask"], capacity=16)) for x in grids)
+    np.testing.assert_allclose(got, [summed_loss_alone(model)] * 2, rtol=1e-4)
