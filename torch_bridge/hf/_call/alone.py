@@ -65,7 +65,7 @@ class Alone(ModelCall):
             refuse_long_positions(target.max_positions, needed)
         self._pools_last = target.head is Head.SEQUENCE and pools_last_token(target.model)
         if real.any() and self._pools_last:
-            refuse_labels_of_empty_rows(given, real)
+            refuse_labels_of_empty_rows(target.model, given, real)
         elif real.any():
             refuse_reading_padding(inner)
         super().__init__(inner, options, batch)

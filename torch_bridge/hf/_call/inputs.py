@@ -24,6 +24,8 @@ LABELS = ("labels", "shift_labels")
 SPANS = ("start_positions", "end_positions")
 TOKEN_TYPES = ("token_type_ids", "mm_token_type_ids")
 PER_TOKEN = ("input_ids", "inputs_embeds", "per_layer_inputs", "position_ids", *TOKEN_TYPES)
+ORIGINS = ("example_ids", "example_offsets")
+"""What `jaxpack.data` says of each row, and transformers never reads."""
 MEDIA = re.compile("image|pixel|video|vision|audio|input_features|grid|spatial_shapes|mm_encoder")
 """Matches transformers' own names for what has a value for each image, not for each token."""
 
@@ -117,7 +119,7 @@ class Batch:
             raise Unpackable("Give one of input_ids and inputs_embeds, and None for the other.")
 
     def _stays_outside_layers(self, name: str, value: object) -> bool:
-        if name in (*LABELS, *SPANS) or name in self.target.verdict.inputs:
+        if name in (*LABELS, *SPANS, *ORIGINS) or name in self.target.verdict.inputs:
             return True
         return self.is_media(name, value)
 

@@ -45,12 +45,27 @@ def refuse_keeping_padding(batch: Batch) -> None:
         raise Unpackable("logits_to_keep keeps only the padding of some row. Pad on the left.")
 
 
-def refuse_labels_of_empty_rows(inputs: Mapping[str, Any], real: np.ndarray) -> None:
-    if inputs.get("labels") is not None and not real.any(1).all():
+def refuse_labels_of_empty_rows(model: Any, inputs: Mapping[str, Any], real: np.ndarray) -> None:
+    labels = inputs.get("labels")
+    is_empty = real.sum(1) == 0
+    if labels is not None and is_empty.any() and not _ignores(model, labels, is_empty):
         raise Unpackable(
             "a row of attention_mask is empty, so its label would be scored against nothing. "
-            "Remove that row."
+            "Remove that row, or give it the label -100 if each row has one class."
         )
+
+
+def _ignores(model: Any, labels: torch.Tensor, rows: np.ndarray) -> bool:
+    """Whether the loss leaves these rows out. A regression knows no -100."""
+    config = model.config
+    has_classes = (
+        head_of(model) is Head.SEQUENCE
+        and config.num_labels > 1
+        and getattr(config, "problem_type", None) in (None, "single_label_classification")
+        and labels.dtype in (torch.int32, torch.int64)
+        and labels.numel() == len(rows)
+    )
+    return has_classes and bool((to_host(labels).ravel()[rows] == IGNORED_LABEL).all())
 
 
 def check_head(
@@ -60,7 +75,7 @@ def check_head(
     if head is Head.SPAN and any(inputs.get(name) is not None for name in SPANS):
         raise Unpackable("the loss of question answering is a softmax over the padding too.")
     if head in (Head.SEQUENCE, Head.CHOICE):
-        refuse_labels_of_empty_rows(inputs, real)
+        refuse_labels_of_empty_rows(model, inputs, real)
         _check_pooled(real, _pooled_columns(model, inputs.get("input_ids"), real))
     elif labels:
         is_shifted = "shift_labels" in labels
