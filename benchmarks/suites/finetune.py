@@ -1,4 +1,4 @@
-"""The fine-tuning examples' own steps: SmolLM2-135M in Flax, with AdamW, on real text"""
+"""Fine-tuning the example's model: SmolLM2-135M in Flax, with AdamW, on real text"""
 
 import functools
 from collections.abc import Callable, Iterable, Iterator
@@ -13,7 +13,8 @@ from flax import nnx
 import jaxpack
 from benchmarks.batches import tokens_saved
 from benchmarks.harness import Figure, race
-from examples import finetune, finetune_rows, llama
+from benchmarks.ported import llama_states
+from examples import finetune, llama
 from jaxpack._cli.demo.baseline import along_one_axis
 from jaxpack._core.sizes import round_up
 from jaxpack.data import PackedBatches, pack_sequences
@@ -40,7 +41,7 @@ def one_step(device: str) -> Iterator[Figure]:
 
 
 def unchanged(device: str) -> Iterator[Figure]:
-    """The same batch, through `jaxpack.packed` and through the hand-written port."""
+    """The same batch, through the example's own step and through the hand-written port."""
     examples = sorted(_in_batches(_examples()), key=_share_of_real_tokens)[STEPS // 2]
     capacity = round_up(sum(map(_length, examples)), 8)
     width = max(map(_length, examples))
@@ -49,12 +50,11 @@ def unchanged(device: str) -> Iterator[Figure]:
 
     def by_hand() -> jax.Array:
         batch = pack_sequences(examples, buckets=capacity, max_segments=ROWS)
-        return finetune_rows.train_step(model, optimizer, jax.tree.map(lambda x: x[None], batch))
+        return _train_step(model, optimizer, jax.tree.map(lambda x: x[None], batch), _packed_losses)
 
     def packed() -> jax.Array:
-        batch = finetune.padded(examples, width)
-        layout = jaxpack.plan(batch["mask"], capacity=capacity)
-        return finetune.train_step(model, optimizer, batch, layout)
+        (batch,) = PackedBatches(examples, buckets=capacity, pad_to=width, rows=1, shuffle=False)
+        return finetune.train_step(model, optimizer, batch, capacity)
 
     rival = "the hand-written port"
     contenders = {rival: by_hand, PACKED: packed}
@@ -89,23 +89,44 @@ def _raced(work: str, rival: str, padded: list[dict], pack: Callable[[], Iterabl
 
     def step(batch: dict, losses_of) -> tuple[jax.Array, int]:
         stacked = jax.tree.map(lambda x: x[None], batch)
-        loss = finetune_rows.train_step(model, optimizer, stacked, losses_of)
+        loss = _train_step(model, optimizer, stacked, losses_of)
         return loss, (batch["labels"] != -100).sum()
 
     masks = [batch["segment_ids"] != 0 for batch in padded]
     losses = [functools.partial(_padded_losses, int(mask.sum())) for mask in masks]
     contenders = {
         rival: lambda: list(map(step, padded, losses)),
-        PACKED: lambda: [step(batch, finetune_rows.token_losses) for batch in pack()],
+        PACKED: lambda: [step(batch, _packed_losses) for batch in pack()],
     }
     timed = race(work, contenders, view=_mean_loss, tolerance=1e-4, min_rounds=3)
     saved = tokens_saved(*masks)
     return timed.speedup(PACKED, rival, tokens_saved=saved, at_least=0.8 * saved)
 
 
+@nnx.jit(donate_argnums=(0, 1), static_argnums=3)
+def _train_step(
+    model: llama.Llama, optimizer: nnx.Optimizer, batches: dict, losses_of: Callable
+) -> jax.Array:
+    """The example's update, for a model that was ported by hand."""
+
+    def summed(model: llama.Llama, batch: dict) -> tuple[jax.Array, jax.Array]:
+        losses, weights = losses_of(model, batch)
+        return losses.sum(where=weights), weights.sum()
+
+    return finetune.update(model, optimizer, batches, summed)
+
+
+def _packed_losses(model: llama.Llama, batch: dict) -> tuple[jax.Array, jax.Array]:
+    """Each token's loss, and whether it has one."""
+    hidden = llama_states(model, batch)
+    labels = jaxpack.next_token_labels(batch["labels"], batch["segment_ids"])
+    kernel = model.embed_tokens.embedding[...].T
+    return -jaxpack.token_log_probs(hidden, kernel, labels, check=False), labels != -100
+
+
 def _padded_losses(tokens: int, model: llama.Llama, batch: dict) -> tuple[jax.Array, jax.Array]:
     """The output layer runs on as many slots as there are real tokens, as it does when packed."""
-    hidden = finetune_rows.hidden_states(model, batch)
+    hidden = llama_states(model, batch)
     labels = jnp.roll(batch["labels"], -1)
     kernel = model.embed_tokens.embedding[...].T
     scores = jaxpack.token_log_probs(hidden, kernel, labels, max_labels=tokens, check=False)

@@ -18,11 +18,11 @@ from flax import nnx
 import jaxpack
 from benchmarks.batches import normal, pairs, skewed_lengths
 from benchmarks.harness import Figure, race
+from benchmarks.ported import pack_batch, packed_loss
 from jaxpack._cli.corpus import read_sequences
 from jaxpack._cli.demo import training
 from jaxpack._cli.demo.model import LanguageModel, padded_loss
 from jaxpack._cli.demo.padding import pad_batch
-from jaxpack._cli.demo.ported import packed_loss
 from jaxpack._core.sizes import round_up
 
 PACKED = "packed"
@@ -56,20 +56,11 @@ def _packed_step(
 
 
 def demo_steps(width: int) -> Steps:
-    """The demo's model on one of its 20 full batches: the median one by attention's work.
-
-    `packed` gets the same examples on a grid of `(max_segments, MAX_LENGTH)`.
-    """
+    """The demo's model on one of its 20 full batches: the median one by attention's work."""
     examples, vocabulary = training.draw(read_sequences(None), 20 * training.ROWS)
-    batches = training.full_batches(examples, 20)
-
-    def members(batch: Any) -> list[np.ndarray]:
-        return [examples[i] for i in batch["example_ids"] if i >= 0]
-
-    by_work = sorted(batches, key=lambda x: pairs(list(map(len, members(x))), causal=True))
-    batch = by_work[len(by_work) // 2]
-    row = batch["input_ids"], batch["segment_ids"], batch["positions"]
-    grid = pad_batch(members(batch), batches.max_segments, training.MAX_LENGTH)
+    by_work = sorted(training.full_batches(examples), key=lambda x: pairs(x[2].sum(1), causal=True))
+    layout, *grid = by_work[len(by_work) // 2]
+    row = pack_batch(*grid, layout.capacity)
     model = LanguageModel(vocabulary, training.MAX_LENGTH, width, rngs=nnx.Rngs(0))
     structure, weights = nnx.split(model)
 
@@ -78,7 +69,7 @@ def demo_steps(width: int) -> Steps:
 
     return {
         PORT: _step(of_weights(packed_loss), weights, *row),
-        PACKED: _packed_step(of_weights(padded_loss), weights, *grid, len(row[0])),
+        PACKED: _packed_step(of_weights(padded_loss), weights, *grid, layout.capacity),
     }
 
 

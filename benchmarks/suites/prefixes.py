@@ -16,11 +16,11 @@ import torch_bridge
 from benchmarks.harness import Figure, Race, race
 from benchmarks.padded import log_probs as padded_log_probs
 from benchmarks.padded import with_each_attention
+from benchmarks.ported import ported
 from benchmarks.suites.models import SMOL_LM, pretrained
 from jaxpack._cli.corpus import docstrings
 from jaxpack._cli.demo.baseline import along_one_axis
 from jaxpack._cli.demo.model import LanguageModel
-from jaxpack._cli.demo.ported import ported
 from jaxpack._core.sizes import round_up
 from jaxpack.nn import SegmentMask
 from torch_bridge.hf import response_log_probs

@@ -10,10 +10,11 @@ from flax import nnx
 import jaxpack
 from benchmarks.batches import FILLS, padded_batch, tokens_saved
 from benchmarks.harness import Figure, race
-from jaxpack._cli.demo import baseline
+from benchmarks.ported import pack_batch, packed_loss
+from jaxpack._cli.corpus import read_sequences
+from jaxpack._cli.demo import baseline, training
 from jaxpack._cli.demo.model import LanguageModel, training_step
 from jaxpack._cli.demo.padding import labelled_slots
-from jaxpack._cli.demo.ported import pack_batch, packed_loss
 from jaxpack._core.sizes import round_up
 
 ROWS = 16
@@ -104,4 +105,28 @@ def against_sorted(device: str) -> Iterator[Figure]:
     yield raced.speedup(PACKED, theirs, tokens_saved=saved, at_least=1)
 
 
-PARTS = (by_fill, against_sorted)
+def demo(device: str) -> Iterator[Figure]:
+    """The demo's 20 steps. Each starts from the first weights, so that the losses must agree."""
+    sequences, vocabulary = training.draw(read_sequences(None), 20 * training.ROWS)
+    model = LanguageModel(vocabulary, training.MAX_LENGTH, training.WIDTH, rngs=nnx.Rngs(0))
+    ways = training.ways_to_train(sequences)
+
+    def one_pass(step, state, batches, mask_at: int) -> float:
+        steps = [(step(state, *x), x[mask_at][:, 1:].sum()) for x in batches()]
+        results, counts = zip(*jax.block_until_ready(steps), strict=True)
+        return np.average([loss for _, loss in results], weights=counts)
+
+    contenders = {
+        name: partial(one_pass, *training_step(model, loss), batches, 1 + (name == training.PACKED))
+        for name, (loss, batches) in ways.items()
+    }
+    work = "the demo's 20 steps of an unchanged model"
+    raced = race(work, contenders, tolerance=1e-4, min_rounds=5)
+    for theirs in (training.PADDED, training.SORTED):
+        saved = tokens_saved(*(mask for _, mask, _ in ways[theirs][1]()))
+        yield raced.speedup(training.PACKED, theirs, tokens_saved=saved, at_least=1)
+    shapes = {(ids.shape, layout.capacity) for layout, ids, _ in training.full_batches(sequences)}
+    yield Figure(work, "shapes to compile", len(shapes), "", at_most=1)
+
+
+PARTS = (by_fill, against_sorted, demo)

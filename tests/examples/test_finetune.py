@@ -1,7 +1,6 @@
 """The fine-tuning example: on a tiny model, and against transformers on the real one."""
 
 import chex
-import jax
 import numpy as np
 import optax
 import pytest
@@ -11,7 +10,8 @@ import transformers
 from flax import nnx
 
 import jaxpack
-from examples import finetune, finetune_rows, llama
+from benchmarks.ported import llama_states
+from examples import finetune, llama
 from jaxpack.data import PackedBatches
 from tests.processes import output_of
 
@@ -72,7 +72,7 @@ def logits_in_torch(model, sequences):
 def packed_logits(name, sequences):
     model = llama.load(name)
     batch = jaxpack.data.pack_sequences(sequences, buckets=256, max_segments=8)
-    hidden = nnx.jit(finetune_rows.hidden_states)(model, batch)
+    hidden = nnx.jit(llama_states)(model, batch)
     return model.embed_tokens.attend(hidden)[batch["segment_ids"] > 0]
 
 
@@ -102,25 +102,14 @@ def test_another_architecture_is_refused(tmp_path):
         llama.load(tmp_path)
 
 
-def accumulated_step(model, optimizer):
-    batches = PackedBatches(EXAMPLES, buckets=72, rows=1, shuffle=False)
-    assert len(batches) > 1
-    stacked = jax.tree.map(lambda *x: np.stack(x), *batches)
-    return finetune_rows.train_step(model, optimizer, stacked)
-
-
-def packed_step(model, optimizer):
-    batch = finetune.padded(EXAMPLES, 80)
-    return finetune.train_step(model, optimizer, batch, jaxpack.plan(batch["mask"]))
-
-
-@pytest.mark.parametrize("step", [packed_step, accumulated_step])
-def test_a_step_is_one_padded_step_of_transformers(tiny, step):
+def test_an_accumulated_step_is_one_padded_step_of_transformers(tiny):
     import torch
 
     model = llama.load(tiny)
     theirs = in_torch(tiny)
-    loss = step(model, nnx.Optimizer(model, optax.sgd(1.0), wrt=nnx.Param))
+    (batches,) = PackedBatches(EXAMPLES, buckets=72, pad_to=72, rows=2)
+    optimizer = nnx.Optimizer(model, optax.sgd(1.0), wrt=nnx.Param)
+    loss = finetune.train_step(model, optimizer, batches, 72)
     padded = {
         name: torch.nn.utils.rnn.pad_sequence([torch.tensor(x[name]) for x in EXAMPLES], True, fill)
         for name, fill in (("input_ids", 0), ("labels", -100))
@@ -136,34 +125,30 @@ def test_a_step_is_one_padded_step_of_transformers(tiny, step):
 
 
 @pytest.mark.heavy
-def test_each_example_is_evaluated_in_its_place(tiny):
+def test_the_held_out_loss_is_the_mean_over_all_labels(tiny):
     import torch
 
-    batches = PackedBatches(EXAMPLES, buckets=72, rows=2, shuffle=False)
+    batches = PackedBatches(EXAMPLES, buckets=72, pad_to=72, shuffle=False)
     theirs = in_torch(tiny)
-    device = jax.devices()[0]
-    expected = [theirs(**{k: torch.tensor(v)[None] for k, v in x.items()}).loss for x in EXAMPLES]
-    got = finetune_rows.evaluate(llama.load(tiny), batches, device)
-    np.testing.assert_allclose(got, [loss.item() for loss in expected], atol=1e-4)
+    alone = [theirs(**{k: torch.tensor(v)[None] for k, v in x.items()}).loss for x in EXAMPLES]
+    counts = [(x["labels"] != -100).sum() for x in EXAMPLES]
+    expected = np.average([loss.item() for loss in alone], weights=counts)
+    assert finetune.evaluate(llama.load(tiny), batches, 72) == pytest.approx(expected, abs=1e-4)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    ("name", "size"), [("finetune", "--width"), ("finetune_rows", "--capacity")]
-)
-def test_a_run_resumes_exactly(tiny, tmp_path, name, size):
-    program = f"""
+def test_a_run_resumes_exactly(tiny, tmp_path):
+    program = """
 import sys
-import numpy as np
-from examples.{name} import main
+from examples.finetune import main
 
 def run(folder, steps):
-    options = ["--folder", sys.argv[2] + "/" + folder, "--steps", str(steps), "{size}", "256"]
-    return np.array(main(["--model", sys.argv[1], *options]))
+    options = ["--folder", sys.argv[2] + "/" + folder, "--steps", str(steps), "--capacity", "256"]
+    return main(["--model", sys.argv[1], "--epochs", "1", *options])
 
 straight, stopped, resumed = run("straight", 4), run("stopped", 2), run("stopped", 4)
-assert (resumed == straight).all() and straight.mean() < stopped.mean()
+assert resumed == straight < stopped
 """
-    output = output_of("-c", program, tiny, tmp_path, JAX_NUM_CPU_DEVICES="2", JAX_PLATFORMS="cpu")
+    output = output_of("-c", program, tiny, tmp_path, JAX_PLATFORMS="cpu")
     steps = [line for line in output.splitlines() if ": loss" in line]
     assert len(steps) == 8 and steps[:4] == steps[4:]

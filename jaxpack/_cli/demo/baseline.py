@@ -15,9 +15,8 @@ import optax
 from flax import nnx
 
 from jaxpack._cli.demo.model import LanguageModel
-from jaxpack._cli.demo.ported import ported
 from jaxpack._jax.attention.loop import WIDEST_DENSE
-from jaxpack.nn import SegmentMask
+from jaxpack.nn import SegmentMask, enable_packing
 
 
 def along_one_axis(is_real: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -40,7 +39,7 @@ def dense_causal_attention(
 def hidden_states(model: LanguageModel, ids: jax.Array, is_real: jax.Array) -> jax.Array:
     """`(rows * width, features)`, from a right-padded batch."""
     width = ids.shape[1]
-    model = ported(model)
+    model = enable_packing(nnx.clone(model))
     if width <= WIDEST_DENSE:
         for block in model.blocks:
             block.attention.attention_fn = functools.partial(dense_causal_attention, width)

@@ -3,7 +3,7 @@
 import math
 import sys
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import jax
@@ -14,7 +14,6 @@ import jaxpack
 from jaxpack._cli.demo import baseline
 from jaxpack._cli.demo.model import LanguageModel, padded_loss, training_step
 from jaxpack._cli.demo.padding import labelled_slots, pad_batch
-from jaxpack._cli.demo.ported import packed_loss
 from jaxpack._core.sizes import round_up
 from jaxpack.data import PackedBatches
 
@@ -22,13 +21,16 @@ ROWS = 16
 MAX_LENGTH = 512
 WIDTH = 128
 TOLERANCE = 1e-3
+# How full `PackedBatches` makes its batches, at the least, when the lengths allow it.
+FILL = 0.996
 PADDED = "padded"
-PACKED = "jaxpack.packed"
 SORTED = "sorted by length"
-FULL = "packed into full batches"
+PACKED = "jaxpack.packed on full batches"
 
 Sequences = list[np.ndarray]
 Arrays = tuple[Any, ...]
+# A loss, and a function that makes its arguments for each step.
+Way = tuple[Callable[..., jax.Array], Callable[[], Iterable[Arrays]]]
 
 
 def without_padding(model: LanguageModel, layout: jaxpack.Layout, *batch: jax.Array) -> jax.Array:
@@ -65,66 +67,81 @@ class Run:
             self.seconds += time.perf_counter() - start
 
 
+def ways_to_train(sequences: Sequences) -> dict[str, Way]:
+    """Each takes every sequence once, in about as many steps as the others."""
+    by_length = _in_batches(sorted(sequences, key=len))
+    np.random.default_rng(0).shuffle(by_length)
+    grids = _padded(_in_batches(sequences), widths=2)
+    sorted_grids = _padded(by_length, widths=4)
+    return {
+        PADDED: (baseline.loss, lambda: grids),
+        SORTED: (baseline.loss, lambda: sorted_grids),
+        PACKED: (without_padding, lambda: full_batches(sequences)),
+    }
+
+
 def report(sequences: Sequences, steps: int) -> None:
     used, vocabulary = draw(sequences, steps * ROWS)
     tokens = sum(map(len, used))
-    shuffled = _in_batches(used)
-    by_length = _in_batches(sorted(used, key=len))
-    np.random.default_rng(0).shuffle(by_length)
-    grids = _padded(shuffled, widths=2)
-    sorted_grids = _padded(by_length, widths=4)
-    buckets = jaxpack.Buckets.fit([int(mask.sum()) for _, mask, _ in grids], count=2)
     print(
         f"Training a 2-layer language model on {len(used):,} sequences ({tokens:,} tokens), "
-        f"{ROWS} to a batch, split at {MAX_LENGTH}",
+        f"{ROWS} to a batch on average, split at {MAX_LENGTH}",
         flush=True,
     )
     model = LanguageModel(vocabulary, MAX_LENGTH, WIDTH, rngs=nnx.Rngs(0))
-    ways: dict[str, tuple[Callable[..., jax.Array], Callable[[], Iterable[Arrays]]]] = {
-        PADDED: (baseline.loss, lambda: grids),
-        PACKED: (
-            without_padding,
-            lambda: ((jaxpack.plan(mask, capacity=buckets), ids, mask) for ids, mask, _ in grids),
-        ),
-        SORTED: (baseline.loss, lambda: sorted_grids),
-        FULL: (packed_loss, lambda: _full(used, steps)),
-    }
     with jax.default_matmul_precision("highest"):
-        stock = float(jax.jit(padded_loss)(model, *grids[0][:2]))
         runs = {}
-        for name, (loss, batches) in ways.items():
+        for name, way in ways_to_train(used).items():
             print(f"  compiling: {name}", file=sys.stderr)
-            runs[name] = Run(model, loss, batches)
+            runs[name] = Run(model, *way)
         # The runs take turns, so that whatever else the machine does slows them alike.
         for _ in range(max(run.steps for run in runs.values())):
             for run in runs.values():
                 run.advance()
-    packed = runs[PACKED].losses
-    gap = np.abs(np.subtract([stock, *runs[PADDED].losses], [packed[0], *packed])).max()
-    if not gap <= TOLERANCE:
-        raise ValueError(f"the packed and padded losses differ by {gap:.1e}, above {TOLERANCE}.")
-    _print_runs(runs, tokens)
-    print(f"The padded and packed losses agree to {gap:.1e} at every step.")
+        _print_runs(runs, tokens)
+        _check_losses(model, used, runs[PACKED].losses)
     _print_gains(runs, tokens)
 
 
+def _check_losses(model: LanguageModel, sequences: Sequences, packed: list[float]) -> None:
+    """Train on the full batches again with their padding. That is too slow to be a fair rival."""
+    print("  checking: the same full batches, with their padding", file=sys.stderr)
+    grids = [(ids, mask) for _, ids, mask in full_batches(sequences)]
+    stock = float(jax.jit(padded_loss)(model, *grids[0]))
+    most = max(int(mask.sum()) for _, mask in grids)
+    step, state = training_step(model, baseline.loss)
+    padded = []
+    for ids, mask in grids:
+        state, value = step(state, ids, mask, labelled_slots(mask, most))
+        padded.append(float(value))
+    gap = np.abs(np.subtract([stock, *padded], [packed[0], *packed])).max()
+    if not gap <= TOLERANCE:
+        raise ValueError(f"the packed and padded losses differ by {gap:.1e}, above {TOLERANCE}.")
+    print(
+        f"With their padding, the same full batches give {padded[0]:.4f} -> {padded[-1]:.4f}. "
+        f"The losses agree to {gap:.1e} at every step."
+    )
+
+
 def _print_runs(runs: dict[str, Run], tokens: int) -> None:
-    print(f"  {'':26}real  tokens/s  loss              compile time")
+    print(f"  {'':32}real  tokens/s  loss              compile time")
     for name, run in runs.items():
         print(
-            f"  {name:26}{tokens / run.slots:4.0%}{tokens / run.seconds:10,.0f}  "
+            f"  {name:32}{tokens / run.slots:4.0%}{tokens / run.seconds:10,.0f}  "
             f"{run.losses[0]:.4f} -> {run.losses[-1]:.4f}  "
-            f"{run.compile_seconds:.1f} s (compilations: {run.compilations})"
+            f"{run.compile_seconds:.1f} s (compilations: {run.compilations})",
+            flush=True,
         )
 
 
 def _print_gains(runs: dict[str, Run], tokens: int) -> None:
-    print("Speed-up, with the packing timed too, over the fastest padded program that we can write")
-    for ours, theirs in ((PACKED, PADDED), (FULL, PADDED), (FULL, SORTED)):
+    print("Speed-up of the unchanged model over the fastest padded program that we can write")
+    for theirs in (PADDED, SORTED):
         print(
-            f"  {runs[theirs].seconds / runs[ours].seconds:.1f}x, where the tokens allow "
-            f"{runs[theirs].slots / tokens:.1f}x: {ours}, against {theirs}"
+            f"  {runs[theirs].seconds / runs[PACKED].seconds:.2f}x, where the tokens allow "
+            f"{runs[theirs].slots / tokens:.2f}x: {PACKED}, against {theirs}"
         )
+    print("Making and planning the full batches is timed too. Compiling is not.")
 
 
 def draw(sequences: Sequences, count: int) -> tuple[Sequences, int]:
@@ -150,14 +167,11 @@ def _padded(batches: list[Sequences], widths: int) -> list[tuple[np.ndarray, ...
     return [(ids, mask, labelled_slots(mask, most[mask.size])) for ids, mask in grids]
 
 
-def full_batches(sequences: Sequences, steps: int) -> PackedBatches:
-    """About `steps` batches of one size, each with as many sequences as fill it."""
+def full_batches(sequences: Sequences) -> Iterator[tuple[jaxpack.Layout, np.ndarray, np.ndarray]]:
+    """The arguments of `without_padding`. A batch has as many sequences as fill one bucket."""
     lengths = list(map(len, sequences))
-    capacity = round_up(max(*lengths, int(1.02 * sum(lengths) / steps)), 8)
-    examples = [{"input_ids": sequence} for sequence in sequences]
-    return PackedBatches(examples, buckets=capacity)
-
-
-def _full(sequences: Sequences, steps: int) -> Iterable[Arrays]:
-    for batch in full_batches(sequences, steps):
-        yield batch["input_ids"], batch["segment_ids"], batch["positions"]
+    tokens = ROWS * sum(lengths) / len(lengths)
+    capacity = round_up(max(*lengths, math.ceil(tokens / FILL)), 8)
+    for batch in PackedBatches(sequences, buckets=capacity, pad_to=max(lengths)):
+        mask = batch["attention_mask"]
+        yield jaxpack.plan(mask, capacity=capacity), batch["input_ids"], mask

@@ -35,11 +35,11 @@ def test_the_whole_demo(tmp_path, capsys):
         r"buckets used\s+16\n",
         r"compilations\s+1,",
         r"torch parity\s+" + ("exact" if find_spec("torch") else "not checked"),
-        r"packed\s+\d+%\s+[\d,]+  [\d.]+ -> ",
+        r"packed on full batches\s+\d+%\s+[\d,]+  [\d.]+ -> .*compilations: 1\)",
         r"sorted by length\s+\d+%",
         r"losses agree",
-        r"[\d.]+x, where the tokens allow 2.\dx: jaxpack.packed, against padded",
-        r"[\d.]+x, where the tokens allow 1.\dx: .* against sorted by length",
+        r"[\d.]+x, where the tokens allow 2.\d+x: jaxpack.packed on full batches, against padded",
+        r"[\d.]+x, where the tokens allow 1.\d+x: .* against sorted by length",
     ):
         assert re.search(line, said), said
 

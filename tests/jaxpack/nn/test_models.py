@@ -9,8 +9,8 @@ import pytest
 from flax import nnx
 
 import jaxpack
+from benchmarks.ported import pack_batch, packed_loss
 from jaxpack._cli.demo.model import Block, LanguageModel, padded_loss
-from jaxpack._cli.demo.ported import pack_batch, packed_loss
 from jaxpack.nn import MultimodalEmbed, SegmentMask, enable_packing
 from tests.backends import ints, normal
 

@@ -1,4 +1,7 @@
-"""The demo's model on packed rows, the hand-written way."""
+"""The demo's model and the example's on packed rows, the hand-written way."""
+
+import functools
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -8,7 +11,7 @@ from jaxtyping import ArrayLike
 
 import jaxpack
 from jaxpack._cli.demo.model import LanguageModel
-from jaxpack.nn import SegmentMask, enable_packing
+from jaxpack.nn import SegmentMask, dot_product_attention, enable_packing
 
 
 def ported(model: LanguageModel) -> LanguageModel:
@@ -31,3 +34,10 @@ def pack_batch(
     """The arguments of `packed_loss`."""
     layout = jaxpack.plan(mask, capacity=capacity)
     return jaxpack.pack(ids, layout), layout.segment_ids, layout.positions
+
+
+def llama_states(model: Callable[..., jax.Array], batch: dict) -> jax.Array:
+    """The model needs two things: each token's position, and attention within its segment."""
+    mask = SegmentMask(batch["segment_ids"])
+    attention = functools.partial(dot_product_attention, mask=mask, is_causal=True)
+    return model(batch["input_ids"], batch["positions"], attention)
