@@ -173,5 +173,7 @@ def full_batches(sequences: Sequences) -> Iterator[tuple[jaxpack.Layout, np.ndar
     tokens = ROWS * sum(lengths) / len(lengths)
     capacity = round_up(max(*lengths, math.ceil(tokens / FILL)), 8)
     for batch in PackedBatches(sequences, buckets=capacity, pad_to=max(lengths)):
-        mask = batch["attention_mask"]
-        yield jaxpack.plan(mask, capacity=capacity), batch["input_ids"], mask
+        # Pieces of full length then start where attention's tiles do, as they do in a padded batch.
+        longest_first = np.argsort(-batch["attention_mask"].sum(1), kind="stable")
+        ids, mask = (batch[name][longest_first] for name in ("input_ids", "attention_mask"))
+        yield jaxpack.plan(mask, capacity=capacity), ids, mask
