@@ -37,9 +37,9 @@ test-newest-jax: $(VENV)-newest-jax/.test
 	$(<D)/bin/python $(INSTALL) --upgrade --no-warn-conflicts jax $(CUDA)
 	$(<D)/bin/python $(PYTEST) $(QUICK_AND_HEAVY) $(ARGS)
 
-# `packed` on models from tunix, keras-hub and other packages.
+# `packed` on models from tunix, keras-hub and other packages, and in their trainers.
 test-models: $(VENV)-models/.models
-	$(<D)/bin/python $(PYTEST) tests/jaxpack/transform/test_*models.py $(ARGS)
+	$(<D)/bin/python $(PYTEST) tests/jaxpack/transform/test_*models.py tests/jaxpack/trainers $(ARGS)
 
 # Compiles the CUDA kernels and `packed` for H100s. It needs x86-64 Linux, but no GPU.
 test-gpu-compile: $(VENV)-gpu-compile/.gpu-compile
@@ -59,7 +59,7 @@ bench-models: $(VENV)-models/.models
 
 api: $(VENV)/.dev
 	$(BIN)/pdoc --docformat google --output-directory $(or $(OUT),docs/api) \
-		jaxpack jaxpack.data jaxpack.nn jaxpack.plot jaxpack.testing \
+		jaxpack jaxpack.data jaxpack.nn jaxpack.plot jaxpack.testing jaxpack.trainers \
 		torch_bridge torch_bridge.bert_padding torch_bridge.hf torch_bridge.npu
 
 notebooks: $(VENV)/.dev

@@ -99,6 +99,6 @@ __all__ = [  # noqa: RUF022
 
 def __getattr__(name: str) -> ModuleType:
     """Import a submodule on first use, since Flax and matplotlib are slow to load."""
-    if name in ("data", "nn", "plot", "testing"):
+    if name in ("data", "nn", "plot", "testing", "trainers"):
         return importlib.import_module(f"{__name__}.{name}")
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

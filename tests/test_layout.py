@@ -25,6 +25,7 @@ MAY_IMPORT = {
     "jaxpack.nn": ON_JAX,
     "jaxpack.plot": ON_JAX,
     "jaxpack.testing": ON_JAX,
+    "jaxpack.trainers": {CORE, JAX, TRANSFORM},
     # The commands call both packages as a user would, by their public names.
     "jaxpack._cli": ON_JAX | {"jaxpack", "jaxpack.nn", "torch_bridge"},
     "jaxpack.__main__": {"jaxpack._cli"},

@@ -18,6 +18,7 @@ MODULES = [
     "jaxpack.nn",
     "jaxpack.plot",
     "jaxpack.testing",
+    "jaxpack.trainers",
     "torch_bridge",
     "torch_bridge.bert_padding",
     "torch_bridge.hf",

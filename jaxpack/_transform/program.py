@@ -75,6 +75,14 @@ def graph_of(
 
 
 def run_packed(traced: Traced, graph: Graph, sizes: Geometry, layout: AnyLayout) -> list[Array]:
+    compiled = compiled_for(traced, graph, sizes)
+    values, fault = compiled.run(layout, traced.constants + traced.marked)
+    message = functools.partial(_message, graph.ops, sizes.capacity)
+    checked = faults.guarded({i: values[i] for i in compiled.at_risk}, message, *fault)
+    return [checked.get(i, x) for i, x in enumerate(values)]
+
+
+def compiled_for(traced: Traced, graph: Graph, sizes: Geometry) -> Compiled:
     arrays = traced.constants + traced.marked
     settings = sizes, traced.batch, traced.returned
     if (compiled := _KEPT.pop((graph.key, settings), None)) is None:
@@ -89,10 +97,7 @@ def run_packed(traced: Traced, graph: Graph, sizes: Geometry, layout: AnyLayout)
     # A `packed` around this one may pack the rest.
     if compiled.shortfall and not buffers.value:
         _warn(graph, *compiled.shortfall)
-    values, fault = compiled.run(layout, arrays)
-    message = functools.partial(_message, graph.ops, sizes.capacity)
-    checked = faults.guarded({i: values[i] for i in compiled.at_risk}, message, *fault)
-    return [checked.get(i, x) for i, x in enumerate(values)]
+    return compiled
 
 
 def _warn(graph: Graph, share: float, cost: Cost) -> None:

@@ -4,12 +4,12 @@ from typing import TypeVar
 
 from torch import nn
 
+from jaxpack._core.stats import Stats
 from torch_bridge._ops.attention.choice import Implementation
 from torch_bridge.hf import _sentences
 from torch_bridge.hf._entry import SETTINGS, Settings, install, uninstall
 from torch_bridge.hf._model.packable import packable
 from torch_bridge.hf._options import PackingOptions
-from torch_bridge.hf._stats import Stats
 
 ModelT = TypeVar("ModelT", bound=nn.Module)
 

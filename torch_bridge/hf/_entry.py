@@ -13,6 +13,7 @@ from torch import nn
 
 from jaxpack._core.runtime.extras import require
 from jaxpack._core.runtime.warn import warn_once
+from jaxpack._core.stats import Stats
 from torch_bridge.hf import _compat
 from torch_bridge.hf._call.call import ModelCall
 from torch_bridge.hf._call.callers import (
@@ -47,7 +48,6 @@ from torch_bridge.hf._patches import (
     route,
     routed,
 )
-from torch_bridge.hf._stats import Stats
 
 SETTINGS = "jaxpack_settings"
 """The attribute that marks a model on which `enable_packing` was called."""

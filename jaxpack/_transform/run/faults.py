@@ -72,9 +72,21 @@ def described(op: Op) -> str:
     return f"{name_of(op.equation)} at {line_of(op)}"
 
 
-def message_for(ops: Sequence[Op], code: int, *_: object) -> str:
+def _blamed(ops: Sequence[Op], code: int) -> tuple[Op | None, str]:
     op = ops[(OVERFLOW - 1 - code) // _KINDS] if code > PADDING else None
-    where = described(op) if op else "a result"
+    return op, described(op) if op else "a result"
+
+
+def cause_of(ops: Sequence[Op], code: int) -> tuple[str, bool]:
+    """A fault in one sentence with no advice, and whether it comes from sharing prefixes."""
+    op, where = _blamed(ops, code)
+    if op and code == differs_between_rows(op):
+        return f"rows that share a token get different values for it from {where}.", True
+    return f"its result depends on the padding, which {where} reads.", False
+
+
+def message_for(ops: Sequence[Op], code: int, *_: object) -> str:
+    op, where = _blamed(ops, code)
     if op and code == kept_by_mask(op):
         return (
             f"the function masks its result from {where}, but that mask keeps tokens which the "

@@ -10,6 +10,7 @@ from typing import Any
 from torch import nn
 
 from jaxpack._core.runtime.extras import require
+from jaxpack._core.stats import Stats
 from torch_bridge._ops.attention.choice import Implementation
 from torch_bridge.hf._call.callers import Caller, as_outermost
 from torch_bridge.hf._check.compare import (
@@ -25,7 +26,6 @@ from torch_bridge.hf._model.hooks import users_hooks
 from torch_bridge.hf._model.packable import VERDICT, Verdict, packable
 from torch_bridge.hf._options import PackingOptions
 from torch_bridge.hf._patches import routed
-from torch_bridge.hf._stats import Stats
 
 
 def check_caller(

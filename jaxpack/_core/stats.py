@@ -1,7 +1,8 @@
-"""What packing has done for a model so far."""
+"""What packing has done for a model or a trainer so far."""
 
 import collections
 import dataclasses
+from typing import Self
 
 
 @dataclasses.dataclass
@@ -20,8 +21,9 @@ class Stats:
     tokens: int = 0
     slots: int = 0
 
-    def __add__(self, other: "Stats") -> "Stats":
-        return Stats(**{name: value + getattr(other, name) for name, value in vars(self).items()})
+    def __add__(self, other: Self) -> Self:
+        sums = {name: value + getattr(other, name) for name, value in vars(self).items()}
+        return type(self)(**sums)
 
     def __str__(self) -> str:
         share = f" ({self.tokens / self.slots:.0%})" if self.slots else ""
