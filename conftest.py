@@ -43,7 +43,7 @@ hypothesis.settings.load_profile("seeded")
 
 NAMES_FOR_EXAMPLES = {"jax": jax, "jnp": jnp, "np": np, "jaxpack": jaxpack}
 collect_ignore = ["tests/gpu_compile"]
-collect_ignore_glob = ["jaxpack/nn/*"] if "flax" in ABSENT else []
+collect_ignore_glob = ["jaxpack/nn/*", "jaxpack/trainers/_tunix/*"] if "flax" in ABSENT else []
 if "torch" in ABSENT:
     collect_ignore_glob += ["torch_bridge/*", "tests/torch_bridge/*", "tests/stand_ins/*"]
 else:

@@ -155,13 +155,13 @@ def test_an_experimental_interface_is_noticed_through_other_modules(monkeypatch)
     assert any(EXPERIMENTAL.search(name) for _, name in used_at_import("torch_bridge.npu"))
 
 
-def test_only_the_layers_and_the_demo_import_flax():
+def test_only_the_layers_the_demo_and_the_adapter_for_tunix_import_flax():
     users = {
         part(module)
         for module, tree in TREES.items()
         if any(name.partition(".")[0] == "flax" for name in imported_names(tree))
     }
-    assert users == {"jaxpack.nn", "jaxpack._cli"}
+    assert users == {"jaxpack.nn", "jaxpack._cli", "jaxpack.trainers"}
 
 
 @pytest.mark.parametrize("code", ["from jax._src import core", "torch.ops.aten._softmax(x)"])

@@ -82,7 +82,11 @@ class Attempt:
         is_faulty = self._found[...][1] > 0
 
         def chosen(old: Any, new: Any) -> Any:
-            return new if new is old else jnp.where(is_faulty, old, new)
+            if new is old:
+                return new
+            return jnp.where(
+                is_faulty, old if old.dtype == new.dtype else old.astype(new.dtype), new
+            )
 
         return jax.tree.map(chosen, before, after)
 

@@ -16,7 +16,7 @@ FULLEST = 7 / 8
 HEADROOM = 1.5
 """A batch that fits no compiled bucket gets one up to this many times as large as it needs."""
 FIRST_PRICE = 4
-"""A second bucket must have saved this many padded steps. Each later one must save twice as many."""
+"""A second bucket must have saved this many padded steps, and each later one twice as many."""
 
 
 def allowed_sizes(cells: int, buckets: Buckets | None) -> list[int]:

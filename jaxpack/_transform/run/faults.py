@@ -60,8 +60,10 @@ def weakly_masked(op: Op) -> int:
 def line_of(op: Op) -> str:
     """The user's line, and the one in a library that it called, if the operation is there."""
     frames = [x for each in (op.equation, *op.callers) for x in compat.frames_of(each)]
-    ours = f"{Path(jax.__file__).parent}/", f"{Path(__file__).parents[1]}/"
-    frames = [x for x in frames if not x.file_name.startswith((*ours, "<frozen"))]
+    transform = Path(__file__).parents[1]
+    ours = (f"{x}/" for x in (Path(jax.__file__).parent, transform, transform.parent / "trainers"))
+    hidden = *ours, "<frozen"
+    frames = [x for x in frames if not x.file_name.startswith(hidden)]
     installed = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
     own = [x for x in frames if not x.file_name.startswith(installed)]
     lines = [f"{x.file_name}:{x.line_num} ({x.function_name})" for x in (*own[:1], *frames[:1])]

@@ -1,0 +1,1 @@
+"""The adapter for tunix. It is imported only when its target is given."""

@@ -1,0 +1,188 @@
+"""The passes that score a batch outside the loss: those of the reference and of the old policy.
+
+tunix's methods for these call one jitted function of their module. So one object gets a copy of
+its method, in which that name is the packed function. All else in the method stays tunix's own.
+"""
+
+import contextlib
+import functools
+import inspect
+import types
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+
+from jaxpack._transform.attempts import Attempt
+from jaxpack._transform.run.grid import AnyLayout
+from jaxpack._transform.trace.arguments import is_array
+from jaxpack.trainers._packing import Packing
+from jaxpack.trainers._patches import cannot_enter, patched, require_attributes
+from jaxpack.trainers._tokens import BatchTokens
+from jaxpack.trainers._tunix import masks
+from jaxpack.trainers._tunix.experts import declare_experts
+from jaxpack.trainers._tunix.modules import undone_if_faulty
+
+Function = Callable[..., Any]
+Arguments = Mapping[str, Any]
+
+UNLIKELY = -1e4
+"""The reference's log-probability on padding. A padded loss takes `exp(reference - policy)` there
+before it multiplies by 0, and with a reference of 0 that could overflow."""
+
+
+class _Scorer(NamedTuple):
+    """One of tunix's jitted functions. Its arguments go by name.
+
+    Attributes:
+        weights: the arguments that hold the model.
+        jit: the kind of `jit` that those need.
+        tokens_of: from its other arguments.
+        on_copy: from the function, a copy of the weights, the other arguments and the mask, to the
+            results.
+    """
+
+    weights: tuple[str, ...]
+    jit: Function
+    tokens_of: Callable[[Arguments], BatchTokens]
+    on_copy: Function
+
+
+@contextlib.contextmanager
+def packed_preference_scoring(trainer: Any, packing: Packing) -> Iterator[None]:
+    def tokens_of(given: Arguments) -> BatchTokens:
+        named = {name: given[name] for name in ("attention_mask", "completion_mask")}
+        return BatchTokens(_needed_tokens(named), [given["input_ids"]])
+
+    def on_copy(score: Function, weights: Arguments, given: Arguments, _: Any) -> Any:
+        declare_experts(weights["model"])
+        return score(**weights, **given)
+
+    scorer = _Scorer(("model",), nnx.jit, tokens_of, on_copy)
+    takes = "input_ids", "attention_mask", "completion_mask"
+    with _entered(trainer, "_prepare_inputs", "compute_logps", takes, scorer, packing):
+        yield
+
+
+@contextlib.contextmanager
+def packed_policy_scoring(cluster: Any, packing: Packing) -> Iterator[None]:
+    methods = [
+        (cluster.inference_worker, "get_ref_per_token_logps", UNLIKELY),
+        (cluster, "get_actor_per_token_logps", 0.0),
+    ]
+    # An inference server scores with a model of its own.
+    if type(cluster.rollout).get_per_token_logps.__module__.endswith(".vanilla_rollout"):
+        methods.append((cluster.rollout, "get_per_token_logps", 0.0))
+    takes = "prompt_tokens", "completion_tokens", "pad_id"
+    with contextlib.ExitStack() as stack:
+        for owner, method, fill in methods:
+            on_copy = functools.partial(_completions_scored, fill)
+            scorer = _Scorer(("graphdef", "state"), jax.jit, _rollout_tokens, on_copy)
+            name = "common.compute_per_token_logps"
+            stack.enter_context(_entered(owner, method, name, takes, scorer, packing))
+        yield
+
+
+_needed_tokens = jax.jit(masks.needed_tokens)
+
+
+def _rollout_tokens(given: Arguments) -> BatchTokens:
+    arrays = (given.get(x) for x in ("prompt_tokens", "completion_tokens", "pad_id", "token_mask"))
+    mask, ids = _joined(*arrays)
+    return BatchTokens(mask, [ids])
+
+
+@jax.jit
+def _joined(prompts: Any, completions: Any, pad_id: Any, mask: Any) -> tuple[Any, Any]:
+    ids = jnp.concatenate([prompts, completions], axis=1)
+    real = ids != pad_id if mask is None else (ids != pad_id) | (mask != 0)
+    return masks.scored_tokens(real, completions.shape[1]), ids
+
+
+def _completions_scored(
+    fill: float, score: Function, weights: Arguments, given: Arguments, mask: Any
+) -> Any:
+    model = nnx.merge(weights["graphdef"], weights["state"])
+    declare_experts(model)
+    graphdef, state = nnx.split(model)
+    log_probs = score(graphdef=graphdef, state=state, **given)
+    is_predicted = jnp.pad(mask[:, :-1], ((0, 0), (1, 0)))[:, mask.shape[1] - log_probs.shape[1] :]
+    return jnp.where(is_predicted, log_probs, fill)
+
+
+@contextlib.contextmanager
+def _entered(
+    owner: Any, method: str, name: str, takes: tuple[str, ...], scorer: _Scorer, packing: Packing
+) -> Iterator[None]:
+    """`name` is how the method names the function, with at most one dot."""
+    require_attributes(owner, "google-tunix", method)
+    kinds = (x for x in type(owner).__mro__ if x.__module__.startswith("tunix."))
+    stock = getattr(next(kinds, type(owner)), method)
+    first, _, second = name.partition(".")
+    where = f"its {stock.__qualname__}"
+    if not {first, second or first} <= {*stock.__code__.co_names}:
+        cannot_enter("google-tunix", f"{where} does not call {name}")
+    named = stock.__globals__[first]
+    score = getattr(named, second) if second else named
+    if missing := {*scorer.weights, *takes} - {*inspect.signature(score).parameters}:
+        cannot_enter("google-tunix", f"its {name} takes no {min(missing)}")
+    own = getattr(owner, method)
+    if getattr(own, "__func__", None) is stock:
+        packed: Any = _packed_scorer(score, scorer, packing, stock.__qualname__)
+        if second:
+            packed = types.SimpleNamespace(**vars(named) | {second: packed})
+        replacement = _with_globals(stock, {first: packed}).__get__(owner)
+    else:
+        replacement = _left_padded(own, packing)
+    with patched(owner, **{method: replacement}):
+        yield
+
+
+def _with_globals(function: Any, names: Arguments) -> types.FunctionType:
+    copy = types.FunctionType(
+        function.__code__,
+        function.__globals__ | names,
+        argdefs=function.__defaults__,
+        closure=function.__closure__,
+    )
+    copy.__kwdefaults__ = function.__kwdefaults__
+    return copy
+
+
+def _left_padded(own: Function, packing: Packing) -> Function:
+    reason = f"it is scored by {getattr(own, '__qualname__', own)}, which replaces tunix's method."
+    return lambda *args, **kwargs: packing.run_padded(reason, 0, lambda: own(*args, **kwargs))
+
+
+def _packed_scorer(score: Function, scorer: _Scorer, packing: Packing, program: str) -> Function:
+    signature = inspect.signature(score)
+
+    @functools.partial(scorer.jit, static_argnums=0)
+    def jitted(settings: Any, weights: Any, arrays: Any, mask: Any, layout: Any) -> Any:
+        packing.count_compilation(arrays)
+        if layout is None:
+            return score(**weights, **arrays, **dict(settings))
+
+        def on_copy(weights: Arguments, arrays: Arguments, mask: Any) -> Any:
+            return scorer.on_copy(score, weights, {**arrays, **dict(settings)}, mask)
+
+        attempt = Attempt(layout)
+        with undone_if_faulty(attempt, weights):
+            result = attempt.packed(on_copy, (1, 2))(weights, arrays, mask)
+        return result, attempt.outcome()
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        given = signature.bind(*args, **kwargs).arguments
+        weights = {name: given.pop(name) for name in scorer.weights}
+        arrays = {name: x for name, x in given.items() if is_array(x)}
+        settings = tuple((name, x) for name, x in given.items() if name not in arrays)
+        tokens = scorer.tokens_of(given)
+
+        def run(layout: AnyLayout | None = None) -> Any:
+            return jitted(settings, weights, arrays, tokens.mask, layout)
+
+        return packing.run(program, tokens, run, run)
+
+    return call
