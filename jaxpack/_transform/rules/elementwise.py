@@ -67,6 +67,15 @@ class Power(Elementwise):
         self.is_reciprocal = self.params["y"] < 0
 
 
+class Bitcast(Elementwise):
+    """Between types of different widths, it adds or drops an axis."""
+
+    @classmethod
+    def applies(cls, equation: JaxprEqn) -> bool:
+        types: list[Any] = [var.aval for var in (*equation.invars, *equation.outvars)]
+        return len({x.shape for x in types}) == 1
+
+
 class Monotone(Elementwise):
     """It only rises or only falls with each input, so its bounds lie at the inputs' own."""
 
@@ -212,6 +221,7 @@ define("shift_right_arithmetic shift_right_logical", Elementwise, zeros=Zeros.AL
 define("rsqrt", Elementwise, is_reciprocal=True)
 define("exp", Exponential)
 define("integer_pow", Power)
+define("bitcast_convert_type", Bitcast)
 define("ge gt le", Monotone, saturates=True)
 define("lt", Monotone, is_less=True, saturates=True)
 define("logistic", Monotone, underflows=True, is_activation=True)

@@ -61,6 +61,7 @@ EXAMPLES = {
     "reduce_precision": lambda x: lax.reduce_precision(x, 8, 16),
     "select_n": lambda x: jnp.where(x > 0.5, x, -x),
     "convert_element_type": lambda x: jnp.float32(jnp.int32(9 * x)),
+    "bitcast_convert_type": lambda x: jnp.signbit(x - 0.5),
     "copy": lambda x: private_lax.copy_p.bind(x),
     "name": lambda x: checkpoint_name(x, "kept"),
     "sharding_constraint": lambda x: lax.with_sharding_constraint(x, by_rows(AxisType.Auto)),
@@ -257,6 +258,11 @@ def test_a_rule_for_meshes_gives_the_padded_numbers(name, kind):
         got, expected = (jax.jit(f).trace(*given) for f in functions)
         assert holds_rule(expected.jaxpr, name)
         h.assert_close(*(x.lower().compile()(*given) for x in (got, expected)))
+
+
+def test_a_bitcast_that_adds_an_axis_has_no_rule():
+    closed = jax.make_jaxpr(lambda x: lax.bitcast_convert_type(x, jnp.uint8))(jnp.ones((2, 3)))
+    assert not issubclass(rule_for(closed.eqns[0]), Elementwise)
 
 
 def test_a_bound_on_integers_allows_for_wrapping():
