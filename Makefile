@@ -55,7 +55,7 @@ bench: $(VENV)/.dev
 
 bench-models: $(VENV)-models/.models
 	$(<D)/bin/python $(INSTALL) --editable ".[torch,plot]"
-	$(<D)/bin/python -m benchmarks $(or $(ARGS),unchanged)
+	$(<D)/bin/python -m benchmarks $(or $(ARGS),unchanged fit)
 
 api: $(VENV)/.dev
 	$(BIN)/pdoc --docformat google --output-directory $(or $(OUT),docs/api) \
