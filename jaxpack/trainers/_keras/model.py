@@ -10,7 +10,7 @@ import jax
 from jaxpack._transform.attempts import Attempt, Outcome
 from jaxpack._transform.run.grid import AnyLayout
 from jaxpack.trainers._keras.batches import tokens_of
-from jaxpack.trainers._keras.steps import packed_step, stock_step
+from jaxpack.trainers._keras.steps import mask_reader, packed_step, stock_step
 from jaxpack.trainers._packing import Packing
 from jaxpack.trainers._patches import cannot_enter, patched, require_attributes
 
@@ -59,6 +59,7 @@ def _check(model: Any, makers: list[str]) -> None:
     if getattr(keras.config, "is_nnx_enabled", bool)():
         cannot_enter("keras", "its NNX mode is on (KERAS_NNX_ENABLED)")
     require_attributes(model, "keras", *_HOOKS, *makers)
+    mask_reader()
     for name in makers:
         if getattr(getattr(model, name), "__func__", None) is not getattr(keras.Model, name):
             raise NotImplementedError(

@@ -17,6 +17,15 @@ from jaxpack.trainers._patches import cannot_enter, patched
 Step = Callable[[Any, Any], tuple[Any, Any]]
 
 
+def mask_reader() -> Callable[[Any], Any]:
+    """The function that gives the mask which Keras has tied to an array, or None."""
+    try:
+        from keras.src.backend.common.masking import get_keras_mask
+    except ImportError:
+        cannot_enter("keras", "it has no get_keras_mask")
+    return get_keras_mask
+
+
 def stock_step(model: Any, kind: str) -> Step:
     if kind != "predict":
         return getattr(model, f"{kind}_step")
@@ -96,8 +105,7 @@ def _as_grad_returns(y_pred: Any, loss_of: Callable[[Any], Any], weights: Any) -
     Keras ties a mask to an array by its identity. `grad` returns a new array for each prediction
     that it differentiates, so the metrics see no mask on those, but do see one on the others.
     """
-    from keras.src.backend import get_keras_mask
-
+    get_keras_mask = mask_reader()
     leaves, structure = jax.tree.flatten(y_pred)
     keeps_mask = [get_keras_mask(x) is not None for x in leaves]
 

@@ -303,6 +303,7 @@ def test_an_interruption_leaves_the_weights_of_the_step(monkeypatch):
             lambda patch: patch.setattr(keras.config, "backend", lambda: "torch"),
             "KERAS_BACKEND=jax",
         ),
+        (lambda patch: patch.delattr("keras.src.backend.common.masking.get_keras_mask"), "no get_"),
         (lambda patch: patch.setattr(keras.config, "is_nnx_enabled", lambda: True), "NNX mode"),
         (
             lambda patch: patch.delattr(owner_of("_make_function"), "_make_function"),
