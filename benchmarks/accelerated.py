@@ -103,7 +103,7 @@ def tunix_qwen(published: bool = False, splash: bool = False) -> Iterator[zoo.Mo
         yield zoo.of_tunix(module, apply)
 
 
-_TINY_GEMMA = {
+TINY_GEMMA = {
     "num_embed": VOCABULARY,
     "embed_dim": 32,
     "hidden_dim": 32,
@@ -127,7 +127,7 @@ def tunix_gemma(published: bool = False) -> Iterator[zoo.Model]:
     config = gemma.ModelConfig.gemma4_26b_a4b()
     if not published:
         layers = {"num_layers": 2, "attention_pattern": config.attention_pattern[-2:]}
-        config = dataclasses.replace(config, num_experts_per_tok=2, **layers, **_TINY_GEMMA)
+        config = dataclasses.replace(config, num_experts_per_tok=2, **layers, **TINY_GEMMA)
     module = _built(lambda: gemma.Gemma4(config, rngs=nnx.Rngs(0)), published)
     with declared_per_token(moe.MoERagged):
         yield zoo.of_tunix(module)
@@ -141,7 +141,7 @@ def gemma(published: bool = False) -> Iterator[zoo.Model]:
     config = dataclasses.replace(_gemma4.Gemma4_26B_A4B.config, vision_encoder=None)
     if not published:
         layers = config.attention_types[-2:]
-        config = dataclasses.replace(config, attention_types=layers, top_k_experts=2, **_TINY_GEMMA)
+        config = dataclasses.replace(config, attention_types=layers, top_k_experts=2, **TINY_GEMMA)
     model = _gemma4.Gemma4_26B_A4B(config=config, dtype=jnp.float32)
     start = functools.partial(model.init, jax.random.key(0), jnp.ones((1, 2), jnp.int32))
     params = jax.eval_shape(start) if published else start()

@@ -2,8 +2,10 @@
 
 import os
 import re
+import socket
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from tests.absent import ABSENT
@@ -27,6 +29,24 @@ def output_of(*arguments, **options):
     done = python(*arguments, **options)
     assert done.returncode == 0, done.stdout[-6000:] + done.stderr[-6000:]
     return done.stdout
+
+
+def outputs_of_two(module, *arguments, devices):
+    """Run a job in two processes at once. Each gets its rank and a free port after `arguments`."""
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    environment = {
+        "JAX_NUM_CPU_DEVICES": str(devices),
+        "JAX_PLATFORMS": "cpu",
+        "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
+    }
+
+    def run(rank):
+        return output_of("-m", module, *arguments, rank, port, **environment)
+
+    with ThreadPoolExecutor(2) as pool:
+        return list(pool.map(run, range(2)))
 
 
 def assert_suite_passes(*arguments, **environment):

@@ -5,8 +5,10 @@ import dataclasses
 import jax
 import numpy as np
 import optax
+import pytest
 import qwix
 from flax import nnx
+from jax.experimental.multihost_utils import process_allgather
 from tunix.models.llama3 import model as llama
 from tunix.rl.rollout import base_rollout
 from tunix.sft import peft_trainer
@@ -18,6 +20,8 @@ WORDS = 24
 WIDTH = 40
 SIZE = zoo.Size(layers=1, width=16, heads=4, vocabulary=WORDS)
 LENGTHS = [[30, 5, 9, 3], [4, 12, 2, 20], [6, 6, 17, 8], [11, 3, 3, 25]]
+# A step that counts as packed must not have left most of its work on the grid.
+STRICT = pytest.mark.filterwarnings("error:jaxpack.packed packs")
 
 
 def tiny_llama():
@@ -27,11 +31,11 @@ def tiny_llama():
     return with_larger_weights(model)
 
 
-def with_larger_weights(model):
+def with_larger_weights(model, scale=0.2):
     """At their initial size, attention is so even that a wrong mask would hardly show."""
     rng = np.random.default_rng(0)
     state = nnx.state(model, nnx.Param)
-    nnx.update(model, jax.tree.map(lambda x: x + rng.normal(0, 0.2, x.shape).astype("f"), state))
+    nnx.update(model, jax.tree.map(lambda x: x + rng.normal(0, scale, x.shape).astype("f"), state))
     return model
 
 
@@ -94,7 +98,11 @@ def history(target):
         if "time" not in name and "sec" not in name
     }
     state = nnx.to_flat_state(nnx.state((trainer.model, trainer.optimizer), nnx.Not(nnx.RngKey)))
-    return logged | {path: np.asarray(x[...], float) for path, x in state}
+    return logged | {path: _on_host(x[...]) for path, x in state}
+
+
+def _on_host(x):
+    return np.float64(x if x.is_fully_addressable else process_allgather(x, tiled=True))
 
 
 def assert_same(found, expected, tolerance=2e-5):
