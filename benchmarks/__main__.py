@@ -31,7 +31,7 @@ SUITES = (
     "data",
     "mixing",
 )
-WITH_MODELS = ("unchanged", "fit")
+WITH_MODELS = ("unchanged", "in_tunix", "fit")
 """The suites that run only when they are named, since they need `make bench-models`."""
 # glibc hands large blocks back to the system, and the page faults then cost ten times the copy.
 # That would slow the side with the larger arrays, so it keeps them, unless its peak is measured.

@@ -50,6 +50,11 @@ def pallas_interpreted() -> Any:
     return mock.patch.object(pallas, "pallas_call", interpreted)
 
 
+def seeing_a_tpu(module: Any) -> Any:
+    on_tpu = SimpleNamespace(**vars(jax) | {"devices": lambda: [SimpleNamespace(platform="tpu")]})
+    return mock.patch.object(module, "jax", on_tpu)
+
+
 def cudnn_found() -> Any:
     return mock.patch.multiple(
         cudnn, check_cudnn_version=lambda: 91200, check_compute_capability=lambda _: True
@@ -93,10 +98,9 @@ def tunix_qwen(published: bool = False, splash: bool = False) -> Iterator[zoo.Mo
         is_token = inputs[-1][:, -1]
         return model(*inputs, segment_ids=is_token.astype(jnp.int32))[0]
 
-    on_tpu = SimpleNamespace(**vars(jax) | {"devices": lambda: [SimpleNamespace(platform="tpu")]})
     with (
         jax.sharding.Mesh(np.array(jax.devices()[:1]).reshape(1, 1), ("fsdp", "tp")),
-        mock.patch.object(qwen, "jax", on_tpu),
+        seeing_a_tpu(qwen),
         pallas_interpreted(),
         declared_per_token(qwen.MoELayer),
     ):

@@ -39,7 +39,9 @@ def sft_trainer(model: nnx.Module, optimizer: Any, **options: Any) -> peft_train
 
 def dpo(model: nnx.Module, optimizer: Any, kind: type = dpo_trainer.DPOTrainer, **options: Any):
     config = dpo_trainer.DPOTrainingConfig(eval_every_n_steps=2, **options)
-    return kind(model, nnx.clone(model), optimizer, config)
+    # With equal weights, rounding alone would decide the first step's accuracy.
+    reference = jax.tree.map(lambda x: 0.95 * x, model)
+    return kind(model, reference, optimizer, config)
 
 
 def rows_of(
@@ -79,13 +81,13 @@ def cluster_of(
     reference: nnx.Module,
     mesh: jax.sharding.Mesh,
     rollout: base_rollout.RolloutConfig,
-    others: dict[str, nnx.Module] | None = None,
+    engine: Any = "vanilla",
     **options: Any,
 ) -> Any:
     defaults = {"actor_optimizer": optax.sgd(0.1), "eval_every_n_steps": 2}
     config = rl_cluster.ClusterConfig(
         role_to_mesh=dict.fromkeys(rl_cluster.Role, mesh),
-        rollout_engine="vanilla",
+        rollout_engine=engine,
         training_config=rl_cluster.RLTrainingConfig(**defaults | options),
         rollout_config=rollout,
     )
@@ -94,7 +96,6 @@ def cluster_of(
         reference=reference,
         tokenizer=Numerals(),
         cluster_config=config,
-        **others or {},
     )
 
 

@@ -52,10 +52,14 @@ class Outcome:
 
 
 class Attempt:
-    """The packed calls of one step. Make it inside the step's `jit`, and outside its `grad`."""
+    """The packed calls of one step. Make it inside the step's `jit`, and outside its `grad`.
 
-    def __init__(self, layout: AnyLayout) -> None:
+    `row_axes` are the axes of the mesh over which the batch's rows are split, if that is known.
+    """
+
+    def __init__(self, layout: AnyLayout, row_axes: Sequence[str] | None = None) -> None:
         self._layout = layout
+        self._row_axes = row_axes
         self._calls = _Calls()
         self._found = jax.new_ref(jnp.zeros(2, jnp.int32))
 
@@ -67,7 +71,8 @@ class Attempt:
         """As `jaxpack.packed`, but after a fault its results are meaningless."""
 
         def call(*args: Any, **kwargs: Any) -> Any:
-            traced, graph, sizes = graph_of(fn, args, kwargs, read_argnums(argnums), self._layout)
+            marked = read_argnums(argnums)
+            traced, graph, sizes = graph_of(fn, args, kwargs, marked, self._layout, self._row_axes)
             compiled = compiled_for(traced, graph, sizes)
             values, (code, *_) = compiled.run(self._layout, traced.constants + traced.marked)
             own = jnp.array([len(self._calls.ops), code], jnp.int32)

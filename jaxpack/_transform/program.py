@@ -63,12 +63,13 @@ def graph_of(
     kwargs: Mapping[str, Any],
     argnums: tuple[int, ...],
     layout: AnyLayout,
+    row_axes: Sequence[str] | None = None,
 ) -> tuple[Traced, Graph, Geometry]:
     static = layout.batch, layout.seq_len, layout.capacity
     arrays = [x for x in arrays_in(args, argnums) if isinstance(x, jax.Array)]
     by_row = [x for x in arrays if x.shape[:1] == static[:1]] or arrays
     is_shared = isinstance(layout, SharedLayout)
-    sizes = Geometry(*static, is_shared, *meshes.split_of_rows(by_row, layout.batch))
+    sizes = Geometry(*static, is_shared, *meshes.split_of_rows(by_row, layout.batch, row_axes))
     with buffers((*buffers.value, BufferSizes(*static, sizes.devices))), compat.with_plain_calls():
         traced = trace(fn, args, kwargs, argnums, layout.batch)
         return traced, Builder(rule_for).graph(traced.jaxpr), sizes

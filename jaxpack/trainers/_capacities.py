@@ -5,6 +5,7 @@ Only token counts go into the choice, and no clock, so all processes of a job ch
 
 import bisect
 import collections
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -13,9 +14,10 @@ from jaxpack._core.buckets import Buckets
 
 FULLEST = 7 / 8
 """A buffer that is a larger share of its grid than this is not worth the moves to and from it."""
-HEADROOM = 1.5
-"""A batch that fits no compiled bucket gets one up to this many times as large as it needs."""
-FIRST_PRICE = 4
+HEADROOM = (9 / 8, 4 / 3, 3 / 2, math.inf)
+"""A batch that fits no compiled bucket gets one up to so many times as large as it needs. The more
+buckets there are, the more the batches vary, and the fourth is as large as any batch can need."""
+FIRST_PRICE = 2
 """A second bucket must have saved this many padded steps, and each later one twice as many."""
 
 
@@ -46,7 +48,8 @@ class Capacities:
             return None
         self._needed[fitting[0]] += 1
         if not self._compiled or self._compiled[-1] < tokens:
-            roomy = (size for size in fitting if size <= HEADROOM * tokens)
+            headroom = HEADROOM[min(len(self._compiled), len(HEADROOM) - 1)]
+            roomy = (size for size in fitting if size <= headroom * tokens)
             self._compiled.append(max(roomy, default=fitting[0]))
         elif tighter := self._worth_compiling():
             bisect.insort(self._compiled, tighter)

@@ -12,11 +12,14 @@ from jaxtyping import Array
 from jaxpack._transform.trace.graph import Node, Op, explicit_mesh
 
 
-def split_of_rows(arrays: Sequence[Any], batch: int) -> tuple[Any, tuple[str, ...]]:
+def split_of_rows(
+    arrays: Sequence[Any], batch: int, among: Sequence[str] | None = None
+) -> tuple[Any, tuple[str, ...]]:
     """The mesh, with no explicit axes, and the axes over which the marked arrays' rows are split.
 
     Under `jit`, an automatic axis does not show what it splits. So those count as far as they
-    divide the rows, and the packed buffer is split over them.
+    divide the rows, and the packed buffer is split over them. A caller that knows better says
+    `among` which they are.
     """
     shardings = [jax.typeof(x).sharding for x in arrays]
     meshes = [jax.sharding.get_abstract_mesh(), *(x.mesh for x in shardings)]
@@ -25,7 +28,8 @@ def split_of_rows(arrays: Sequence[Any], batch: int) -> tuple[Any, tuple[str, ..
         return None, ()
     named = [tuple(jax.tree.leaves(x.spec[0])) for x in shardings if len(x.spec)]
     found = max(named, key=len, default=())
-    for axis in () if found else mesh.auto_axes:
+    candidates = [axis for axis in mesh.auto_axes if among is None or axis in among]
+    for axis in () if found else candidates:
         if not batch % math.prod(mesh.shape[each] for each in (*found, axis)):
             found += (axis,)
     return automatic(mesh), tuple(axis for axis in found if mesh.shape[axis] > 1)

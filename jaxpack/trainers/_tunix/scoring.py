@@ -24,6 +24,7 @@ from jaxpack.trainers._tokens import BatchTokens
 from jaxpack.trainers._tunix import masks
 from jaxpack.trainers._tunix.experts import declare_experts
 from jaxpack.trainers._tunix.modules import undone_if_faulty
+from jaxpack.trainers._tunix.rows import on_the_mesh, row_axes
 
 Function = Callable[..., Any]
 Arguments = Mapping[str, Any]
@@ -42,12 +43,14 @@ class _Scorer(NamedTuple):
         tokens_of: from its other arguments.
         on_copy: from the function, a copy of the weights, the other arguments and the mask, to the
             results.
+        row_axes: those of the mesh that split a batch's rows.
     """
 
     weights: tuple[str, ...]
     jit: Function
     tokens_of: Callable[[Arguments], BatchTokens]
     on_copy: Function
+    row_axes: list[str]
 
 
 @contextlib.contextmanager
@@ -60,7 +63,7 @@ def packed_preference_scoring(trainer: Any, packing: Packing) -> Iterator[None]:
         declare_experts(weights["model"])
         return score(**weights, **given)
 
-    scorer = _Scorer(("model",), nnx.jit, tokens_of, on_copy)
+    scorer = _Scorer(("model",), nnx.jit, tokens_of, on_copy, row_axes(trainer))
     takes = "input_ids", "attention_mask", "completion_mask"
     with _entered(trainer, "_prepare_inputs", "compute_logps", takes, scorer, packing):
         yield
@@ -76,10 +79,11 @@ def packed_policy_scoring(cluster: Any, packing: Packing) -> Iterator[None]:
     if type(cluster.rollout).get_per_token_logps.__module__.endswith(".vanilla_rollout"):
         methods.append((cluster.rollout, "get_per_token_logps", 0.0))
     takes = "prompt_tokens", "completion_tokens", "pad_id"
+    axes = row_axes(cluster.actor_trainer)
     with contextlib.ExitStack() as stack:
         for owner, method, fill in methods:
             on_copy = functools.partial(_completions_scored, fill)
-            scorer = _Scorer(("graphdef", "state"), jax.jit, _rollout_tokens, on_copy)
+            scorer = _Scorer(("graphdef", "state"), jax.jit, _rollout_tokens, on_copy, axes)
             name = "common.compute_per_token_logps"
             stack.enter_context(_entered(owner, method, name, takes, scorer, packing))
         yield
@@ -168,9 +172,9 @@ def _packed_scorer(score: Function, scorer: _Scorer, packing: Packing, program: 
         def on_copy(weights: Arguments, arrays: Arguments, mask: Any) -> Any:
             return scorer.on_copy(score, weights, {**arrays, **dict(settings)}, mask)
 
-        attempt = Attempt(layout)
+        attempt = Attempt(layout, scorer.row_axes)
         with undone_if_faulty(attempt, weights):
-            result = attempt.packed(on_copy, (1, 2))(weights, arrays, mask)
+            result = attempt.packed(on_copy, (1, 2))(weights, arrays, on_the_mesh(mask))
         return result, attempt.outcome()
 
     def call(*args: Any, **kwargs: Any) -> Any:

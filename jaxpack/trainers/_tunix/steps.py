@@ -21,6 +21,7 @@ from jaxpack.trainers._tokens import BatchTokens
 from jaxpack.trainers._tunix import masks
 from jaxpack.trainers._tunix.experts import declare_experts
 from jaxpack.trainers._tunix.modules import undone_if_faulty
+from jaxpack.trainers._tunix.rows import row_axes
 
 Function = Callable[..., Any]
 
@@ -102,7 +103,7 @@ def _traced(step: Function, trainer: Any, loss_name: str, packing: Packing) -> F
         planned = next((x for x in args if isinstance(x, _Planned)), None)
         if planned is None:
             return step(*args, **kwargs)
-        attempt = Attempt(planned.layout)
+        attempt = Attempt(planned.layout, row_axes(trainer))
         loss = _PackedLoss(attempt, getattr(trainer, loss_name), trainer.gen_model_input_fn)
         hooks = {"gen_model_input_fn": loss.make_inputs, loss_name: loss.as_function()}
         modules = args[: next(i for i, x in enumerate(args) if x is planned)]

@@ -20,15 +20,15 @@ def chosen(needed, cells=CELLS, buckets=None):
     return [capacities.choose(int(tokens)) for tokens in needed]
 
 
-@pytest.mark.parametrize("rows", [8, 16, 64])
-def test_a_run_compiles_few_buckets_and_they_hold_little_filler(rows):
+@pytest.mark.parametrize(("rows", "share"), [(16, 0.78), (64, 0.85)])
+def test_a_run_compiles_few_buckets_and_they_hold_little_filler(rows, share):
     shares = []
     for seed in range(40):
         needed = totals(seed, rows, 200)
         sizes = chosen(needed, rows * 512)
         assert len(set(sizes)) <= 4
         shares.append(needed.sum() / sum(sizes))
-    assert np.mean(shares) > 0.75
+    assert np.mean(shares) > share
 
 
 def test_a_long_run_earns_tighter_buckets_but_only_a_few():
@@ -39,18 +39,19 @@ def test_a_long_run_earns_tighter_buckets_but_only_a_few():
 
 
 def test_batches_of_one_size_end_with_almost_no_filler():
-    sizes = chosen([2500] * 100)
-    assert len(set(sizes)) == 2
-    assert sizes[-1] <= 2500 * 1.06
+    sizes = chosen([2500] * 1000)
+    assert len(set(sizes)) <= 2
+    assert sizes[0] <= 2500 * 1.125
+    assert sizes[-1] <= 2500 * 1.03
 
 
 def test_batches_that_keep_growing_compile_few_buckets():
-    assert len(set(chosen(range(100, 7000, 10)))) <= 12
+    assert len(set(chosen(range(100, 7000, 10)))) <= 7
 
 
 def test_a_compiled_bucket_is_preferred_until_a_smaller_one_has_paid():
     sizes = chosen([4000] + [900] * 20, buckets=Buckets([1024, 2048, 4096]))
-    assert sizes == [4096] * 11 + [1024] * 10
+    assert sizes == [4096] * 6 + [1024] * 15
 
 
 @hypothesis.given(

@@ -2,10 +2,8 @@
 
 import contextlib
 import dataclasses
-from types import SimpleNamespace
 from unittest import mock
 
-import jax
 import pytest
 
 pytest.importorskip("tunix")
@@ -15,6 +13,7 @@ from tunix.models.gemma4 import model as gemma
 from tunix.models.qwen3 import model as qwen
 
 from benchmarks import accelerated, tunix_runs
+from jaxpack import trainers
 from tests.jaxpack.trainers import tunix_jobs as jobs
 
 pytestmark = jobs.STRICT
@@ -64,7 +63,7 @@ def test_gemmas_sorted_experts_in_sft_and_in_scoring():
         batch = jobs.dpo_batches()[0]
         learner = tunix_runs.grpo(cluster, num_generations=2)
         expected = cluster.get_old_per_token_logps(batch.prompt_ids, batch.chosen_ids)
-        jobs.trainers.enable_packing(learner, buckets=40)
+        trainers.enable_packing(learner, buckets=40)
         found = cluster.get_old_per_token_logps(batch.prompt_ids, batch.chosen_ids)
     assert min(sizes) == 40
     assert abs((found - expected) * batch.chosen_mask).max() < 1e-4
@@ -72,10 +71,9 @@ def test_gemmas_sorted_experts_in_sft_and_in_scoring():
 
 
 def test_qwen_with_megablox_and_splash_attention_as_on_a_tpu():
-    on_tpu = SimpleNamespace(**vars(jax) | {"devices": lambda: [SimpleNamespace(platform="tpu")]})
     with (
         tunix_runs.mesh_of(),
-        mock.patch.object(qwen, "jax", on_tpu),
+        accelerated.seeing_a_tpu(qwen),
         accelerated.pallas_interpreted(),
         sizes_given_to(qwen.MoELayer) as sizes,
     ):

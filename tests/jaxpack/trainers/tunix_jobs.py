@@ -40,7 +40,8 @@ def with_larger_weights(model, scale=0.2):
 
 
 def with_lora(model, **options):
-    provider = qwix.LoraProvider(".*q_proj|.*gate_proj|.*down_proj", rank=2, alpha=2.0, **options)
+    layers = ".*q_proj|.*gate_proj|.*down_proj"
+    provider = qwix.LoraProvider(module_path=layers, rank=2, alpha=2.0, **options)
     inputs = model.get_model_input()
     return qwix.apply_lora_to_model(model, provider, **inputs, rngs=nnx.Rngs(1))
 

@@ -12,7 +12,7 @@ import numpy as np
 import optax
 from flax import nnx
 
-from benchmarks import tunix_runs
+from benchmarks import accelerated, tunix_runs
 from tests.jaxpack.trainers import tunix_jobs as jobs
 
 MESH = tunix_runs.mesh_of(2, jax.device_count() // 2)
@@ -41,7 +41,12 @@ def sft_batches():
 
 
 def dpo_batches():
-    return own_rows([jax.tree.map(lambda *x: np.concatenate(x), *jobs.dpo_batches())])
+    """tunix gives the reference these arrays as they are, so every process needs all the rows."""
+    return [jax.tree.map(lambda *x: np.concatenate(x), *jobs.dpo_batches())]
+
+
+def dpo():
+    return tunix_runs.dpo(sharded_llama(), optax.sgd(0.1))
 
 
 def report(name, stats):
@@ -49,10 +54,10 @@ def report(name, stats):
 
 
 warnings.filterwarnings("error", "jaxpack.packed packs")
-with MESH:
+# On a CPU, tunix leaves out the sharding constraints on its activations.
+with MESH, accelerated.seeing_a_tpu(jobs.llama):
     report("sft", jobs.run_both(lambda: jobs.sft(sharded_llama), sft_batches))
+    report("dpo", jobs.run_both(dpo, dpo_batches, share_prefixes=True))
     if jax.process_count() == 1:
-        dpo = lambda: tunix_runs.dpo(sharded_llama(), optax.sgd(0.1))  # noqa: E731
-        report("dpo", jobs.run_both(dpo, dpo_batches, share_prefixes=True))
         grpo = lambda: jobs.grpo_learner(MESH, sharded_llama)  # noqa: E731
         report("grpo", jobs.run_both(grpo, lambda: jobs.prompts()[:1], share_prefixes=True))
