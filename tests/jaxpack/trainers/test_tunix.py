@@ -52,7 +52,7 @@ def test_the_batches_that_cannot_be_packed_run_padded_among_the_others():
     assert (stats.padded.pop(TOO_FULL), stats.padded.pop(NO_BUCKET)) == (1, 1)
     (reason,) = stats.padded.elements()
     assert "depends on the padding" in reason
-    assert "llama3/model.py" in reason
+    assert "tunix/models/" in reason
     assert "jaxpack/trainers/_" not in reason
 
 
@@ -78,6 +78,7 @@ def test_a_loss_with_other_names_needs_a_mask_and_may_be_set_afterwards():
     trainer = with_own_loss(trainers.enable_packing(jobs.sft()))
     with pytest.raises(ValueError, match="Give enable_packing a mask= function"):
         trainer.train(own_batches())
+    trainer = with_own_loss(jobs.sft())
     trainers.enable_packing(trainer, mask=lambda batch: np.asarray(batch[0]) != 0, buckets=64)
     trainer.train(own_batches())
     jobs.assert_same(jobs.history(trainer), jobs.history(stock))

@@ -43,7 +43,10 @@ def with_lora(model, **options):
     layers = ".*q_proj|.*gate_proj|.*down_proj"
     provider = qwix.LoraProvider(module_path=layers, rank=2, alpha=2.0, **options)
     inputs = model.get_model_input()
-    return qwix.apply_lora_to_model(model, provider, **inputs, rngs=nnx.Rngs(1))
+    model = qwix.apply_lora_to_model(model, provider, **inputs, rngs=nnx.Rngs(1))
+    if options:
+        model.set_attributes(qwix_rngs=nnx.Rngs(2))
+    return model
 
 
 def sft_batches(lengths=LENGTHS, width=WIDTH, left=False, prompt=2):
