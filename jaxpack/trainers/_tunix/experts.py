@@ -17,7 +17,7 @@ _TOKEN_BY_TOKEN = {
 def declare_experts(model: Any) -> None:
     """`model` is changed in place, so it must be a copy."""
     for _, layer in nnx.iter_graph(model):
-        kind = type(layer)
+        kind: Any = type(layer)
         if (kind.__module__, kind.__name__) in _TOKEN_BY_TOKEN:
             object.__setattr__(layer, "__class__", _declared(kind))
 

@@ -123,7 +123,7 @@ def _entered(
     """`name` is how the method names the function, with at most one dot."""
     require_attributes(owner, "google-tunix", method)
     kinds = (x for x in type(owner).__mro__ if x.__module__.startswith("tunix."))
-    stock = getattr(next(kinds, type(owner)), method)
+    stock: Any = getattr(next(kinds, type(owner)), method)
     first, _, second = name.partition(".")
     where = f"its {stock.__qualname__}"
     if not {first, second or first} <= {*stock.__code__.co_names}:
@@ -133,8 +133,9 @@ def _entered(
     if missing := {*scorer.weights, *takes} - {*inspect.signature(score).parameters}:
         cannot_enter("google-tunix", f"its {name} takes no {min(missing)}")
     own = getattr(owner, method)
+    replacement: Function
     if getattr(own, "__func__", None) is stock:
-        packed: Any = _packed_scorer(score, scorer, packing, stock.__qualname__)
+        packed: Any = _packed_scorer(score, scorer, packing, where)
         if second:
             packed = types.SimpleNamespace(**vars(named) | {second: packed})
         replacement = _with_globals(stock, {first: packed}).__get__(owner)
