@@ -12,8 +12,8 @@ CUDA := $(shell nvidia-smi -L >/dev/null 2>&1 && echo '"jax[cuda13]"')
 # The tests start many processes, and each would otherwise compile the same Python files again.
 export PYTHONDONTWRITEBYTECODE :=
 
-.PHONY: demo example test test-all test-without-torch test-newest-jax test-models test-gpu-compile
-.PHONY: lint bench bench-models api notebooks
+.PHONY: demo example test test-all test-without-torch test-newest-jax test-newest-tunix
+.PHONY: test-models test-gpu-compile lint bench bench-models api notebooks
 
 demo: $(VENV)/.base
 	$(BIN)/python -m jaxpack $(if $(FILE),"$(FILE)")
@@ -39,7 +39,12 @@ test-newest-jax: $(VENV)-newest-jax/.test
 
 # `packed` on models from tunix, keras-hub and other packages, and in their trainers.
 test-models: $(VENV)-models/.models
-	$(<D)/bin/python $(PYTEST) tests/jaxpack/transform/test_*models.py tests/jaxpack/trainers $(ARGS)
+	$(<D)/bin/python $(PYTEST) tests/jaxpack/transform/test_*models.py tests/jaxpack/trainers \
+		"tests/test_docs.py::test_examples[trainers.md]" $(ARGS)
+
+# The newest tunix needs Python 3.12 or later, and brings a JAX of its own.
+test-newest-tunix: $(VENV)-newest-tunix/.tunix
+	$(<D)/bin/python $(PYTEST) tests/jaxpack/trainers/test_tunix*.py $(ARGS)
 
 # Compiles the CUDA kernels and `packed` for H100s. It needs x86-64 Linux, but no GPU.
 test-gpu-compile: $(VENV)-gpu-compile/.gpu-compile
@@ -55,7 +60,7 @@ bench: $(VENV)/.dev
 
 bench-models: $(VENV)-models/.models
 	$(<D)/bin/python $(INSTALL) --editable ".[torch,plot]"
-	$(<D)/bin/python -m benchmarks $(or $(ARGS),unchanged fit)
+	$(<D)/bin/python -m benchmarks $(or $(ARGS),unchanged in_tunix fit)
 
 api: $(VENV)/.dev
 	$(BIN)/pdoc --docformat google --output-directory $(or $(OUT),docs/api) \
@@ -83,6 +88,10 @@ notebooks: $(VENV)/.dev
 
 %/.models: pyproject.toml constraints.txt | %/bin/python
 	$*/bin/python $(INSTALL) --no-compile --editable ".[models,test]" $(CUDA)
+	touch $@
+
+%/.tunix: pyproject.toml | %/bin/python
+	$*/bin/python -m pip install --quiet --no-compile --editable ".[test]" "google-tunix>=0.1.8" $(CUDA)
 	touch $@
 
 # XLA's CUDA compiler and ptxas, without the several GB of libraries that only running needs.

@@ -10,6 +10,8 @@ from tests.test_public_api import MODULES, public_names
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 HEAVY = {"jax.md", "micro_batches.md", "packed.md", "prefixes.md"}
+MODELS = {"keras", "keras_hub", "tunix"}
+"""`make test-models` installs these, and runs the examples that need them."""
 
 
 def examples(page):
@@ -31,7 +33,8 @@ def test_examples(page, tmp_path, monkeypatch):
         try:
             exec(compile(code, f"{page.name}, example {number}", "exec"), namespace)
         except ImportError as error:
-            if not (lacked := lacked_by(str(error))):
+            of_models = error.name if error.name in MODELS else None
+            if not (lacked := of_models or lacked_by(str(error))):
                 raise
         except NameError:
             # It builds on an example that could not run.

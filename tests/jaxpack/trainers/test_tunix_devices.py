@@ -12,7 +12,7 @@ def test_a_mesh_with_sharded_weights():
     assert done.returncode == 0, done.stderr[-6000:]
     for line in ("sft 3 packed 1 padded", "dpo 2 packed 0 padded", "grpo 2 packed 0 padded"):
         assert line in done.stdout
-    # XLA says this where it must gather a whole array, such as one with tokens on the weights' axis.
+    # XLA says this if it must gather a whole array, as with tokens split over the weights' axis.
     assert "Involuntary full rematerialization" not in done.stderr
 
 
