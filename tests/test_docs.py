@@ -2,6 +2,7 @@
 
 import re
 
+import jax
 import pytest
 
 from tests.absent import lacked_by
@@ -31,7 +32,9 @@ def test_examples(page, tmp_path, monkeypatch):
     lacked = None
     for number, code in enumerate(examples(page), start=1):
         try:
-            exec(compile(code, f"{page.name}, example {number}", "exec"), namespace)
+            # tunix and Keras rely on rank promotion.
+            with jax.numpy_rank_promotion("allow" if page.name == "trainers.md" else "raise"):
+                exec(compile(code, f"{page.name}, example {number}", "exec"), namespace)
         except ImportError as error:
             of_models = error.name if error.name in MODELS else None
             if not (lacked := of_models or lacked_by(str(error))):

@@ -1,4 +1,4 @@
-"""Keras' `fit`, with and without `trainers.enable_packing`"""
+"""Keras' `fit`, with and without `trainers.enable_packing`."""
 
 from collections.abc import Iterator
 

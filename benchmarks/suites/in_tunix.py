@@ -42,6 +42,7 @@ def sft(device: str) -> Iterator[Figure]:
 
     def run(prepare: Callable) -> long_runs.LongRun:
         trainer = prepare(tunix_runs.sft_trainer(_model(), optax.adamw(1e-4)))
+        trainer.is_managed_externally = True  # Closing it would remove JAX's listeners.
         buffer = trainer._buffer_metrics
         with long_runs.recorded() as (record, end_step):
 

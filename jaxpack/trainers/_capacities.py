@@ -14,11 +14,12 @@ from jaxpack._core.buckets import Buckets
 
 FULLEST = 7 / 8
 """A buffer that is a larger share of its grid than this is not worth the moves to and from it."""
-HEADROOM = (9 / 8, 4 / 3, 3 / 2, math.inf)
+HEADROOM = (9 / 8, 7 / 4, math.inf)
 """A batch that fits no compiled bucket gets one up to so many times as large as it needs. The more
-buckets there are, the more the batches vary, and the fourth is as large as any batch can need."""
-FIRST_PRICE = 2
-"""A second bucket must have saved this many padded steps, and each later one twice as many."""
+buckets there are, the more the batches vary, and the third is as large as any batch can need."""
+PRICES = (1, 1.5, 2, 16, 64, 256, 1024, math.inf)
+"""How many padded steps a second, a third or a later bucket must have saved. The first few come
+early, since almost any run repays them. Only a long run earns more."""
 
 
 def allowed_sizes(cells: int, buckets: Buckets | None) -> list[int]:
@@ -59,7 +60,7 @@ class Capacities:
         """The bucket that would have saved the most on the batches so far, if that is enough."""
         sizes, counts = np.array(sorted(self._needed.items())).T
         savings = _savings(sizes, counts, self._compiled)
-        price = FIRST_PRICE * 2 ** (len(self._compiled) - 1) * self._cells
+        price = PRICES[min(len(self._compiled), len(PRICES)) - 1] * self._cells
         return int(sizes[savings.argmax()]) if savings.max() >= price else None
 
 

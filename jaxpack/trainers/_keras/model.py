@@ -85,6 +85,14 @@ def _make_function(model: Any, packing: Packing, kind: str, force: bool = False)
         setattr(model, f"{kind}_function", function)
 
 
+def _row_axes() -> list[str] | None:
+    """The packed tokens are split over these axes alone, since the others split the weights."""
+    import keras
+
+    distribution = keras.distribution.distribution()
+    return distribution and [distribution.batch_dim_name]
+
+
 class _NotTraceable(Exception):
     """A step that Keras runs without `jit` may do what no trace can, such as to read a value."""
 
@@ -99,6 +107,7 @@ class _HostStep:
         self._is_jitted = model.jit_compile and not model.run_eagerly
         self._why_not_traceable = ""
         stock = stock_step(model, kind)
+        row_axes = _row_axes()
 
         def padded(state: Any, data: Any) -> tuple[Any, Any]:
             packing.count_compilation(state, data)
@@ -106,7 +115,7 @@ class _HostStep:
 
         def packed(state: Any, data: Any, layout: AnyLayout) -> tuple[Any, Any]:
             packing.count_compilation(state, data)
-            attempt = Attempt(layout)
+            attempt = Attempt(layout, row_axes)
             outputs, after = packed_step(model, kind, attempt)(state, data)
             return (outputs, attempt.outcome()), attempt.undone_if_faulty(state, after)
 

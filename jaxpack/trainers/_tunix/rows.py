@@ -3,7 +3,6 @@
 from typing import Any
 
 import jax
-from jax.interpreters import pxla
 
 
 def row_axes(trainer: Any) -> list[str]:
@@ -11,9 +10,10 @@ def row_axes(trainer: Any) -> list[str]:
     return jax.tree.leaves(trainer.config.data_sharding_axis[:1])
 
 
-def on_the_mesh(x: jax.Array) -> jax.Array:
+def on_the_mesh(x: jax.Array, weights: Any) -> jax.Array:
     """tunix scores some batches before it shards them, and `packed` must still find the mesh."""
-    mesh = pxla.thread_resources.env.physical_mesh
-    if mesh.empty:
+    meshes = (jax.typeof(leaf).sharding.mesh for leaf in jax.tree.leaves(weights))
+    mesh = next((mesh for mesh in meshes if mesh.auto_axes), None)
+    if mesh is None:
         return x
     return jax.lax.with_sharding_constraint(x, jax.NamedSharding(mesh, jax.P()))

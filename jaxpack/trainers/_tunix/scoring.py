@@ -175,7 +175,7 @@ def _packed_scorer(score: Function, scorer: _Scorer, packing: Packing, program: 
 
         attempt = Attempt(layout, scorer.row_axes)
         with undone_if_faulty(attempt, weights):
-            result = attempt.packed(on_copy, (1, 2))(weights, arrays, on_the_mesh(mask))
+            result = attempt.packed(on_copy, (1, 2))(weights, arrays, on_the_mesh(mask, weights))
         return result, attempt.outcome()
 
     def call(*args: Any, **kwargs: Any) -> Any:

@@ -20,14 +20,17 @@ def chosen(needed, cells=CELLS, buckets=None):
     return [capacities.choose(int(tokens)) for tokens in needed]
 
 
-@pytest.mark.parametrize(("rows", "share"), [(16, 0.78), (64, 0.85)])
+@pytest.mark.parametrize(("rows", "share"), [(16, 0.82), (64, 0.87)])
 def test_a_run_compiles_few_buckets_and_they_hold_little_filler(rows, share):
     shares = []
+    counts = []
     for seed in range(40):
         needed = totals(seed, rows, 200)
         sizes = chosen(needed, rows * 512)
-        assert len(set(sizes)) <= 4
+        counts.append(len(set(sizes)))
         shares.append(needed.sum() / sum(sizes))
+    assert max(counts) <= 5
+    assert counts.count(5) <= 1
     assert np.mean(shares) > share
 
 
@@ -51,7 +54,7 @@ def test_batches_that_keep_growing_compile_few_buckets():
 
 def test_a_compiled_bucket_is_preferred_until_a_smaller_one_has_paid():
     sizes = chosen([4000] + [900] * 20, buckets=Buckets([1024, 2048, 4096]))
-    assert sizes == [4096] * 6 + [1024] * 15
+    assert sizes == [4096] * 3 + [1024] * 18
 
 
 @hypothesis.given(
