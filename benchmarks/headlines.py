@@ -28,6 +28,7 @@ _PADDED = "the padded step"
 _OWN = "the model's own padded step"
 _PORT = "the same model ported by hand"
 _STOCK = "the stock padded step"
+_TRAINER = "the stock trainer"
 _UPDATE = "2 layers of width 768, 64 rollouts"
 _SAME_MEMORY = "padded micro-batches of that memory"
 _SORTED = "batches sorted by length, then padded"
@@ -37,6 +38,17 @@ _BOOLEAN = "vLLM's method: assignment by a boolean mask"
 
 # fmt: off
 _TABLES = {
+    "Stock JAX trainers with `trainers.enable_packing`, on 2 layers of width 256": [
+        ("tunix's `PeftTrainer` on Qwen 3, 200 steps of 8 x 512", _TRAINER,
+         "in_tunix.sft", "*without compiling"),
+        ("Keras' `fit` on keras-hub's GPT-2, 200 steps of 16 x 128", _TRAINER,
+         "fit.gpt2", "*without compiling"),
+        ("tunix's `DPOTrainer`, 4 pairs, with the reference's pass", _TRAINER, "in_tunix.dpo", "*"),
+        ("tunix's `GRPOLearner`, 2 prompts with 8 responses each, with the reference's pass",
+         _TRAINER, "in_tunix.grpo", "*the stock trainer"),
+        ("the same", "tunix's own packing, at its fastest row length",
+         "in_tunix.grpo", "*own packing*"),
+    ],
     "`jaxpack.packed` on unchanged models, forward and backward": [
         ("tunix's Llama 3, 2 layers of width 256, 16 x 512, 30% real", _PADDED,
          "unchanged.llama", "*30% real*speed against the padded step"),
@@ -49,6 +61,8 @@ _TABLES = {
          "unchanged.grpo", "*against the padded step"),
         ("tracing and compiling that Llama with 30 layers", _OWN,
          "unchanged.compiling", "*against the model's*"),
+        ("the 20 steps of `make demo`, on full batches from `pad_to`", _SORTED,
+         "training.demo", "*against sorted*"),
         ("one layer with a causal and a padding mask, 32 x 1,024, 5% real", _PORT,
          "ports.layer", "*"),
         ("memory of one small layer, with 2,048 tokens on a grid of 16 x 8,192",
@@ -58,8 +72,6 @@ _TABLES = {
         ("tunix's Qwen3-30B-A3B, with its experts on megablox", _OWN,
          "unchanged.operations", "*Qwen 3 with megablox, *"),
         ("the same with splash attention", _OWN, "unchanged.operations", "*megablox and splash*"),
-        ("tunix's Gemma 4 26B-A4B, with its experts on `ragged_dot`", _OWN,
-         "unchanged.operations", "tunix's Gemma 4*"),
         ("keras-hub's Llama, of the size of Llama 3.2 1B, with cuDNN", _OWN,
          "unchanged.operations", "keras-hub's*"),
     ],
@@ -93,7 +105,6 @@ _TABLES = {
     "Shared prefixes, forward and backward": [
         ("Flax, 2 layers of width 256: 2 prompts of 400 with 8 responses each", "packing alone",
          "prefixes.flax", "*GRPO*without sharing"),
-        ("Llama, the same", "packing alone", "prefixes.llama", "*GRPO*without sharing"),
         ("SmolLM2-135M, 8 responses to one prompt of 400", "packing alone",
          "prefixes.smollm_grpo", "*without sharing"),
     ],
@@ -103,7 +114,6 @@ _TABLES = {
         ("the same", "packing with a budget alone", "updates.wider_flax", "*budget alone"),
         (f"Llama, {_UPDATE}, in torch", _SAME_MEMORY,
          "updates.wider_llama", "*speed against padded*"),
-        ("the same", "packing with a budget alone", "updates.wider_llama", "*budget alone"),
         ("the number of micro-batches for 512 long-tailed rollouts, with nothing shared",
          "verl's method", "updates.micro_batch_count", "*8,192: mean micro-batches*"),
     ],
@@ -145,8 +155,6 @@ _TABLES = {
         ("the same", _VECTORISED, "packing.by_size", "*256 x 2048: bridge*vectorised torch"),
         ("the same for 8 x 128", _VECTORISED,
          "packing.by_size", "*, 8 x 128: bridge*vectorised torch"),
-        ("`pad_input` in torch, 8 x 128 x 768", "ModernBERT's method: zeros and indexing",
-         "moves.other_sizes", "pad_input, 8 x 128 x 768: *"),
         ("`bert_padding.unpad_input`, 8 x 128 x 768", "`nonzero` and `gather`",
          "moves.as_bert_padding", "*unpad_input, 8 x*gather"),
         (f"merging images into {_HIDDEN}, under `jit`", _BOOLEAN,

@@ -20,6 +20,8 @@ from jaxpack._transform.trace.graph import Op
 
 TreeT = TypeVar("TreeT")
 
+_LEAST_SHARE = 1 / 8
+
 
 @dataclasses.dataclass(frozen=True)
 class Fault:
@@ -34,6 +36,8 @@ class _Calls:
     """The operations of each packed call. It is compared by identity, which takes no time."""
 
     ops: list[Sequence[Op]] = dataclasses.field(default_factory=list)
+    packs_little: bool = True
+    """In each call, so little of the work is packed that the rest runs better as it was written."""
 
 
 @jax.tree_util.register_dataclass
@@ -78,6 +82,8 @@ class Attempt:
             own = jnp.array([len(self._calls.ops), code], jnp.int32)
             self._found[...] = jnp.where(code > 0, own, self._found[...])
             self._calls.ops.append(graph.ops)
+            share = compiled.shortfall[0] if compiled.shortfall else 1
+            self._calls.packs_little &= share < _LEAST_SHARE
             return traced.finish(values)
 
         return call

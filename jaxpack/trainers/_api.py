@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from jaxpack._core.buckets import Buckets
 from jaxpack.trainers._packing import Packing, TrainerStats
+from jaxpack.trainers._patches import patched
 
 TargetT = TypeVar("TargetT")
 Adapter = Callable[[Any, Packing], contextlib.AbstractContextManager[None]]
@@ -48,7 +49,7 @@ def enable_packing(
         TypeError: if the target is none of these kinds, or an option has the wrong type.
         NotImplementedError: if its release of tunix or Keras lacks what packing hooks into.
     """
-    adapter = _adapter_for(target)
+    adapter, parts = _adapter_for(target)
     if mask is not None and not callable(mask):
         raise TypeError(
             f"mask must be a function from a batch to its mask, got {type(mask).__name__}."
@@ -57,11 +58,13 @@ def enable_packing(
         raise TypeError(f"buckets must be Buckets or an int. Try jaxpack.Buckets({buckets}).")
     if not (buckets is None or isinstance(buckets, Buckets)):
         buckets = Buckets([buckets])
-    disable_packing(target)
+    for holder in (target, *parts):
+        disable_packing(holder)
     packing = Packing(buckets, share_prefixes, mask)
     patches = contextlib.ExitStack()
     patches.enter_context(adapter(target, packing))
-    vars(target)[_ENABLED] = _Enabled(packing, patches)
+    for holder in (target, *parts):
+        patches.enter_context(patched(holder, **{_ENABLED: _Enabled(packing, patches)}))
     return target
 
 
@@ -74,7 +77,7 @@ def disable_packing(target: TargetT) -> TargetT:
     Returns:
         `target`.
     """
-    if enabled := getattr(target, "__dict__", {}).pop(_ENABLED, None):
+    if enabled := getattr(target, "__dict__", {}).get(_ENABLED):
         enabled.patches.close()
     return target
 
@@ -99,13 +102,13 @@ def stats(target: object) -> TrainerStats:
     return enabled.packing.stats()
 
 
-def _adapter_for(target: object) -> Adapter:
-    """A package that has not been imported cannot have made the target."""
+def _adapter_for(target: object) -> tuple[Adapter, list[Any]]:
+    """With the objects inside the target that it enters. Only a loaded package can have made it."""
     keras = sys.modules.get("keras")
     if keras and isinstance(target, keras.Model):
         from jaxpack.trainers import _keras
 
-        return _keras.packed_model
+        return _keras.packed_model, []
     if any(kind.__module__.startswith("tunix.") for kind in type(target).__mro__):
         from jaxpack.trainers._tunix import targets
 

@@ -3,6 +3,7 @@
 import collections
 import copy
 import dataclasses
+import math
 import threading
 from collections.abc import Callable, Hashable
 from typing import Any, TypeVar
@@ -25,6 +26,7 @@ ResultT = TypeVar("ResultT")
 
 TOO_FULL = "it has too little padding to gain from packing."
 NO_BUCKET = "it fits no bucket that is smaller than its grid."
+PACKS_LITTLE = "hardly any of the model's work can be packed."
 
 
 @dataclasses.dataclass
@@ -55,7 +57,7 @@ class _Record:
     may_share: bool = True
     cause: str = ""
     faults_in_a_row: int = 0
-    batches_to_rest: int = 0
+    batches_to_rest: float = 0
     capacities: dict[Hashable, Capacities] = dataclasses.field(default_factory=dict)
 
 
@@ -105,6 +107,9 @@ class Packing:
         result, outcome = packed(layout)
         if (fault := outcome.fault()) is None:
             record.faults_in_a_row = 0
+            if outcome.calls.packs_little:
+                record.cause = PACKS_LITTLE
+                record.batches_to_rest = math.inf
             self._count(packed=1, tokens=layout.capacity, slots=mask.size)
             return result
         del result

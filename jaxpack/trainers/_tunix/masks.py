@@ -33,7 +33,7 @@ def needed_tokens(named: Mapping[str, Any]) -> Cells | None:
     targets = named.get("input_mask", named.get("completion_mask"))
     pairs = named.get("attention_mask")
     if pairs is not None:
-        real, is_ahead = _read_attention_mask(pairs != 0, targets)
+        real, is_ahead = _read_attention_mask(_is_seen(pairs), targets)
         return real if targets is None else _up_to_targets(real, targets != 0) | is_ahead
     if targets is None:
         return None
@@ -59,7 +59,16 @@ def _up_to_targets(real: Cells, targets: Array) -> Cells:
 
 
 def _widened(targets: Array, real: Cells) -> Cells:
-    return jnp.pad(targets, ((0, 0), (real.shape[1] - targets.shape[1], 0)))
+    """They are wider already if the model's input leaves out the last token."""
+    extra = real.shape[1] - targets.shape[1]
+    return jnp.pad(targets[:, max(-extra, 0) :], ((0, 0), (max(extra, 0), 0)))
+
+
+def _is_seen(pairs: Array) -> Array:
+    """A mask with negative numbers is one that is added to the scores."""
+    if not jnp.issubdtype(pairs.dtype, jnp.floating):
+        return pairs != 0
+    return jnp.where((pairs < 0).any(), pairs >= 0, pairs != 0)
 
 
 def _read_attention_mask(pairs: Array, targets: Array | None) -> tuple[Cells, Cells]:

@@ -12,7 +12,6 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 from flax import nnx
 
 from jaxpack._transform.attempts import Attempt
@@ -29,18 +28,14 @@ from jaxpack.trainers._tunix.rows import on_the_mesh, row_axes
 Function = Callable[..., Any]
 Arguments = Mapping[str, Any]
 
-UNLIKELY = -1e4
-"""The reference's log-probability on padding. A padded loss takes `exp(reference - policy)` there
-before it multiplies by 0, and with a reference of 0 that could overflow."""
 
-
-class _Scorer(NamedTuple):
+class Scorer(NamedTuple):
     """One of tunix's jitted functions. Its arguments go by name.
 
     Attributes:
         weights: the arguments that hold the model.
         jit: the kind of `jit` that those need.
-        tokens_of: from its other arguments.
+        tokens_of: from its other arguments to the tokens, or to why the batch must run padded.
         on_copy: from the function, a copy of the weights, the other arguments and the mask, to the
             results.
         row_axes: those of the mesh that split a batch's rows.
@@ -48,7 +43,7 @@ class _Scorer(NamedTuple):
 
     weights: tuple[str, ...]
     jit: Function
-    tokens_of: Callable[[Arguments], BatchTokens]
+    tokens_of: Callable[[Arguments], BatchTokens | str]
     on_copy: Function
     row_axes: list[str]
 
@@ -63,62 +58,18 @@ def packed_preference_scoring(trainer: Any, packing: Packing) -> Iterator[None]:
         declare_experts(weights["model"])
         return score(**weights, **given)
 
-    scorer = _Scorer(("model",), nnx.jit, tokens_of, on_copy, row_axes(trainer))
+    scorer = Scorer(("model",), nnx.jit, tokens_of, on_copy, row_axes(trainer))
     takes = "input_ids", "attention_mask", "completion_mask"
-    with _entered(trainer, "_prepare_inputs", "compute_logps", takes, scorer, packing):
-        yield
-
-
-@contextlib.contextmanager
-def packed_policy_scoring(cluster: Any, packing: Packing) -> Iterator[None]:
-    methods = [
-        (cluster.inference_worker, "get_ref_per_token_logps", UNLIKELY),
-        (cluster, "get_actor_per_token_logps", 0.0),
-    ]
-    # An inference server scores with a model of its own.
-    if type(cluster.rollout).get_per_token_logps.__module__.endswith(".vanilla_rollout"):
-        methods.append((cluster.rollout, "get_per_token_logps", 0.0))
-    takes = "prompt_tokens", "completion_tokens", "pad_id"
-    axes = row_axes(cluster.actor_trainer)
-    with contextlib.ExitStack() as stack:
-        for owner, method, fill in methods:
-            on_copy = functools.partial(_completions_scored, fill)
-            scorer = _Scorer(("graphdef", "state"), jax.jit, _rollout_tokens, on_copy, axes)
-            name = "common.compute_per_token_logps"
-            stack.enter_context(_entered(owner, method, name, takes, scorer, packing))
+    with entered(trainer, "_prepare_inputs", "compute_logps", takes, scorer, packing):
         yield
 
 
 _needed_tokens = jax.jit(masks.needed_tokens)
 
 
-def _rollout_tokens(given: Arguments) -> BatchTokens:
-    arrays = (given.get(x) for x in ("prompt_tokens", "completion_tokens", "pad_id", "token_mask"))
-    mask, ids = _joined(*arrays)
-    return BatchTokens(mask, [ids])
-
-
-@jax.jit
-def _joined(prompts: Any, completions: Any, pad_id: Any, mask: Any) -> tuple[Any, Any]:
-    ids = jnp.concatenate([prompts, completions], axis=1)
-    real = ids != pad_id if mask is None else (ids != pad_id) | (mask != 0)
-    return masks.scored_tokens(real, completions.shape[1]), ids
-
-
-def _completions_scored(
-    fill: float, score: Function, weights: Arguments, given: Arguments, mask: Any
-) -> Any:
-    model = nnx.merge(weights["graphdef"], weights["state"])
-    declare_experts(model)
-    graphdef, state = nnx.split(model)
-    log_probs = score(graphdef=graphdef, state=state, **given)
-    is_predicted = jnp.pad(mask[:, :-1], ((0, 0), (1, 0)))[:, mask.shape[1] - log_probs.shape[1] :]
-    return jnp.where(is_predicted, log_probs, fill)
-
-
 @contextlib.contextmanager
-def _entered(
-    owner: Any, method: str, name: str, takes: tuple[str, ...], scorer: _Scorer, packing: Packing
+def entered(
+    owner: Any, method: str, name: str, takes: tuple[str, ...], scorer: Scorer, packing: Packing
 ) -> Iterator[None]:
     """`name` is how the method names the function, with at most one dot."""
     require_attributes(owner, "google-tunix", method)
@@ -161,7 +112,7 @@ def _left_padded(own: Function, packing: Packing) -> Function:
     return lambda *args, **kwargs: packing.run_padded(reason, 0, lambda: own(*args, **kwargs))
 
 
-def _packed_scorer(score: Function, scorer: _Scorer, packing: Packing, program: str) -> Function:
+def _packed_scorer(score: Function, scorer: Scorer, packing: Packing, program: str) -> Function:
     signature = inspect.signature(score)
 
     @functools.partial(scorer.jit, static_argnums=0)
@@ -184,6 +135,8 @@ def _packed_scorer(score: Function, scorer: _Scorer, packing: Packing, program: 
         arrays = {name: x for name, x in given.items() if is_array(x)}
         settings = tuple((name, x) for name, x in given.items() if name not in arrays)
         tokens = scorer.tokens_of(given)
+        if isinstance(tokens, str):
+            return packing.run_padded(tokens, 0, lambda: score(*args, **kwargs))
 
         def run(layout: AnyLayout | None = None) -> Any:
             return jitted(settings, weights, arrays, tokens.mask, layout)

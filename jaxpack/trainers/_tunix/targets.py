@@ -6,15 +6,17 @@ from typing import Any
 
 from jaxpack.trainers._packing import Packing
 from jaxpack.trainers._patches import require_attributes
-from jaxpack.trainers._tunix.scoring import packed_policy_scoring, packed_preference_scoring
+from jaxpack.trainers._tunix.rollouts import packed_policy_scoring
+from jaxpack.trainers._tunix.scoring import packed_preference_scoring
 from jaxpack.trainers._tunix.steps import packed_steps
 
 
-def adapter_for(target: object) -> Callable[[Any, Packing], Any]:
+def adapter_for(target: object) -> tuple[Callable[[Any, Packing], Any], list[Any]]:
+    """The adapter, and the trainers within the target, which another learner may have too."""
     if _is_a(target, "PeftTrainer"):
-        return _packed_trainer
+        return _packed_trainer, []
     if _is_a(target, "RLLearner") or _is_a(target, "AgenticRLLearner"):
-        return _packed_learner
+        return _packed_learner, [_cluster_of(target).actor_trainer]
     raise TypeError(
         "of tunix's objects, enable_packing takes a PeftTrainer, a DPOTrainer or a learner such "
         f"as GRPOLearner, but got {type(target).__name__}. Give it the object whose train method "
@@ -39,12 +41,20 @@ def _packed_trainer(trainer: Any, packing: Packing) -> Iterator[None]:
 
 @contextlib.contextmanager
 def _packed_learner(learner: Any, packing: Packing) -> Iterator[None]:
-    require_attributes(learner, "google-tunix", "rl_cluster")
-    cluster = learner.rl_cluster
-    require_attributes(cluster, "google-tunix", "actor_trainer", "inference_worker", "rollout")
+    cluster = _cluster_of(learner)
+    # Its masks follow the turns of a conversation, so an id of padding may be a real token.
+    ids_show_padding = not _is_a(learner, "AgenticRLLearner")
     with contextlib.ExitStack() as stack:
         stack.enter_context(packed_steps(cluster.actor_trainer, packing, "the actor's"))
         if critic := getattr(cluster, "critic_trainer", None):
             stack.enter_context(packed_steps(critic, packing, "the critic's"))
-        stack.enter_context(packed_policy_scoring(cluster, packing))
+        stack.enter_context(packed_policy_scoring(cluster, packing, ids_show_padding))
         yield
+
+
+def _cluster_of(learner: Any) -> Any:
+    name = "rl_engine" if hasattr(learner, "rl_engine") else "rl_cluster"
+    require_attributes(learner, "google-tunix", name)
+    cluster = getattr(learner, name)
+    require_attributes(cluster, "google-tunix", "actor_trainer", "inference_worker", "rollout")
+    return cluster

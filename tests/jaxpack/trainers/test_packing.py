@@ -8,7 +8,7 @@ import pytest
 import jaxpack
 from jaxpack import trainers
 from jaxpack._transform.attempts import Attempt
-from jaxpack.trainers._packing import NO_BUCKET, TOO_FULL, Packing
+from jaxpack.trainers._packing import NO_BUCKET, PACKS_LITTLE, TOO_FULL, Packing
 from jaxpack.trainers._tokens import BatchTokens
 from tests.backends import normal
 from tests.processes import output_of
@@ -33,7 +33,7 @@ def batch_of(lengths, counted=None, noise=0.0):
     return {"ids": ids, "mask": mask, "counts": counts, "noise": noise * normal(2, *mask.shape)}
 
 
-def train(batches, buckets=None, share_prefixes=False):
+def train(batches, buckets=None, share_prefixes=False, loss=loss):
     """The stats, and how many attempts were made. The weights must be the padded run's."""
     packing = Packing(buckets, share_prefixes, None)
     weights = jax.tree.map(jnp.array, WEIGHTS)
@@ -53,10 +53,13 @@ def train(batches, buckets=None, share_prefixes=False):
         weights, outcome = step(weights, batch, layout)
         return weights, outcome
 
+    def padded():
+        return updated(weights, batch, loss)
+
     for batch in batches:
         tokens = BatchTokens(batch["mask"], [batch["ids"]])
-        weights = packing.run("step", tokens, packed, lambda: updated(weights, batch))  # noqa: B023
-        expected = updated(expected, batch)
+        weights = packing.run("step", tokens, packed, padded)
+        expected = updated(expected, batch, loss)
     for name in WEIGHTS:
         np.testing.assert_allclose(weights[name], expected[name], atol=1e-5)
     return packing.stats(), attempts
@@ -91,6 +94,21 @@ def test_rows_that_differ_in_what_they_share_are_packed_without_sharing():
     with pytest.warns(UserWarning, match="Prefixes are not shared from now on"):
         stats, attempts = train([batch_of([6, 6], noise=1.0)] * 2, buckets, share_prefixes=True)
     assert (stats.packed, stats.tokens, attempts) == (2, 24, 3)
+
+
+@pytest.mark.filterwarnings("ignore:jaxpack.packed packs")
+def test_a_model_that_hardly_packs_runs_padded_once_that_is_known():
+    def recurrent(weights, batch):
+        def step(state, x):
+            state = jnp.tanh((state + x) @ weights["mix"])
+            return state, state.sum(-1)
+
+        x = weights["table"][batch["ids"]].swapaxes(0, 1)
+        return (jax.lax.scan(step, jnp.zeros_like(x[0]), x)[1].T * batch["counts"]).sum()
+
+    with pytest.warns(UserWarning, match="hardly any"):
+        stats, attempts = train([batch_of([5, 2])] * 3, loss=recurrent)
+    assert (stats.padded, attempts) == ({PACKS_LITTLE: 2}, 1)
 
 
 def test_a_batch_with_no_token_at_all():

@@ -85,6 +85,24 @@ def test_a_loss_with_other_names_needs_a_mask_and_may_be_set_afterwards():
     assert (trainers.stats(trainer).packed, trainers.stats(trainer).tokens) == (4, 4 * 64)
 
 
+def test_an_additive_mask_for_inputs_that_leave_out_the_last_token():
+    def inputs(batch):
+        ids = batch.input_tokens
+        made = tunix_runs.model_inputs(peft_trainer.TrainingInput(ids[:, :-1], batch.input_mask))
+        bias = jnp.where(made["attention_mask"], 0.0, -1e9)[:, None]
+        return made | {"input_tokens": ids, "attention_mask": bias}
+
+    def loss(model, input_tokens, input_mask, positions, attention_mask):
+        logits, _ = model(input_tokens[:, :-1], positions, None, attention_mask[:, 0] == 0)
+        losses = optax.softmax_cross_entropy_with_integer_labels(logits, input_tokens[:, 1:])
+        return losses.mean(where=input_mask[:, 1:])
+
+    def make():
+        return jobs.sft().with_gen_model_input_fn(inputs).with_loss_fn(loss)
+
+    assert jobs.run_both(make, jobs.sft_batches, buckets=64).packed == 4
+
+
 def test_a_mask_that_leaves_out_tokens_loses_none():
     with pytest.warns(UserWarning, match="depends on the padding"):
         stats = jobs.run_both(jobs.sft, jobs.sft_batches, mask=lambda batch: batch.input_mask)
