@@ -1,6 +1,9 @@
 import jax
 import pytest
 
+# These need their packages, and some run a job when they are imported.
+collect_ignore_glob = ["tunix_*.py", "keras_*.py"]
+
 
 @pytest.fixture(autouse=True)
 def _as_tunix_and_keras_are_run():
