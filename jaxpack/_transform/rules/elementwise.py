@@ -75,6 +75,10 @@ class Bitcast(Elementwise):
         types: list[Any] = [var.aval for var in (*equation.invars, *equation.outvars)]
         return len({x.shape for x in types}) == 1
 
+    @classmethod
+    def flops(cls, equation: JaxprEqn) -> float:
+        return 0
+
 
 class Monotone(Elementwise):
     """It only rises or only falls with each input, so its bounds lie at the inputs' own."""
