@@ -31,12 +31,12 @@ def output_of(*arguments, **options):
     return done.stdout
 
 
-def outputs_of_two(module, *arguments, devices):
+def outputs_of_two(module, *arguments, devices, **environment):
     """Run a job in two processes at once. Each gets its rank and a free port after `arguments`."""
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
-    environment = {
+    environment |= {
         "JAX_NUM_CPU_DEVICES": str(devices),
         "JAX_PLATFORMS": "cpu",
         "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
